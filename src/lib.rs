@@ -1,0 +1,1 @@
+//! The userspace driver of the Elastic Fabric Adapter, as a libibverbs provider.
