@@ -1,0 +1,41 @@
+//! What this project builds.
+
+use std::env;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::{CommandExt, cargo, root};
+
+/// Cargo's output folder.
+pub fn target_dir() -> PathBuf {
+    root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
+/// Runs `cargo build --release`, which `cargo test` does not do for a shared library.
+pub fn build() -> Result<()> {
+    cargo().args(["build", "--release", "--locked"]).run()
+}
+
+/// Our provider: the release build, or the file that `$LIBEFA_PROVIDER` names.
+pub fn provider() -> Result<PathBuf> {
+    locate("LIBEFA_PROVIDER", "libefa.so")
+}
+
+/// `efa-sim`: the release build, or the file that `$LIBEFA_SIM` names.
+pub fn efa_sim() -> Result<PathBuf> {
+    locate("LIBEFA_SIM", "efa-sim")
+}
+
+fn locate(variable: &str, name: &str) -> Result<PathBuf> {
+    let path = match env::var_os(variable) {
+        Some(path) => root().join(path),
+        None => target_dir().join("release").join(name),
+    };
+    path.canonicalize().with_context(|| {
+        format!(
+            "no {}: run `cargo build --release`, or set {variable}",
+            path.display()
+        )
+    })
+}

@@ -1,0 +1,46 @@
+//! The folder for downloads. It is outside the checkout, so that all checkouts share it.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use rustix::fs::{FlockOperation, flock};
+
+/// `$LIBEFA_CACHE`, or `libefa-rs` in the user's cache folder.
+pub fn dir() -> Result<PathBuf> {
+    let variable = |name| {
+        env::var_os(name)
+            .filter(|v| !v.is_empty())
+            .map(PathBuf::from)
+    };
+    let dir = variable("LIBEFA_CACHE")
+        .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("libefa-rs")))
+        .or_else(|| Some(variable("HOME")?.join(".cache/libefa-rs")))
+        .context("no cache folder: set HOME or LIBEFA_CACHE")?;
+    fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
+    Ok(std::path::absolute(dir)?)
+}
+
+/// Excludes other threads and processes that lock `name`, until the file is dropped.
+pub fn lock(name: &str) -> Result<fs::File> {
+    let path = dir()?.join(format!("{name}.lock"));
+    let file =
+        fs::File::create(&path).with_context(|| format!("cannot create {}", path.display()))?;
+    flock(&file, FlockOperation::LockExclusive)?;
+    Ok(file)
+}
+
+/// The cached folder `name`. Unless an earlier call finished it, `fill` must create it.
+pub fn entry(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let path = dir()?.join(name);
+    let stamp = path.join(".complete");
+    let _lock = lock(name)?;
+    if !stamp.exists() {
+        if path.exists() {
+            fs::remove_dir_all(&path)?;
+        }
+        fill(&path)?;
+        fs::write(stamp, "")?;
+    }
+    Ok(path)
+}

@@ -1,0 +1,208 @@
+//! Compiling C programs against an installation of rdma-core.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+use crate::{CommandExt, RdmaCore, artefacts, cache, debian, root};
+
+const FLAGS: [&str; 8] = [
+    "-std=gnu11",
+    "-D_GNU_SOURCE",
+    "-Wall",
+    "-Wextra",
+    "-Werror",
+    "-O2",
+    "-g",
+    "-pthread",
+];
+const HARNESS_DIR: &str = "crates/conformance/c";
+
+/// A C program that links libibverbs and libefa. Relative paths start at the top of the checkout.
+///
+/// The sources see the macro `RDMA_CORE_RELEASE`. Objects and programs are cached under `target/c`
+/// by the contents of the sources, of the headers beside them and of those in included folders.
+#[derive(Clone, Debug, Default)]
+pub struct CProgram {
+    name: String,
+    sources: Vec<PathBuf>,
+    include_dirs: Vec<PathBuf>,
+    flags: Vec<OsString>,
+    libraries: Vec<OsString>,
+    our_efadv: bool,
+    standalone: bool,
+}
+
+impl CProgram {
+    /// A program whose file is called `name`.
+    pub fn new(name: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+            ..Self::default()
+        }
+    }
+
+    /// Adds a source file.
+    pub fn source(mut self, path: impl AsRef<Path>) -> Self {
+        self.sources.push(root().join(path));
+        self
+    }
+
+    /// Adds every `.c` file in a folder.
+    pub fn sources_in(mut self, dir: impl AsRef<Path>) -> Result<Self> {
+        self.sources.extend(files_in(&root().join(dir), "c")?);
+        Ok(self)
+    }
+
+    /// Adds a folder of headers.
+    pub fn include(mut self, dir: impl AsRef<Path>) -> Self {
+        self.include_dirs.push(root().join(dir));
+        self
+    }
+
+    /// Adds the checks and helpers of `harness.h`. The program has its own `main`.
+    pub fn harness(self) -> Self {
+        self.include(HARNESS_DIR)
+            .source(format!("{HARNESS_DIR}/harness.c"))
+    }
+
+    /// Adds the harness, and the `main` that runs the named cases of `cases.h`.
+    pub fn cases(self) -> Self {
+        self.harness().source(format!("{HARNESS_DIR}/cases.c"))
+    }
+
+    /// Adds a flag for both compiling and linking. It overrides the defaults, such as `-O2`.
+    pub fn flag(mut self, flag: impl AsRef<OsStr>) -> Self {
+        self.flags.push(flag.as_ref().to_owned());
+        self
+    }
+
+    /// Adds a linker argument after the objects, such as `-lm`.
+    pub fn library(mut self, argument: impl AsRef<OsStr>) -> Self {
+        self.libraries.push(argument.as_ref().to_owned());
+        self
+    }
+
+    /// Uses our `efadv.h` and links our library, for calls that the release's own lacks.
+    pub fn our_efadv(mut self) -> Self {
+        self.our_efadv = true;
+        self
+    }
+
+    /// Links neither libibverbs nor libefa.
+    pub fn standalone(mut self) -> Self {
+        self.standalone = true;
+        self
+    }
+
+    /// Builds what is out of date and returns the program's path.
+    pub fn build(&self, rdma: &RdmaCore) -> Result<PathBuf> {
+        let compiler = match env::var_os("CC") {
+            Some(compiler) => compiler,
+            None => debian::ensure_program("cc", "gcc").map(|()| "cc".into())?,
+        };
+        let cc = || {
+            let mut command = Command::new(&compiler);
+            command.args(FLAGS).args(&self.flags);
+            command
+        };
+        let headers = self.headers(rdma)?;
+
+        let mut link = cc();
+        for source in &self.sources {
+            let mut compile = cc();
+            compile
+                .args(self.preprocessor_flags(rdma))
+                .arg("-c")
+                .arg(source);
+            let text = fs::read(source).with_context(|| format!("no {}", source.display()))?;
+            link.arg(produce(compile, (&headers, text), "object.o")?);
+        }
+        link.args(&self.libraries);
+        if !self.standalone {
+            // An RPATH, unlike a RUNPATH, also serves the libraries that the program loads.
+            link.args([
+                "-Wl,--no-as-needed,--disable-new-dtags",
+                "-Xlinker",
+                "-rpath",
+                "-Xlinker",
+            ])
+            .arg(&rdma.lib_dir)
+            .arg(rdma.lib_dir.join("libibverbs.so.1"))
+            .arg(match self.our_efadv {
+                true => artefacts::target_dir().join("release/libefa.so"),
+                false => rdma.stock_provider()?,
+            });
+        }
+        produce(link, (), &self.name)
+    }
+
+    fn preprocessor_flags(&self, rdma: &RdmaCore) -> Vec<OsString> {
+        let mut flags = vec![format!("-DRDMA_CORE_RELEASE={}", rdma.release).into()];
+        let ours = self.our_efadv.then(|| root().join("include"));
+        for dir in self.include_dirs.iter().chain(&ours) {
+            flags.extend(["-I".into(), dir.into()]);
+        }
+        // Naming the system's own folder would change the order in which it is searched.
+        if rdma.prefix != Path::new("/usr") {
+            flags.extend(["-isystem".into(), rdma.prefix.join("include").into()]);
+        }
+        flags
+    }
+
+    /// The contents of the headers whose change calls for compiling again.
+    fn headers(&self, rdma: &RdmaCore) -> Result<Vec<Vec<u8>>> {
+        let mut dirs: BTreeSet<PathBuf> = self.include_dirs.iter().cloned().collect();
+        dirs.extend(
+            self.sources
+                .iter()
+                .filter_map(|s| s.parent().map(Path::to_owned)),
+        );
+        dirs.extend(self.our_efadv.then(|| root().join("include/infiniband")));
+        let mut files = vec![rdma.prefix.join("include/infiniband/verbs.h")];
+        for dir in dirs {
+            files.extend(files_in(&dir, "h")?);
+        }
+        files
+            .iter()
+            .map(|file| fs::read(file).with_context(|| format!("no {}", file.display())))
+            .collect()
+    }
+}
+
+/// Runs `command -o FILE`, unless the same command has already run on the same `inputs`.
+fn produce(mut command: Command, inputs: impl Hash, name: &str) -> Result<PathBuf> {
+    let mut hasher = DefaultHasher::new();
+    (format!("{command:?}"), inputs).hash(&mut hasher);
+    let key = hasher.finish();
+    let dir = artefacts::target_dir().join(format!("c/{key:016x}"));
+    let output = dir.join(name);
+    if !output.exists() {
+        // A few locks shared among all outputs, so that lock files do not pile up.
+        let _lock = cache::lock(&format!("cc-{}", key % 32))?;
+        if !output.exists() {
+            fs::create_dir_all(&dir)?;
+            let partial = dir.join("partial");
+            command.arg("-o").arg(&partial).stdout_text()?;
+            fs::rename(partial, &output)?;
+        }
+    }
+    Ok(output)
+}
+
+fn files_in(dir: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(dir).with_context(|| format!("no {}", dir.display()))? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|found| found == extension) {
+            files.push(path);
+        }
+    }
+    files.sort();
+    Ok(files)
+}

@@ -1,0 +1,42 @@
+//! Environments of conda-forge packages.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::{CommandExt, Missing, cache, find_program};
+
+/// The prefix of a cached environment that holds `specs`, such as `["rdma-core=65"]`.
+///
+/// Its files are hard links into conda's own cache: never write to one.
+pub fn environment(specs: &[&str]) -> Result<PathBuf> {
+    let name = specs.join("+").replace(
+        |c: char| !c.is_ascii_alphanumeric() && !"+._".contains(c),
+        "-",
+    );
+    cache::entry(&name, |prefix| {
+        let wanted = specs.join(" ");
+        let tool = ["micromamba", "mamba", "conda"]
+            .into_iter()
+            .find_map(find_program)
+            .ok_or_else(|| {
+                Missing(format!(
+                    "install micromamba, mamba or conda to get {wanted} from conda-forge"
+                ))
+            })?;
+        eprintln!(
+            "Getting {wanted} from conda-forge into {}",
+            prefix.display()
+        );
+        // Two transactions at once can trip over each other in the package cache.
+        let _lock = cache::lock("conda")?;
+        Command::new(tool)
+            .args(["create", "--yes", "--quiet", "--override-channels"])
+            .args(["--channel", "conda-forge", "--prefix"])
+            .arg(prefix)
+            .args(specs)
+            .stdout_text()
+            .map(drop)
+    })
+}

@@ -1,0 +1,37 @@
+//! Set-up shared by `cargo xtask` and the tests: gets rdma-core and other packages, compiles C
+//! against them, and runs programs under `efa-sim`.
+//!
+//! ```no_run
+//! use testbed::{CProgram, CommandExt, Provider, RdmaCore, Sim};
+//!
+//! let rdma = RdmaCore::latest()?;
+//! let program = CProgram::new("smoke").harness().source("path/from/the/root.c").build(&rdma)?;
+//! let output = Sim::new(&rdma, Provider::Ours).command(program)?.arg("a_case").stdout_text()?;
+//! # anyhow::Ok(())
+//! ```
+
+pub mod artefacts;
+pub mod cache;
+mod compile;
+pub mod conda;
+pub mod debian;
+mod process;
+mod rdma_core;
+mod sim;
+mod skip;
+
+use std::path::Path;
+
+pub use compile::CProgram;
+pub use process::{CommandExt, cargo, describe, find_program, time_limited};
+pub use rdma_core::RdmaCore;
+pub use sim::{Provider, Sim};
+pub use skip::{Missing, SKIP_LOG_VARIABLE, in_ci, or_skip};
+
+/// The top folder of the checkout.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .ancestors()
+        .nth(2)
+        .expect("this crate is in crates/")
+}

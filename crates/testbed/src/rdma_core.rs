@@ -1,0 +1,109 @@
+//! Installations of rdma-core.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{conda, debian, or_skip};
+
+const PREFIX_VARIABLE: &str = "RDMA_CORE_PREFIX";
+
+/// One release of libibverbs, with its headers, example programs and stock provider.
+#[derive(Clone, Debug)]
+pub struct RdmaCore {
+    /// The release number, such as 65.
+    pub release: u32,
+    /// The folder above `bin` and `include`.
+    pub prefix: PathBuf,
+    /// The folder of `libibverbs.so.1`.
+    pub lib_dir: PathBuf,
+}
+
+impl RdmaCore {
+    /// The release whose provider ours replaces.
+    pub const LATEST: u32 = 65;
+
+    /// Release 65, from `$RDMA_CORE_PREFIX` or else from conda-forge.
+    pub fn latest() -> Result<Self> {
+        let Some(prefix) = env::var_os(PREFIX_VARIABLE).filter(|value| !value.is_empty()) else {
+            return Self::conda(Self::LATEST).with_context(|| {
+                format!(
+                    "no rdma-core {} ({PREFIX_VARIABLE} can name one)",
+                    Self::LATEST
+                )
+            });
+        };
+        let found = Self::at(Path::new(&prefix)).context(PREFIX_VARIABLE)?;
+        ensure!(
+            found.release == Self::LATEST,
+            "{PREFIX_VARIABLE} holds rdma-core {}, not {}",
+            found.release,
+            Self::LATEST
+        );
+        Ok(found)
+    }
+
+    /// Release 65 if it can be had. Otherwise the system's, which is reported as a skip.
+    pub fn latest_or_system() -> Result<Self> {
+        or_skip("rdma-core 65 for the system's libibverbs", Self::latest())?
+            .map_or_else(Self::system, Ok)
+    }
+
+    /// conda-forge's build of `release`.
+    pub fn conda(release: u32) -> Result<Self> {
+        Self::at(&conda::environment(&[&format!("rdma-core={release}")])?)
+    }
+
+    /// The distribution's own: release 44 on Debian 12.
+    pub fn system() -> Result<Self> {
+        let complete = |found: &Self| {
+            found.program("ibv_devinfo").exists()
+                && found.prefix.join("include/infiniband/verbs.h").exists()
+                && found.stock_provider().is_ok()
+        };
+        let usr = Path::new("/usr");
+        if !Self::at(usr).is_ok_and(|found| complete(&found)) {
+            debian::ensure(&["libibverbs-dev", "ibverbs-providers", "ibverbs-utils"])?;
+        }
+        Self::at(usr)
+    }
+
+    /// The installation under `prefix`.
+    pub fn at(prefix: &Path) -> Result<Self> {
+        let prefix = std::path::absolute(prefix)?;
+        let multiarch = format!("lib/{}-linux-gnu", env::consts::ARCH);
+        let (lib_dir, library) = [multiarch.as_str(), "lib64", "lib"]
+            .into_iter()
+            .map(|dir| prefix.join(dir))
+            .find_map(|dir| {
+                Some((
+                    dir.clone(),
+                    dir.join("libibverbs.so.1").canonicalize().ok()?,
+                ))
+            })
+            .with_context(|| format!("no libibverbs.so.1 under {}", prefix.display()))?;
+        // The file is named libibverbs.so.1.<interface>.<release>.<point release>.
+        let release = library
+            .file_name()
+            .and_then(|name| name.to_str()?.split('.').nth(4)?.parse().ok())
+            .with_context(|| format!("no release number in the name {}", library.display()))?;
+        Ok(Self {
+            release,
+            prefix,
+            lib_dir,
+        })
+    }
+
+    /// One of its programs, such as `ibv_devinfo`.
+    pub fn program(&self, name: &str) -> PathBuf {
+        self.prefix.join("bin").join(name)
+    }
+
+    /// Its C provider.
+    pub fn stock_provider(&self) -> Result<PathBuf> {
+        let link = self.lib_dir.join("libefa.so.1");
+        link.canonicalize()
+            .with_context(|| format!("no {}", link.display()))
+    }
+}

@@ -1,0 +1,105 @@
+//! Commands that run under `efa-sim`.
+
+use std::ffi::{OsStr, OsString};
+use std::fmt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::{RdmaCore, artefacts, time_limited};
+
+/// Which provider a program runs on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Provider {
+    /// rdma-core's own, in C.
+    Stock,
+    /// This project's.
+    Ours,
+}
+
+impl Provider {
+    /// Both, the reference first.
+    pub const BOTH: [Self; 2] = [Self::Stock, Self::Ours];
+
+    /// The provider's file, with links resolved.
+    pub fn path(self, rdma: &RdmaCore) -> Result<PathBuf> {
+        match self {
+            Self::Stock => rdma.stock_provider(),
+            Self::Ours => artefacts::provider(),
+        }
+    }
+}
+
+impl fmt::Display for Provider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Stock => "stock",
+            Self::Ours => "ours",
+        })
+    }
+}
+
+/// The settings of one `efa-sim run`.
+#[derive(Clone, Debug)]
+pub struct Sim {
+    rdma: RdmaCore,
+    provider: Provider,
+    options: Vec<OsString>,
+    time_limit: Duration,
+}
+
+impl Sim {
+    /// The default profile and a limit of one minute.
+    pub fn new(rdma: &RdmaCore, provider: Provider) -> Self {
+        Self {
+            rdma: rdma.clone(),
+            provider,
+            options: Vec::new(),
+            time_limit: Duration::from_secs(60),
+        }
+    }
+
+    /// A device profile, by name or file.
+    pub fn profile(self, profile: impl AsRef<OsStr>) -> Self {
+        self.option("--profile").option(profile)
+    }
+
+    /// Leaves the rings to the program, which plays the device itself.
+    pub fn passive(self) -> Self {
+        self.option("--passive")
+    }
+
+    /// Any other argument of `efa-sim run`.
+    pub fn option(mut self, option: impl AsRef<OsStr>) -> Self {
+        self.options.push(option.as_ref().to_owned());
+        self
+    }
+
+    /// How long the command may take before it is ended, with exit status 124.
+    pub fn time_limit(mut self, limit: Duration) -> Self {
+        self.time_limit = limit;
+        self
+    }
+
+    /// The command that runs `program`; add the program's arguments to it.
+    ///
+    /// The C harness checks the mapped provider against `EFA_TEST_PROVIDER`, which is set here.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Result<Command> {
+        let provider = self.provider.path(&self.rdma)?;
+        let mut command = time_limited(artefacts::efa_sim()?, self.time_limit);
+        command
+            .arg("run")
+            .args(&self.options)
+            .arg("--provider")
+            .arg(&provider)
+            .arg("--")
+            .arg(program)
+            .env("EFA_TEST_PROVIDER", provider)
+            .env("EFA_TEST_PROVIDER_KIND", self.provider.to_string())
+            // Cargo points this at its output folders, which may hold another libefa.
+            .env_remove("LD_LIBRARY_PATH");
+        Ok(command)
+    }
+}

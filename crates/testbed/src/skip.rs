@@ -1,0 +1,45 @@
+//! Missing prerequisites: a named skip on a developer's machine, a failure in CI.
+
+use std::io::Write;
+use std::{env, fmt, fs};
+
+use anyhow::Result;
+
+/// Names a file that collects every skip, so that `cargo xtask test` can repeat them at its end.
+pub const SKIP_LOG_VARIABLE: &str = "LIBEFA_SKIP_LOG";
+
+/// The error for a prerequisite that is not installed. Its text says what to install.
+#[derive(Debug)]
+pub struct Missing(pub String);
+
+impl fmt::Display for Missing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Missing {}
+
+/// Whether the `CI` variable is set.
+pub fn in_ci() -> bool {
+    env::var("CI").is_ok_and(|value| !matches!(value.as_str(), "" | "0" | "false"))
+}
+
+/// Outside CI, turns a [`Missing`] error into `None` and reports that `what` is skipped.
+pub fn or_skip<T>(what: &str, result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(error) if !error.is::<Missing>() => Err(error),
+        Err(error) if in_ci() => Err(error.context(format!("CI may not skip {what}"))),
+        Err(error) => {
+            let line = format!("skipped {what}: {error:#}\n");
+            // Not `eprint!`, which the test harness would capture and hide.
+            std::io::stderr().write_all(line.as_bytes())?;
+            if let Some(path) = env::var_os(SKIP_LOG_VARIABLE) {
+                let mut log = fs::File::options().create(true).append(true).open(path)?;
+                log.write_all(line.as_bytes())?;
+            }
+            Ok(None)
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! The project's commands. Each gets its own prerequisites, or says what to install.
+
+mod lint;
+mod test;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Build, try and test libefa-rs
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run every check, or the named steps
+    Test(test::Args),
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Test(args) => test::run(&args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

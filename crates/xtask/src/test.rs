@@ -1,0 +1,98 @@
+//! `cargo xtask test`: every check, as a list of named steps.
+
+use std::time::Instant;
+use std::{env, fs};
+
+use anyhow::{Result, ensure};
+use clap::builder::{PossibleValue, PossibleValuesParser};
+use testbed::{CommandExt, SKIP_LOG_VARIABLE, artefacts, cargo, or_skip};
+
+use crate::lint;
+
+/// A step's name, its line in `--help`, and its work.
+struct Step(&'static str, &'static str, fn() -> Result<()>);
+
+/// In the order in which they run. The release build is up to date before the first.
+#[rustfmt::skip]
+const STEPS: &[Step] = &[
+    Step("fmt", "rustfmt", lint::rustfmt),
+    Step("check", "cargo check of what users build", lint::check),
+    Step("clippy", "clippy on all targets, warnings denied", lint::clippy),
+    Step("shellcheck", "shellcheck on every script", lint::shellcheck),
+    Step("unit", "The provider's unit and property tests", || cargo_test(&["--package=libefa"])),
+    Step("tools", "The tests of the set-up code", || cargo_test(&["--package=testbed", "--package=xtask"])),
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The steps to run [default: all]
+    #[arg(value_name = "STEP", value_parser = step_names())]
+    steps: Vec<String>,
+}
+
+fn step_names() -> PossibleValuesParser {
+    PossibleValuesParser::new(
+        STEPS
+            .iter()
+            .map(|Step(name, help, _)| PossibleValue::new(name).help(help)),
+    )
+}
+
+/// Runs `cargo test` with `arguments`.
+pub fn cargo_test(arguments: &[&str]) -> Result<()> {
+    cargo()
+        .args(["test", "--locked", "--quiet"])
+        .args(arguments)
+        .run()
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let start = Instant::now();
+    artefacts::build()?;
+    let mut summary = vec![summary_line("build", "ok", start)];
+
+    let skip_log = artefacts::target_dir().join("skipped.txt");
+    fs::write(&skip_log, "")?;
+    // SAFETY: this program has started no thread that could be reading the environment.
+    unsafe { env::set_var(SKIP_LOG_VARIABLE, &skip_log) };
+
+    let mut failed = Vec::new();
+    for &Step(name, help, work) in STEPS {
+        if !args.steps.is_empty() && !args.steps.iter().any(|step| step == name) {
+            continue;
+        }
+        eprintln!("\n== {name}: {help}");
+        let step_start = Instant::now();
+        let outcome = match or_skip(name, work()) {
+            Ok(Some(())) => "ok",
+            Ok(None) => "skipped",
+            Err(error) => {
+                eprintln!("error: {error:#}");
+                failed.push(name);
+                "FAILED"
+            }
+        };
+        summary.push(summary_line(name, outcome, step_start));
+    }
+
+    summary.push(summary_line(
+        "total",
+        if failed.is_empty() { "ok" } else { "FAILED" },
+        start,
+    ));
+    eprintln!("\n{}", summary.join("\n"));
+    eprint!("{}", fs::read_to_string(skip_log)?);
+    ensure!(
+        failed.is_empty(),
+        "to repeat what failed: cargo xtask test {}",
+        failed.join(" ")
+    );
+    Ok(())
+}
+
+fn summary_line(name: &str, outcome: &str, start: Instant) -> String {
+    format!(
+        "{name:<16} {outcome:<8} {:>6.1} s",
+        start.elapsed().as_secs_f64()
+    )
+}
