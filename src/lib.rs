@@ -1,1 +1,51 @@
 //! The userspace driver of the Elastic Fabric Adapter, as a libibverbs provider.
+//!
+//! | Module | | Job |
+//! |---|---|---|
+//! | [`entry`] | unsafe | Every function that C calls: decode, one call, encode |
+//! | [`verbs`] | safe | The objects and their rules |
+//! | [`queue`] | safe | The data path; knows nothing of libibverbs |
+//! | [`wire`] | safe | The device's formats, as values |
+//! | [`ibverbs`] | unsafe | The safe face of libibverbs, whichever release it is |
+//! | [`hw`] | unsafe | Device memory and barriers |
+//! | [`mem`] | unsafe | Locks and containers |
+//! | [`sys`] | | C declarations |
+//!
+//! A module uses only those below it. `docs/design.md` gives the reasons.
+
+#![cfg_attr(not(test), no_std)]
+// A panic would abort somebody else's process, so no input may cause one.
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing))]
+
+#[cfg(not(all(
+    target_os = "linux",
+    target_endian = "little",
+    target_pointer_width = "64",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
+compile_error!(
+    "libefa supports Linux on x86-64 and aarch64 only: EFA exists nowhere else, and the barriers in src/hw are per architecture"
+);
+
+extern crate alloc;
+
+mod entry;
+#[forbid(unsafe_code)]
+mod error;
+mod hw;
+mod ibverbs;
+mod mem;
+#[forbid(unsafe_code)]
+mod queue;
+#[cfg(not(test))]
+mod runtime;
+mod sys;
+#[forbid(unsafe_code)]
+mod verbs;
+#[forbid(unsafe_code)]
+mod wire;
+
+/// Tells the optimiser that the enclosing branch is rare.
+#[cold]
+#[inline(always)]
+fn rarely() {}

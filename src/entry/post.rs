@@ -1,0 +1,212 @@
+//! Posting: the two list calls, and the `ibv_wr_*` interface.
+//!
+//! Whatever is rare is a function of its own that the entry point ends by jumping to, so the common path saves no
+//! registers for it.
+
+use core::ffi::{c_int, c_void};
+use core::mem::ManuallyDrop;
+
+use memoffset::offset_of;
+
+use crate::ibverbs::{Buffers, QpFace, RecvWr, SendWr, address_number};
+use crate::sys::efadv::WrFlags::EFADV_WR_EX_WITH_PROCESSING_HINTS;
+use crate::sys::efadv::efadv_qp;
+use crate::sys::efadv::efadv_wr_processing_hint::EFADV_WR_PROCESSING_HINT_BURST_PPS_SENSITIVE;
+use crate::sys::verbs::*;
+use crate::verbs::diagnostics;
+use crate::verbs::limits::Limits;
+use crate::verbs::post::{self, Fault, Session};
+use crate::verbs::qp::Qp;
+use crate::wire::wqe::Operation;
+
+type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
+
+pub(super) fn post_send_for(limits: &Limits) -> PostSend {
+    if limits.wide_ids() { post_send::<true> } else { post_send::<false> }
+}
+
+unsafe extern "C" fn post_send<const WIDE_IDS: bool>(
+    qp: *mut ibv_qp,
+    list: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the contract.
+    unsafe {
+        let (qp, Some(first)) = (Qp::from_c(qp), SendWr::new(list)) else { return 0 };
+        let Err((wr, fault)) = post::send::<WIDE_IDS>(qp, first) else { return 0 };
+        bad.write(wr.as_ptr());
+        refuse(qp, "ibv_post_send", fault)
+    }
+}
+
+pub(super) unsafe extern "C" fn post_recv(
+    qp: *mut ibv_qp,
+    list: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the contract.
+    unsafe {
+        let (qp, Some(first)) = (Qp::from_c(qp), RecvWr::new(list)) else { return 0 };
+        let Err((wr, fault)) = post::receive(qp, first) else { return 0 };
+        bad.write(wr.as_ptr());
+        refuse(qp, "ibv_post_recv", fault)
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn refuse(qp: &Qp, verb: &str, fault: Fault) -> c_int {
+    let error = fault.explain(qp);
+    diagnostics::refused_on_qp(qp, verb, &error);
+    error.errno()
+}
+
+/// Fills in the functions of an extended QP. Those that were not asked for stay NULL.
+///
+/// # Safety
+/// C does not have the QP yet.
+pub(super) unsafe fn install(face: *mut QpFace, limits: &Limits, operations: u64, efa_setters: u64) {
+    // SAFETY: as required of the caller.
+    let QpFace { qp, efadv, .. } = unsafe { &mut *face };
+    let wanted = |operation: u32| operations & u64::from(operation) != 0;
+    qp.wr_start = Some(wr_start);
+    qp.wr_complete = Some(if limits.wide_ids() { wr_complete::<true> } else { wr_complete::<false> });
+    qp.wr_abort = Some(wr_abort);
+    qp.wr_send = wanted(IBV_QP_EX_WITH_SEND).then_some(wr_send);
+    qp.wr_send_imm = wanted(IBV_QP_EX_WITH_SEND_WITH_IMM).then_some(wr_send_imm);
+    qp.wr_rdma_read = wanted(IBV_QP_EX_WITH_RDMA_READ).then_some(wr_rdma_read);
+    qp.wr_rdma_write = wanted(IBV_QP_EX_WITH_RDMA_WRITE).then_some(wr_rdma_write);
+    qp.wr_rdma_write_imm = wanted(IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM).then_some(wr_rdma_write_imm);
+    qp.wr_set_ud_addr = Some(wr_set_ud_addr);
+    qp.wr_set_sge = Some(wr_set_sge);
+    qp.wr_set_sge_list = Some(wr_set_sge_list);
+    qp.wr_set_inline_data = Some(wr_set_inline_data);
+    qp.wr_set_inline_data_list = Some(wr_set_inline_data_list);
+    efadv.wr_set_processing_hints =
+        (efa_setters & EFADV_WR_EX_WITH_PROCESSING_HINTS as u64 != 0).then_some(wr_set_processing_hints);
+}
+
+/// The open session. It ends when this is taken out of its `ManuallyDrop`.
+///
+/// # Safety
+/// The contract.
+#[inline(always)]
+unsafe fn session<'a>(qp: *mut ibv_qp_ex) -> ManuallyDrop<Session<'a>> {
+    // SAFETY: `wr_start` kept the lock.
+    unsafe {
+        let qp = Qp::from_c(qp);
+        ManuallyDrop::new(Session { qp, queue: qp.send.sender(qp.send.state().resume()) })
+    }
+}
+
+/// Runs a setter, whose fault dooms the session.
+///
+/// # Safety
+/// The contract.
+#[inline(always)]
+unsafe fn set(qp: *mut ibv_qp_ex, setter: impl FnOnce(&mut Session) -> Result<(), Fault>) {
+    // SAFETY: the contract.
+    unsafe {
+        if let Err(fault) = setter(&mut session(qp)) {
+            doom(qp, fault);
+        }
+    }
+}
+
+#[cold]
+#[inline(never)]
+unsafe fn doom(qp: *mut ibv_qp_ex, fault: Fault) {
+    // SAFETY: the contract.
+    unsafe { session(qp) }.fail("an ibv_wr_* call", fault);
+}
+
+/// Declares a builder, which starts a request.
+macro_rules! builder {
+    ($name:ident($($argument:ident: $type:ty),*), $operation:ident, $immediate:expr, $remote:expr) => {
+        unsafe extern "C" fn $name(qp: *mut ibv_qp_ex $(, $argument: $type)*) {
+            #[inline(never)]
+            unsafe extern "C" fn after_finding_credit(qp: *mut ibv_qp_ex $(, $argument: $type)*) {
+                // SAFETY: the contract.
+                unsafe {
+                    match session(qp).find_credit() {
+                        Ok(()) => $name(qp $(, $argument)*),
+                        Err(fault) => doom(qp, fault),
+                    }
+                }
+            }
+            // SAFETY: the contract.
+            unsafe {
+                match session(qp).begin(Operation::$operation, $immediate, $remote) {
+                    Ok(true) => {}
+                    Ok(false) => after_finding_credit(qp $(, $argument)*),
+                    Err(fault) => doom(qp, fault),
+                }
+            }
+        }
+    };
+}
+
+builder!(wr_send(), Send, None, None);
+builder!(wr_send_imm(immediate: u32), Send, Some(immediate), None);
+builder!(wr_rdma_read(rkey: u32, address: u64), RdmaRead, None, Some((rkey, address)));
+builder!(wr_rdma_write(rkey: u32, address: u64), RdmaWrite, None, Some((rkey, address)));
+builder!(wr_rdma_write_imm(rkey: u32, address: u64, immediate: u32), RdmaWrite, Some(immediate), Some((rkey, address)));
+
+unsafe extern "C" fn wr_set_ud_addr(qp: *mut ibv_qp_ex, ah: *mut ibv_ah, qp_number: u32, qkey: u32) {
+    // SAFETY: the contract.
+    unsafe { set(qp, |session| session.set_destination(address_number(ah), qp_number, qkey)) }
+}
+
+unsafe extern "C" fn wr_set_sge(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
+    // SAFETY: the contract.
+    unsafe { session(qp) }.set_buffer(ibv_sge { addr, length, lkey });
+}
+
+unsafe extern "C" fn wr_set_sge_list(qp: *mut ibv_qp_ex, count: usize, list: *const ibv_sge) {
+    // SAFETY: the contract.
+    unsafe { set(qp, |session| session.set_buffers(&Buffers::new(list, count))) }
+}
+
+unsafe extern "C" fn wr_set_inline_data(qp: *mut ibv_qp_ex, addr: *mut c_void, length: usize) {
+    let only = ibv_data_buf { addr, length };
+    // SAFETY: the contract.
+    unsafe { set(qp, |session| session.set_inline(&Buffers::new(&only, 1))) }
+}
+
+unsafe extern "C" fn wr_set_inline_data_list(qp: *mut ibv_qp_ex, count: usize, list: *const ibv_data_buf) {
+    // SAFETY: the contract.
+    unsafe { set(qp, |session| session.set_inline(&Buffers::new(list, count))) }
+}
+
+unsafe extern "C" fn wr_set_processing_hints(setters: *mut efadv_qp, hints: u32) {
+    let burst = hints & EFADV_WR_PROCESSING_HINT_BURST_PPS_SENSITIVE as u32 != 0;
+    // SAFETY: the contract; and the setters are a member of the face.
+    unsafe { session(setters.byte_sub(offset_of!(QpFace, efadv)).cast()) }.queue.draft_head().set_burst_hint(burst);
+}
+
+unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
+    // SAFETY: the contract.
+    unsafe { Qp::from_c(qp) }.send.lock().keep();
+}
+
+unsafe extern "C" fn wr_complete<const WIDE_IDS: bool>(qp: *mut ibv_qp_ex) -> c_int {
+    #[cold]
+    #[inline(never)]
+    unsafe extern "C" fn after_trouble<const WIDE_IDS: bool>(qp: *mut ibv_qp_ex) -> c_int {
+        // SAFETY: the contract.
+        ManuallyDrop::into_inner(unsafe { session(qp) }).complete_after_trouble::<WIDE_IDS>()
+    }
+    // SAFETY: the contract.
+    unsafe {
+        if session(qp).is_troubled() {
+            return after_trouble::<WIDE_IDS>(qp);
+        }
+        ManuallyDrop::into_inner(session(qp)).queue.commit::<WIDE_IDS>();
+    }
+    0
+}
+
+unsafe extern "C" fn wr_abort(qp: *mut ibv_qp_ex) {
+    // SAFETY: the contract.
+    ManuallyDrop::into_inner(unsafe { session(qp) }).queue.discard();
+}

@@ -1,0 +1,72 @@
+//! Ordering on aarch64. These are rdma-core's barriers, the only ones known to work on the hardware.
+//! `atomic::fence` would order against other CPUs only.
+
+use core::arch::aarch64::uint64x2_t;
+use core::arch::asm;
+use core::mem::transmute;
+
+/// Orders write-combining stores: the send ring against its doorbell, in both directions.
+#[inline(always)]
+pub fn flush_write_combining() {
+    // SAFETY: a barrier changes no state.
+    unsafe { asm!("dsb st", options(nostack, preserves_flags)) }
+}
+
+/// Before a batch's first store to the send ring. Here a lock does not order device memory.
+#[inline(always)]
+pub fn before_write_combining(_after_atomic: bool) {
+    flush_write_combining();
+}
+
+/// Between receive descriptors and their doorbell.
+#[inline(always)]
+pub fn before_receive_doorbell() {
+    // SAFETY: a barrier changes no state.
+    unsafe { asm!("dmb oshst", options(nostack, preserves_flags)) }
+}
+
+/// Between a phase bit and the rest of its entry, and the payload.
+#[inline(always)]
+pub fn after_phase() {
+    // SAFETY: a barrier changes no state.
+    unsafe { asm!("dmb oshld", options(nostack, preserves_flags)) }
+}
+
+/// Between a counter and the data that it counts.
+#[inline(always)]
+pub fn after_counter() {
+    after_phase();
+}
+
+/// Stores 64 bytes of a WQE with one instruction, so that they leave the core as one write.
+///
+/// # Safety
+/// `to` is 8-aligned and writable for 64 bytes.
+#[inline(always)]
+pub unsafe fn store_block(to: *mut u64, word: impl Fn(usize) -> u64) {
+    // `st4` interleaves: it stores the low lanes of its four registers, then the high ones.
+    // SAFETY: any two words are a valid vector.
+    let lanes = |index| unsafe { transmute::<[u64; 2], uint64x2_t>([word(index), word(index + 4)]) };
+    // SAFETY: writes the block and nothing else.
+    unsafe {
+        asm!(
+            "st4 {{v0.2d, v1.2d, v2.2d, v3.2d}}, [{to}]",
+            to = in(reg) to,
+            in("v0") lanes(0),
+            in("v1") lanes(1),
+            in("v2") lanes(2),
+            in("v3") lanes(3),
+            options(nostack, preserves_flags),
+        );
+    }
+}
+
+/// One 32-bit store, which two threads may race to make.
+///
+/// # Safety
+/// `register` is aligned and writable.
+#[inline(always)]
+pub unsafe fn store_register(register: *mut u32, value: u32) {
+    // SAFETY: writes the register and nothing else.
+    unsafe { asm!("str {:w}, [{}]", in(reg) value, in(reg) register, options(nostack, preserves_flags)) }
+}

@@ -1,0 +1,103 @@
+//! Mappings of the device file. The kernel names each by a key, which is its offset in the file.
+
+use core::ffi::c_int;
+use core::ptr::{self, NonNull};
+
+use super::arch;
+use crate::error::{Error, Result};
+
+fn page_size() -> usize {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
+}
+
+/// The length to map for `len` bytes that start `offset` bytes into a page. The kernel accepts no other.
+fn mapping_length(offset: u32, len: u64, alignment: usize, page: usize) -> Result<usize> {
+    let start = offset as usize;
+    if start >= page || start % alignment != 0 {
+        return Err(Error::bad_reply("the kernel gave an impossible offset inside a page", offset.into()));
+    }
+    (len as usize)
+        .checked_add(start)
+        .and_then(|end| end.checked_next_multiple_of(page))
+        .ok_or(Error::bad_reply("the kernel gave an impossible mapping size", len as i64))
+}
+
+#[derive(Clone, Copy)]
+pub struct DeviceFile(pub c_int);
+
+impl DeviceFile {
+    /// Maps `len` bytes that start `offset` bytes into the page at `key`, for [`unmap`] to undo.
+    pub(super) fn map<T>(self, key: u64, offset: u32, len: u64, protection: c_int) -> Result<NonNull<T>> {
+        let length = mapping_length(offset, len, align_of::<T>(), page_size())?;
+        // SAFETY: a new mapping at an address of the kernel's choosing disturbs nothing.
+        let base = unsafe { libc::mmap(ptr::null_mut(), length, protection, libc::MAP_SHARED, self.0, key as i64) };
+        match NonNull::new(base.wrapping_byte_add(offset as usize).cast()) {
+            Some(start) if base != libc::MAP_FAILED => Ok(start),
+            // SAFETY: errno is always readable.
+            _ => Err(Error::failed("mmap of a ring or doorbell", unsafe { *libc::__errno_location() })),
+        }
+    }
+}
+
+/// # Safety
+/// `start` and `len` are those of one [`DeviceFile::map`], whose memory is not used again.
+pub(super) unsafe fn unmap<T>(start: NonNull<T>, len: usize) {
+    let page = page_size();
+    let offset = start.addr().get() & (page - 1);
+    // SAFETY: as required of the caller.
+    unsafe { libc::munmap(start.as_ptr().byte_sub(offset).cast(), (offset + len).next_multiple_of(page)) };
+}
+
+/// A 32-bit register of the device.
+pub struct Doorbell(NonNull<u32>);
+
+// SAFETY: the mapping is owned, and the device takes a single store from any thread.
+unsafe impl Send for Doorbell {}
+// SAFETY: as above.
+unsafe impl Sync for Doorbell {}
+
+impl Doorbell {
+    pub fn map(file: DeviceFile, key: u64, offset: u32) -> Result<Self> {
+        file.map(key, offset, size_of::<u32>() as u64, libc::PROT_WRITE).map(Self)
+    }
+
+    /// The caller issues the barrier that must come first.
+    #[inline(always)]
+    pub fn ring(&self, value: u32) {
+        // SAFETY: the register is mapped and aligned.
+        unsafe { arch::store_register(self.0.as_ptr(), value) }
+    }
+
+    pub fn address(&self) -> *mut u32 {
+        self.0.as_ptr()
+    }
+}
+
+impl Drop for Doorbell {
+    fn drop(&mut self) {
+        // SAFETY: mapped in `map`.
+        unsafe { unmap(self.0, size_of::<u32>()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lengths_follow_the_page_size() {
+        assert_eq!(mapping_length(0, 4096, 8, 4096), Ok(4096));
+        assert_eq!(mapping_length(64, 4096, 8, 4096), Ok(8192));
+        assert_eq!(mapping_length(64, 4096, 8, 65536), Ok(65536));
+        assert_eq!(mapping_length(65532, 4, 4, 65536), Ok(65536));
+        assert_eq!(mapping_length(8192, 65536, 8, 65536), Ok(131072));
+    }
+
+    #[test]
+    fn impossible_replies_are_refused() {
+        for (offset, len) in [(4096, 4), (u32::MAX, 4), (4094, 4), (4, u64::MAX), (0, u64::MAX)] {
+            assert_eq!(mapping_length(offset, len, 4, 4096).unwrap_err().errno(), libc::EPROTO);
+        }
+    }
+}

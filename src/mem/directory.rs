@@ -1,0 +1,271 @@
+//! A table that one reader searches without waiting, and that writers change without waiting for the reader.
+//!
+//! A poll session holds the CQ's lock for as long as the application likes, and the application may destroy a QP
+//! inside it. So removing an entry cannot take that lock. It unlinks the entry and leaves it on a list of retired
+//! ones, which whoever next has the lock frees.
+
+use core::marker::PhantomData;
+use core::ops::{Deref, DerefMut};
+use core::ptr::{self, NonNull};
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use super::{Contents, Guard, Lock, OneThread, Shared, allocate_array, release};
+use crate::error::Result;
+
+/// A value that a directory can hold.
+#[repr(C)]
+pub struct Listed<T> {
+    value: T,
+    next_retired: AtomicPtr<Listed<T>>,
+}
+
+impl<T> Listed<T> {
+    pub fn try_new(value: T) -> Result<Shared<Self>> {
+        Shared::try_new(Self { value, next_retired: AtomicPtr::new(NEVER_LISTED.cast()) })
+    }
+}
+
+/// In `next_retired`, until the value is inserted. It has one link, so it can be inserted only once.
+const NEVER_LISTED: *mut u64 = ptr::dangling_mut();
+
+impl<T> Deref for Listed<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> DerefMut for Listed<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
+    }
+}
+
+/// Each key has two entries, its sides.
+type Row<T> = [AtomicPtr<Listed<T>>; 2];
+
+/// Each pointer in `rows`, and each on the `retired` list, owns a reference.
+pub struct Directory<T> {
+    rows: NonNull<Row<T>>,
+    mask: u32,
+    lock: Lock<()>,
+    /// Null, or an entry that is in `rows` or retired, and is not to be freed.
+    held: AtomicPtr<Listed<T>>,
+    retired: AtomicPtr<Listed<T>>,
+    owns: PhantomData<Shared<Listed<T>>>,
+}
+
+// SAFETY: the rows are owned and atomic, and their entries are shared as `Shared` shares them.
+unsafe impl<T: Send + Sync> Send for Directory<T> {}
+// SAFETY: as above.
+unsafe impl<T: Send + Sync> Sync for Directory<T> {}
+
+impl<T> Directory<T> {
+    /// Keys that agree in the bits of `mask` share a row.
+    pub fn try_new(mask: u16, promise: Option<OneThread>) -> Result<Self> {
+        Ok(Self {
+            rows: allocate_array(usize::from(mask) + 1, Contents::Zeroed)?,
+            mask: mask.into(),
+            lock: Lock::new((), promise),
+            held: AtomicPtr::default(),
+            retired: AtomicPtr::default(),
+            owns: PhantomData,
+        })
+    }
+
+    #[inline(always)]
+    pub fn lock(&self) -> Reader<'_, T> {
+        Reader { directory: self, guard: self.lock.lock() }
+    }
+
+    /// # Safety
+    /// As for [`Lock::resume`].
+    #[inline(always)]
+    pub unsafe fn resume(&self) -> Reader<'_, T> {
+        // SAFETY: as required of the caller.
+        Reader { directory: self, guard: unsafe { self.lock.resume() } }
+    }
+
+    /// Retires whatever was there. A value that was inserted before is ignored.
+    pub fn insert(&self, key: u16, side: bool, value: &Shared<Listed<T>>) {
+        if value.next_retired.compare_exchange(NEVER_LISTED.cast(), ptr::null_mut(), Relaxed, Relaxed).is_ok() {
+            self.retire(self.entry(key, side).swap(Shared::into_raw(value.clone()), AcqRel));
+        }
+        self.tidy();
+    }
+
+    /// Retires `value`, unless a newer one has already taken its place.
+    pub fn remove(&self, key: u16, side: bool, value: &Shared<Listed<T>>) {
+        let value = Shared::as_ptr(value);
+        if let Ok(unlinked) = self.entry(key, side).compare_exchange(value, ptr::null_mut(), AcqRel, Relaxed) {
+            self.retire(unlinked);
+        }
+        self.tidy();
+    }
+
+    #[inline(always)]
+    fn entry(&self, key: u16, side: bool) -> &AtomicPtr<Listed<T>> {
+        // SAFETY: there are `mask + 1` rows, and zero is a null pointer.
+        let [first, second] = unsafe { self.rows.add((u32::from(key) & self.mask) as usize).as_ref() };
+        if side { second } else { first }
+    }
+
+    /// Takes over the reference that `unlinked` owns.
+    fn retire(&self, unlinked: *mut Listed<T>) {
+        // SAFETY: the reference keeps it alive, and until it is on the list nobody else will free it.
+        let Some(listed) = (unsafe { unlinked.as_ref() }) else { return };
+        let _always_ok = self.retired.fetch_update(Release, Relaxed, |head| {
+            listed.next_retired.store(head, Relaxed);
+            Some(unlinked)
+        });
+    }
+
+    fn tidy(&self) {
+        if self.has_retired() {
+            if let Some(guard) = self.lock.try_lock() {
+                Reader { directory: self, guard }.free_retired();
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_retired(&self) -> bool {
+        !self.retired.load(Relaxed).is_null()
+    }
+
+    /// Whether an entry is held, which only a reader can have caused.
+    #[inline(always)]
+    pub fn is_holding(&self) -> bool {
+        !self.held.load(Relaxed).is_null()
+    }
+}
+
+impl<T> Drop for Directory<T> {
+    fn drop(&mut self) {
+        for key in 0..=self.mask as u16 {
+            self.retire(self.entry(key, false).load(Relaxed));
+            self.retire(self.entry(key, true).load(Relaxed));
+        }
+        *self.held.get_mut() = ptr::null_mut();
+        // SAFETY: `&mut self` excludes every guard, even if a session was left open. The rows are not used again.
+        unsafe {
+            self.resume().free_retired();
+            release(self.rows);
+        }
+    }
+}
+
+/// The directory, locked. What it finds stays alive while it is borrowed.
+pub struct Reader<'a, T> {
+    directory: &'a Directory<T>,
+    guard: Guard<'a, ()>,
+}
+
+impl<T> Reader<'_, T> {
+    #[inline(always)]
+    pub fn get(&self, key: u16, side: bool) -> Option<Found<'_, T>> {
+        let listed = NonNull::new(self.directory.entry(key, side).load(Acquire))?;
+        Some(Found { listed, directory: self.directory })
+    }
+
+    /// Ends [`Found::hold`].
+    #[inline(always)]
+    pub fn take_held(&self) -> Option<&T> {
+        // SAFETY: a held entry is not freed, and after that not while the reader is borrowed.
+        let held = unsafe { self.directory.held.load(Relaxed).as_ref() }?;
+        self.directory.held.store(ptr::null_mut(), Relaxed);
+        Some(held)
+    }
+
+    #[cold]
+    pub fn free_retired(&mut self) {
+        let directory = self.directory;
+        let mut next = directory.retired.swap(ptr::null_mut(), Acquire);
+        while !next.is_null() {
+            let listed = next;
+            // SAFETY: the list owned a reference, which is now ours. The entry is unlinked, and `&mut self` ends
+            // every borrow of it.
+            unsafe {
+                next = (*listed).next_retired.load(Relaxed);
+                if listed == directory.held.load(Relaxed) {
+                    directory.retire(listed);
+                } else {
+                    drop(Shared::from_raw(listed));
+                }
+            }
+        }
+    }
+
+    /// Leaves the directory locked, for [`Directory::resume`].
+    #[inline(always)]
+    pub fn keep(self) {
+        self.guard.keep();
+    }
+}
+
+pub struct Found<'a, T> {
+    listed: NonNull<Listed<T>>,
+    directory: &'a Directory<T>,
+}
+
+impl<T> Found<'_, T> {
+    /// Keeps the entry alive past the reader's borrow, even if it is removed, until [`Reader::take_held`].
+    #[inline(always)]
+    pub fn hold(self) {
+        self.directory.held.store(self.listed.as_ptr(), Relaxed);
+    }
+}
+
+impl<T> Deref for Found<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: only a mutably borrowed reader frees entries, and this borrows the one reader.
+        unsafe { self.listed.as_ref() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn listed(value: u32) -> Shared<Listed<u32>> {
+        Listed::try_new(value).unwrap()
+    }
+
+    #[test]
+    fn removing_a_displaced_value_spares_its_successor() {
+        let directory = Directory::try_new(3, None).unwrap();
+        let (old, new) = (listed(1), listed(2));
+        directory.insert(1, true, &old);
+        directory.insert(5, true, &new);
+        directory.remove(1, true, &old);
+        assert!(Shared::is_unique(&old));
+        assert_eq!(directory.lock().get(5, true).as_deref(), Some(&2));
+        assert!(directory.lock().get(5, false).is_none());
+        drop(directory);
+        assert!(Shared::is_unique(&new));
+    }
+
+    #[test]
+    fn a_removed_value_outlives_the_reader_and_its_hold() {
+        let directory = Directory::try_new(0, None).unwrap();
+        let value = listed(7);
+        directory.insert(0, false, &value);
+
+        let mut reader = directory.lock();
+        reader.get(0, false).unwrap().hold();
+        directory.remove(0, false, &value);
+        assert!(reader.get(0, false).is_none());
+        reader.free_retired();
+        assert!(!Shared::is_unique(&value));
+
+        assert_eq!(reader.take_held(), Some(&7));
+        reader.free_retired();
+        assert!(Shared::is_unique(&value));
+    }
+}

@@ -1,0 +1,155 @@
+//! The requests that a work queue has in flight.
+//!
+//! With 16-bit ids, an id is a slot number under the queue's generation, and the slot holds the `wr_id`. Free slots
+//! travel from the poller to the poster through a single-producer ring, which `granted` publishes. With 64-bit ids
+//! there is only the count.
+//!
+//! A ledger serves one life of a queue: a move to RESET replaces it.
+
+use alloc::boxed::Box;
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::error::Result;
+use crate::mem::{Listed, Shared, Slots, try_slice};
+use crate::rarely;
+
+pub type SharedLedger = Shared<Listed<Ledger>>;
+
+/// In `key`: entries of an earlier queue may still lie before the horizon.
+const IN_DOUBT: u32 = 1 << 16;
+
+/// The poller's fields come first, a cache line away from those that the poster uses.
+#[repr(C)]
+pub struct Ledger {
+    /// How many requests the poster may have issued: the depth, plus those completed. It wraps.
+    granted: AtomicU32,
+    /// The poller's last sight of `ceiling`.
+    ceiling_seen: AtomicU32,
+    /// The QP number, so that one comparison admits an entry, unless `IN_DOUBT` is set.
+    key: AtomicU32,
+    /// For each sub-CQ, the position that the device had reached when this ledger was enrolled.
+    horizon: Box<[u64]>,
+    _apart: [u8; 32],
+    slots: Slots,
+    /// The bits of a 16-bit id above the slot number.
+    generation: u32,
+    /// With 64-bit ids: what `granted` will be once everything issued has completed.
+    ceiling: AtomicU32,
+}
+
+impl Ledger {
+    pub fn try_new(depth: u16, wide_ids: bool, generation: u16, sub_cqs: usize) -> Result<SharedLedger> {
+        let slot_bits = u32::from(depth).next_power_of_two().trailing_zeros();
+        Listed::try_new(Self {
+            granted: AtomicU32::new(depth.into()),
+            ceiling_seen: AtomicU32::new(depth.into()),
+            key: AtomicU32::new(u32::MAX),
+            horizon: try_slice(sub_cqs, |_| 0)?,
+            _apart: [0; 32],
+            slots: Slots::try_new(if wide_ids { 0 } else { depth })?,
+            generation: (u32::from(generation) << slot_bits) & 0xffff,
+            ceiling: AtomicU32::new(depth.into()),
+        })
+    }
+
+    /// Names the QP. `backlogs` gives, for each sub-CQ that could hold an earlier queue's entries, the position past
+    /// its last entry and the poller's position.
+    pub(super) fn assign(&mut self, qp_number: u16, backlogs: impl Iterator<Item = (u64, u64)>) {
+        let mut in_doubt = false;
+        for (horizon, (end, position)) in self.horizon.iter_mut().zip(backlogs) {
+            *horizon = end;
+            in_doubt |= position < end;
+        }
+        *self.key.get_mut() = qp_number.into();
+        if in_doubt {
+            *self.key.get_mut() |= IN_DOUBT;
+        } else {
+            self.horizon = Box::default();
+        }
+    }
+
+    pub(super) fn qp_number(&self) -> u16 {
+        self.key.load(Relaxed) as u16
+    }
+
+    // The poster's side.
+
+    /// How many requests may follow the `issued` so far.
+    #[inline(always)]
+    pub(super) fn credit(&self, issued: u32) -> u32 {
+        self.granted.load(Acquire).wrapping_sub(issued)
+    }
+
+    /// The 16-bit id for the request after the `issued` so far, which must have credit.
+    #[inline(always)]
+    pub(super) fn issue(&self, issued: u32, wr_id: u64) -> u16 {
+        let slot = self.slots.listed_at(issued);
+        slot.value().store(wr_id, Relaxed);
+        slot.flag().store(true, Release);
+        (slot.number() | self.generation) as u16
+    }
+
+    /// With 64-bit ids, before the doorbell: `issued` requests have gone to a queue of this depth.
+    #[inline(always)]
+    pub(super) fn count_issued(&self, issued: u32, depth: u32) {
+        self.ceiling.store(issued.wrapping_add(depth), Release);
+    }
+
+    // The poller's side.
+
+    /// Whether an entry with this QP number is certainly this queue's.
+    #[inline(always)]
+    pub(super) fn is_certainly(&self, qp_number: u16) -> bool {
+        self.key.load(Relaxed) == u32::from(qp_number)
+    }
+
+    /// Decides where [`Self::is_certainly`] could not. `positions` are those of the sub-CQs, just after the entry
+    /// was taken from number `sub_cq`.
+    pub(super) fn owns(&self, qp_number: u16, sub_cq: usize, positions: impl Iterator<Item = u64>) -> bool {
+        if self.qp_number() != qp_number {
+            return false;
+        }
+        let (mut owns, mut all_passed) = (true, true);
+        for (index, (position, &horizon)) in positions.zip(&self.horizon).enumerate() {
+            owns &= index != sub_cq || position > horizon;
+            all_passed &= position >= horizon;
+        }
+        if all_passed {
+            self.key.store(qp_number.into(), Relaxed);
+        }
+        owns
+    }
+
+    /// The `wr_id` of a 16-bit id, if that is in flight. [`Self::grant`] must follow before the next.
+    #[inline(always)]
+    pub(super) fn redeem(&self, id: u16) -> Option<u64> {
+        // Another generation's bits put the number out of range.
+        let slot = self.slots.get(u32::from(id) ^ self.generation)?;
+        if !slot.flag().load(Acquire) {
+            rarely();
+            return None;
+        }
+        slot.flag().store(false, Relaxed);
+        slot.list_at(self.granted.load(Relaxed));
+        Some(slot.value().load(Relaxed))
+    }
+
+    /// With 64-bit ids: whether anything is in flight.
+    #[inline(always)]
+    pub(super) fn awaits_completion(&self) -> bool {
+        let granted = self.granted.load(Relaxed);
+        if granted != self.ceiling_seen.load(Relaxed) {
+            return true;
+        }
+        let ceiling = self.ceiling.load(Acquire);
+        self.ceiling_seen.store(ceiling, Relaxed);
+        granted != ceiling
+    }
+
+    /// Lets the poster issue one more request.
+    #[inline(always)]
+    pub(super) fn grant(&self) {
+        self.granted.store(self.granted.load(Relaxed).wrapping_add(1), Release);
+    }
+}

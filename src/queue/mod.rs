@@ -1,0 +1,25 @@
+//! The data path. It allocates nothing, calls nothing, and knows nothing of libibverbs.
+//!
+//! A work queue has a poster, under the queue's lock, and a poller, under the CQ's. They meet only in the queue's
+//! [`Ledger`], so neither ever takes the other's lock.
+//!
+//! `WIDE_IDS` says that the device echoes a send's whole `wr_id`; `ONE_RING` that a CQ has a single sub-CQ. Both are
+//! the same for every queue of a device, and choose between instances of a function once.
+
+mod completion;
+mod ledger;
+mod receive;
+mod send;
+#[cfg(test)]
+mod tests;
+
+pub use completion::{Completion, CompletionQueue, Enrolment, Miss, Poller};
+pub use ledger::{Ledger, SharedLedger};
+pub use receive::ReceiveQueue;
+pub use send::{Direct, Post, SendQueue, Sender};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Send,
+    Receive,
+}

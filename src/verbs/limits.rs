@@ -1,0 +1,121 @@
+//! What the device can do. The kernel's numbers are checked here, once, and trusted from then on.
+
+use crate::error::{Error, Result};
+use crate::sys::efadv::DeviceCaps::*;
+use crate::sys::efadv::efadv_device_attr;
+use crate::sys::kernel::*;
+use crate::wire::wqe::{NARROW_INLINE_BYTES, SEND_BUFFERS, WIDE_INLINE_BYTES};
+
+/// A doorbell counts in 16 bits, which cannot tell a full ring of twice this from an empty one.
+pub const MAX_RING_ENTRIES: u32 = 1 << 15;
+
+#[derive(Clone, Debug)]
+pub struct Limits {
+    /// `EFA_QUERY_DEVICE_CAPS_*`.
+    pub caps: u32,
+    /// QP numbers are unique in these bits.
+    pub qp_mask: u16,
+    pub sub_cqs: u16,
+    /// The most bytes in a send ring.
+    pub send_ring_bytes: u32,
+    /// Where this is not 0, a send queue is at least this deep, and cannot take a whole ring in one doorbell.
+    pub min_send_depth: u32,
+    /// The most 64-byte blocks between two doorbells, or 0 for no limit.
+    pub batch_blocks: u32,
+    pub max_send_depth: u32,
+    pub max_receive_descriptors: u32,
+    pub max_send_sge: u32,
+    pub max_receive_sge: u32,
+    pub max_rdma_sge: u32,
+    pub max_rdma_size: u32,
+    pub narrow_inline_bytes: u32,
+    pub max_inline_bytes: u32,
+}
+
+impl Limits {
+    /// `max_qp` and `max_rdma_sge` come from the core's part of the device query.
+    pub fn new(
+        context: &efa_alloc_ucontext_resp,
+        device: &efa_query_device_resp,
+        max_qp: i32,
+        max_rdma_sge: i32,
+    ) -> Result<Self> {
+        if context.sub_cqs_per_cq == 0 {
+            return Err(Error::bad_reply("the device must have at least one sub-CQ", 0));
+        }
+        if max_qp <= 0 {
+            return Err(Error::bad_reply("the device must allow at least one QP", max_qp.into()));
+        }
+        let min_send_depth = match u32::from(context.min_sq_wr) {
+            // A queue of depth 1 that cannot take a whole ring could take nothing.
+            1 => 2,
+            depth if depth > MAX_RING_ENTRIES => {
+                return Err(Error::bad_reply("the device's smallest send queue is too deep to drive", depth.into()));
+            }
+            depth => depth,
+        };
+        let batch_blocks = u32::from(context.max_tx_batch);
+        // A wide WQE is two blocks.
+        let room_for_inline = if batch_blocks == 1 { NARROW_INLINE_BYTES } else { WIDE_INLINE_BYTES };
+        let narrow_inline_bytes = u32::from(context.inline_buf_size).min(room_for_inline);
+        Ok(Self {
+            caps: device.device_caps,
+            qp_mask: ((max_qp as u32).min(1 << u16::BITS).next_power_of_two() - 1) as u16,
+            sub_cqs: context.sub_cqs_per_cq,
+            send_ring_bytes: context.max_llq_size,
+            min_send_depth,
+            batch_blocks,
+            max_send_depth: device.max_sq_wr,
+            max_receive_descriptors: device.max_rq_wr,
+            max_send_sge: u32::from(device.max_sq_sge).min(SEND_BUFFERS),
+            max_receive_sge: device.max_rq_sge.into(),
+            max_rdma_sge: (max_rdma_sge as u16).into(),
+            max_rdma_size: device.max_rdma_size,
+            narrow_inline_bytes,
+            max_inline_bytes: match context.inline_buf_size_ex {
+                0 => narrow_inline_bytes,
+                bytes => u32::from(bytes).min(room_for_inline),
+            },
+        })
+    }
+
+    pub fn has(&self, cap: u32) -> bool {
+        self.caps & cap != 0
+    }
+
+    /// `bits` if the device has `cap`, otherwise 0.
+    pub fn bits_if(&self, cap: u32, bits: u32) -> u32 {
+        if self.has(cap) { bits } else { 0 }
+    }
+
+    pub fn wide_ids(&self) -> bool {
+        self.has(EFA_QUERY_DEVICE_CAPS_SQ_64_BIT_REQ_ID)
+    }
+
+    /// The RDMA bits are of no use without `max_rdma_size`, so a caller whose struct ends before it gets neither.
+    pub fn describe(&self, with_rdma: bool) -> efadv_device_attr {
+        let rdma = [
+            (EFA_QUERY_DEVICE_CAPS_RDMA_READ, EFADV_DEVICE_ATTR_CAPS_RDMA_READ),
+            (EFA_QUERY_DEVICE_CAPS_RDMA_WRITE, EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE),
+        ];
+        let others = [
+            (EFA_QUERY_DEVICE_CAPS_RNR_RETRY, EFADV_DEVICE_ATTR_CAPS_RNR_RETRY),
+            (EFA_QUERY_DEVICE_CAPS_CQ_WITH_SGID, EFADV_DEVICE_ATTR_CAPS_CQ_WITH_SGID),
+            (EFA_QUERY_DEVICE_CAPS_UNSOLICITED_WRITE_RECV, EFADV_DEVICE_ATTR_CAPS_UNSOLICITED_WRITE_RECV),
+            (EFA_QUERY_DEVICE_CAPS_CQ_WITH_EXT_MEM, EFADV_DEVICE_ATTR_CAPS_CQ_WITH_EXT_MEM_DMABUF),
+            (EFA_QUERY_DEVICE_CAPS_COMP_CNTR, EFADV_DEVICE_ATTR_CAPS_COMP_CNTR),
+        ];
+        let caps = others.into_iter().chain(rdma.into_iter().filter(|_| with_rdma));
+        efadv_device_attr {
+            comp_mask: 0,
+            max_sq_wr: self.max_send_depth,
+            max_rq_wr: self.max_receive_descriptors,
+            max_sq_sge: self.max_send_sge as u16,
+            max_rq_sge: self.max_receive_sge as u16,
+            inline_buf_size: self.narrow_inline_bytes as u16,
+            inline_buf_size_ex: self.max_inline_bytes as u16,
+            device_caps: caps.map(|(cap, bit)| self.bits_if(cap, bit as u32)).sum(),
+            max_rdma_size: self.max_rdma_size,
+        }
+    }
+}

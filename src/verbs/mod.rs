@@ -1,0 +1,23 @@
+//! The objects of the verbs API, and their rules.
+//!
+//! Where a request breaks several rules, the order of the checks decides the errno, and it is the C provider's.
+
+pub mod context;
+pub mod counter;
+pub mod cq;
+pub mod diagnostics;
+pub mod domain;
+pub mod limits;
+pub mod memory;
+pub mod post;
+pub mod qp;
+mod qp_rules;
+pub mod sizing;
+pub mod trace;
+pub mod work_completion;
+
+use static_assertions::assert_impl_all;
+
+assert_impl_all!(context::Context: Sync);
+assert_impl_all!(cq::Cq: Send, Sync);
+assert_impl_all!(qp::Qp: Send, Sync);

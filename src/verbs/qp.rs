@@ -1,0 +1,176 @@
+//! Creating, resetting and describing queue pairs.
+
+use core::ptr;
+
+use super::context::Context;
+use super::cq::Cq;
+use super::domain::{ParentHold, PdHandle};
+use super::post::PostRules;
+use super::qp_rules;
+use super::sizing::Shape;
+use crate::error::{Error, Result};
+use crate::hw::{Doorbell, ReceiveRing, SendRing};
+use crate::ibverbs::{Object, QpCommand, QpFace};
+use crate::mem::{Shared, Staging};
+use crate::queue::{Enrolment, Ledger, ReceiveQueue, SendQueue, SharedLedger, Side};
+use crate::sys::efadv::QpFlags::*;
+use crate::sys::efadv::WqCaps::EFADV_WQ_CAPS_64_BIT_REQ_ID;
+use crate::sys::efadv::{efadv_qp_init_attr, efadv_wq_attr};
+use crate::sys::kernel::*;
+use crate::sys::verbs::*;
+use crate::wire::receive::DESCRIPTOR_BYTES;
+
+pub type Qp = Object<QpFace, QpBody>;
+
+/// What does not change lies between the two queues, to keep their posters off each other's cache lines.
+#[repr(C)]
+pub struct QpBody {
+    pub send: SendQueue,
+    pub(super) rules: PostRules,
+    pub(super) shape: Shape,
+    cqs: Cqs,
+    _domain: ParentHold,
+    /// The ring and the doorbell of each queue, kept out here because a session may hold the lock.
+    addresses: [(usize, usize); 2],
+    pub(super) receive: ReceiveQueue,
+}
+
+struct Cqs {
+    send: Shared<Cq>,
+    receive: Shared<Cq>,
+}
+
+pub struct QpRequest<'a> {
+    /// Members whose mask bit is clear are zero.
+    pub attr: ibv_qp_init_attr_ex,
+    pub efa: &'a efadv_qp_init_attr,
+    pub pd: Option<&'a PdHandle>,
+    pub send_cq: Option<&'a Shared<Cq>>,
+    pub receive_cq: Option<&'a Shared<Cq>>,
+}
+
+/// Also returns the capacities granted.
+pub fn create(context: &Context, request: QpRequest) -> Result<(Shared<Qp>, ibv_qp_cap)> {
+    let QpRequest { mut attr, efa, pd, send_cq, receive_cq } = request;
+    let (kernel, limits) = (context.kernel(), &context.limits);
+    qp_rules::check(limits, &attr, efa)?;
+    let domain = ParentHold::on(pd.ok_or(qp_rules::NO_PD)?);
+    let (send_cq, receive_cq) = send_cq.zip(receive_cq).ok_or(Error::invalid("a QP needs a send_cq and a recv_cq"))?;
+    let cqs = Cqs { send: send_cq.clone(), receive: receive_cq.clone() };
+
+    let inline_write = efa.flags & EFADV_QP_FLAGS_INLINE_WRITE as u16 != 0;
+    let shape = Shape::new(limits, &attr.cap, inline_write)?;
+    let granted = shape.granted(&attr.cap);
+    attr.cap = granted;
+    let rules = PostRules::new(limits, &granted, attr.sq_sig_all != 0, inline_write);
+    // Only `ibv_wr_*` stages.
+    let extended = attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
+    let staging = Staging::try_new(if extended { shape.send_depth.get() } else { 0 }, shape.wide_wqes)?;
+
+    let driver = driver_command(&shape, efa, limits.wide_ids());
+    let (pending, reply, number) = kernel.create_qp(QpCommand { attr, driver })?;
+    let number = u16::try_from(number).map_err(|_| Error::bad_reply("a QP number must fit 16 bits", number.into()))?;
+
+    let file = kernel.file();
+    let doorbell = Doorbell::map(file, reply.rq_db_mmap_key, reply.rq_db_offset)?;
+    let receive_ring =
+        ReceiveRing::map(file, (reply.rq_mmap_key, reply.rq_mmap_size), doorbell, shape.receive_descriptors)?;
+    let doorbell = Doorbell::map(file, reply.sq_db_mmap_key, reply.sq_db_offset)?;
+    let place = (reply.llq_desc_mmap_key, reply.llq_desc_offset);
+    let send_ring = SendRing::map(file, place, doorbell, shape.send_depth, shape.wide_wqes, shape.max_batch)?;
+    let addresses = [send_ring.addresses(), receive_ring.addresses()]
+        .map(|(ring, doorbell)| (ring.expose_provenance(), doorbell.expose_provenance()));
+
+    let [send_ledger, receive_ledger] =
+        Life::prepare(context, &cqs, &shape, number)?.begin(&cqs).map(Enrolment::into_ledger);
+    // A queue needs no lock if its poller is in the same thread domain too.
+    let promise = |cq: &Cq| domain.shares_thread_domain_with(&cq.domain).then(|| kernel.one_thread());
+    let send = SendQueue::new(send_ring, shape.send_depth.get(), staging, send_ledger, promise(&cqs.send));
+    let receive = ReceiveQueue::new(receive_ring, receive_ledger, promise(&cqs.receive));
+    Ok((pending.finish(QpBody { send, rules, shape, cqs, _domain: domain, addresses, receive }), granted))
+}
+
+fn driver_command(shape: &Shape, efa: &efadv_qp_init_attr, wide_ids: bool) -> efa_create_qp {
+    let flags = [
+        (efa.flags & EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV as u16 != 0, EFA_CREATE_QP_WITH_UNSOLICITED_WRITE_RECV),
+        (wide_ids, EFA_CREATE_QP_WITH_SQ_64_BIT_REQ_ID),
+    ];
+    efa_create_qp {
+        rq_ring_size: shape.receive_ring_bytes(),
+        sq_ring_size: shape.send_ring_bytes(),
+        flags: flags.into_iter().filter_map(|(wanted, flag)| wanted.then_some(flag)).sum(),
+        sl: efa.sl,
+        // SRD is driver type 0.
+        ..Default::default()
+    }
+}
+
+/// Runs `command`, which moves the QP to RESET. Afterwards the QP posts as a new one would, and whatever the device
+/// wrote for it before is stale.
+pub fn reset(context: &Context, qp: &Qp, command: impl FnOnce() -> Result<()>) -> Result<()> {
+    // The command cannot be undone, so whatever can fail comes first.
+    let life = Life::prepare(context, &qp.cqs, &qp.shape, qp.number() as u16)?;
+    command()?;
+    let [send, receive] = life.begin(&qp.cqs);
+    qp.send.reset(send);
+    qp.receive.reset(receive);
+    Ok(())
+}
+
+/// The ledgers for a QP from its creation or reset until the next, or its destruction.
+struct Life {
+    send: SharedLedger,
+    receive: SharedLedger,
+    number: u16,
+    first: bool,
+}
+
+impl Life {
+    fn prepare(context: &Context, cqs: &Cqs, shape: &Shape, number: u16) -> Result<Self> {
+        let generation = context.next_generation(number);
+        let ledger = |depth, wide_ids, cq: &Cq| Ledger::try_new(depth, wide_ids, generation as u16, cq.queue.sub_cqs());
+        Ok(Self {
+            send: ledger(shape.send_depth.get(), context.limits.wide_ids(), &cqs.send)?,
+            receive: ledger(shape.receive_depth.get(), false, &cqs.receive)?,
+            number,
+            first: generation == 1,
+        })
+    }
+
+    fn begin(self, cqs: &Cqs) -> [Enrolment; 2] {
+        [
+            cqs.send.queue.enrol(Side::Send, self.number, !self.first, self.send),
+            cqs.receive.queue.enrol(Side::Receive, self.number, !self.first, self.receive),
+        ]
+    }
+}
+
+impl QpBody {
+    /// The send queue and the receive queue.
+    pub fn describe(&self, wide_ids: bool) -> [efadv_wq_attr; 2] {
+        let [send, receive] = self.addresses;
+        let describe = |(ring, doorbell), entry_size, entries: u16, max_batch: u16, caps| efadv_wq_attr {
+            comp_mask: 0,
+            buffer: ptr::with_exposed_provenance_mut(ring),
+            entry_size,
+            num_entries: entries.into(),
+            doorbell: ptr::with_exposed_provenance_mut(doorbell),
+            max_batch: max_batch.into(),
+            caps,
+            reserved: [0; 2],
+        };
+        let (shape, caps) = (&self.shape, if wide_ids { EFADV_WQ_CAPS_64_BIT_REQ_ID as u16 } else { 0 });
+        let descriptors = shape.receive_descriptors.get();
+        [
+            describe(send, shape.wqe_bytes(), shape.send_depth.get(), shape.max_batch.get(), caps),
+            describe(receive, DESCRIPTOR_BYTES, descriptors, descriptors, 0),
+        ]
+    }
+}
+
+impl Drop for QpBody {
+    fn drop(&mut self) {
+        self.send.withdraw(&self.cqs.send.queue);
+        self.receive.withdraw(&self.cqs.receive.queue);
+    }
+}

@@ -1,0 +1,49 @@
+//! The C provider's three tracepoints, with its provider name and arguments. Without the `usdt` feature they
+//! compile to nothing.
+
+use super::cq::Cq;
+use super::qp::Qp;
+use super::work_completion;
+use crate::hw::tracepoint;
+use crate::queue::Completion;
+use crate::wire::wqe::Draft;
+
+pub const ENABLED: bool = cfg!(feature = "usdt");
+
+#[inline(always)]
+pub fn post_recv(qp: &Qp, wr_id: u64, num_sge: usize) {
+    if ENABLED {
+        tracepoint::post_recv(qp.uverbs().name_ptr(), wr_id, qp.number(), num_sge);
+    }
+}
+
+#[inline(always)]
+pub fn post_send(qp: &Qp, wr_id: u64, draft: &Draft, destination: u32, ah: u16) {
+    if ENABLED {
+        let operation = draft.operation() as u8;
+        tracepoint::post_send(
+            qp.uverbs().name_ptr(),
+            wr_id,
+            operation,
+            (qp.number(), destination),
+            ah,
+            draft.data_length(),
+        );
+    }
+}
+
+#[inline(always)]
+pub fn completion(cq: &Cq, completion: &Completion) {
+    if ENABLED {
+        let cqe = completion.cqe;
+        let local = cqe.qp_number().into();
+        let (qps, ah) = if cqe.is_send() {
+            ((local, u32::MAX), u16::MAX)
+        } else {
+            ((cqe.source_qp().into(), local), cqe.source_ah())
+        };
+        let outcome = (work_completion::status(cqe.status()), work_completion::opcode(cqe));
+        let length = work_completion::byte_len(cqe, || completion.tail());
+        tracepoint::process_completion(cq.uverbs().name_ptr(), completion.wr_id, outcome, qps, ah, length);
+    }
+}

@@ -1,0 +1,48 @@
+//! A completion entry in the terms of the verbs API.
+
+use core::ffi::c_uint;
+
+use crate::sys::verbs::*;
+use crate::wire::cqe::{Cqe, CqeTail};
+
+/// For the meaning of the device's numbers, see [`crate::wire::status`].
+pub fn status(device_status: u8) -> c_uint {
+    match device_status {
+        0 => IBV_WC_SUCCESS,
+        1 => IBV_WC_WR_FLUSH_ERR,
+        2..=4 => IBV_WC_LOC_QP_OP_ERR,
+        5 => IBV_WC_LOC_PROT_ERR,
+        6 => IBV_WC_LOC_LEN_ERR,
+        7 => IBV_WC_REM_ACCESS_ERR,
+        8 => IBV_WC_REM_ABORT_ERR,
+        9 => IBV_WC_REM_INV_RD_REQ_ERR,
+        10 => IBV_WC_RNR_RETRY_EXC_ERR,
+        11 | 18 => IBV_WC_REM_INV_REQ_ERR,
+        12 => IBV_WC_BAD_RESP_ERR,
+        13 | 15 => IBV_WC_RESP_TIMEOUT_ERR,
+        14 => IBV_WC_REM_OP_ERR,
+        _ => IBV_WC_GENERAL_ERR,
+    }
+}
+
+/// An RDMA read completes as a send. That is the C provider's answer, and libfabric 1.17 knows no other.
+#[inline(always)]
+pub fn opcode(cqe: Cqe) -> c_uint {
+    match (cqe.is_send(), cqe.is_rdma_write()) {
+        (true, false) => IBV_WC_SEND,
+        (true, true) => IBV_WC_RDMA_WRITE,
+        (false, false) => IBV_WC_RECV,
+        (false, true) => IBV_WC_RECV_RDMA_WITH_IMM,
+    }
+}
+
+/// Never `IBV_WC_GRH`, though a UD receive's length includes one. UCX relies on that.
+#[inline(always)]
+pub fn flags(cqe: Cqe) -> c_uint {
+    if cqe.has_immediate() { IBV_WC_WITH_IMM } else { 0 }
+}
+
+#[inline(always)]
+pub fn byte_len(cqe: Cqe, tail: impl FnOnce() -> CqeTail) -> u32 {
+    if cqe.names_receive_queue() { cqe.length(tail) } else { 0 }
+}

@@ -1,0 +1,9 @@
+//! The device's formats, as values. Everything is little-endian.
+
+pub mod cqe;
+pub mod receive;
+pub mod status;
+pub mod wqe;
+
+/// A memory key has 24 bits in a descriptor; the rest of its word is reserved or flags.
+const LKEY_MASK: u32 = 0x00ff_ffff;
