@@ -1,0 +1,172 @@
+//! The system calls on an open device.
+
+use std::ffi::{c_int, c_ulong, c_void};
+use std::os::fd::{BorrowedFd, IntoRawFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+
+use efa_sim_model::identity::DeviceId;
+use efa_sim_model::protocol::Call;
+use efa_sim_model::{Errno, Result};
+use rustix::io::FdFlags;
+
+use crate::arming;
+use crate::client::ask;
+use crate::real::{self, fail, next};
+
+const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
+
+/// Spares `close` a system call in the many processes that never open a device.
+static EVER_OPENED: AtomicBool = AtomicBool::new(false);
+
+pub fn identify(mode: u32, unlinked: bool, size: i64) -> Option<DeviceId> {
+    DeviceId::from_context_file_size(size as u64)
+        .filter(|_| unlinked && mode & libc::S_IFMT == libc::S_IFREG)
+}
+
+/// How the machine knows the open device behind a descriptor, if that is what it is.
+pub fn context_of(descriptor: c_int) -> Option<u64> {
+    if descriptor < 0 {
+        return None;
+    }
+    // SAFETY: the descriptor is only passed to the kernel, which checks it.
+    let status = rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(descriptor) }).ok()?;
+    identify(status.st_mode, status.st_nlink == 0, status.st_size).map(|_| status.st_ino)
+}
+
+pub fn open(id: DeviceId, flags: c_int) -> c_int {
+    try_open(id, flags).unwrap_or_else(|errno| fail(errno, -1))
+}
+
+fn try_open(id: DeviceId, flags: c_int) -> Result<c_int> {
+    let mut probe = 0_u64;
+    let address = &raw mut probe;
+    // SAFETY: a local. The write is volatile because another process reads it.
+    unsafe { address.write_volatile(address as u64) };
+    ask(Call::Introduce, 0, [address as u64, 0])?;
+    // SAFETY: no preconditions.
+    let page_size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
+    let file = ask(Call::Open, 0, [id.0 as u64, page_size as u64])?
+        .descriptor
+        .ok_or(Errno::MFILE)?;
+    if flags & libc::O_CLOEXEC == 0 {
+        rustix::io::fcntl_setfd(&file, FdFlags::empty())?;
+    }
+    EVER_OPENED.store(true, Relaxed);
+    Ok(file.into_raw_fd())
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn close(descriptor: c_int) -> c_int {
+    let was_device = EVER_OPENED.load(Relaxed) && context_of(descriptor).is_some();
+    // SAFETY: the argument goes to the function that the caller meant it for.
+    let result = unsafe { next!(close: fn(c_int) -> c_int)(descriptor) };
+    if was_device {
+        // Only a hint: the machine also notices on its own.
+        let _ = ask(Call::Closed, 0, [0; 2]);
+    }
+    result
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ioctl(
+    descriptor: c_int,
+    request: c_ulong,
+    argument: *mut c_void,
+) -> c_int {
+    match (request as u32 == RDMA_VERBS_IOCTL)
+        .then(|| context_of(descriptor))
+        .flatten()
+    {
+        Some(context) => {
+            command(context, descriptor, argument).map_or_else(|errno| fail(errno, -1), |()| 0)
+        }
+        // SAFETY: the arguments go to the function that the caller meant them for.
+        None => unsafe {
+            next!(ioctl: fn(c_int, c_ulong, *mut c_void) -> c_int)(descriptor, request, argument)
+        },
+    }
+}
+
+fn command(context: u64, descriptor: c_int, header: *mut c_void) -> Result<()> {
+    let answer = ask(Call::Ioctl, context, [header as u64, descriptor as u64])?;
+    let outcome = answer.outcome;
+    if outcome.descriptor_width != 0 {
+        let number = answer.descriptor.ok_or(Errno::MFILE)?.into_raw_fd();
+        // SAFETY: the program named this word as an output, and the kernel has just written it.
+        unsafe {
+            match outcome.descriptor_width {
+                4 => (outcome.descriptor_address as *mut i32).write_unaligned(number),
+                _ => (outcome.descriptor_address as *mut i64).write_unaligned(number.into()),
+            }
+        }
+    }
+    if outcome.value != 0 {
+        // SAFETY: the kernel found an `ibv_context` of this device there.
+        unsafe { arming::watch(outcome.value as *mut c_void) };
+    }
+    Ok(())
+}
+
+type Mmap = unsafe extern "C" fn(*mut c_void, usize, c_int, c_int, c_int, i64) -> *mut c_void;
+
+/// Found by the constructor: an allocator may call `mmap` at a time when `dlsym` cannot run.
+static NEXT_MMAP: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+
+pub fn resolve_mmap() {
+    NEXT_MMAP.store(real::find("mmap\0"), Relaxed);
+}
+
+unsafe extern "C" fn map(
+    address: *mut c_void,
+    length: usize,
+    rights: c_int,
+    flags: c_int,
+    descriptor: c_int,
+    offset: i64,
+) -> *mut c_void {
+    if let Some(context) = (flags & libc::MAP_ANONYMOUS == 0)
+        .then(|| context_of(descriptor))
+        .flatten()
+    {
+        if flags & libc::MAP_SHARED == 0 {
+            return fail(Errno::INVAL, libc::MAP_FAILED);
+        }
+        if let Err(errno) = ask(Call::Mmap, context, [offset as u64, length as u64]) {
+            return fail(errno, libc::MAP_FAILED);
+        }
+    }
+    // SAFETY: the arguments go to the function that the caller meant them for, or to its system
+    // call, and the pointer is null or that function.
+    unsafe {
+        match std::mem::transmute::<*mut c_void, Option<Mmap>>(NEXT_MMAP.load(Relaxed)) {
+            Some(real) => real(address, length, rights, flags, descriptor, offset),
+            None => {
+                let [rights, flags, descriptor] = [rights, flags, descriptor].map(i64::from);
+                libc::syscall(
+                    libc::SYS_mmap,
+                    address,
+                    length,
+                    rights,
+                    flags,
+                    descriptor,
+                    offset,
+                ) as *mut c_void
+            }
+        }
+    }
+}
+
+macro_rules! mmap {
+    ($($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name(
+            address: *mut c_void, length: usize, rights: c_int, flags: c_int, file: c_int, offset: i64,
+        ) -> *mut c_void {
+            // SAFETY: `map` has the contract of `mmap`.
+            unsafe { map(address, length, rights, flags, file, offset) }
+        }
+    )*};
+}
+
+mmap!(mmap mmap64);

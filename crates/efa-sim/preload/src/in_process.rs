@@ -1,0 +1,103 @@
+//! A kernel inside the program. With `--passive` processes share nothing, so each can answer its
+//! own commands: far faster than a round trip, and possible under an emulator.
+
+use std::alloc::{GlobalAlloc, Layout};
+use std::cell::UnsafeCell;
+use std::ffi::c_void;
+
+use efa_sim_model::profile::Profile;
+use efa_sim_model::protocol::{PROFILE_FILE, Reply, Request};
+use efa_sim_model::{Config, Errno, Machine, Result, maps};
+
+use crate::client;
+use crate::paths::PathBuffer;
+
+struct Kernel {
+    /// A pthread mutex, which race detectors understand and which refuses re-entry.
+    lock: UnsafeCell<libc::pthread_mutex_t>,
+    machine: UnsafeCell<Option<Machine>>,
+}
+
+// SAFETY: the machine is reached only under the lock, and none of its `Rc`s leaves it.
+unsafe impl Sync for Kernel {}
+
+static KERNEL: Kernel = Kernel {
+    lock: UnsafeCell::new(libc::PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP),
+    machine: UnsafeCell::new(None),
+};
+
+pub fn serve(devices: usize, request: Request) -> Result<Reply> {
+    // The kernel's own `close` calls come back here, and are turned away.
+    // SAFETY: the mutex is initialised and never moves.
+    if unsafe { libc::pthread_mutex_lock(KERNEL.lock.get()) } != 0 {
+        return Err(Errno::DEADLK);
+    }
+    // SAFETY: the lock is held.
+    let machine = unsafe { &mut *KERNEL.machine.get() };
+    if machine.is_none() {
+        *machine = boot(devices);
+    }
+    let reply = machine
+        .as_mut()
+        .map(|machine| machine.serve(std::process::id() as i32, request));
+    unlock();
+    reply.ok_or(Errno::IO)
+}
+
+fn boot(devices: usize) -> Option<Machine> {
+    let text =
+        maps::read_file(client::run_file(&mut PathBuffer::new(), PROFILE_FILE).ok()?).ok()?;
+    let profile = Profile::parse(std::str::from_utf8(&text).ok()?).ok()?;
+    // SAFETY: the handlers only work the mutex.
+    unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(renew_lock)) };
+    Some(Machine::new(
+        Config {
+            profile,
+            devices,
+            passive: true,
+            ..Config::default()
+        },
+        None,
+    ))
+}
+
+extern "C" fn lock() {
+    // SAFETY: the mutex is initialised and never moves.
+    unsafe { libc::pthread_mutex_lock(KERNEL.lock.get()) };
+}
+
+extern "C" fn unlock() {
+    // SAFETY: as in `lock`; an error-checking mutex refuses a caller that does not hold it.
+    unsafe { libc::pthread_mutex_unlock(KERNEL.lock.get()) };
+}
+
+/// A child has another thread id, and so could not unlock what its parent locked.
+extern "C" fn renew_lock() {
+    // SAFETY: the child has only this thread.
+    unsafe { *KERNEL.lock.get() = libc::PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP };
+}
+
+/// glibc's allocator by its private names, so that a program which counts or fails its own
+/// allocations does not see those of its kernel.
+struct Unobserved;
+
+#[global_allocator]
+static ALLOCATOR: Unobserved = Unobserved;
+
+unsafe extern "C" {
+    fn __libc_memalign(alignment: usize, size: usize) -> *mut c_void;
+    fn __libc_free(pointer: *mut c_void);
+}
+
+// SAFETY: glibc honours the size and alignment, and its allocator is thread-safe.
+unsafe impl GlobalAlloc for Unobserved {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: a layout's alignment is a power of two.
+        unsafe { __libc_memalign(layout.align(), layout.size()).cast() }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, _: Layout) {
+        // SAFETY: the pointer came from `alloc`.
+        unsafe { __libc_free(pointer.cast()) }
+    }
+}
