@@ -1,5 +1,6 @@
 //! The project's commands. Each gets its own prerequisites, or says what to install.
 
+mod bench;
 mod lint;
 mod test;
 
@@ -11,12 +12,15 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Measure this provider beside the C one
+    Bench(bench::Args),
     /// Run every check, or the named steps
     Test(test::Args),
 }
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
+        Task::Bench(args) => bench::run(&args),
         Task::Test(args) => test::run(&args),
     };
     match result {

@@ -1,0 +1,33 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
+/* What the benchmark's programs share: failing, timing, and talking to the runner. */
+#ifndef MEASURE_H
+#define MEASURE_H
+
+#include "harness.h"
+
+/* Unlike CHECK, it costs a timed loop no call. */
+#define REQUIRE(condition) \
+	((condition) ? (void)0 : FAIL("`%s` is false (errno: %s)", #condition, strerror(errno)))
+
+enum { MAX_ROUNDS = 256 };
+
+/* The rounds of one request, each of `operations` operations. */
+struct sample {
+	unsigned operations;
+	unsigned rounds;
+	double nanoseconds[MAX_ROUNDS];
+};
+
+/* Runs `work` as one round. It is the only code that the clock and callgrind see. */
+void measure_round(struct sample *sample, void (*work)(void *), void *argument);
+
+/* Answers with the nanoseconds per operation: the middle half's mean, less the clock's own cost. */
+void answer_time(struct sample *sample);
+
+/* Answers the current request with a figure, and the number of operations that were measured. */
+void answer(double figure, unsigned operations);
+
+/* Binds the calling thread to the nth of the CPUs that the process started with, from the last. */
+void pin_thread(unsigned nth);
+
+#endif

@@ -1,0 +1,63 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
+/*
+ * The verbs benchmark: one binary for every provider, run under `efa-sim run --passive`. It answers
+ * one request a line, so that the runner can alternate between providers every few milliseconds.
+ *
+ *   loop NAME THREAD_DOMAIN QPS ROUNDS      duplex NAME ROUNDS
+ *   floor NAME THREAD_DOMAIN QPS ROUNDS     create OBJECT DEPTH ROUNDS
+ *   lone EXTENDED THREAD_DOMAIN ROUNDS      weigh SEND_DEPTH RECV_DEPTH INLINE_BYTES
+ */
+#include "measure.h"
+#include "requests.h"
+
+static bool serve(const struct device *device, const char *request)
+{
+	struct ibv_qp_cap cap = { 0 };
+	unsigned extended, thread_domain, qps, depth, rounds;
+	const struct loop *loop;
+	char verb[8], name[32];
+
+	if (sscanf(request, "weigh %u %u %u", &cap.max_send_wr, &cap.max_recv_wr,
+		   &cap.max_inline_data) == 3) {
+		weigh_qp(device, cap);
+	} else if (sscanf(request, "lone %u %u %u", &extended, &thread_domain, &rounds) == 3) {
+		time_lone(device, extended, thread_domain, rounds);
+	} else if (sscanf(request, "create %31s %u %u", name, &depth, &rounds) == 3) {
+		time_creation(device, name, depth, rounds);
+	} else if (sscanf(request, "duplex %31s %u", name, &rounds) == 2 && (loop = find_loop(name))) {
+		time_duplex(device, loop, rounds);
+	} else if (sscanf(request, "%7s %31s %u %u %u", verb, name, &thread_domain, &qps, &rounds) == 5 &&
+		   (loop = find_loop(name))) {
+		struct rig_shape shape = { qps, ROUND, loop->inline_bytes, thread_domain };
+
+		if (!strcmp(verb, "loop"))
+			time_loop(device, loop, shape, rounds);
+		else if (!strcmp(verb, "floor"))
+			time_floor(device, loop, shape, rounds);
+		else
+			return false;
+	} else {
+		return false;
+	}
+	return true;
+}
+
+int main(int argc, char **argv)
+{
+	struct device device;
+	char request[128];
+
+	if (argc != 3) {
+		fprintf(stderr, "usage: %s SUB_CQS REQUEST_ID_BITS < REQUESTS\n", argv[0]);
+		return EXIT_FAILURE;
+	}
+	pin_thread(0);
+	device_open(&device, atoi(argv[1]), atoi(argv[2]) == 64);
+	while (fgets(request, sizeof(request), stdin)) {
+		if (!serve(&device, request)) {
+			fprintf(stderr, "bad request: %s", request);
+			return EXIT_FAILURE;
+		}
+	}
+	return EXIT_SUCCESS;
+}

@@ -1,0 +1,26 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
+/* What the runner can ask for. Each function answers once. */
+#ifndef REQUESTS_H
+#define REQUESTS_H
+
+#include "loops.h"
+
+/* Nanoseconds per operation of a loop, on the provider or on the floor. */
+void time_loop(const struct device *device, const struct loop *loop, struct rig_shape shape,
+	       unsigned rounds);
+void time_floor(const struct device *device, const struct loop *loop, struct rig_shape shape,
+		unsigned rounds);
+
+/* Nanoseconds per poll that finds exactly one receive completion. */
+void time_lone(const struct device *device, bool extended, bool thread_domain, unsigned rounds);
+
+/* Nanoseconds per message while this thread runs a posting loop and another polls the same QP. */
+void time_duplex(const struct device *device, const struct loop *loop, unsigned rounds);
+
+/* Nanoseconds to create a "context", a "cq" or a "qp" of the given depth. */
+void time_creation(const struct device *device, const char *object, unsigned depth, unsigned rounds);
+
+/* Bytes of private memory per QP, once each has had a session as large as its send queue. */
+void weigh_qp(const struct device *device, struct ibv_qp_cap cap);
+
+#endif
