@@ -1,0 +1,139 @@
+//! The structs of `verbs.h` and `efadv.h`: the provider's declarations, and those members that
+//! only an application uses.
+
+#![allow(non_camel_case_types)]
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::mem::offset_of;
+
+use static_assertions::const_assert_eq;
+
+#[allow(dead_code, clippy::enum_variant_names)]
+#[path = "../../../../src/sys/efadv.rs"]
+#[rustfmt::skip]
+pub mod efadv;
+#[allow(dead_code)]
+#[path = "../../../../src/sys/verbs.rs"]
+#[rustfmt::skip]
+pub mod verbs;
+
+use verbs::*;
+
+pub const PORT: u8 = 1;
+
+pub const IBV_ACCESS_LOCAL_WRITE: c_uint = 1 << 0;
+pub const IBV_ACCESS_REMOTE_WRITE: c_uint = 1 << 1;
+pub const IBV_ACCESS_REMOTE_READ: c_uint = 1 << 2;
+
+pub const IBV_QPS_INIT: c_uint = 1;
+pub const IBV_QPS_RTR: c_uint = 2;
+pub const IBV_QP_PKEY_INDEX: c_int = 1 << 4;
+pub const IBV_QP_PORT: c_int = 1 << 5;
+pub const IBV_QP_QKEY: c_int = 1 << 6;
+pub const IBV_QP_SQ_PSN: c_int = 1 << 16;
+
+/// The head of `ibv_context`, with the functions that the inline verbs call.
+#[repr(C)]
+pub struct context_ops {
+    _device: *mut ibv_device,
+    _0_to_10: [usize; 11],
+    pub poll_cq: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
+    pub req_notify_cq: unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int,
+    _13_to_24: [usize; 12],
+    pub post_send: Post<ibv_send_wr>,
+    pub post_recv: Post<ibv_recv_wr>,
+}
+
+type Post<W> = unsafe extern "C" fn(*mut ibv_qp, *mut W, *mut *mut W) -> c_int;
+
+/// The members of `verbs_context` just before its `ibv_context`. It grows at the front.
+#[repr(C)]
+pub struct extended_ops {
+    pub create_cq_ex:
+        Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_cq_init_attr_ex) -> *mut ibv_cq_ex>,
+    _rest: [usize; 14],
+}
+
+/// `ibv_device_attr`.
+#[repr(C)]
+pub struct device_attr {
+    pub fw_ver: [u8; 64],
+    _guids: [u64; 2],
+    pub max_mr_size: u64,
+    _page_sizes_and_ids: [u32; 5],
+    pub max_qp: u32,
+    _depth_flags_and_sges: [u32; 3],
+    pub max_sge_rd: u32,
+    pub max_cq: u32,
+    pub max_cqe: u32,
+    pub max_mr: u32,
+    pub max_pd: u32,
+    _other_transports: [u32; 14],
+    pub max_ah: u32,
+    _rest: [u32; 7],
+}
+
+/// `ibv_port_attr`.
+#[repr(C)]
+pub struct port_attr {
+    _state_and_max_mtu: [u32; 2],
+    pub active_mtu: u32,
+    _gids_and_flags: [u32; 2],
+    pub max_msg_sz: u32,
+    _rest: [u32; 8],
+}
+
+/// `ibv_mr`.
+#[repr(C)]
+pub struct mr {
+    _owners_and_range: [usize; 4],
+    _handle: u32,
+    pub lkey: u32,
+    pub rkey: u32,
+}
+
+/// `ibv_ah_attr`.
+#[repr(C, align(8))]
+pub struct ah_attr {
+    pub dgid: [u8; 16],
+    _route: [u8; 13],
+    pub is_global: u8,
+    pub port_num: u8,
+}
+
+/// `ibv_qp_attr`.
+#[repr(C, align(8))]
+pub struct qp_attr {
+    pub qp_state: c_uint,
+    _path: [u32; 3],
+    pub qkey: u32,
+    _unused: [u8; 109],
+    pub port_num: u8,
+    _rest: [u8; 14],
+}
+
+#[repr(C)]
+pub struct ibv_comp_channel {
+    _context: *mut c_void,
+    pub fd: c_int,
+}
+
+#[repr(C)]
+pub struct ibv_comp_cntr_caps {
+    pub max_value: u64,
+    pub max_counters: u32,
+    pub supported_qp_attach_ops: u32,
+}
+
+#[repr(C)]
+pub struct ibv_qp_attach_comp_cntr_attr {
+    pub comp_mask: u32,
+    pub op_mask: u32,
+}
+
+const_assert_eq!(size_of::<device_attr>(), 232);
+const_assert_eq!(offset_of!(device_attr, max_ah), 200);
+const_assert_eq!(size_of::<port_attr>(), 56);
+const_assert_eq!(size_of::<ah_attr>(), 32);
+const_assert_eq!(size_of::<qp_attr>(), 144);
+const_assert_eq!(offset_of!(qp_attr, port_num), 129);

@@ -1,0 +1,141 @@
+//! Loading the libraries and finding their functions.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+
+use super::abi::efadv::*;
+use super::abi::verbs::*;
+use super::abi::*;
+use super::created;
+use crate::failure;
+use crate::finding::{Finding, Id};
+
+const LIBIBVERBS: &str = "libibverbs.so.1";
+pub const LIBEFA: &str = "libefa.so.1";
+
+pub const REINSTALL: &str = "Reinstall the package of the file that the message names, or remove \
+    the file if it is a stray copy, then run `ldconfig`.";
+
+/// Declares a struct of functions that are found as they would be for a program linked to them.
+macro_rules! functions {
+    ($(#[$doc:meta])* $group:ident { $($name:ident($($argument:ty),*) $(-> $result:ty)?;)* }) => {
+        $(#[$doc])*
+        pub struct $group {
+            $(pub(super) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+        }
+
+        impl $group {
+            pub(super) fn find() -> Result<Self, String> {
+                let program = Library::this();
+                Ok(Self {$(
+                    // SAFETY: the field has the function's type, and no library is ever unloaded.
+                    $name: *unsafe { program.get(stringify!($name).as_bytes()) }
+                        .map_err(|_| concat!("it has no ", stringify!($name)))?,
+                )*})
+            }
+        }
+    };
+}
+
+functions! {
+    /// Every supported release has these.
+    Ibverbs {
+        ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
+        ibv_get_device_name(*mut ibv_device) -> *const c_char;
+        ibv_open_device(*mut ibv_device) -> *mut ibv_context;
+        ibv_close_device(*mut ibv_context) -> c_int;
+        ibv_query_device(*mut ibv_context, *mut device_attr) -> c_int;
+        ibv_query_port(*mut ibv_context, u8, *mut port_attr) -> c_int;
+        ibv_query_gid(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
+        ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+        ibv_dealloc_pd(*mut ibv_pd) -> c_int;
+        ibv_reg_mr(*mut ibv_pd, *mut u8, usize, c_uint) -> *mut mr;
+        ibv_dereg_mr(*mut mr) -> c_int;
+        ibv_create_ah(*mut ibv_pd, *mut ah_attr) -> *mut ibv_ah;
+        ibv_destroy_ah(*mut ibv_ah) -> c_int;
+        ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
+        ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
+        ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
+        ibv_destroy_cq(*mut ibv_cq) -> c_int;
+        ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
+        ibv_ack_cq_events(*mut ibv_cq, c_uint);
+        ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+        ibv_modify_qp(*mut ibv_qp, *mut qp_attr, c_int) -> c_int;
+        ibv_destroy_qp(*mut ibv_qp) -> c_int;
+        ibv_qp_to_qp_ex(*mut ibv_qp) -> *mut ibv_qp_ex;
+    }
+}
+
+functions! {
+    /// From release 65.
+    CounterVerbs {
+        _ibv_query_comp_cntr_caps(*mut ibv_context, *mut ibv_comp_cntr_caps, usize) -> c_int;
+        ibv_create_comp_cntr(*mut ibv_context, *mut ibv_comp_cntr_init_attr) -> *mut ibv_comp_cntr;
+        ibv_destroy_comp_cntr(*mut ibv_comp_cntr) -> c_int;
+        ibv_qp_attach_comp_cntr(*mut ibv_qp, *mut ibv_comp_cntr, *mut ibv_qp_attach_comp_cntr_attr) -> c_int;
+        ibv_set_comp_cntr(*mut ibv_comp_cntr, u64) -> c_int;
+        ibv_inc_comp_cntr(*mut ibv_comp_cntr, u64) -> c_int;
+        ibv_read_comp_cntr(*mut ibv_comp_cntr, *mut u64) -> c_int;
+        ibv_read_err_comp_cntr(*mut ibv_comp_cntr, *mut u64) -> c_int;
+    }
+}
+
+functions! {
+    Efadv {
+        efadv_query_device(*mut ibv_context, *mut efadv_device_attr, u32) -> c_int;
+        efadv_create_qp_ex(*mut ibv_context, *mut ibv_qp_init_attr_ex, *mut efadv_qp_init_attr, u32) -> *mut ibv_qp;
+    }
+}
+
+/// Loads a library for good. The error is the dynamic linker's message.
+fn load(name: &str) -> Result<(), String> {
+    // SAFETY: its constructors run in a worker process, which is there to take that risk.
+    let library = unsafe { Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL) };
+    library
+        .map(std::mem::forget)
+        .map_err(|error| error.to_string())
+}
+
+/// Whether the dynamic linker found no `library` at all, rather than one that it cannot use.
+pub fn is_absence(error: &str, library: &str) -> bool {
+    error.starts_with(&format!("{library}: cannot open shared object file"))
+}
+
+pub fn load_libefa() -> Result<(), String> {
+    load(LIBEFA)
+}
+
+impl Ibverbs {
+    pub fn load() -> Result<Self, Finding> {
+        load(LIBIBVERBS).and_then(|()| Self::find()).map_err(|error| {
+            let summary = format!("{LIBIBVERBS} does not load: {error}");
+            if !is_absence(&error, LIBIBVERBS) {
+                return Finding::new(Id::LibibverbsBroken, summary, REINSTALL);
+            }
+            let fix = "Install rdma-core's library (libibverbs1 on Debian and Ubuntu, libibverbs on \
+                       Amazon Linux), or name its folder in LD_LIBRARY_PATH.";
+            Finding::new(Id::LibibverbsMissing, summary, fix)
+        })
+    }
+
+    /// The devices by name. The list is never freed, so they stay valid.
+    pub fn devices(&self) -> failure::Result<Vec<(String, *mut ibv_device)>> {
+        let mut count = 0;
+        // SAFETY: the list has `count` devices, and each has a name.
+        unsafe {
+            let list = created(
+                "ibv_get_device_list",
+                (self.ibv_get_device_list)(&mut count),
+            )?;
+            let named = |&device| {
+                let name = CStr::from_ptr((self.ibv_get_device_name)(device));
+                (name.to_string_lossy().into_owned(), device)
+            };
+            Ok(std::slice::from_raw_parts(list, count as usize)
+                .iter()
+                .map(named)
+                .collect())
+        }
+    }
+}
