@@ -58,7 +58,7 @@ impl Folder {
         if is_loadable(library) {
             return Ok(library.to_owned());
         }
-        let link = self.path().join("libefa_sim.so");
+        let link = self.path().join(library.file_name().unwrap_or_default());
         symlink(library, &link)?;
         Ok(link)
     }

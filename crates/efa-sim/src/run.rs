@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -19,6 +19,7 @@ use crate::server::Server;
 use crate::{load_profile, provider};
 
 const LIBRARY: &str = "libefa_sim.so";
+const AUDITOR: &str = "libefa_sim_audit.so";
 const RULE_BROKEN: u8 = 123;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
@@ -114,7 +115,7 @@ impl Options {
     }
 
     fn command(&self, folder: &Folder, provider: Option<&Path>) -> Result<Command> {
-        let library = folder.loadable_name(&find_library(self.library.as_deref())?)?;
+        let library = find_library(self.library.as_deref())?;
         let mut command = Command::new(&self.command[0]);
         command
             .args(&self.command[1..])
@@ -123,18 +124,60 @@ impl Options {
             .env_remove("SYSFS_PATH")
             .env_remove(IN_PROCESS_VARIABLE)
             .env_remove(PROVIDER_VARIABLE);
-        append(&mut command, "LD_PRELOAD", library.as_os_str());
+        append(
+            &mut command,
+            "LD_PRELOAD",
+            folder.loadable_name(&library)?.as_os_str(),
+        );
         if self.in_process() {
             command.env(IN_PROCESS_VARIABLE, self.devices.to_string());
         }
         if let Some(provider) = provider {
             command.env(PROVIDER_VARIABLE, provider);
-            append(&mut command, "LD_AUDIT", library.as_os_str());
+            let auditor = library.with_file_name(AUDITOR);
+            ensure!(auditor.is_file(), "--provider needs {}", auditor.display());
+            append(
+                &mut command,
+                "LD_AUDIT",
+                folder.loadable_name(&auditor)?.as_os_str(),
+            );
+            make_room_for_auditor(&mut command, &self.command);
             // libibverbs asks for a provider only if it is named here or in an efa.driver file.
             append(&mut command, "RDMAV_DRIVERS", "efa".as_ref());
         }
         Ok(command)
     }
+}
+
+/// Works around two things that glibc does only in a process with an auditor.
+fn make_room_for_auditor(command: &mut Command, words: &[OsString]) {
+    // Its clean-up for leak checkers frees memory that did not come from `malloc`.
+    let mut valgrind = OsString::from("--run-libc-freeres=no ");
+    valgrind.push(std::env::var_os("VALGRIND_OPTS").unwrap_or_default());
+    command.env("VALGRIND_OPTS", valgrind);
+    // It sizes thread-local storage before it has seen the libraries. Every thread's stack pays for
+    // the reserve, so only programs that need it get it.
+    if words.iter().any(|word| needs_large_tls(word.as_ref())) {
+        append(
+            command,
+            "GLIBC_TUNABLES",
+            "glibc.rtld.optional_static_tls=1048576".as_ref(),
+        );
+    }
+}
+
+fn needs_large_tls(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let is_read = path.is_file()
+        && File::open(path)
+            .and_then(|file| file.take(1 << 20).read_to_end(&mut start))
+            .is_ok();
+    let names = |library: &[u8]| {
+        start
+            .split(|&byte| byte == 0)
+            .any(|string| string.starts_with(library))
+    };
+    is_read && (names(b"libtsan.so") || names(b"liblsan.so"))
 }
 
 /// Adds to a colon-separated list in the command's environment.

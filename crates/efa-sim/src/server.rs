@@ -254,6 +254,7 @@ struct Events {
 /// Asks for punctual wake-ups and many descriptors. The command has started, and inherits neither.
 fn tune_this_thread() {
     let _ = rustix::thread::set_current_timer_slack(std::num::NonZero::new(1));
+    ask_for_short_slices();
     let files = process::getrlimit(Resource::Nofile);
     let _ = process::setrlimit(
         Resource::Nofile,
@@ -262,4 +263,17 @@ fn tune_this_thread() {
             ..files
         },
     );
+}
+
+/// From Linux 6.12, a thread with a shorter time slice preempts one with a longer when it wakes.
+fn ask_for_short_slices() {
+    const SIZE: usize = size_of::<libc::sched_attr>();
+    // SAFETY: all zeros are a valid `sched_attr`, and the size given is its own.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, SIZE, 0) == 0 {
+            attributes.sched_runtime = 100_000;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
 }

@@ -85,15 +85,19 @@ struct Unobserved;
 static ALLOCATOR: Unobserved = Unobserved;
 
 unsafe extern "C" {
-    fn __libc_memalign(alignment: usize, size: usize) -> *mut c_void;
+    // Sanitizers replace `__libc_memalign`, but neither of these.
+    fn __libc_malloc(size: usize) -> *mut c_void;
     fn __libc_free(pointer: *mut c_void);
 }
 
-// SAFETY: glibc honours the size and alignment, and its allocator is thread-safe.
+// SAFETY: glibc's allocator is thread-safe, and a layout that it cannot align is refused.
 unsafe impl GlobalAlloc for Unobserved {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: a layout's alignment is a power of two.
-        unsafe { __libc_memalign(layout.align(), layout.size()).cast() }
+        if layout.align() > align_of::<libc::max_align_t>() {
+            return std::ptr::null_mut();
+        }
+        // SAFETY: no preconditions.
+        unsafe { __libc_malloc(layout.size()).cast() }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, _: Layout) {

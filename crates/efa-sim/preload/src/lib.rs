@@ -8,7 +8,6 @@
 #![allow(clippy::missing_safety_doc)]
 
 mod arming;
-mod audit;
 mod client;
 mod device;
 mod files;

@@ -1,0 +1,6 @@
+fn main() {
+    // No libc, and a link error rather than a silent failure to load should anything need one.
+    for argument in ["-nostdlib", "-Wl,-z,defs"] {
+        println!("cargo::rustc-link-arg-cdylib={argument}");
+    }
+}
