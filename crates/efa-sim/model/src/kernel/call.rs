@@ -166,9 +166,13 @@ impl Call {
         Ok(value)
     }
 
-    /// The driver's input, which must be all of `T` and then nothing but zeros.
-    pub fn driver_input<T: FromBytes>(&self) -> Result<T> {
-        match T::read_from_prefix(&self.bytes(DRIVER_IN)?) {
+    /// The driver's input. An older caller may stop after `least` bytes, and a newer one may go on
+    /// with zeros.
+    pub fn driver_input<T: FromBytes>(&self, least: usize) -> Result<T> {
+        let mut bytes = self.bytes(DRIVER_IN)?;
+        require(bytes.len() >= least, Errno::INVAL)?;
+        bytes.resize(bytes.len().max(size_of::<T>()), 0);
+        match T::read_from_prefix(&bytes) {
             Ok((value, tail)) if is_zero(tail) => Ok(value),
             _ => Err(Errno::INVAL),
         }

@@ -1,6 +1,7 @@
 //! Completion queues and event files.
 
 use std::cell::RefCell;
+use std::mem::offset_of;
 use std::rc::Rc;
 
 use super::abi::{EfaCqReply, EfaCreateCq, mask};
@@ -119,7 +120,7 @@ pub fn create(command: &mut Command<'_>) -> Result<()> {
     )?;
     let external = external_memory(command)?;
     require(command.call.input::<u64>(FLAGS)? == 0, Errno::OPNOTSUPP)?;
-    let request: EfaCreateCq = command.call.driver_input()?;
+    let request: EfaCreateCq = command.call.driver_input(offset_of!(EfaCreateCq, flags))?;
     command.note(format_args!(
         "entry_size={} flags={:#x}",
         request.entry_size, request.flags

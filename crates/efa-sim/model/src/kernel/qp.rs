@@ -1,6 +1,7 @@
 //! Queue pairs: creation, states and attributes.
 
 use std::cell::RefCell;
+use std::mem::offset_of;
 use std::rc::Rc;
 
 use super::abi::{EfaCreateQp, EfaQpReply, ModifyQp, QpAttributes, QpCaps, QueryQp, mask};
@@ -96,7 +97,7 @@ pub fn create(command: &mut Command<'_>) -> Result<()> {
         call.input::<u64>(FLAGS)? & !SIGNAL_ALL == 0,
         Errno::OPNOTSUPP,
     )?;
-    let request: EfaCreateQp = call.driver_input()?;
+    let request: EfaCreateQp = call.driver_input(offset_of!(EfaCreateQp, flags))?;
     let arena = Rc::clone(&context.arena);
     command.note(format_args!(
         "type={kind} send_wr={} recv_wr={} inline={}",
@@ -227,7 +228,7 @@ pub fn modify(command: &mut Command<'_>) -> Result<()> {
     command.note(format_args!("from={from:?} to={to:?}"));
     // Controlled qkeys take a privilege that the programs of a real job do not have.
     require(!has(QKEY) || request.qkey >> 31 == 0, Errno::PERM)?;
-    command.refuse_driver_input()?;
+    command.refuse_driver_input(offset_of!(EfaCreateQp, flags))?;
     require(
         !has(!(STATE | CURRENT_STATE | SQD_NOTIFY | PKEY_INDEX | PORT | QKEY | SQ_PSN | RNR_RETRY)),
         Errno::OPNOTSUPP,
