@@ -18,11 +18,12 @@ pub struct Error {
 enum Detail {
     None,
     Value(i64),
-    AboveDeviceLimit { asked: u64, allowed: u32 },
+    AboveDeviceLimit { asked: u64, allowed: u64 },
     AboveQpLimit { asked: u64, allowed: u32 },
     UnknownBits { asked: u64, supported: u32 },
     ShortStruct { given: u32, needed: u32 },
     Full { depth: u32 },
+    Transition { from: u32, to: u32, mask: u32 },
     Failed,
 }
 
@@ -72,6 +73,17 @@ impl Error {
         Self { detail: Detail::Value(value), ..self }
     }
 
+    /// Adds what `ibv_modify_qp` was asked to the explanation.
+    pub const fn in_transition(self, from: u32, to: u32, mask: u32) -> Self {
+        Self { detail: Detail::Transition { from, to, mask }, ..self }
+    }
+
+    /// The kernel says only that it refused. If one of its rules is seen to be broken, that is the explanation; the
+    /// errno stays the kernel's.
+    pub fn explained_by(self, kernels_rules: Result<()>) -> Self {
+        kernels_rules.map_or_else(|broken| Self { errno: self.errno, ..broken }, |()| self)
+    }
+
     pub const fn errno(&self) -> c_int {
         self.errno
     }
@@ -83,9 +95,10 @@ impl Error {
 }
 
 /// EINVAL if `argument` is above the device's limit.
-pub fn at_most(argument: &'static str, asked: u32, allowed: u32) -> Result<()> {
+pub fn at_most<N: Into<u64>>(argument: &'static str, asked: N, allowed: N) -> Result<()> {
+    let (asked, allowed) = (asked.into(), allowed.into());
     if asked > allowed {
-        return Err(Error::new(EINVAL, argument, Detail::AboveDeviceLimit { asked: asked.into(), allowed }));
+        return Err(Error::new(EINVAL, argument, Detail::AboveDeviceLimit { asked, allowed }));
     }
     Ok(())
 }
@@ -118,6 +131,9 @@ impl fmt::Display for Error {
             Detail::UnknownBits { asked, supported } => write!(f, ": asked {asked:#x}, supported {supported:#x}"),
             Detail::ShortStruct { given, needed } => write!(f, ": {given} bytes given, at least {needed} needed"),
             Detail::Full { depth } => write!(f, " is full at {depth} requests: poll its CQ"),
+            Detail::Transition { from, to, mask } => {
+                write!(f, " failed, going from state {from} to {to} with attr_mask {mask:#x}")
+            }
             Detail::Failed => f.write_str(" failed"),
         }
     }
@@ -134,9 +150,9 @@ mod tests {
 
     #[test]
     fn a_limit_itself_is_allowed() {
-        assert_eq!(at_most("max_send_wr", 4096, 4096), Ok(()));
+        assert_eq!(at_most("max_send_wr", 4096_u32, 4096), Ok(()));
         assert_eq!(
-            told(at_most("max_send_wr", 4097, 4096)),
+            told(at_most("max_send_wr", 4097_u32, 4096)),
             (EINVAL, "max_send_wr: asked 4097, the device allows 4096".into())
         );
     }
@@ -150,6 +166,13 @@ mod tests {
         );
         assert_eq!(reserved("comp_mask", 0_u64), Ok(()));
         assert_eq!(told(reserved("comp_mask", 2_u64)), (EINVAL, "comp_mask: asked 0x2, supported 0x0".into()));
+    }
+
+    #[test]
+    fn an_explanation_keeps_the_kernels_errno() {
+        let refusal = Error::failed("the command", libc::EIO);
+        assert_eq!(told(Err(refusal.explained_by(Ok(())))), (libc::EIO, "the command failed".into()));
+        assert_eq!(told(Err(refusal.explained_by(Err(Error::invalid("why"))))), (libc::EIO, "why".into()));
     }
 
     #[test]

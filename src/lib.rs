@@ -49,3 +49,14 @@ mod wire;
 #[cold]
 #[inline(always)]
 fn rarely() {}
+
+/// Property tests draw the same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    let config = Config { cases, failure_persistence: None, ..Config::default() };
+    match config.rng_seed {
+        RngSeed::Random => Config { rng_seed: RngSeed::Fixed(0xefa), ..config },
+        RngSeed::Fixed(_) => config,
+    }
+}

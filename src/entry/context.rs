@@ -52,7 +52,12 @@ static DRIVER: verbs_device_ops = verbs_device_ops {
 #[cfg_attr(not(test), unsafe(link_section = ".init_array"))]
 static CONSTRUCTOR: unsafe extern "C" fn() = register;
 
+/// For `efa-doctor` and `what(1)`, which must tell this library from rdma-core's even when it is stripped.
+static IDENTITY: &str = concat!("@(#)libefa-rs ", env!("CARGO_PKG_VERSION"), "\0");
+
 unsafe extern "C" fn register() {
+    // The linker drops what nothing refers to.
+    core::hint::black_box(IDENTITY);
     let saved = errno();
     // SAFETY: this is the constructor.
     unsafe { library::register(&DRIVER) };

@@ -55,8 +55,11 @@ pub(super) unsafe extern "C" fn reg_mr(
     access: c_int,
 ) -> *mut ibv_mr {
     // SAFETY: the contract.
-    let (call, pd) = unsafe { (Call::on(pd, "ibv_reg_mr"), Pd::handle_from_c(pd)) };
-    call.object(|| Ok(pd.register_memory(address, length, iova, access)?.finish(ParentHold::on(&pd))))
+    let (call, context, pd) =
+        unsafe { (Call::on(pd, "ibv_reg_mr"), Context::from_c((*pd).context), Pd::handle_from_c(pd)) };
+    call.object(|| {
+        memory::register(context, &pd, (length, access), || pd.register_memory(address, length, iova, access))
+    })
 }
 
 pub(super) unsafe extern "C" fn reg_dmabuf_mr(
@@ -68,8 +71,13 @@ pub(super) unsafe extern "C" fn reg_dmabuf_mr(
     access: c_int,
 ) -> *mut ibv_mr {
     // SAFETY: the contract.
-    let (call, pd) = unsafe { (Call::on(pd, "ibv_reg_dmabuf_mr"), Pd::handle_from_c(pd)) };
-    call.object(|| Ok(pd.register_dmabuf(Dmabuf { fd, offset }, length, iova, access)?.finish(ParentHold::on(&pd))))
+    let (call, context, pd) =
+        unsafe { (Call::on(pd, "ibv_reg_dmabuf_mr"), Context::from_c((*pd).context), Pd::handle_from_c(pd)) };
+    call.object(|| {
+        memory::register(context, &pd, (length, access), || {
+            pd.register_dmabuf(Dmabuf { fd, offset }, length, iova, access)
+        })
+    })
 }
 
 pub(super) unsafe extern "C" fn dereg_mr(mr: *mut verbs_mr) -> c_int {

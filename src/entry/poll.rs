@@ -10,14 +10,13 @@ use memoffset::offset_of;
 use super::Call;
 use crate::error::{Error, reserved};
 use crate::ibverbs::CqFace;
-use crate::queue::{Completion, Miss, Poller};
+use crate::queue::{Completion, Halt, Miss, Poller};
 use crate::sys::efadv::WcFlags::*;
 use crate::sys::efadv::efadv_cq;
 use crate::sys::verbs::*;
 use crate::verbs::cq::Cq;
 use crate::verbs::limits::Limits;
 use crate::verbs::{diagnostics, trace, work_completion};
-use crate::wire::cqe::Cqe;
 
 /// The instances of the polling functions for one kind of device.
 pub(super) struct Functions {
@@ -72,34 +71,28 @@ pub(super) unsafe fn install(face: *mut CqFace, limits: &Limits, readers: u64, e
 }
 
 /// The errno for a poll that gave no completion.
-#[inline(always)]
 fn missed(cq: &Cq, miss: Miss) -> c_int {
-    #[cold]
-    #[inline(never)]
-    fn stale(cq: &Cq, qp_number: u16) -> c_int {
-        diagnostics::stale_completion(cq.uverbs(), qp_number);
-        libc::EINVAL
-    }
-    #[cold]
-    #[inline(never)]
-    fn unmapped(cq: &Cq) -> c_int {
-        let error = Error::unsupported("the CQ is in a dmabuf that was given without a CPU pointer");
-        // SAFETY: the CQ is live.
-        unsafe { Call::on(cq.face(), "polling") }.refuse(&error)
-    }
     match miss {
         Miss::Empty => libc::ENOENT,
-        Miss::Stale { qp_number } => stale(cq, qp_number),
-        Miss::Unmapped => unmapped(cq),
+        Miss::Stale { qp_number } => {
+            diagnostics::stale_completion(cq.uverbs(), qp_number);
+            libc::EINVAL
+        }
+        Miss::Unmapped => {
+            let error = Error::unsupported("the CQ is in a dmabuf that was given without a CPU pointer");
+            // SAFETY: the CQ is live.
+            unsafe { Call::on(cq.face(), "polling") }.refuse(&error)
+        }
     }
 }
 
-/// The verbs status of a completion that did not succeed.
-#[cold]
-#[inline(never)]
-fn failed(cq: &Cq, wr_id: u64, cqe: Cqe) -> c_uint {
-    diagnostics::failed_completion(cq.uverbs(), wr_id, cqe);
-    work_completion::status(cqe.status())
+/// The verbs status of any completion.
+fn status(cq: &Cq, completion: &Completion) -> c_uint {
+    let status = work_completion::status(completion.cqe.status());
+    if status != IBV_WC_SUCCESS {
+        diagnostics::failed_completion(cq.uverbs(), completion.wr_id, completion.cqe);
+    }
+    status
 }
 
 unsafe extern "C" fn poll_cq<const ONE_RING: bool, const WIDE_IDS: bool>(
@@ -114,32 +107,54 @@ unsafe extern "C" fn poll_cq<const ONE_RING: bool, const WIDE_IDS: bool>(
     }
 }
 
-/// A stale entry ends the batch, and is an error only if it comes first.
-///
 /// # Safety
-/// `out` has `room` elements.
+/// `wc` has `room` elements.
 #[inline(never)]
-unsafe fn drain<const ONE_RING: bool, const WIDE_IDS: bool>(cq: &Cq, room: c_int, out: *mut ibv_wc) -> c_int {
+unsafe fn drain<const ONE_RING: bool, const WIDE_IDS: bool>(cq: &Cq, room: c_int, mut wc: *mut ibv_wc) -> c_int {
+    if room <= 0 {
+        return 0;
+    }
     let poller = cq.queue.lock();
     // A single-threaded CQ can get here from inside a session.
     poller.release_current();
-    let mut count = 0;
-    while count < room {
-        match poller.take::<ONE_RING, WIDE_IDS>() {
-            // SAFETY: `count` is below `room`.
-            Ok(completion) => unsafe { write_wc(cq, &completion, out.add(count as usize)) },
-            Err(Miss::Empty) => break,
-            Err(miss) => match (missed(cq, miss), count) {
-                (errno, 0) => return -errno,
-                _ => break,
-            },
+    let mut left = room;
+    // SAFETY: `wc` has `left` elements.
+    unsafe {
+        while left != 0 {
+            match poller.take_plain::<ONE_RING, WIDE_IDS>() {
+                Ok(completion) => write_wc(cq, &completion, (IBV_WC_SUCCESS, 0), wc),
+                Err(Halt::Empty) if left != room => break,
+                Err(_) => return drain_any(cq, room, wc, left, poller),
+            }
+            (wc, left) = (wc.add(1), left - 1);
         }
-        count += 1;
     }
-    if count != 0 {
-        poller.acknowledge::<ONE_RING>();
+    poller.acknowledge::<ONE_RING>();
+    room - left
+}
+
+/// A stale entry ends the batch, and is an error only if it comes first.
+///
+/// # Safety
+/// `wc` has `left` elements.
+#[cold]
+#[inline(never)]
+unsafe fn drain_any(cq: &Cq, room: c_int, mut wc: *mut ibv_wc, mut left: c_int, poller: Poller) -> c_int {
+    while left != 0 {
+        let completion = match poller.take().map_err(|miss| missed(cq, miss)) {
+            Ok(completion) => completion,
+            Err(_) if left != room => break,
+            Err(libc::ENOENT) => return 0,
+            Err(errno) => return -errno,
+        };
+        // SAFETY: as required of the caller.
+        unsafe {
+            write_wc(cq, &completion, (status(cq, &completion), completion.cqe.status().into()), wc);
+            (wc, left) = (wc.add(1), left - 1);
+        }
     }
-    count
+    poller.acknowledge::<false>();
+    room - left
 }
 
 /// Writes the fields that apply, and leaves the others as they are.
@@ -147,24 +162,21 @@ unsafe fn drain<const ONE_RING: bool, const WIDE_IDS: bool>(cq: &Cq, room: c_int
 /// # Safety
 /// `wc` is writable.
 #[inline(always)]
-unsafe fn write_wc(cq: &Cq, completion: &Completion, wc: *mut ibv_wc) {
-    let (wr_id, cqe) = (completion.wr_id, completion.cqe);
+unsafe fn write_wc(cq: &Cq, completion: &Completion, (status, vendor_err): (c_uint, u32), wc: *mut ibv_wc) {
+    let cqe = completion.cqe;
     trace::completion(cq, completion);
     // SAFETY: as required of the caller.
     unsafe {
-        (*wc).wr_id = wr_id;
-        ((*wc).status, (*wc).vendor_err, (*wc).wc_flags) = (IBV_WC_SUCCESS, 0, 0);
-        (*wc).opcode = work_completion::opcode(cqe);
-        (*wc).qp_num = cqe.qp_number().into();
-        if !cqe.is_send() {
-            (*wc).byte_len = cqe.length(|| completion.tail());
-            ((*wc).src_qp, (*wc).slid, (*wc).sl) = (cqe.source_qp().into(), cqe.source_ah(), 0);
-            if cqe.has_immediate() {
-                ((*wc).imm_data, (*wc).wc_flags) = (cqe.immediate().to_be(), IBV_WC_WITH_IMM);
-            }
+        ((*wc).wr_id, (*wc).status, (*wc).vendor_err) = (completion.wr_id, status, vendor_err);
+        ((*wc).qp_num, (*wc).wc_flags) = (cqe.qp_number().into(), 0);
+        if completion.is_send {
+            (*wc).opcode = work_completion::opcode(true, cqe);
+            return;
         }
-        if cqe.status() != 0 {
-            ((*wc).status, (*wc).vendor_err) = (failed(cq, wr_id, cqe), cqe.status().into());
+        ((*wc).opcode, (*wc).byte_len) = (work_completion::opcode(false, cqe), cqe.length(|| completion.tail()));
+        ((*wc).src_qp, (*wc).slid, (*wc).sl) = (cqe.source_qp().into(), cqe.source_ah(), 0);
+        if cqe.has_immediate() {
+            ((*wc).imm_data, (*wc).wc_flags) = (cqe.immediate().to_be(), IBV_WC_WITH_IMM);
         }
     }
 }
@@ -173,10 +185,6 @@ unsafe extern "C" fn start_poll<const ONE_RING: bool, const WIDE_IDS: bool>(
     cq: *mut ibv_cq_ex,
     attr: *mut ibv_poll_cq_attr,
 ) -> c_int {
-    #[inline(never)]
-    fn start<const ONE_RING: bool, const WIDE_IDS: bool>(cq: &Cq) -> c_int {
-        present(cq, cq.queue.lock().start::<ONE_RING, WIDE_IDS>())
-    }
     #[cold]
     #[inline(never)]
     fn bad_mask(cq: &Cq, comp_mask: u32) -> c_int {
@@ -191,49 +199,94 @@ unsafe extern "C" fn start_poll<const ONE_RING: bool, const WIDE_IDS: bool>(
     if cq.queue.is_idle::<ONE_RING>() { libc::ENOENT } else { start::<ONE_RING, WIDE_IDS>(cq) }
 }
 
-/// The open session, if there is one: applications go on after a start that failed.
-///
+/// The session stays open, and the CQ locked, only if its first step succeeds.
+#[inline(never)]
+fn start<const ONE_RING: bool, const WIDE_IDS: bool>(cq: &Cq) -> c_int {
+    let poller = cq.queue.lock();
+    // A single-threaded CQ can get here from inside a session.
+    poller.release_current();
+    let Ok(completion) = poller.step_plain::<ONE_RING, WIDE_IDS>() else { return start_any(cq, poller) };
+    poller.pause(true);
+    present(cq, &completion, IBV_WC_SUCCESS)
+}
+
+#[cold]
+#[inline(never)]
+fn start_any(cq: &Cq, poller: Poller) -> c_int {
+    match poller.step() {
+        Ok(completion) => {
+            poller.pause(true);
+            present(cq, &completion, status(cq, &completion))
+        }
+        Err(miss) => missed(cq, miss),
+    }
+}
+
 /// # Safety
-/// The contract.
+/// A session is open, and so has kept the lock; or the result is only used to find that none is, and then kept.
 #[inline(always)]
-unsafe fn session(cq: &Cq) -> Option<Poller<'_>> {
-    // SAFETY: an open session has kept the lock.
-    cq.queue.in_session().then(|| cq.queue.poller(unsafe { cq.queue.ledgers().resume() }))
+unsafe fn resume(cq: &Cq) -> Poller<'_> {
+    // SAFETY: as required of the caller.
+    cq.queue.poller(unsafe { cq.queue.ledgers().resume() })
 }
 
 unsafe extern "C" fn next_poll<const ONE_RING: bool, const WIDE_IDS: bool>(cq: *mut ibv_cq_ex) -> c_int {
+    // SAFETY: the contract. Only an open session has a completion to release.
+    unsafe {
+        let cq = Cq::from_c(cq);
+        let poller = resume(cq);
+        let step =
+            if poller.release_current() { poller.step_plain::<ONE_RING, WIDE_IDS>() } else { Err(Halt::NotPlain) };
+        match step {
+            Ok(completion) => {
+                poller.keep();
+                present(cq, &completion, IBV_WC_SUCCESS)
+            }
+            Err(Halt::Empty) => {
+                poller.pause(false);
+                libc::ENOENT
+            }
+            Err(Halt::NotPlain) => {
+                poller.keep();
+                next_any(cq)
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The contract, except that applications go on after a start that failed.
+#[cold]
+#[inline(never)]
+unsafe fn next_any(cq: &Cq) -> c_int {
+    if !cq.queue.in_session() {
+        return libc::ENOENT;
+    }
+    // SAFETY: a session is open.
+    let poller = unsafe { resume(cq) };
+    let step = poller.step();
+    poller.pause(!matches!(step, Err(Miss::Empty)));
+    step.map_or_else(|miss| missed(cq, miss), |completion| present(cq, &completion, status(cq, &completion)))
+}
+
+/// Applications also end a session that failed to start.
+unsafe extern "C" fn end_poll<const ONE_RING: bool>(cq: *mut ibv_cq_ex) {
     // SAFETY: the contract.
     unsafe {
         let cq = Cq::from_c(cq);
-        session(cq).map_or(libc::ENOENT, |poller| present(cq, poller.next::<ONE_RING, WIDE_IDS>()))
+        if cq.queue.in_session() {
+            resume(cq).end::<ONE_RING>();
+        }
     }
 }
 
-unsafe extern "C" fn end_poll<const ONE_RING: bool>(cq: *mut ibv_cq_ex) {
-    // SAFETY: the contract.
-    if let Some(poller) = unsafe { session(Cq::from_c(cq)) } {
-        poller.end::<ONE_RING>();
-    }
-}
-
-/// Shows the application the outcome of a session's step.
+/// Shows the application a session's completion.
 #[inline(always)]
-fn present(cq: &Cq, step: Result<Completion, Miss>) -> c_int {
-    #[cold]
-    #[inline(never)]
-    fn present_failure(cq: &Cq, wr_id: u64) -> c_int {
-        // SAFETY: the session's holder owns this field.
-        unsafe { (*cq.face()).cq.status = failed(cq, wr_id, cq.queue.current()) };
-        0
-    }
-    let completion = match step {
-        Ok(completion) => completion,
-        Err(miss) => return missed(cq, miss),
-    };
-    trace::completion(cq, &completion);
+fn present(cq: &Cq, completion: &Completion, status: c_uint) -> c_int {
+    trace::completion(cq, completion);
     // SAFETY: the session's holder owns these fields.
-    unsafe { ((*cq.face()).cq.wr_id, (*cq.face()).cq.status) = (completion.wr_id, IBV_WC_SUCCESS) };
-    if completion.cqe.status() == 0 { 0 } else { present_failure(cq, completion.wr_id) }
+    unsafe { ((*cq.face()).cq.wr_id, (*cq.face()).cq.status) = (completion.wr_id, status) };
+    0
 }
 
 /// Declares a reader of the session's entry.
@@ -249,7 +302,7 @@ macro_rules! reader {
     };
 }
 
-reader!(read_opcode -> c_uint, |cqe| work_completion::opcode(cqe));
+reader!(read_opcode -> c_uint, |cqe| work_completion::opcode(cqe.is_send(), cqe));
 reader!(read_vendor_err -> u32, |cqe| cqe.status().into());
 reader!(read_wc_flags -> c_uint, |cqe| work_completion::flags(cqe));
 reader!(read_byte_len -> u32, |cqe, queue| work_completion::byte_len(cqe, || queue.current_tail()));

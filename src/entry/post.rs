@@ -8,15 +8,17 @@ use core::mem::ManuallyDrop;
 
 use memoffset::offset_of;
 
-use crate::ibverbs::{Buffers, QpFace, RecvWr, SendWr, address_number};
+use crate::ibverbs::{BadWr, Buffers, QpFace, RecvWr, SendWr, address_number};
+use crate::queue::Sender;
 use crate::sys::efadv::WrFlags::EFADV_WR_EX_WITH_PROCESSING_HINTS;
 use crate::sys::efadv::efadv_qp;
 use crate::sys::efadv::efadv_wr_processing_hint::EFADV_WR_PROCESSING_HINT_BURST_PPS_SENSITIVE;
 use crate::sys::verbs::*;
-use crate::verbs::diagnostics;
 use crate::verbs::limits::Limits;
-use crate::verbs::post::{self, Fault, Session};
+use crate::verbs::post;
+use crate::verbs::post_rules::Fault;
 use crate::verbs::qp::Qp;
+use crate::verbs::session::Session;
 use crate::wire::wqe::Operation;
 
 type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
@@ -31,12 +33,7 @@ unsafe extern "C" fn post_send<const WIDE_IDS: bool>(
     bad: *mut *mut ibv_send_wr,
 ) -> c_int {
     // SAFETY: the contract.
-    unsafe {
-        let (qp, Some(first)) = (Qp::from_c(qp), SendWr::new(list)) else { return 0 };
-        let Err((wr, fault)) = post::send::<WIDE_IDS>(qp, first) else { return 0 };
-        bad.write(wr.as_ptr());
-        refuse(qp, "ibv_post_send", fault)
-    }
+    unsafe { SendWr::new(list).map_or(0, |first| post::send::<WIDE_IDS>(Qp::from_c(qp), first, BadWr::new(bad))) }
 }
 
 pub(super) unsafe extern "C" fn post_recv(
@@ -45,20 +42,7 @@ pub(super) unsafe extern "C" fn post_recv(
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
     // SAFETY: the contract.
-    unsafe {
-        let (qp, Some(first)) = (Qp::from_c(qp), RecvWr::new(list)) else { return 0 };
-        let Err((wr, fault)) = post::receive(qp, first) else { return 0 };
-        bad.write(wr.as_ptr());
-        refuse(qp, "ibv_post_recv", fault)
-    }
-}
-
-#[cold]
-#[inline(never)]
-fn refuse(qp: &Qp, verb: &str, fault: Fault) -> c_int {
-    let error = fault.explain(qp);
-    diagnostics::refused_on_qp(qp, verb, &error);
-    error.errno()
+    unsafe { RecvWr::new(list).map_or(0, |first| post::receive(Qp::from_c(qp), first, BadWr::new(bad))) }
 }
 
 /// Fills in the functions of an extended QP. Those that were not asked for stay NULL.
@@ -95,7 +79,7 @@ unsafe fn session<'a>(qp: *mut ibv_qp_ex) -> ManuallyDrop<Session<'a>> {
     // SAFETY: `wr_start` kept the lock.
     unsafe {
         let qp = Qp::from_c(qp);
-        ManuallyDrop::new(Session { qp, queue: qp.send.sender(qp.send.state().resume()) })
+        ManuallyDrop::new(Session { qp, queue: Sender(qp.send.state().resume()) })
     }
 }
 
@@ -125,10 +109,10 @@ macro_rules! builder {
     ($name:ident($($argument:ident: $type:ty),*), $operation:ident, $immediate:expr, $remote:expr) => {
         unsafe extern "C" fn $name(qp: *mut ibv_qp_ex $(, $argument: $type)*) {
             #[inline(never)]
-            unsafe extern "C" fn after_finding_credit(qp: *mut ibv_qp_ex $(, $argument: $type)*) {
+            unsafe extern "C" fn after_finding_room(qp: *mut ibv_qp_ex $(, $argument: $type)*) {
                 // SAFETY: the contract.
                 unsafe {
-                    match session(qp).find_credit() {
+                    match session(qp).find_room() {
                         Ok(()) => $name(qp $(, $argument)*),
                         Err(fault) => doom(qp, fault),
                     }
@@ -138,7 +122,7 @@ macro_rules! builder {
             unsafe {
                 match session(qp).begin(Operation::$operation, $immediate, $remote) {
                     Ok(true) => {}
-                    Ok(false) => after_finding_credit(qp $(, $argument)*),
+                    Ok(false) => after_finding_room(qp $(, $argument)*),
                     Err(fault) => doom(qp, fault),
                 }
             }
@@ -190,20 +174,22 @@ unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
 }
 
 unsafe extern "C" fn wr_complete<const WIDE_IDS: bool>(qp: *mut ibv_qp_ex) -> c_int {
-    #[cold]
-    #[inline(never)]
-    unsafe extern "C" fn after_trouble<const WIDE_IDS: bool>(qp: *mut ibv_qp_ex) -> c_int {
-        // SAFETY: the contract.
-        ManuallyDrop::into_inner(unsafe { session(qp) }).complete_after_trouble::<WIDE_IDS>()
-    }
     // SAFETY: the contract.
     unsafe {
-        if session(qp).is_troubled() {
-            return after_trouble::<WIDE_IDS>(qp);
+        let mut session = session(qp);
+        if !session.complete_plain::<WIDE_IDS>() {
+            return wr_complete_any(qp);
         }
-        ManuallyDrop::into_inner(session(qp)).queue.commit::<WIDE_IDS>();
+        drop(ManuallyDrop::into_inner(session));
     }
     0
+}
+
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn wr_complete_any(qp: *mut ibv_qp_ex) -> c_int {
+    // SAFETY: the contract.
+    ManuallyDrop::into_inner(unsafe { session(qp) }).complete()
 }
 
 unsafe extern "C" fn wr_abort(qp: *mut ibv_qp_ex) {

@@ -206,19 +206,17 @@ pub unsafe extern "C" fn efadv_query_qp_wqs(
 pub(super) unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> c_int {
     // SAFETY: the contract.
     unsafe {
+        let from = (*qp).state;
+        let to = (mask & IBV_QP_STATE != 0).then(|| (*attr).qp_state);
         let modify = || {
             let (modify, mut command) = (library()?.commands.ibv_cmd_modify_qp, ibv_modify_qp::default());
-            checked(
-                "the modify-QP command",
-                modify(qp, attr.cast(), mask, any(&mut command), size_of::<ibv_modify_qp>()),
-            )
+            let errno = modify(qp, attr.cast(), mask, any(&mut command), size_of::<ibv_modify_qp>());
+            checked("the modify-QP command", errno)
+                .map_err(|error| error.in_transition(from, to.unwrap_or(from), mask as u32))
         };
-        Call::on(qp, "ibv_modify_qp").status(|| {
-            if mask & IBV_QP_STATE != 0 && (*attr).qp_state == IBV_QPS_RESET {
-                qp::reset(Context::from_c((*qp).context), Qp::from_c(qp), modify)
-            } else {
-                modify()
-            }
+        Call::on(qp, "ibv_modify_qp").status(|| match to {
+            Some(IBV_QPS_RESET) => qp::reset(Context::from_c((*qp).context), Qp::from_c(qp), modify),
+            _ => modify(),
         })
     }
 }

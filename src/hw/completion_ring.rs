@@ -4,7 +4,6 @@
 //! alternating. Nothing else of it may be read until a barrier has followed the read of that bit.
 
 use alloc::boxed::Box;
-use core::marker::PhantomData;
 use core::ptr::NonNull;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
@@ -18,7 +17,7 @@ use crate::wire::cqe::{CQE_BYTES, PHASE_BYTE};
 const ENTRY: u64 = CQE_BYTES as u64;
 
 /// How many phase bits share one barrier, at most.
-const LOOKAHEAD: u64 = 16;
+const LOOKAHEAD: u64 = 32;
 
 /// The memory of all of a CQ's rings.
 pub struct CompletionMemory {
@@ -59,12 +58,11 @@ impl CompletionMemory {
         }
         let memory = Shared::try_new(self)?;
         try_slice(count.into(), |index| CompletionRing {
-            start: memory.start.as_ptr().cast::<u8>().wrapping_add(index * ring_bytes as usize),
+            start: memory.address().wrapping_add(index * ring_bytes as usize),
             offset_mask: ring_bytes - 1,
-            lap_shift: ring_bytes.trailing_zeros(),
-            consumed: AtomicU64::new(0),
-            fenced: AtomicU64::new(0),
-            memory: memory.clone(),
+            bytes: ring_bytes,
+            memory: Some(memory.clone()),
+            ..CompletionRing::absent()
         })
     }
 }
@@ -80,15 +78,16 @@ impl Drop for CompletionMemory {
 
 /// One sub-CQ. A position counts bytes since the CQ was created, and never wraps.
 ///
-/// One thread at a time calls [`Self::pop`]; the other methods are for anyone.
+/// One thread at a time calls [`Self::front`]; the other methods are for anyone.
 pub struct CompletionRing {
     start: *const u8,
     offset_mask: u64,
-    lap_shift: u32,
+    /// A power of two, and so the bit of a position that tells odd laps from even ones.
+    bytes: u64,
     consumed: AtomicU64,
     /// The entries before this position are known to be new, and a barrier has followed.
     fenced: AtomicU64,
-    memory: Shared<CompletionMemory>,
+    memory: Option<Shared<CompletionMemory>>,
 }
 
 // SAFETY: `memory` keeps `start` valid, and it is only read.
@@ -97,6 +96,18 @@ unsafe impl Send for CompletionRing {}
 unsafe impl Sync for CompletionRing {}
 
 impl CompletionRing {
+    /// Stands in for a ring that the CPU cannot see. It always shows one entry that is nobody's, so polling needs no
+    /// test for it until it has found something amiss.
+    pub fn absent() -> Self {
+        static NOBODYS: [u64; 4] = [1 << (PHASE_BYTE * 8), 0, 0, 0];
+        let (consumed, fenced) = Default::default();
+        Self { start: NOBODYS.as_ptr().cast(), offset_mask: ENTRY - 1, bytes: ENTRY, consumed, fenced, memory: None }
+    }
+
+    pub fn is_absent(&self) -> bool {
+        self.memory.is_none()
+    }
+
     #[inline(always)]
     pub fn position(&self) -> u64 {
         self.consumed.load(Relaxed)
@@ -116,7 +127,7 @@ impl CompletionRing {
     pub fn end_of_backlog(&self) -> u64 {
         let mut end = self.position();
         // The application's pointer may be one that only a GPU can follow, until a poll has shown otherwise.
-        if !self.memory.ours && end == 0 {
+        if end == 0 && !self.memory.as_ref().is_some_and(|memory| memory.ours) {
             return end;
         }
         let limit = end + self.offset_mask;
@@ -136,33 +147,21 @@ impl CompletionRing {
         end
     }
 
-    /// Consumes the next entry.
+    /// The next entry, if the device has written it.
     #[inline(always)]
-    pub fn pop(&self) -> Option<Entry<'_>> {
+    pub fn front(&self) -> Option<Entry<'_>> {
         let position = self.position();
+        let at = self.entry(position);
         if position == self.fenced.load(Relaxed) {
-            if !self.is_new(position) {
-                return None;
-            }
-            self.fence_run_from(position);
+            // One barrier serves all the new entries that follow in this lap.
+            let most = (self.bytes - (position & self.offset_mask)).min(LOOKAHEAD * ENTRY);
+            // SAFETY: that is no further than the end of the ring.
+            let new =
+                unsafe { if self.phase(position) { new_bytes(at, most, true) } else { new_bytes(at, most, false) } }?;
+            arch::after_phase();
+            self.fenced.store(position + new, Relaxed);
         }
-        self.consumed.store(position + ENTRY, Relaxed);
-        Some(Entry { at: self.entry(position), ring: PhantomData })
-    }
-
-    /// Finds how many new entries follow the new one at `position`, so that one barrier serves them all.
-    #[inline(always)]
-    fn fence_run_from(&self, position: u64) {
-        let limit = position + LOOKAHEAD * ENTRY;
-        let mut end = position + ENTRY;
-        while self.is_new(end) {
-            end += ENTRY;
-            if end == limit {
-                break;
-            }
-        }
-        arch::after_phase();
-        self.fenced.store(end, Relaxed);
+        Some(Entry { ring: self, position, at })
     }
 
     #[inline(always)]
@@ -171,20 +170,56 @@ impl CompletionRing {
     }
 
     #[inline(always)]
+    fn phase(&self, position: u64) -> bool {
+        position & self.bytes == 0
+    }
+
+    #[inline(always)]
     fn is_new(&self, position: u64) -> bool {
         // SAFETY: positions are multiples of the entry size, so the masked one is an entry of this ring.
-        let flags = unsafe { self.entry(position).add(PHASE_BYTE).read_volatile() };
-        (flags ^ position.wrapping_shr(self.lap_shift) as u8) & 1 != 0
+        unsafe { phase_bit(self.entry(position)) == self.phase(position) }
     }
 }
 
-/// An entry that may be read. The device could still change it, so read each word once.
+/// # Safety
+/// `entry` is readable.
+#[inline(always)]
+unsafe fn phase_bit(entry: *const u8) -> bool {
+    // SAFETY: as required of the caller.
+    unsafe { entry.add(PHASE_BYTE).read_volatile() & 1 != 0 }
+}
+
+/// The length of the run of entries with this phase, up to `most` bytes, if there is one.
+///
+/// # Safety
+/// `most` is a whole number of entries, at least one, that are readable at `first`.
+#[inline(always)]
+unsafe fn new_bytes(first: *const u8, most: u64, phase: bool) -> Option<u64> {
+    // SAFETY: the offsets are below `most`.
+    let is_new = |offset: u64| unsafe { phase_bit(first.add(offset as usize)) } == phase;
+    if !is_new(0) {
+        return None;
+    }
+    let mut bytes = ENTRY;
+    while bytes != most && is_new(bytes) {
+        bytes += ENTRY;
+    }
+    Some(bytes)
+}
+
+/// An entry that may be read. The device could still change it, so decide on one reading of each word.
 pub struct Entry<'a> {
+    ring: &'a CompletionRing,
+    position: u64,
     at: *const u8,
-    ring: PhantomData<&'a CompletionRing>,
 }
 
 impl Entry<'_> {
+    #[inline(always)]
+    pub fn consume(&self) {
+        self.ring.consumed.store(self.position + ENTRY, Relaxed);
+    }
+
     /// Half `HALF` of the entry.
     #[inline(always)]
     pub fn half<const HALF: usize>(&self) -> [u64; 2] {

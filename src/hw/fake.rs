@@ -1,1 +1,39 @@
+//! A file in place of the device, for unit tests. The test reads and writes it as the device would.
 
+use std::fs::File;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::FileExt;
+
+use super::DeviceFile;
+
+pub struct FakeDevice(File);
+
+impl FakeDevice {
+    /// Keys are multiples of this, which is a whole number of pages everywhere.
+    pub const REGION: u64 = 1 << 20;
+
+    pub fn new() -> Self {
+        // SAFETY: the name is a C string, and the descriptor is new.
+        let file = unsafe {
+            let fd = libc::memfd_create(c"fake-efa".as_ptr(), libc::MFD_CLOEXEC);
+            assert!(fd >= 0);
+            File::from_raw_fd(fd)
+        };
+        file.set_len(16 * Self::REGION).unwrap();
+        Self(file)
+    }
+
+    pub fn file(&self) -> DeviceFile {
+        DeviceFile(self.0.as_raw_fd())
+    }
+
+    pub fn read<const N: usize>(&self, at: u64) -> [u8; N] {
+        let mut bytes = [0; N];
+        self.0.read_exact_at(&mut bytes, at).unwrap();
+        bytes
+    }
+
+    pub fn write(&self, at: u64, bytes: &[u8]) {
+        self.0.write_all_at(bytes, at).unwrap();
+    }
+}

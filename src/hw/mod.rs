@@ -18,4 +18,4 @@ pub use completion_ring::{CompletionMemory, CompletionRing, Entry};
 pub use counter::CounterWord;
 pub use mapping::{DeviceFile, Doorbell};
 pub use receive_ring::ReceiveRing;
-pub use send_ring::{Batch, SendRing, Writer};
+pub use send_ring::{AnyRun, Run, SendRing, Slot};

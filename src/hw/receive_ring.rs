@@ -6,17 +6,16 @@ use core::ptr::NonNull;
 use super::mapping::unmap;
 use super::{DeviceFile, Doorbell, arch};
 use crate::error::{Error, Result};
-
-type Descriptor = [u64; 2];
+use crate::wire::receive::{DESCRIPTOR_BYTES, Descriptor};
 
 pub struct ReceiveRing {
-    /// At least `mask + 1` descriptors.
     start: NonNull<Descriptor>,
     doorbell: Doorbell,
     mapped_bytes: u32,
-    mask: u16,
-    /// Descriptors written, ever.
-    written: u16,
+    /// Keeps the bits of `written` that are a descriptor's offset inside the mapping.
+    mask: u32,
+    /// Bytes written, ever.
+    written: u32,
 }
 
 // SAFETY: the mapping is owned.
@@ -25,31 +24,28 @@ unsafe impl Send for ReceiveRing {}
 impl ReceiveRing {
     /// `descriptors` is a power of two.
     pub fn map(file: DeviceFile, (key, size): (u64, u64), doorbell: Doorbell, descriptors: NonZeroU16) -> Result<Self> {
-        let needed = u32::from(descriptors.get()) * size_of::<Descriptor>() as u32;
+        let needed = u32::from(descriptors.get()) * DESCRIPTOR_BYTES;
         let mapped_bytes = u32::try_from(size)
             .ok()
             .filter(|&size| size >= needed)
             .ok_or(Error::bad_reply("the kernel gave a receive ring of the wrong size", size as i64))?;
         let start = file.map(key, 0, size, libc::PROT_WRITE)?;
-        Ok(Self { start, doorbell, mapped_bytes, mask: descriptors.get() - 1, written: 0 })
+        Ok(Self { start, doorbell, mapped_bytes, mask: needed - DESCRIPTOR_BYTES, written: 0 })
     }
 
     #[inline(always)]
-    pub fn push(&mut self, [first, second]: Descriptor) {
-        let index = usize::from(self.written & self.mask);
-        self.written = self.written.wrapping_add(1);
-        // SAFETY: the masked index is inside the mapping.
-        unsafe {
-            let slot = self.start.add(index).cast::<u64>();
-            slot.write_volatile(first);
-            slot.add(1).write_volatile(second);
-        }
+    pub fn push(&mut self, descriptor: Descriptor) {
+        let offset = (self.written & self.mask) as usize;
+        self.written = self.written.wrapping_add(DESCRIPTOR_BYTES);
+        // SAFETY: the masked offset is inside the mapping. This is ordinary memory until the doorbell, whose barrier
+        // keeps the store before it.
+        unsafe { self.start.byte_add(offset).write(descriptor) }
     }
 
     /// Hands the descriptors to the device.
     #[inline(always)]
     pub fn publish(&mut self) {
-        let count = self.written;
+        let count = (self.written / DESCRIPTOR_BYTES) as u16;
         arch::before_receive_doorbell();
         self.doorbell.ring(count.into());
     }

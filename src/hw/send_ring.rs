@@ -1,26 +1,23 @@
 //! The send ring, which lives in the device and is written through write combining, and its doorbell.
 
+use core::marker::PhantomData;
 use core::num::NonZeroU16;
 use core::ptr::NonNull;
 
 use super::mapping::unmap;
 use super::{DeviceFile, Doorbell, arch};
 use crate::error::Result;
-use crate::rarely;
 
 /// 64 bytes: a narrow WQE, or half of a wide one.
 type Block = [u64; 8];
 
-/// `next` is at a WQE's boundary, at or after `start` and before `end`.
 pub struct SendRing {
     start: NonNull<Block>,
-    end: NonNull<Block>,
-    next: NonNull<Block>,
     doorbell: Doorbell,
-    /// WQEs written, ever.
+    /// A power of two.
+    depth: u32,
+    /// WQEs written, ever. It gives the next slot, its phase, and the doorbell's value.
     written: u32,
-    max_batch: u32,
-    odd_lap: bool,
     wide: bool,
 }
 
@@ -34,29 +31,15 @@ impl SendRing {
         doorbell: Doorbell,
         depth: NonZeroU16,
         wide: bool,
-        max_batch: NonZeroU16,
     ) -> Result<Self> {
-        let blocks = usize::from(depth.get()) << usize::from(wide);
-        let start = file.map::<Block>(key, offset, (blocks * size_of::<Block>()) as u64, libc::PROT_WRITE)?;
-        // SAFETY: the end of what was mapped.
-        let end = unsafe { start.add(blocks) };
-        Ok(Self {
-            start,
-            end,
-            next: start,
-            doorbell,
-            written: 0,
-            max_batch: max_batch.get().into(),
-            odd_lap: false,
-            wide,
-        })
+        let depth = depth.get().into();
+        let start = file.map(key, offset, ring_bytes(depth, wide) as u64, libc::PROT_WRITE)?;
+        Ok(Self { start, doorbell, depth, written: 0, wide })
     }
 
-    /// Makes the WQE size a constant.
     #[inline(always)]
-    pub fn writer(&mut self) -> Writer<'_> {
-        let due = self.written.wrapping_add(self.max_batch);
-        if self.wide { Writer::Wide(Batch { ring: self, due }) } else { Writer::Narrow(Batch { ring: self, due }) }
+    pub fn depth(&self) -> u32 {
+        self.depth
     }
 
     #[inline(always)]
@@ -64,9 +47,43 @@ impl SendRing {
         self.written
     }
 
+    /// Comes before a call's first store to the ring, and between a doorbell and the next store. `after_atomic` says
+    /// that a lock's atomic instruction has run since the last doorbell.
+    #[inline(always)]
+    pub fn open(&self, after_atomic: bool) {
+        arch::before_write_combining(after_atomic);
+    }
+
+    /// The next slots, up to `at_most` and no further than the end of the lap, so that they need no other check.
+    #[inline(always)]
+    pub fn run(&self, at_most: u32) -> AnyRun<'_> {
+        let index = self.written & (self.depth - 1);
+        let (len, phase) = (at_most.min(self.depth - index) as usize, self.written & self.depth != 0);
+        let first = |blocks| self.start.as_ptr().wrapping_add(index as usize * blocks);
+        if self.wide {
+            AnyRun::Wide(Run { first: first(2), len, phase, ring: PhantomData })
+        } else {
+            AnyRun::Narrow(Run { first: first(1), len, phase, ring: PhantomData })
+        }
+    }
+
+    /// Moves past the slots of a run that were stored to.
+    #[inline(always)]
+    pub fn advance(&mut self, wqes: u32) {
+        self.written = self.written.wrapping_add(wqes);
+    }
+
+    /// Hands the WQEs to the device.
+    #[inline(always)]
+    pub fn publish(&self) {
+        let count = self.written as u16;
+        arch::flush_write_combining();
+        self.doorbell.ring(count.into());
+    }
+
     /// Goes back to where a new queue starts.
     pub fn rewind(&mut self) {
-        (self.next, self.written, self.odd_lap) = (self.start, 0, false);
+        self.written = 0;
     }
 
     pub fn addresses(&self) -> (*mut u8, *mut u32) {
@@ -74,81 +91,48 @@ impl SendRing {
     }
 }
 
+fn ring_bytes(depth: u32, wide: bool) -> usize {
+    (depth as usize * size_of::<Block>()) << usize::from(wide)
+}
+
 impl Drop for SendRing {
     fn drop(&mut self) {
         // SAFETY: mapped in `map`.
-        unsafe { unmap(self.start, self.end.addr().get() - self.start.addr().get()) }
+        unsafe { unmap(self.start, ring_bytes(self.depth, self.wide)) }
     }
 }
 
-pub enum Writer<'a> {
-    Narrow(Batch<'a, 1>),
-    Wide(Batch<'a, 2>),
+/// Makes the WQE size a constant.
+pub enum AnyRun<'a> {
+    Narrow(Run<'a, 1>),
+    Wide(Run<'a, 2>),
 }
 
-/// Writes WQEs of `BLOCKS` blocks: [`Self::open`], one or more of [`Self::push`], then [`Self::close`].
-pub struct Batch<'a, const BLOCKS: usize> {
-    ring: &'a mut SendRing,
-    /// The value of `written` past which the device takes no more without a doorbell.
-    due: u32,
+/// Consecutive slots of one lap, each of `BLOCKS` blocks.
+pub struct Run<'a, const BLOCKS: usize> {
+    first: *mut Block,
+    len: usize,
+    pub phase: bool,
+    ring: PhantomData<&'a SendRing>,
 }
 
-impl<const BLOCKS: usize> Batch<'_, BLOCKS> {
-    /// `after_atomic`: whether a lock's atomic instruction has run since the last doorbell.
+impl<'a, const BLOCKS: usize> Run<'a, BLOCKS> {
     #[inline(always)]
-    pub fn open(&mut self, after_atomic: bool) {
-        arch::before_write_combining(after_atomic);
+    pub fn slots(&self) -> impl ExactSizeIterator<Item = Slot<'a, BLOCKS>> + use<'a, BLOCKS> {
+        let first = self.first;
+        (0..self.len).map(move |index| Slot(first.wrapping_add(index * BLOCKS), PhantomData))
     }
+}
 
-    #[inline(always)]
-    pub fn written(&self) -> u32 {
-        self.ring.written
-    }
+pub struct Slot<'a, const BLOCKS: usize>(*mut Block, PhantomData<&'a SendRing>);
 
-    /// The phase of the next WQE.
+impl<const BLOCKS: usize> Slot<'_, BLOCKS> {
+    /// Stores a whole WQE, given as a function from index to 8-byte word.
     #[inline(always)]
-    pub fn odd_lap(&self) -> bool {
-        self.ring.odd_lap
-    }
-
-    /// Whether the device must see a doorbell before another WQE.
-    #[inline(always)]
-    pub fn is_full(&self) -> bool {
-        self.ring.written == self.due
-    }
-
-    /// Stores a WQE, given as a function from index to 8-byte word.
-    #[inline(always)]
-    pub fn push(&mut self, word: impl Fn(usize) -> u64) {
-        let ring = &mut *self.ring;
-        let slot = ring.next;
-        ring.written = ring.written.wrapping_add(1);
-        // SAFETY: `BLOCKS` is this ring's WQE size, so a whole WQE lies between `next` and `end`.
-        unsafe {
-            ring.next = slot.add(BLOCKS);
-            if ring.next == ring.end {
-                rarely();
-                ring.next = ring.start;
-                ring.odd_lap = !ring.odd_lap;
-            }
-            for block in 0..BLOCKS {
-                arch::store_block(slot.add(block).as_ptr().cast(), |index| word(block * 8 + index));
-            }
+    pub fn store(self, word: impl Fn(usize) -> u64) {
+        for block in 0..BLOCKS {
+            // SAFETY: the slot is inside the ring, which is mapped and 8-aligned.
+            unsafe { arch::store_block(self.0.add(block).cast(), |index| word(block * 8 + index)) }
         }
-    }
-
-    /// Hands the WQEs to the device.
-    #[inline(always)]
-    pub fn close(&mut self) {
-        let count = self.ring.written as u16;
-        arch::flush_write_combining();
-        self.ring.doorbell.ring(count.into());
-    }
-
-    /// After [`Self::close`], starts the next batch.
-    #[inline(always)]
-    pub fn reopen(&mut self) {
-        arch::flush_write_combining();
-        self.due = self.ring.written.wrapping_add(self.ring.max_batch);
     }
 }

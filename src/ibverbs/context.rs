@@ -48,6 +48,11 @@ impl Uverbs {
         DeviceFile(unsafe { (*self.raw()).cmd_fd })
     }
 
+    pub fn completion_vectors(&self) -> u32 {
+        // SAFETY: set when the context was made.
+        unsafe { (*self.raw()).num_comp_vectors as u32 }
+    }
+
     /// For an object that the application has put in a thread domain, or called single-threaded.
     pub fn one_thread(&self) -> OneThread {
         // SAFETY: the verbs API makes that the application's duty.

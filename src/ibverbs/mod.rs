@@ -18,7 +18,7 @@ pub use commands::{
 };
 pub use context::{ContextBox, Uverbs};
 pub use object::{Face, Handle, Object, Opaque, Pending};
-pub use request::{Buffer, Buffers, RecvWr, SendWr, address_number};
+pub use request::{BadWr, Buffer, Buffers, RecvWr, SendWr, address_number};
 
 use core::ffi::c_int;
 

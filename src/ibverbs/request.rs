@@ -48,6 +48,12 @@ impl<'a, B> Buffers<'a, B> {
     }
 
     #[inline(always)]
+    pub fn only(&self) -> Option<&'a B> {
+        // SAFETY: promised in `new`.
+        (self.len == 1).then(|| unsafe { &*self.first })
+    }
+
+    #[inline(always)]
     pub fn at_most(&self, limit: u32) -> Option<&'a [B]> {
         // SAFETY: promised in `new`.
         (self.len <= limit as usize).then(|| unsafe { items(self.first, self.len) })
@@ -95,6 +101,23 @@ impl<'a, B: Buffer> Buffers<'a, B> {
         }
         // SAFETY: promised in `new`.
         Ok((total as u32, buffers.iter().map(|buffer| unsafe { items(buffer.address(), buffer.length()) })))
+    }
+}
+
+/// Where a post call reports the request that it stopped at.
+pub struct BadWr<C>(*mut *mut C);
+
+impl<C> BadWr<C> {
+    /// # Safety
+    /// `place` is writable if a request is refused.
+    #[inline(always)]
+    pub unsafe fn new(place: *mut *mut C) -> Self {
+        Self(place)
+    }
+
+    pub fn set(self, request: *mut C) {
+        // SAFETY: promised in `new`.
+        unsafe { self.0.write(request) }
     }
 }
 

@@ -132,14 +132,8 @@ impl<T> Directory<T> {
     }
 
     #[inline(always)]
-    pub fn has_retired(&self) -> bool {
+    fn has_retired(&self) -> bool {
         !self.retired.load(Relaxed).is_null()
-    }
-
-    /// Whether an entry is held, which only a reader can have caused.
-    #[inline(always)]
-    pub fn is_holding(&self) -> bool {
-        !self.held.load(Relaxed).is_null()
     }
 }
 
@@ -180,8 +174,19 @@ impl<T> Reader<'_, T> {
         Some(held)
     }
 
-    #[cold]
-    pub fn free_retired(&mut self) {
+    #[inline(always)]
+    pub fn tidy_and_unlock(self) {
+        #[cold]
+        #[inline(never)]
+        fn tidy<T>(mut reader: Reader<T>) {
+            reader.free_retired();
+        }
+        if self.directory.has_retired() {
+            tidy(self);
+        }
+    }
+
+    fn free_retired(&mut self) {
         let directory = self.directory;
         let mut next = directory.retired.swap(ptr::null_mut(), Acquire);
         while !next.is_null() {

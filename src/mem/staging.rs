@@ -5,16 +5,20 @@ use core::slice;
 
 use super::{Contents, allocate_array, release};
 use crate::error::Result;
+use crate::rarely;
 
 type Block = [u8; 64];
 
 /// A stack of records, each of one block or each of two.
 ///
-/// The blocks from `start` to `next` are initialised, and so is the whole record at `current`.
+/// `next` and `room` are at records' boundaries, in that order between `start` and `end`. The blocks before `next` are
+/// initialised, and so is the whole record at `current`.
 pub struct Staging {
     start: NonNull<Block>,
     end: NonNull<Block>,
     next: NonNull<Block>,
+    /// How far `next` may go.
+    room: NonNull<Block>,
     current: NonNull<Block>,
     wide: bool,
 }
@@ -23,15 +27,16 @@ pub struct Staging {
 unsafe impl Send for Staging {}
 
 impl Staging {
-    /// Room for `records`, and for at least one.
+    /// Memory for `records`, and for at least one. None is allowed yet.
     pub fn try_new(records: u16, wide: bool) -> Result<Self> {
         let blocks = usize::from(records.max(1)) << usize::from(wide);
         let start = allocate_array::<Block>(blocks, Contents::Undefined)?;
         // SAFETY: one past the allocation.
         let end = unsafe { start.add(blocks) };
-        let mut staging = Self { start, end, next: start, current: start, wide };
+        let mut staging = Self { start, end, next: start, room: end, current: start, wide };
         staging.push();
         staging.clear();
+        staging.revoke();
         Ok(staging)
     }
 
@@ -39,7 +44,7 @@ impl Staging {
     #[inline(always)]
     pub fn push(&mut self) -> Option<&mut Block> {
         let mut record = self.next;
-        if record == self.end {
+        if record == self.room {
             return None;
         }
         self.current = record;
@@ -47,6 +52,7 @@ impl Staging {
         unsafe {
             self.next = record.add(1);
             if self.wide {
+                rarely();
                 record.add(1).write([0; 64]);
                 self.next = record.add(2);
             }
@@ -70,8 +76,9 @@ impl Staging {
         unsafe { slice::from_raw_parts_mut(self.current.as_ptr().cast(), len) }
     }
 
-    pub fn len(&self) -> usize {
-        self.records::<1>().len() >> usize::from(self.wide)
+    /// The records, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = &[u8]> {
+        self.records::<1>().as_flattened().chunks_exact(1 << usize::from(self.wide)).map(<[Block]>::as_flattened)
     }
 
     /// The records, oldest first, given their size.
@@ -82,9 +89,33 @@ impl Staging {
         unsafe { slice::from_raw_parts(self.start.as_ptr().cast(), bytes / size_of::<[Block; BLOCKS]>()) }
     }
 
+    /// Allows `records` in all, as far as there is memory. Returns whether that leaves room for another.
+    pub fn allow(&mut self, records: usize) -> bool {
+        let blocks = (self.end.addr().get() - self.start.addr().get()) / size_of::<Block>();
+        // SAFETY: no further than `end`.
+        let room = unsafe { self.start.add(blocks.min(records.min(blocks) << usize::from(self.wide))) };
+        self.room = room.max(self.next);
+        self.room != self.next
+    }
+
+    /// Allows no more records.
+    #[inline(always)]
+    pub fn revoke(&mut self) {
+        self.room = self.next;
+    }
+
+    /// Drops the records, and keeps their allowance.
     #[inline(always)]
     pub fn clear(&mut self) {
         self.next = self.start;
+    }
+
+    /// Drops the records, and their allowance with them.
+    #[inline(always)]
+    pub fn spend(&mut self) {
+        // SAFETY: `room` is at or after `next`, so this is at or after `start`.
+        self.room = unsafe { self.room.byte_sub(self.next.addr().get() - self.start.addr().get()) };
+        self.clear();
     }
 }
 

@@ -4,22 +4,23 @@
 //! present life, and answers a request in flight. Any other is stale: consumed, reported, and credited to nobody.
 
 use alloc::boxed::Box;
+use core::slice;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU64};
 
 use super::ledger::SharedLedger;
 use super::{Ledger, Side};
-use crate::error::Result;
+use crate::error::Error;
 use crate::hw::{CompletionRing, Doorbell, Entry};
 use crate::mem::{Directory, Found, OneThread, Reader, Shared};
 use crate::rarely;
-use crate::wire::cqe::{self, Cqe, CqeTail};
+use crate::wire::cqe::{self, Cqe, CqeTail, Signature};
 
 /// The fields that a poller changes are atomic because others read them without the lock.
 pub struct CompletionQueue {
     /// The sub-CQ, where there is exactly one.
-    only: Option<CompletionRing>,
-    /// The sub-CQs otherwise: none if the CPU cannot see them.
+    only: CompletionRing,
+    /// The sub-CQs otherwise.
     several: Box<[CompletionRing]>,
     ledgers: Directory<Ledger>,
     doorbell: Option<Doorbell>,
@@ -49,9 +50,18 @@ pub enum Miss {
     Unmapped,
 }
 
+/// Why the quick form of a poll gave no completion. It has consumed nothing.
+pub enum Halt {
+    Empty,
+    /// The general form must look at the entry.
+    NotPlain,
+}
+
 pub struct Completion<'a> {
     pub wr_id: u64,
     pub cqe: Cqe,
+    /// As `cqe.is_send()`, where the optimiser can see it.
+    pub is_send: bool,
     entry: Entry<'a>,
 }
 
@@ -78,10 +88,10 @@ impl CompletionQueue {
         doorbell: Option<Doorbell>,
         qp_mask: u16,
         promise: Option<OneThread>,
-    ) -> Result<Self> {
+    ) -> Result<Self, Error> {
         let (only, several) = match Box::<[CompletionRing; 1]>::try_from(rings).map(|only| *only) {
-            Ok([only]) => (Some(only), Box::default()),
-            Err(several) => (None, several),
+            Ok([only]) => (only, Box::default()),
+            Err(several) => (CompletionRing::absent(), several),
         };
         Ok(Self {
             only,
@@ -96,7 +106,7 @@ impl CompletionQueue {
     }
 
     fn rings(&self) -> &[CompletionRing] {
-        if self.only.is_some() { self.only.as_slice() } else { &self.several }
+        if self.several.is_empty() { slice::from_ref(&self.only) } else { &self.several }
     }
 
     pub fn sub_cqs(&self) -> usize {
@@ -116,7 +126,10 @@ impl CompletionQueue {
     pub fn enrol(&self, side: Side, qp_number: u16, reused: bool, mut ledger: SharedLedger) -> Enrolment {
         if let Some(fresh) = Shared::get_mut(&mut ledger) {
             let rings = if reused { self.rings() } else { &[] };
-            fresh.assign(qp_number, rings.iter().map(|ring| (ring.end_of_backlog(), ring.position())));
+            fresh.assign(
+                Signature::of_plain_entries(qp_number, side == Side::Send),
+                rings.iter().map(|ring| (ring.end_of_backlog(), ring.position())),
+            );
         }
         self.ledgers.insert(qp_number, side == Side::Send, &ledger);
         Enrolment(ledger)
@@ -140,35 +153,27 @@ impl CompletionQueue {
     #[inline(always)]
     fn ring_doorbell<const ONE_RING: bool>(&self, arm: bool) {
         let Some(doorbell) = &self.doorbell else { return };
-        let consumed = match &self.only {
-            Some(only) => only.entries_consumed(),
-            None if ONE_RING => 0,
-            None => self.several.iter().fold(0, |sum, ring| ring.entries_consumed().wrapping_add(sum)),
-        };
+        let rings = if ONE_RING { slice::from_ref(&self.only) } else { self.rings() };
+        let consumed = rings.iter().fold(0, |sum, ring| ring.entries_consumed().wrapping_add(sum));
         doorbell.ring(cqe::doorbell(consumed as u16, self.events.load(Relaxed), arm));
     }
 
     /// Whether a poll would find nothing. It takes no lock, and most polls end here.
     #[inline(always)]
     pub fn is_empty<const ONE_RING: bool>(&self) -> bool {
-        if ONE_RING {
-            self.only.as_ref().is_some_and(CompletionRing::is_empty)
-        } else {
-            !self.several.is_empty() && self.several.iter().all(CompletionRing::is_empty)
-        }
+        if ONE_RING { self.only.is_empty() } else { self.several.iter().all(CompletionRing::is_empty) }
     }
 
     #[inline(always)]
     pub fn in_session(&self) -> bool {
-        // The first test is the one that a session's next step needs anyway.
-        self.ledgers.is_holding() || self.session.load(Relaxed) != CLOSED
+        self.session.load(Relaxed) != CLOSED
     }
 
     /// Whether a session would find nothing. While another is open the answer is no, so that the caller waits for
     /// the lock: some applications end a session that failed to start, and would end the other one.
     #[inline(always)]
     pub fn is_idle<const ONE_RING: bool>(&self) -> bool {
-        self.is_empty::<ONE_RING>() && self.session.load(Relaxed) == CLOSED
+        self.is_empty::<ONE_RING>() && !self.in_session()
     }
 
     #[inline(always)]
@@ -199,51 +204,71 @@ impl CompletionQueue {
         Poller { cq: self, ledgers }
     }
 
+    /// The next entry, and the number of its sub-CQ.
     #[inline(always)]
-    fn pop<const ONE_RING: bool>(&self) -> core::result::Result<Entry<'_>, Miss> {
+    fn front<const ONE_RING: bool>(&self) -> Option<(Entry<'_>, usize)> {
         if ONE_RING {
-            return self.only.as_ref().ok_or(Miss::Unmapped)?.pop().ok_or(Miss::Empty);
+            return Some((self.only.front()?, 0));
         }
         let first = usize::from(self.turn.load(Relaxed));
-        let mut turn = first;
+        let mut sub_cq = first;
         loop {
-            let ring = self.several.get(turn).ok_or(Miss::Unmapped)?;
-            turn = if turn + 1 == self.several.len() { 0 } else { turn + 1 };
-            if let Some(entry) = ring.pop() {
-                self.turn.store(turn as u16, Relaxed);
-                return Ok(entry);
+            if let Some(entry) = self.several.get(sub_cq)?.front() {
+                return Some((entry, sub_cq));
             }
-            if turn == first {
-                return Err(Miss::Empty);
+            sub_cq = self.after(sub_cq);
+            if sub_cq == first {
+                return None;
             }
         }
     }
 
-    /// Whether the entry just popped is `ledger`'s, where its QP number alone does not say.
-    #[cold]
-    #[inline(never)]
-    fn settle_doubt(&self, ledger: &Ledger, qp_number: u16) -> bool {
-        let rings = self.rings();
-        let turn = usize::from(self.turn.load(Relaxed));
-        let popped = turn.checked_sub(1).unwrap_or(rings.len().saturating_sub(1));
-        ledger.owns(qp_number, popped, rings.iter().map(CompletionRing::position))
+    #[inline(always)]
+    fn consume<const ONE_RING: bool>(&self, entry: &Entry, sub_cq: usize) {
+        entry.consume();
+        if !ONE_RING {
+            self.turn.store(self.after(sub_cq) as u16, Relaxed);
+        }
+    }
+
+    #[inline(always)]
+    fn after(&self, sub_cq: usize) -> usize {
+        if sub_cq + 1 < self.several.len() { sub_cq + 1 } else { 0 }
+    }
+
+    #[inline(always)]
+    fn make_current(&self, completion: &Completion) {
+        let keep = |at: usize, words: [u64; 2]| {
+            self.current.iter().skip(at).zip(words).for_each(|(kept, word)| kept.store(word, Relaxed));
+        };
+        keep(0, completion.cqe.0);
+        if !completion.is_send {
+            keep(2, completion.tail().0);
+        }
     }
 }
 
 /// A completion queue, locked.
+///
+/// Outside a session, a completion's place in its work queue is free at once. Inside one that waits until the
+/// application has moved on, as with the C provider.
 pub struct Poller<'a> {
     cq: &'a CompletionQueue,
     ledgers: Reader<'a, Ledger>,
 }
 
 impl<'a> Poller<'a> {
-    /// Takes one completion outside a session. Its place in the work queue is free at once.
     #[inline(always)]
-    pub fn take<const ONE_RING: bool, const WIDE_IDS: bool>(&self) -> core::result::Result<Completion<'a>, Miss> {
-        let entry = self.cq.pop::<ONE_RING>()?;
-        let cqe = Cqe(entry.half::<0>());
-        let wr_id = self.redeem::<WIDE_IDS>(cqe, |ledger| ledger.grant())?;
-        Ok(Completion { wr_id, cqe, entry })
+    pub fn take_plain<const ONE_RING: bool, const WIDE_IDS: bool>(&self) -> Result<Completion<'a>, Halt> {
+        self.next_plain::<ONE_RING, WIDE_IDS>(|ledger| ledger.grant())
+    }
+
+    pub fn take(&self) -> Result<Completion<'a>, Miss> {
+        let (completion, ledger) = self.next()?;
+        if let Some(ledger) = ledger {
+            ledger.grant();
+        }
+        Ok(completion)
     }
 
     /// Tells the device how far the CQ has been consumed.
@@ -252,94 +277,96 @@ impl<'a> Poller<'a> {
         self.cq.ring_doorbell::<ONE_RING>(false);
     }
 
-    /// Frees the place of the session's completion in its work queue. As with the C provider, that waits until the
-    /// application has moved on.
+    /// Frees the place of the session's completion. Returns whether it had one.
     #[inline(always)]
     pub fn release_current(&self) -> bool {
         self.ledgers.take_held().map(Ledger::grant).is_some()
     }
 
-    /// A session's first step. It stays open, and the CQ locked, only if this succeeds.
+    /// A session's step, after [`Self::release_current`].
     #[inline(always)]
-    pub fn start<const ONE_RING: bool, const WIDE_IDS: bool>(self) -> core::result::Result<Completion<'a>, Miss> {
-        self.release_current();
-        let completion = self.step::<ONE_RING, WIDE_IDS>()?;
-        self.cq.session.store(AT_ENTRY, Relaxed);
-        self.ledgers.keep();
+    pub fn step_plain<const ONE_RING: bool, const WIDE_IDS: bool>(&self) -> Result<Completion<'a>, Halt> {
+        self.next_plain::<ONE_RING, WIDE_IDS>(Found::hold).inspect(|completion| self.cq.make_current(completion))
+    }
+
+    /// A session's step, after [`Self::release_current`].
+    pub fn step(&self) -> Result<Completion<'a>, Miss> {
+        let (completion, ledger) = self.next()?;
+        if let Some(ledger) = ledger {
+            ledger.hold();
+        }
+        self.cq.make_current(&completion);
         Ok(completion)
     }
 
-    /// A session's next step. It stays open whatever happens.
+    /// Leaves the session open and the CQ locked. `consumed` says whether the last step consumed an entry.
     #[inline(always)]
-    pub fn next<const ONE_RING: bool, const WIDE_IDS: bool>(self) -> core::result::Result<Completion<'a>, Miss> {
-        if !self.release_current() {
-            rarely();
-            self.cq.session.store(AT_ENTRY, Relaxed);
-        }
-        let step = self.step::<ONE_RING, WIDE_IDS>();
-        if let Err(Miss::Empty) = step {
-            self.cq.session.store(DRAINED, Relaxed);
-        }
+    pub fn pause(self, consumed: bool) {
+        self.cq.session.store(if consumed { AT_ENTRY } else { DRAINED }, Relaxed);
+        self.keep();
+    }
+
+    /// Leaves everything as it is.
+    #[inline(always)]
+    pub fn keep(self) {
         self.ledgers.keep();
-        step
     }
 
     /// A session that ends on an empty CQ rings no doorbell, because the C provider's does not.
     #[inline(always)]
-    pub fn end<const ONE_RING: bool>(mut self) {
-        if self.release_current() || self.cq.session.load(Relaxed) == AT_ENTRY {
+    pub fn end<const ONE_RING: bool>(self) {
+        self.release_current();
+        if self.cq.session.load(Relaxed) == AT_ENTRY {
             self.acknowledge::<ONE_RING>();
         }
         self.cq.session.store(CLOSED, Relaxed);
-        if self.cq.ledgers.has_retired() {
-            self.ledgers.free_retired();
-        }
+        self.ledgers.tidy_and_unlock();
     }
 
+    /// `settle` gets the ledger that is owed a place.
     #[inline(always)]
-    fn step<const ONE_RING: bool, const WIDE_IDS: bool>(&self) -> core::result::Result<Completion<'a>, Miss> {
-        let entry = self.cq.pop::<ONE_RING>()?;
-        let cqe = Cqe(entry.half::<0>());
-        let keep = |at: usize, words: [u64; 2]| {
-            self.cq.current.iter().skip(at).zip(words).for_each(|(kept, word)| kept.store(word, Relaxed));
-        };
-        keep(0, cqe.0);
-        if !cqe.is_send() {
-            keep(2, entry.half::<1>());
-        }
-        let wr_id = self.redeem::<WIDE_IDS>(cqe, Found::hold)?;
-        Ok(Completion { wr_id, cqe, entry })
-    }
-
-    /// The entry's `wr_id`. `settle` gets the ledger that is owed a place, unless the entry was unsolicited.
-    #[inline(always)]
-    fn redeem<'s, const WIDE_IDS: bool>(
+    fn next_plain<'s, const ONE_RING: bool, const WIDE_IDS: bool>(
         &'s self,
-        cqe: Cqe,
         settle: impl FnOnce(Found<'s, Ledger>),
-    ) -> core::result::Result<u64, Miss> {
-        let qp_number = cqe.qp_number();
-        let stale = || {
+    ) -> Result<Completion<'a>, Halt> {
+        let (entry, sub_cq) = self.cq.front::<ONE_RING>().ok_or(Halt::Empty)?;
+        let cqe = Cqe(entry.half::<0>());
+        let signature = cqe.signature();
+        let is_send = signature.is_send();
+        let redeem = |send| {
+            let ledger = self.ledgers.get(signature.qp_number(), send).filter(|ledger| ledger.expects(signature))?;
+            Some((ledger.redeem(cqe, send && WIDE_IDS)?, ledger))
+        };
+        let Some((wr_id, ledger)) = (if is_send { redeem(true) } else { redeem(false) }) else {
             rarely();
-            Miss::Stale { qp_number }
+            return Err(Halt::NotPlain);
         };
-        let find = |send| {
-            let ledger = self.ledgers.get(qp_number, send)?;
-            (ledger.is_certainly(qp_number) || self.cq.settle_doubt(&ledger, qp_number)).then_some(ledger)
-        };
-        let (ledger, wr_id);
-        if cqe.is_send() {
-            ledger = find(true).ok_or_else(stale)?;
-            wr_id = if WIDE_IDS { ledger.awaits_completion().then(|| cqe.wide_id()) } else { ledger.redeem(cqe.id()) };
-        } else {
-            ledger = find(false).ok_or_else(stale)?;
-            if cqe.is_unsolicited() {
-                return Ok(0);
-            }
-            wr_id = ledger.redeem(cqe.id());
-        }
-        let wr_id = wr_id.ok_or_else(stale)?;
         settle(ledger);
-        Ok(wr_id)
+        self.cq.consume::<ONE_RING>(&entry, sub_cq);
+        Ok(Completion { wr_id, cqe, is_send, entry })
+    }
+
+    /// Also returns the ledger that is owed a place, unless the entry was unsolicited.
+    fn next(&self) -> Result<(Completion<'a>, Option<Found<'_, Ledger>>), Miss> {
+        let (cq, rings) = (self.cq, self.cq.rings());
+        if rings.iter().any(CompletionRing::is_absent) {
+            return Err(Miss::Unmapped);
+        }
+        let front = if cq.several.is_empty() { cq.front::<true>() } else { cq.front::<false>() };
+        let (entry, sub_cq) = front.ok_or(Miss::Empty)?;
+        let cqe = Cqe(entry.half::<0>());
+        cq.consume::<false>(&entry, sub_cq);
+
+        let (qp_number, is_send) = (cqe.qp_number(), cqe.is_send());
+        let stale = Miss::Stale { qp_number };
+        let ledger = self.ledgers.get(qp_number, is_send).ok_or(stale)?;
+        if !ledger.owns(qp_number, sub_cq, rings.iter().map(CompletionRing::position)) {
+            return Err(stale);
+        }
+        if cqe.is_unsolicited() && !is_send {
+            return Ok((Completion { wr_id: 0, cqe, is_send, entry }, None));
+        }
+        let wr_id = ledger.redeem(cqe, ledger.wide_ids()).ok_or(stale)?;
+        Ok((Completion { wr_id, cqe, is_send, entry }, Some(ledger)))
     }
 }

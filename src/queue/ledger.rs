@@ -13,11 +13,12 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::error::Result;
 use crate::mem::{Listed, Shared, Slots, try_slice};
 use crate::rarely;
+use crate::wire::cqe::{Cqe, Signature};
 
 pub type SharedLedger = Shared<Listed<Ledger>>;
 
-/// In `key`: entries of an earlier queue may still lie before the horizon.
-const IN_DOUBT: u32 = 1 << 16;
+/// In `signature`: entries of an earlier queue may still lie before the horizon. No entry's signature has this bit.
+const IN_DOUBT: u32 = Signature::SPARE_BIT;
 
 /// The poller's fields come first, a cache line away from those that the poster uses.
 #[repr(C)]
@@ -26,14 +27,15 @@ pub struct Ledger {
     granted: AtomicU32,
     /// The poller's last sight of `ceiling`.
     ceiling_seen: AtomicU32,
-    /// The QP number, so that one comparison admits an entry, unless `IN_DOUBT` is set.
-    key: AtomicU32,
+    /// That of this queue's plain entries, so that one comparison admits one, unless `IN_DOUBT` is set.
+    signature: AtomicU32,
     /// For each sub-CQ, the position that the device had reached when this ledger was enrolled.
     horizon: Box<[u64]>,
     _apart: [u8; 32],
     slots: Slots,
     /// The bits of a 16-bit id above the slot number.
-    generation: u32,
+    generation: u16,
+    wide_ids: bool,
     /// With 64-bit ids: what `granted` will be once everything issued has completed.
     ceiling: AtomicU32,
 }
@@ -44,41 +46,47 @@ impl Ledger {
         Listed::try_new(Self {
             granted: AtomicU32::new(depth.into()),
             ceiling_seen: AtomicU32::new(depth.into()),
-            key: AtomicU32::new(u32::MAX),
+            signature: AtomicU32::new(IN_DOUBT),
             horizon: try_slice(sub_cqs, |_| 0)?,
             _apart: [0; 32],
             slots: Slots::try_new(if wide_ids { 0 } else { depth })?,
-            generation: (u32::from(generation) << slot_bits) & 0xffff,
+            generation: generation.wrapping_shl(slot_bits),
+            wide_ids,
             ceiling: AtomicU32::new(depth.into()),
         })
     }
 
-    /// Names the QP. `backlogs` gives, for each sub-CQ that could hold an earlier queue's entries, the position past
+    /// Names the queue. `backlogs` gives, for each sub-CQ that could hold an earlier queue's entries, the position past
     /// its last entry and the poller's position.
-    pub(super) fn assign(&mut self, qp_number: u16, backlogs: impl Iterator<Item = (u64, u64)>) {
+    pub(super) fn assign(&mut self, signature: Signature, backlogs: impl Iterator<Item = (u64, u64)>) {
         let mut in_doubt = false;
         for (horizon, (end, position)) in self.horizon.iter_mut().zip(backlogs) {
             *horizon = end;
             in_doubt |= position < end;
         }
-        *self.key.get_mut() = qp_number.into();
+        *self.signature.get_mut() = signature.0;
         if in_doubt {
-            *self.key.get_mut() |= IN_DOUBT;
+            *self.signature.get_mut() |= IN_DOUBT;
         } else {
             self.horizon = Box::default();
         }
     }
 
     pub(super) fn qp_number(&self) -> u16 {
-        self.key.load(Relaxed) as u16
+        Signature(self.signature.load(Relaxed)).qp_number()
     }
 
     // The poster's side.
 
-    /// How many requests may follow the `issued` so far.
+    /// How many requests may have been issued in all. It wraps.
     #[inline(always)]
-    pub(super) fn credit(&self, issued: u32) -> u32 {
-        self.granted.load(Acquire).wrapping_sub(issued)
+    pub(super) fn granted(&self) -> u32 {
+        self.granted.load(Acquire)
+    }
+
+    #[inline(always)]
+    pub(super) fn wide_ids(&self) -> bool {
+        self.wide_ids
     }
 
     /// The 16-bit id for the request after the `issued` so far, which must have credit.
@@ -87,7 +95,7 @@ impl Ledger {
         let slot = self.slots.listed_at(issued);
         slot.value().store(wr_id, Relaxed);
         slot.flag().store(true, Release);
-        (slot.number() | self.generation) as u16
+        slot.number() as u16 | self.generation
     }
 
     /// With 64-bit ids, before the doorbell: `issued` requests have gone to a queue of this depth.
@@ -98,14 +106,14 @@ impl Ledger {
 
     // The poller's side.
 
-    /// Whether an entry with this QP number is certainly this queue's.
+    /// Whether an entry is plain, and certainly this queue's.
     #[inline(always)]
-    pub(super) fn is_certainly(&self, qp_number: u16) -> bool {
-        self.key.load(Relaxed) == u32::from(qp_number)
+    pub(super) fn expects(&self, signature: Signature) -> bool {
+        self.signature.load(Relaxed) == signature.0
     }
 
-    /// Decides where [`Self::is_certainly`] could not. `positions` are those of the sub-CQs, just after the entry
-    /// was taken from number `sub_cq`.
+    /// Whether any entry is this queue's. `positions` are those of the sub-CQs, just after the entry was taken from
+    /// number `sub_cq`.
     pub(super) fn owns(&self, qp_number: u16, sub_cq: usize, positions: impl Iterator<Item = u64>) -> bool {
         if self.qp_number() != qp_number {
             return false;
@@ -116,16 +124,22 @@ impl Ledger {
             all_passed &= position >= horizon;
         }
         if all_passed {
-            self.key.store(qp_number.into(), Relaxed);
+            self.signature.store(self.signature.load(Relaxed) & !IN_DOUBT, Relaxed);
         }
         owns
     }
 
-    /// The `wr_id` of a 16-bit id, if that is in flight. [`Self::grant`] must follow before the next.
+    /// The `wr_id` of the request that an entry completes, if that is in flight. [`Self::grant`] must follow before
+    /// the next.
     #[inline(always)]
-    pub(super) fn redeem(&self, id: u16) -> Option<u64> {
+    pub(super) fn redeem(&self, cqe: Cqe, wide_id: bool) -> Option<u64> {
+        if wide_id { self.awaits_completion().then(|| cqe.wide_id()) } else { self.redeem_slot(cqe.id()) }
+    }
+
+    #[inline(always)]
+    fn redeem_slot(&self, id: u16) -> Option<u64> {
         // Another generation's bits put the number out of range.
-        let slot = self.slots.get(u32::from(id) ^ self.generation)?;
+        let slot = self.slots.get((id ^ self.generation).into())?;
         if !slot.flag().load(Acquire) {
             rarely();
             return None;
@@ -137,7 +151,7 @@ impl Ledger {
 
     /// With 64-bit ids: whether anything is in flight.
     #[inline(always)]
-    pub(super) fn awaits_completion(&self) -> bool {
+    fn awaits_completion(&self) -> bool {
         let granted = self.granted.load(Relaxed);
         if granted != self.ceiling_seen.load(Relaxed) {
             return true;

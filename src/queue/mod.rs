@@ -5,6 +5,9 @@
 //!
 //! `WIDE_IDS` says that the device echoes a send's whole `wr_id`; `ONE_RING` that a CQ has a single sub-CQ. Both are
 //! the same for every queue of a device, and choose between instances of a function once.
+//!
+//! Each operation has a quick form for the plain case, which gives up before it has changed anything, and a general
+//! form. Only the quick one is specialised. It is small enough to need no stack frame.
 
 mod completion;
 mod ledger;
@@ -13,10 +16,10 @@ mod send;
 #[cfg(test)]
 mod tests;
 
-pub use completion::{Completion, CompletionQueue, Enrolment, Miss, Poller};
+pub use completion::{Completion, CompletionQueue, Enrolment, Halt, Miss, Poller};
 pub use ledger::{Ledger, SharedLedger};
-pub use receive::ReceiveQueue;
-pub use send::{Direct, Post, SendQueue, Sender};
+pub use receive::{ReceiveQueue, Receiver};
+pub use send::{SendQueue, Sender};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Side {

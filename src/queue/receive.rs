@@ -45,39 +45,46 @@ impl ReceiveQueue {
 pub struct Receiver<'a>(Guard<'a, State>);
 
 impl Receiver<'_> {
-    /// Returns whether the request fitted. The ring has room for the QP's `max_recv_sge` buffers a request.
+    /// Posts a request of one buffer, if it fits.
     #[inline(always)]
     #[must_use]
-    pub fn push(&mut self, wr_id: u64, buffers: &[ibv_sge]) -> bool {
-        let state = &mut *self.0;
-        let issued = state.issued;
-        if issued == state.limit {
-            rarely();
-            state.limit = state.ledger.credit(0);
-            if issued == state.limit {
-                return false;
-            }
-        }
-        state.issued = issued.wrapping_add(1);
-        let id = state.ledger.issue(issued, wr_id);
+    pub fn post_one(&mut self, wr_id: u64, buffer: &ibv_sge) -> bool {
+        let Some(id) = self.issue(wr_id) else { return false };
+        self.0.ring.push(Descriptor::new(buffer).first(id).last());
+        true
+    }
 
-        if let [only] = buffers {
-            state.ring.push(Descriptor::new(only).first(id).last().words());
-            return true;
-        }
-        rarely();
+    /// Posts a request, if it fits. The ring has room for the QP's `max_recv_sge` buffers a request.
+    #[must_use]
+    pub fn post(&mut self, wr_id: u64, buffers: &[ibv_sge]) -> bool {
+        let Some(id) = self.issue(wr_id) else { return false };
         // With no buffers there must still be a descriptor, or the request would never complete.
         let (first, rest) = buffers.split_first().unwrap_or((&ibv_sge { addr: 0, length: 0, lkey: 0 }, &[]));
         let mut descriptor = Descriptor::new(first).first(id);
         for buffer in rest {
-            state.ring.push(descriptor.words());
+            self.0.ring.push(descriptor);
             descriptor = Descriptor::new(buffer);
         }
-        state.ring.push(descriptor.last().words());
+        self.0.ring.push(descriptor.last());
         true
     }
 
-    /// Hands what was pushed to the device.
+    #[inline(always)]
+    fn issue(&mut self, wr_id: u64) -> Option<u16> {
+        let state = &mut *self.0;
+        let issued = state.issued;
+        if issued == state.limit {
+            rarely();
+            state.limit = state.ledger.granted();
+            if issued == state.limit {
+                return None;
+            }
+        }
+        state.issued = issued.wrapping_add(1);
+        Some(state.ledger.issue(issued, wr_id))
+    }
+
+    /// Hands what was posted to the device.
     #[inline(always)]
     pub fn publish(&mut self) {
         self.0.ring.publish();

@@ -1,13 +1,19 @@
 //! Posting to a send queue: straight from a list, or staged in a session that can be thrown away.
+//!
+//! Each has a quick form, for WQEs that cross neither the end of the ring nor the batch limit and so need no check
+//! of their own, and falls back on [`Sender::post`].
 
 use core::ffi::c_int;
+use core::num::NonZeroU16;
 
 use super::ledger::SharedLedger;
 use super::{CompletionQueue, Enrolment, Ledger, Side};
-use crate::hw::{Batch, SendRing, Writer};
+use crate::hw::{AnyRun, Run, SendRing, Slot};
 use crate::mem::{Guard, Listed, Lock, Mailbox, OneThread, Staging};
 use crate::rarely;
 use crate::wire::wqe::{self, BLOCK_BYTES, Draft};
+
+type Block = [u8; BLOCK_BYTES];
 
 pub struct SendQueue {
     state: Lock<State>,
@@ -19,24 +25,32 @@ pub struct SendQueue {
 pub struct State {
     ring: SendRing,
     ledger: SharedLedger,
+    /// It never has more room than the queue.
     staging: Staging,
-    /// Requests known to fit, beyond those issued or staged. The ledger is asked only when this runs out, which
-    /// keeps the poster off the poller's cache line.
-    credit: u32,
-    depth: u32,
+    /// The count of WQEs written up to which requests are known to fit. The ledger is asked only when this is
+    /// reached, which keeps the poster off the poller's cache line.
+    limit: u32,
+    /// The most WQEs between two doorbells.
+    max_batch: u32,
     /// The first error of the open session, or 0.
     session_errno: c_int,
 }
 
 impl SendQueue {
-    pub fn new(ring: SendRing, depth: u16, staging: Staging, ledger: SharedLedger, promise: Option<OneThread>) -> Self {
-        let state = State { ring, ledger, staging, credit: 0, depth: depth.into(), session_errno: 0 };
+    pub fn new(
+        ring: SendRing,
+        max_batch: NonZeroU16,
+        staging: Staging,
+        ledger: SharedLedger,
+        promise: Option<OneThread>,
+    ) -> Self {
+        let state = State { ring, ledger, staging, limit: 0, max_batch: max_batch.get().into(), session_errno: 0 };
         Self { state: Lock::new(state, promise), successor: Mailbox::empty() }
     }
 
     #[inline(always)]
     pub fn lock(&self) -> Sender<'_> {
-        self.sender(self.state.lock())
+        Sender(self.state.lock())
     }
 
     /// For resuming a session.
@@ -45,9 +59,19 @@ impl SendQueue {
         &self.state
     }
 
+    /// Whether [`Self::catch_up`] must come before the next WQE.
     #[inline(always)]
-    pub fn sender<'a>(&'a self, state: Guard<'a, State>) -> Sender<'a> {
-        Sender { state, successor: &self.successor }
+    pub fn was_reset(&self) -> bool {
+        !self.successor.is_empty()
+    }
+
+    pub fn catch_up(&self, Sender(state): &mut Sender) {
+        if self.was_reset() {
+            if let Some(ledger) = self.successor.replace(None) {
+                (state.ledger, state.limit) = (ledger, 0);
+                state.ring.rewind();
+            }
+        }
     }
 
     /// Starts the queue's next life, after the device has forgotten this one.
@@ -62,185 +86,227 @@ impl SendQueue {
 }
 
 /// A send queue, locked.
-pub struct Sender<'a> {
-    state: Guard<'a, State>,
-    successor: &'a Mailbox<Listed<Ledger>>,
-}
+pub struct Sender<'a>(pub Guard<'a, State>);
 
 impl Sender<'_> {
-    /// Whether [`Self::catch_up`] must come before the next WQE.
-    #[inline(always)]
-    pub fn was_reset(&self) -> bool {
-        !self.successor.is_empty()
-    }
-
-    #[cold]
-    pub fn catch_up(&mut self) {
-        if let Some(ledger) = self.successor.replace(None) {
-            self.state.ledger = ledger;
-            self.state.ring.rewind();
-            self.state.credit = 0;
-        }
-    }
-
-    pub fn has_staged(&self) -> bool {
-        self.state.staging.len() != 0
-    }
-
     /// Leaves the queue locked.
     #[inline(always)]
     pub fn keep(self) {
-        self.state.keep();
+        self.0.keep();
     }
 
-    /// Posts without staging.
+    /// Comes before posting without staging.
     #[inline(always)]
-    pub fn direct(&mut self) -> Direct<'_> {
-        let after_atomic = self.state.is_real();
-        let State { ring, ledger, credit, depth, .. } = &mut *self.state;
-        match ring.writer() {
-            Writer::Narrow(batch) => Direct::Narrow(Post { batch, ledger, credit, depth, after_atomic }),
-            Writer::Wide(batch) => Direct::Wide(Post { batch, ledger, credit, depth, after_atomic }),
-        }
+    pub fn open(&mut self) {
+        self.0.staging.revoke();
+        self.0.ring.open(self.0.is_real());
     }
 
-    /// Stages a zeroed draft, if it is known to fit. Otherwise [`Self::find_credit`] may help.
+    /// How many more requests are known to fit: 0 only if the queue is full.
+    #[inline(always)]
+    pub fn credit(&mut self) -> u32 {
+        let state = &mut *self.0;
+        // Sessions go by the staging's room, and may have passed the limit.
+        let credit = state.limit.wrapping_sub(state.ring.written());
+        if credit as i32 > 0 {
+            return credit;
+        }
+        rarely();
+        state.refresh_credit()
+    }
+
+    /// Posts one-block drafts for as long as `next` gives them and they fit a run, and returns how many. `next` also
+    /// says whether its draft is the last.
+    #[inline(always)]
+    pub fn post_run<const WIDE_IDS: bool>(&mut self, next: impl FnMut() -> Option<(Block, bool)>) -> u32 {
+        #[inline(always)]
+        fn fill<const WIDE_IDS: bool, const BLOCKS: usize>(
+            state: &State,
+            run: Run<BLOCKS>,
+            mut next: impl FnMut() -> Option<(Block, bool)>,
+        ) -> u32 {
+            let mut written = state.ring.written();
+            for slot in run.slots() {
+                let Some((draft, last)) = next() else { break };
+                seal(&state.ledger, WIDE_IDS, written, &draft, run.phase, slot);
+                written = written.wrapping_add(1);
+                if last {
+                    break;
+                }
+            }
+            written.wrapping_sub(state.ring.written())
+        }
+        let credit = self.credit();
+        let state = &mut *self.0;
+        let posted = match state.ring.run(credit.min(state.max_batch)) {
+            AnyRun::Narrow(run) => fill::<WIDE_IDS, 1>(state, run, next),
+            AnyRun::Wide(run) => fill::<WIDE_IDS, 2>(state, run, next),
+        };
+        state.ring.advance(posted);
+        posted
+    }
+
+    /// Posts one draft, which must have credit. `unpublished` counts the WQEs since the last doorbell.
+    #[inline(always)]
+    pub fn post(&mut self, draft: &[u8], unpublished: &mut u32) {
+        let State { ring, ledger, max_batch, .. } = &mut *self.0;
+        post(ring, ledger, *max_batch, draft, unpublished);
+    }
+
+    /// Hands what was posted to the device.
+    #[inline(always)]
+    pub fn publish(&mut self, wide_ids: bool) {
+        publish(&self.0.ring, &self.0.ledger, wide_ids);
+    }
+
+    pub fn wide_ids(&self) -> bool {
+        self.0.ledger.wide_ids()
+    }
+
+    /// Stages a zeroed draft, if it is known to fit. Otherwise [`Self::find_room`] may help.
     #[inline(always)]
     pub fn stage(&mut self) -> Option<Draft<'_>> {
-        let state = &mut *self.state;
-        state.credit = state.credit.checked_sub(1)?;
-        state.staging.push().map(|block| Draft(block))
+        self.0.staging.push().map(|block| Draft(block))
     }
 
     /// Whether another draft fits.
-    pub fn find_credit(&mut self) -> bool {
-        self.catch_up();
-        let state = &mut *self.state;
-        state.credit = state.ledger.credit(state.ring.written()).saturating_sub(state.staging.len() as u32);
-        state.credit != 0
+    pub fn find_room(&mut self) -> bool {
+        let credit = self.0.refresh_credit();
+        self.0.staging.allow(credit as usize)
     }
 
     /// The newest draft, without the room for inline data that a wide one has.
     #[inline(always)]
     pub fn draft_head(&mut self) -> Draft<'_> {
-        Draft(self.state.staging.current_head())
+        Draft(self.0.staging.current_head())
     }
 
     #[inline(always)]
     pub fn draft(&mut self) -> Draft<'_> {
-        Draft(self.state.staging.current())
+        Draft(self.0.staging.current())
+    }
+
+    pub fn has_staged(&self) -> bool {
+        !self.0.staging.records::<1>().is_empty()
     }
 
     /// Dooms the session. Returns whether this is its first error, the one that counts.
     ///
     /// Later calls go on staging. That is harmless, and spares each of them a check.
     pub fn fail(&mut self, errno: c_int) -> bool {
-        let first = self.state.session_errno == 0;
+        let first = !self.has_failed();
         if first {
-            self.state.session_errno = errno;
+            self.0.session_errno = errno;
         }
         first
     }
 
     #[inline(always)]
     pub fn has_failed(&self) -> bool {
-        self.state.session_errno != 0
+        self.0.session_errno != 0
     }
 
     /// Ends the session, posting nothing, and returns its error or 0.
     pub fn discard(mut self) -> c_int {
-        self.state.staging.clear();
-        self.state.credit = 0;
-        core::mem::take(&mut self.state.session_errno)
+        self.0.staging.clear();
+        core::mem::take(&mut self.0.session_errno)
     }
 
-    /// Ends the session, posting its drafts.
+    /// Posts the session's drafts if there are some and they fit one run. Otherwise [`Self::commit`] must.
     #[inline(always)]
-    pub fn commit<const WIDE_IDS: bool>(mut self) {
-        let after_atomic = self.state.is_real();
-        let State { ring, ledger, credit, depth, staging, .. } = &mut *self.state;
-        match ring.writer() {
-            Writer::Narrow(batch) => {
-                Post { batch, ledger, credit, depth, after_atomic }.all::<WIDE_IDS>(staging.records());
+    #[must_use]
+    pub fn commit_run<const WIDE_IDS: bool>(&mut self) -> bool {
+        #[inline(always)]
+        fn fill<const WIDE_IDS: bool, const BLOCKS: usize>(
+            state: &State,
+            run: Run<BLOCKS>,
+            after_atomic: bool,
+        ) -> Option<u32> {
+            let drafts = state.staging.records::<BLOCKS>();
+            if drafts.len().checked_sub(1)? >= run.slots().len() {
+                return None;
             }
-            Writer::Wide(batch) => {
-                Post { batch, ledger, credit, depth, after_atomic }.all::<WIDE_IDS>(staging.records());
+            state.ring.open(after_atomic);
+            let mut written = state.ring.written();
+            for (draft, slot) in drafts.iter().zip(run.slots()) {
+                seal(&state.ledger, WIDE_IDS, written, draft.as_flattened(), run.phase, slot);
+                written = written.wrapping_add(1);
             }
+            Some(drafts.len() as u32)
         }
-        staging.clear();
-    }
-}
-
-pub enum Direct<'a> {
-    Narrow(Post<'a, 1>),
-    Wide(Post<'a, 2>),
-}
-
-/// Posts WQEs of `BLOCKS` blocks: [`Self::open`], any number of [`Self::push`], and [`Self::close`] if there were any.
-pub struct Post<'a, const BLOCKS: usize> {
-    batch: Batch<'a, BLOCKS>,
-    ledger: &'a SharedLedger,
-    credit: &'a mut u32,
-    depth: &'a u32,
-    after_atomic: bool,
-}
-
-impl<const BLOCKS: usize> Post<'_, BLOCKS> {
-    #[inline(always)]
-    pub fn open(&mut self) {
-        self.batch.open(self.after_atomic);
-    }
-
-    /// Whether another request fits.
-    #[inline(always)]
-    pub fn has_credit(&mut self) -> bool {
-        if *self.credit == 0 {
-            rarely();
-            *self.credit = self.ledger.credit(self.batch.written());
-            return *self.credit != 0;
-        }
+        let after_atomic = self.0.is_real();
+        let state = &mut *self.0;
+        let posted = match state.ring.run(state.max_batch) {
+            AnyRun::Narrow(run) => fill::<WIDE_IDS, 1>(state, run, after_atomic),
+            AnyRun::Wide(run) => fill::<WIDE_IDS, 2>(state, run, after_atomic),
+        };
+        let Some(posted) = posted else { return false };
+        state.ring.advance(posted);
+        state.staging.spend();
+        self.publish(WIDE_IDS);
         true
     }
 
-    /// [`Self::has_credit`] comes first.
-    #[inline(always)]
-    pub fn push<const WIDE_IDS: bool>(&mut self, draft: &[[u8; BLOCK_BYTES]; BLOCKS]) {
-        *self.credit = self.credit.wrapping_sub(1);
-        self.write::<WIDE_IDS>(draft);
+    /// Ends the session, posting its drafts.
+    pub fn commit(mut self) {
+        if !self.has_staged() {
+            return;
+        }
+        self.0.ring.open(self.0.is_real());
+        let State { ring, ledger, max_batch, staging, .. } = &mut *self.0;
+        let mut unpublished = 0;
+        for draft in staging.iter() {
+            post(ring, ledger, *max_batch, draft, &mut unpublished);
+        }
+        staging.spend();
+        publish(ring, ledger, ledger.wide_ids());
     }
+}
 
+impl State {
     #[inline(always)]
-    pub fn close<const WIDE_IDS: bool>(&mut self) {
-        if WIDE_IDS {
-            self.ledger.count_issued(self.batch.written(), *self.depth);
-        }
-        self.batch.close();
+    fn refresh_credit(&mut self) -> u32 {
+        self.limit = self.ledger.granted();
+        // Negative only if the application has posted a list from inside a session.
+        (self.limit.wrapping_sub(self.ring.written()) as i32).max(0) as u32
     }
+}
 
-    /// Staged drafts have their credit already.
-    #[inline(always)]
-    fn all<const WIDE_IDS: bool>(mut self, drafts: &[[[u8; BLOCK_BYTES]; BLOCKS]]) {
-        if drafts.is_empty() {
-            return rarely();
-        }
-        self.open();
-        for draft in drafts {
-            self.write::<WIDE_IDS>(draft);
-        }
-        self.close::<WIDE_IDS>();
+#[inline(always)]
+fn post(ring: &mut SendRing, ledger: &Ledger, max_batch: u32, draft: &[u8], unpublished: &mut u32) {
+    if *unpublished == max_batch {
+        publish(ring, ledger, ledger.wide_ids());
+        ring.open(false);
+        *unpublished = 0;
     }
+    let (wide_ids, written) = (ledger.wide_ids(), ring.written());
+    match ring.run(1) {
+        AnyRun::Narrow(run) => run.slots().for_each(|slot| seal(ledger, wide_ids, written, draft, run.phase, slot)),
+        AnyRun::Wide(run) => run.slots().for_each(|slot| seal(ledger, wide_ids, written, draft, run.phase, slot)),
+    }
+    ring.advance(1);
+    *unpublished += 1;
+}
 
-    #[inline(always)]
-    fn write<const WIDE_IDS: bool>(&mut self, draft: &[[u8; BLOCK_BYTES]; BLOCKS]) {
-        if self.batch.is_full() {
-            rarely();
-            self.close::<WIDE_IDS>();
-            self.batch.reopen();
-        }
-        let draft = draft.as_flattened();
-        let wr_id = wqe::wr_id(draft);
-        let id = if WIDE_IDS { wr_id } else { self.ledger.issue(self.batch.written(), wr_id).into() };
-        let phase = self.batch.odd_lap();
-        self.batch.push(|index| wqe::sealed_word(draft, index, id, phase));
+/// Gives a draft its id and phase, and stores it. `written` WQEs came before it.
+#[inline(always)]
+fn seal<const BLOCKS: usize>(
+    ledger: &Ledger,
+    wide_ids: bool,
+    written: u32,
+    draft: &[u8],
+    phase: bool,
+    slot: Slot<BLOCKS>,
+) {
+    let wr_id = wqe::wr_id(draft);
+    let id = if wide_ids { wr_id } else { ledger.issue(written, wr_id).into() };
+    slot.store(|index| wqe::sealed_word(draft, index, id, phase));
+}
+
+#[inline(always)]
+fn publish(ring: &SendRing, ledger: &Ledger, wide_ids: bool) {
+    if wide_ids {
+        ledger.count_issued(ring.written(), ring.depth());
     }
+    ring.publish();
 }

@@ -36,6 +36,11 @@ pub const IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES: c_int = 1 << 1;
 pub const IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT: u32 = 1 << 1;
 pub const IBV_COMP_CNTR_TYPE_WRS: c_uint = 0;
 
+pub const IBV_ACCESS_LOCAL_WRITE: u32 = 1 << 0;
+pub const IBV_ACCESS_REMOTE_WRITE: u32 = 1 << 1;
+pub const IBV_ACCESS_REMOTE_READ: u32 = 1 << 2;
+pub const IBV_ACCESS_OPTIONAL_RANGE: u32 = 0x3ff0_0000;
+
 pub const IBV_CQ_INIT_ATTR_MASK_FLAGS: u32 = 1 << 0;
 pub const IBV_CQ_INIT_ATTR_MASK_PD: u32 = 1 << 1;
 pub const IBV_CREATE_CQ_ATTR_SINGLE_THREADED: u32 = 1 << 0;
@@ -84,7 +89,7 @@ pub struct ibv_context {
     _ops: [Unused; 32],
     pub cmd_fd: c_int,
     _async_fd: c_int,
-    _num_comp_vectors: c_int,
+    pub num_comp_vectors: c_int,
     _mutex: pthread_mutex_t,
     _abi_compat: *mut c_void,
 }
@@ -92,14 +97,18 @@ pub struct ibv_context {
 #[repr(C)]
 pub struct ibv_device_attr {
     pub fw_ver: [u8; 64],
-    _guids_and_sizes: [u64; 4],
+    _guids: [u64; 2],
+    pub max_mr_size: u64,
+    _page_size_cap: u64,
     _ids: [u32; 3],
     pub max_qp: c_int,
     pub max_qp_wr: c_int,
     _device_cap_flags: c_uint,
     _max_sge: c_int,
     pub max_sge_rd: c_int,
-    _rest: [u32; 26],
+    _max_cq: c_int,
+    pub max_cqe: c_int,
+    _rest: [u32; 24],
 }
 
 #[repr(C)]

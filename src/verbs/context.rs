@@ -19,6 +19,9 @@ pub struct ContextBody {
     pub limits: Limits,
     /// Whether the kernel's device query has a driver part.
     pub queries_driver: bool,
+    /// The kernel enforces these two. They are kept to explain its refusals.
+    pub max_cqe: u32,
+    pub max_mr_size: u64,
     /// For each QP number, in the bits that are unique: how many lives its queues have had.
     generations: Box<[AtomicU32]>,
 }
@@ -44,7 +47,7 @@ impl ContextBody {
             }
         }
         let generations = try_slice(usize::from(limits.qp_mask) + 1, |_| AtomicU32::new(0))?;
-        Ok(Self { limits, queries_driver, generations })
+        Ok(Self { limits, queries_driver, max_cqe: attr.max_cqe as u32, max_mr_size: attr.max_mr_size, generations })
     }
 
     /// 1 for the first life of a QP number, and one more for each reuse or reset.

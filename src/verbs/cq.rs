@@ -1,15 +1,14 @@
 //! Creating and describing completion queues.
 
-use alloc::boxed::Box;
 use core::ptr;
 
 use super::context::Context;
 use super::domain::{ParentHold, PdHandle};
 use super::limits::Limits;
-use crate::error::{Error, Result, reserved, supported_bits};
-use crate::hw::{CompletionMemory, Doorbell};
+use crate::error::{Error, Result, at_most, reserved, supported_bits};
+use crate::hw::{CompletionMemory, CompletionRing, Doorbell};
 use crate::ibverbs::{CqCommand, CqFace, Dmabuf, Object};
-use crate::mem::Shared;
+use crate::mem::{Shared, try_slice};
 use crate::queue::CompletionQueue;
 use crate::sys::efadv::CqFlags::EFADV_CQ_INIT_FLAGS_EXT_MEM_DMABUF;
 use crate::sys::efadv::WcFlags::*;
@@ -56,16 +55,27 @@ pub fn create(context: &Context, request: CqRequest) -> Result<(Shared<Cq>, u32)
     }
 
     // The kernel refuses 0, which is what a depth too large to round becomes.
-    attr.cqe = attr.cqe.checked_next_power_of_two().unwrap_or(0);
+    let asked = attr.cqe;
+    attr.cqe = asked.checked_next_power_of_two().unwrap_or(0);
     let driver = driver_command(limits, &attr, efa);
-    let (pending, reply, depth) = kernel.create_cq(CqCommand { attr: &attr, driver, memory })?;
+    let (pending, reply, depth) = kernel.create_cq(CqCommand { attr: &attr, driver, memory }).map_err(|error| {
+        let last_vector = kernel.completion_vectors().saturating_sub(1);
+        error.explained_by(at_most("cqe", asked, context.max_cqe).and(at_most(
+            "comp_vector",
+            attr.comp_vector,
+            last_vector,
+        )))
+    })?;
 
     let memory = match memory {
         Some(_) => external,
         None => Some(CompletionMemory::map(kernel.file(), reply.q_mmap_key, reply.q_mmap_size)?),
     };
     let ring_address = memory.as_ref().map_or(0, |memory| memory.address().expose_provenance());
-    let rings = memory.map_or(Ok(Box::default()), |memory| memory.into_rings(limits.sub_cqs, depth))?;
+    let rings = match memory {
+        Some(memory) => memory.into_rings(limits.sub_cqs, depth)?,
+        None => try_slice(limits.sub_cqs.into(), |_| CompletionRing::absent())?,
+    };
     let doorbell = (reply.comp_mask & EFA_CREATE_CQ_RESP_DB_OFF != 0)
         .then(|| Doorbell::map(kernel.file(), reply.db_mmap_key, reply.db_off))
         .transpose()?;

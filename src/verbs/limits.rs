@@ -119,3 +119,72 @@ impl Limits {
         }
     }
 }
+
+#[cfg(test)]
+impl Limits {
+    /// An 0xefa1 with every capability.
+    pub fn example() -> Self {
+        let (context, device) = tests::replies();
+        Self::new(&context, &device, 256, 1).unwrap()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    pub fn replies() -> (efa_alloc_ucontext_resp, efa_query_device_resp) {
+        let context = efa_alloc_ucontext_resp {
+            sub_cqs_per_cq: 1,
+            inline_buf_size: 32,
+            inline_buf_size_ex: 80,
+            max_llq_size: 4096 * 64,
+            ..Default::default()
+        };
+        let device = efa_query_device_resp {
+            max_sq_wr: 4096,
+            max_rq_wr: 32768,
+            max_sq_sge: 2,
+            max_rq_sge: 3,
+            device_caps: 0x3ff,
+            ..Default::default()
+        };
+        (context, device)
+    }
+
+    fn with(change: impl FnOnce(&mut efa_alloc_ucontext_resp)) -> Result<Limits> {
+        let (mut context, device) = replies();
+        change(&mut context);
+        Limits::new(&context, &device, 256, 1)
+    }
+
+    #[test]
+    fn the_qp_mask_covers_every_qp_and_fits_a_qp_number() {
+        let (context, device) = replies();
+        let mask = |max_qp| Limits::new(&context, &device, max_qp, 1).map(|limits| limits.qp_mask).ok();
+        assert_eq!([-1, 0, 1, 256, 257, i32::MAX].map(mask), [None, None, Some(0), Some(255), Some(511), Some(0xffff)]);
+    }
+
+    #[test]
+    fn limits_that_cannot_work_are_refused() {
+        assert!(with(|context| context.sub_cqs_per_cq = 0).is_err());
+        assert!(with(|context| context.min_sq_wr = 32769).is_err());
+        assert_eq!(with(|context| context.min_sq_wr = 32768).unwrap().min_send_depth, 32768);
+        assert_eq!(with(|context| context.min_sq_wr = 1).unwrap().min_send_depth, 2);
+    }
+
+    #[test]
+    fn no_more_inline_data_is_offered_than_a_wqe_can_take() {
+        assert_eq!(with(|context| context.inline_buf_size_ex = 999).unwrap().max_inline_bytes, 80);
+        assert_eq!(with(|context| context.inline_buf_size_ex = 0).unwrap().max_inline_bytes, 32);
+        assert_eq!(with(|context| context.max_tx_batch = 1).unwrap().max_inline_bytes, 32);
+    }
+
+    #[test]
+    fn each_capability_has_its_own_bit() {
+        let described =
+            |bit: u32, with_rdma| Limits { caps: 1 << bit, ..Limits::example() }.describe(with_rdma).device_caps;
+        assert_eq!(core::array::from_fn(|bit| described(bit as u32, true)), [1, 2, 0, 4, 0, 8, 16, 32, 64, 0]);
+        assert_eq!(core::array::from_fn(|bit| described(bit as u32, false)), [0, 2, 0, 4, 0, 0, 16, 32, 64, 0]);
+    }
+}

@@ -5,7 +5,7 @@ use core::ptr;
 use super::context::Context;
 use super::cq::Cq;
 use super::domain::{ParentHold, PdHandle};
-use super::post::PostRules;
+use super::post_rules::PostRules;
 use super::qp_rules;
 use super::sizing::Shape;
 use crate::error::{Error, Result};
@@ -77,7 +77,7 @@ pub fn create(context: &Context, request: QpRequest) -> Result<(Shared<Qp>, ibv_
         ReceiveRing::map(file, (reply.rq_mmap_key, reply.rq_mmap_size), doorbell, shape.receive_descriptors)?;
     let doorbell = Doorbell::map(file, reply.sq_db_mmap_key, reply.sq_db_offset)?;
     let place = (reply.llq_desc_mmap_key, reply.llq_desc_offset);
-    let send_ring = SendRing::map(file, place, doorbell, shape.send_depth, shape.wide_wqes, shape.max_batch)?;
+    let send_ring = SendRing::map(file, place, doorbell, shape.send_depth, shape.wide_wqes)?;
     let addresses = [send_ring.addresses(), receive_ring.addresses()]
         .map(|(ring, doorbell)| (ring.expose_provenance(), doorbell.expose_provenance()));
 
@@ -85,7 +85,7 @@ pub fn create(context: &Context, request: QpRequest) -> Result<(Shared<Qp>, ibv_
         Life::prepare(context, &cqs, &shape, number)?.begin(&cqs).map(Enrolment::into_ledger);
     // A queue needs no lock if its poller is in the same thread domain too.
     let promise = |cq: &Cq| domain.shares_thread_domain_with(&cq.domain).then(|| kernel.one_thread());
-    let send = SendQueue::new(send_ring, shape.send_depth.get(), staging, send_ledger, promise(&cqs.send));
+    let send = SendQueue::new(send_ring, shape.max_batch, staging, send_ledger, promise(&cqs.send));
     let receive = ReceiveQueue::new(receive_ring, receive_ledger, promise(&cqs.receive));
     Ok((pending.finish(QpBody { send, rules, shape, cqs, _domain: domain, addresses, receive }), granted))
 }

@@ -117,3 +117,77 @@ fn max_send_depth(limits: &Limits, wide_wqes: bool) -> u32 {
 fn max_receive_depth(limits: &Limits, sge: u32) -> u32 {
     limits.max_receive_descriptors.min(MAX_RING_ENTRIES) / sge.max(1)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::sys::kernel::{efa_alloc_ucontext_resp, efa_query_device_resp};
+
+    fn cap([max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data]: [u32; 5]) -> ibv_qp_cap {
+        ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data }
+    }
+
+    #[test]
+    fn depths_are_rounded_as_the_c_provider_rounds_them() {
+        for (asked, granted, ring_bytes) in [
+            ([100, 100, 2, 3, 32], [128, 170, 2, 3, 32], (8192, 8192)),
+            ([4096, 10922, 1, 3, 0], [4096, 10922, 1, 3, 0], (262144, 524288)),
+            ([2048, 32768, 0, 1, 33], [2048, 32768, 0, 1, 33], (262144, 524288)),
+            ([0, 0, 0, 0, 0], [1, 1, 0, 1, 0], (64, 16)),
+            ([0, 0, 0, 2, 0], [1, 1, 0, 2, 0], (64, 32)),
+        ] {
+            let shape = Shape::new(&Limits::example(), &cap(asked), false).unwrap();
+            assert_eq!(shape.granted(&cap(asked)), cap(granted));
+            assert_eq!((shape.send_ring_bytes(), shape.receive_ring_bytes()), ring_bytes);
+        }
+    }
+
+    #[test]
+    fn a_batch_is_limited_in_bytes_and_by_the_depth() {
+        let batch = |batch_blocks, min_send_depth, wide| {
+            let limits = Limits { batch_blocks, min_send_depth, ..Limits::example() };
+            Shape::new(&limits, &cap([32, 1, 1, 1, 0]), wide).map(|shape| shape.max_batch.get()).ok()
+        };
+        assert_eq!([batch(0, 0, false), batch(16, 0, false), batch(17, 0, true)], [Some(65535), Some(16), Some(8)]);
+        assert_eq!([batch(0, 16, false), batch(64, 64, false), batch(1, 0, true)], [Some(31), Some(63), None]);
+    }
+
+    #[test]
+    fn the_send_ring_caps_max_qp_wr() {
+        assert_eq!([100, 5000].map(|kernels| max_qp_wr(&Limits::example(), kernels)), [100, 4096]);
+    }
+
+    /// Small, near a power of two, or anything.
+    fn number() -> impl Strategy<Value = u32> {
+        prop_oneof![3 => 0..5_u32, 2 => (0..20_u32, 0..3_u32).prop_map(|(bits, more)| (1 << bits) + more - 1), 1 => any::<u32>()]
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(20_000))]
+
+        #[test]
+        fn whatever_the_limits_a_granted_qp_is_usable(
+            device in proptest::array::uniform7(number()),
+            asked in proptest::array::uniform5(number()),
+            inline_write: bool,
+        ) {
+            let [llq, batch, min_sq, inline, rq, sq_sge, rq_sge] = device;
+            let context = efa_alloc_ucontext_resp {
+                sub_cqs_per_cq: 1, max_llq_size: llq, max_tx_batch: batch as u16, min_sq_wr: min_sq as u16,
+                inline_buf_size_ex: inline as u16, ..Default::default()
+            };
+            let device = efa_query_device_resp { max_rq_wr: rq, max_sq_sge: sq_sge as u16, max_rq_sge: rq_sge as u16, ..Default::default() };
+            let Ok(limits) = Limits::new(&context, &device, 1, 1) else { return Ok(()) };
+            let Ok(shape) = Shape::new(&limits, &cap(asked), inline_write) else { return Ok(()) };
+
+            let granted = shape.granted(&cap(asked));
+            prop_assert!(granted.max_send_wr >= asked[0].max(min_sq & 0xffff) && granted.max_recv_wr >= asked[1]);
+            prop_assert!(shape.send_depth.is_power_of_two() && shape.receive_descriptors.is_power_of_two());
+            prop_assert!(granted.max_recv_wr * granted.max_recv_sge <= shape.receive_descriptors.get().into());
+            prop_assert!(granted.max_send_sge <= 2 && granted.max_inline_data <= shape.wqe_bytes() - 32);
+            prop_assert!(batch as u16 == 0 || u32::from(shape.max_batch.get()) * shape.wqe_bytes() <= (batch & 0xffff) * 64);
+        }
+    }
+}

@@ -42,7 +42,7 @@ pub fn completion(cq: &Cq, completion: &Completion) {
         } else {
             ((cqe.source_qp().into(), local), cqe.source_ah())
         };
-        let outcome = (work_completion::status(cqe.status()), work_completion::opcode(cqe));
+        let outcome = (work_completion::status(cqe.status()), work_completion::opcode(completion.is_send, cqe));
         let length = work_completion::byte_len(cqe, || completion.tail());
         tracepoint::process_completion(cq.uverbs().name_ptr(), completion.wr_id, outcome, qps, ah, length);
     }

@@ -27,8 +27,8 @@ pub fn status(device_status: u8) -> c_uint {
 
 /// An RDMA read completes as a send. That is the C provider's answer, and libfabric 1.17 knows no other.
 #[inline(always)]
-pub fn opcode(cqe: Cqe) -> c_uint {
-    match (cqe.is_send(), cqe.is_rdma_write()) {
+pub fn opcode(is_send: bool, cqe: Cqe) -> c_uint {
+    match (is_send, cqe.is_rdma_write()) {
         (true, false) => IBV_WC_SEND,
         (true, true) => IBV_WC_RDMA_WRITE,
         (false, false) => IBV_WC_RECV,
@@ -45,4 +45,20 @@ pub fn flags(cqe: Cqe) -> c_uint {
 #[inline(always)]
 pub fn byte_len(cqe: Cqe, tail: impl FnOnce() -> CqeTail) -> u32 {
     if cqe.names_receive_queue() { cqe.length(tail) } else { 0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::status::describe;
+
+    #[test]
+    fn statuses_have_the_c_providers_numbers() {
+        let known = [0, 5, 2, 2, 2, 4, 1, 10, 16, 15, 13, 9, 7, 20, 11, 20, 21, 21, 9];
+        for device in 0..=u8::MAX {
+            let expected = known.get(usize::from(device)).copied().unwrap_or(21);
+            assert_eq!(status(device), expected);
+            assert_eq!(describe(device).is_some(), expected != IBV_WC_GENERAL_ERR);
+        }
+    }
 }

@@ -33,7 +33,38 @@ pub struct Cqe(pub [u64; 2]);
 #[derive(Clone, Copy)]
 pub struct CqeTail(pub [u64; 2]);
 
+/// The bits of an entry that say whose it is and whether it is plain: a success that answers a request.
+#[derive(Clone, Copy)]
+pub struct Signature(pub u32);
+
+impl Signature {
+    /// The phase's place, which is always clear.
+    pub const SPARE_BIT: u32 = 1 << 8;
+    const BITS: u32 = u32::from_le_bytes([0xff, QUEUE | UNSOLICITED, 0xff, 0xff]);
+
+    pub fn of_plain_entries(qp_number: u16, send: bool) -> Self {
+        let [low, high] = qp_number.to_le_bytes();
+        Self(u32::from_le_bytes([0, if send { SEND_QUEUE } else { RECEIVE_QUEUE }, low, high]))
+    }
+
+    #[inline(always)]
+    pub fn qp_number(self) -> u16 {
+        (self.0 >> 16) as u16
+    }
+
+    /// For a plain entry.
+    #[inline(always)]
+    pub fn is_send(self) -> bool {
+        self.0 & (u32::from(SEND_QUEUE) << 8) != 0
+    }
+}
+
 impl Cqe {
+    #[inline(always)]
+    pub fn signature(self) -> Signature {
+        Signature(self.field(2) as u32 & Signature::BITS)
+    }
+
     #[inline(always)]
     fn field(self, byte: usize) -> u64 {
         let [low, high] = self.0;

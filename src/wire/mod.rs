@@ -3,6 +3,8 @@
 pub mod cqe;
 pub mod receive;
 pub mod status;
+#[cfg(test)]
+mod tests;
 pub mod wqe;
 
 /// A memory key has 24 bits in a descriptor; the rest of its word is reserved or flags.

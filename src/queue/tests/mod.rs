@@ -1,0 +1,132 @@
+mod model;
+mod rig;
+
+use rig::*;
+
+use super::*;
+
+const STALE: Result<u64, Miss> = Err(Miss::Stale { qp_number: QP });
+
+/// A QP whose send queue is full, and the ids of its requests 1 to 4.
+fn full(kind: Kind) -> (Rig, Vec<u64>) {
+    let mut rig = Rig::new(kind);
+    assert_eq!(rig.post_list(&[1, 2, 3, 4, 5]), 4);
+    let ids = rig.read_wqes().into_iter().map(|(id, _)| id).collect();
+    (rig, ids)
+}
+
+#[test]
+fn an_id_completes_once() {
+    let (mut rig, ids) = full(PLAIN);
+    rig.complete(0, Side::Send, ids[2], 0);
+    rig.complete(0, Side::Send, ids[2], 0);
+    assert_eq!([rig.poll(), rig.poll(), rig.poll()], [Ok(3), STALE, Err(Miss::Empty)]);
+}
+
+#[test]
+fn an_entry_written_after_a_reset_is_known_by_its_generation() {
+    let (mut rig, old) = full(PLAIN);
+    rig.reset();
+    assert_eq!(rig.post_list(&[11, 12, 13, 14]), 4);
+    rig.complete(0, Side::Send, old[0], 0);
+    assert_eq!(rig.poll(), STALE);
+}
+
+#[test]
+fn a_qp_number_must_match_in_all_its_bits() {
+    let (mut rig, ids) = full(PLAIN);
+    let mut other = entry(Side::Send, ids[0], 0);
+    other[5] += 1;
+    rig.write_entry(0, other);
+    assert_eq!(rig.poll(), Err(Miss::Stale { qp_number: QP + 0x100 }));
+}
+
+#[test]
+fn a_withdrawn_queue_gets_nothing_even_if_it_was_reset_and_never_posted_again() {
+    for reset in [false, true] {
+        let mut rig = Rig::new(PLAIN);
+        if reset {
+            rig.reset();
+        }
+        rig.send.withdraw(&rig.cq);
+        rig.receive.withdraw(&rig.cq);
+        let reader = rig.cq.ledgers().lock();
+        assert!(reader.get(QP, true).is_none() && reader.get(QP, false).is_none());
+    }
+}
+
+#[test]
+fn entries_go_back_to_the_quick_path_once_the_old_ones_are_passed() {
+    let (mut rig, old) = full(Kind { wide_ids: true, ..PLAIN });
+    rig.complete(0, Side::Send, old[0], 0);
+    rig.reset();
+    rig.post_list(&[11]);
+    rig.complete(0, Side::Send, 11, 0);
+    assert_eq!(rig.poll(), STALE);
+    assert!(matches!(rig.cq.lock().take_plain::<true, true>(), Ok(Completion { wr_id: 11, .. })));
+}
+
+#[test]
+fn in_a_session_a_place_is_freed_when_the_application_moves_on() {
+    let (mut rig, ids) = full(PLAIN);
+    rig.complete(0, Side::Send, ids[0], 0);
+    rig.complete(0, Side::Send, ids[1], 10);
+
+    let poller = rig.cq.lock();
+    assert!(!poller.release_current());
+    assert!(matches!(poller.step_plain::<true, false>(), Ok(Completion { wr_id: 1, .. })));
+    assert_eq!(rig.post_list(&[5]), 0);
+    assert!(poller.release_current());
+    assert_eq!(rig.post_list(&[5, 6]), 1);
+
+    assert!(matches!(poller.step_plain::<true, false>(), Err(Halt::NotPlain)));
+    assert!(matches!(poller.step(), Ok(Completion { wr_id: 2, .. })));
+    assert_eq!((rig.cq.current().status(), rig.post_list(&[6])), (10, 0));
+    poller.end::<true>();
+    assert_eq!(rig.post_list(&[6, 7]), 1);
+}
+
+#[test]
+fn a_session_keeps_a_copy_of_a_whole_receive() {
+    let mut rig = Rig::new(PLAIN);
+    assert!(rig.post_receive(9, 1));
+    let (id, _) = rig.read_receive();
+    rig.complete(0, Side::Receive, id, 0);
+    assert!(rig.cq.lock().step().is_ok());
+    assert_eq!(u64::from(rig.cq.current().id()), id);
+    assert_eq!(rig.cq.current_tail().0, [0x7777_7777_7777_7777; 2]);
+}
+
+#[test]
+fn the_cq_doorbell_counts_all_sub_cqs_and_events() {
+    let (mut rig, ids) = full(Kind { sub_cqs: 2, ..PLAIN });
+    for (sub_cq, id) in [0, 1, 1].into_iter().zip(ids) {
+        rig.complete(sub_cq, Side::Send, id, 0);
+        assert!(rig.poll().is_ok());
+    }
+    rig.cq.lock().acknowledge::<false>();
+    assert_eq!(rig.cq_doorbell(), 3);
+    rig.cq.count_event();
+    assert!(rig.cq.arm());
+    assert_eq!(rig.cq_doorbell(), 0xa000_0003);
+}
+
+#[test]
+fn only_the_first_error_of_a_session_counts() {
+    let rig = Rig::new(PLAIN);
+    let mut queue = rig.send.lock();
+    assert_eq!([queue.fail(libc::ENOMEM), queue.fail(libc::EINVAL)], [true, false]);
+    assert_eq!(queue.discard(), libc::ENOMEM);
+    assert!(!rig.send.lock().has_failed());
+}
+
+#[test]
+fn a_session_that_fits_one_run_takes_the_quick_path() {
+    let rig = Rig::new(Kind { max_batch: 2, ..PLAIN });
+    for (count, quick) in [(0, false), (2, true), (1, true), (1, true)] {
+        let mut queue = rig.send.lock();
+        assert!(queue.find_room());
+        (0..count).for_each(|_| assert!(queue.stage().is_some()));
+        assert_eq!(queue.commit_run::<false>(), quick);
+    }
+}

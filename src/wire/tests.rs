@@ -1,0 +1,134 @@
+//! The encoders against the formats spelled out byte by byte.
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use super::cqe::{self, Cqe, CqeTail, Signature};
+use super::receive::Descriptor;
+use super::status::describe;
+use super::wqe::{self, Draft, Operation};
+use crate::sys::verbs::ibv_sge;
+
+#[derive(Clone, Debug)]
+enum Data {
+    Buffers(Vec<(u64, u32, u32)>),
+    Inline(Vec<Vec<u8>>),
+}
+
+fn data() -> impl Strategy<Value = Data> {
+    prop_oneof![
+        vec(any::<(u64, u32, u32)>(), 0..=2).prop_map(Data::Buffers),
+        vec(any::<u8>(), 0..=80).prop_map(|bytes| Data::Inline(vec![bytes])),
+        vec(vec(any::<u8>(), 0..=20), 0..=4).prop_map(Data::Inline),
+    ]
+}
+
+fn buffer_bytes(length: u32, key: u32, address: u64) -> Vec<u8> {
+    [&length.to_le_bytes()[..], &key.to_le_bytes(), &address.to_le_bytes()].concat()
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(2000))]
+
+    #[test]
+    fn a_wqe_is_its_fields_and_zeroes(
+        operation in prop::sample::select(&[Operation::Send, Operation::RdmaRead, Operation::RdmaWrite]),
+        (wr_id, id, phase, immediate, burst) in any::<(u64, u64, bool, Option<u32>, bool)>(),
+        (ah, qp, qkey, rkey, remote) in any::<(u16, u32, u32, u32, u64)>(),
+        mut data in data(),
+    ) {
+        let rdma = operation != Operation::Send;
+        let mut bytes = [0; 128];
+        let mut draft = Draft(&mut bytes);
+        draft.begin(operation, wr_id, immediate);
+        draft.set_destination(ah, qp, qkey);
+        draft.set_burst_hint(burst);
+        if rdma {
+            draft.set_remote(rkey, remote);
+        }
+        let (count, length, payload) = match &mut data {
+            Data::Buffers(buffers) => {
+                buffers.truncate(if rdma { 1 } else { 2 });
+                let sges: Vec<_> = buffers.iter().map(|&(addr, length, lkey)| ibv_sge { addr, length, lkey }).collect();
+                if rdma { draft.set_rdma_buffer(sges.first()) } else { draft.set_send_buffers(&sges) }
+                let payload = sges.iter().flat_map(|sge| buffer_bytes(sge.length, sge.lkey % (1 << 24), sge.addr));
+                (sges.len(), sges.iter().fold(0, |sum, sge| sge.length.wrapping_add(sum)), payload.collect())
+            }
+            Data::Inline(pieces) => {
+                let payload = pieces.concat();
+                draft.set_inline(rdma, payload.len() as u32, pieces.iter().map(Vec::as_slice));
+                (payload.len(), payload.len() as u32, payload)
+            }
+        };
+        prop_assert_eq!((draft.operation(), draft.data_length()), (operation, length));
+        prop_assert_eq!(wqe::wr_id(&bytes), wr_id);
+
+        let inline = matches!(data, Data::Inline(_));
+        let kind = 0x80 + operation as u8 + 0x10 * u8::from(immediate.is_some()) + 0x20 * u8::from(inline);
+        let mut expected = [
+            &id.to_le_bytes()[..2], &[kind, 0x1c + u8::from(phase)], &qp.to_le_bytes()[..2], &[count as u8, 0],
+            &immediate.unwrap_or(0).to_le_bytes(), &ah.to_le_bytes(), &[burst.into(), 0],
+            &qkey.to_le_bytes(), &[0; 6], &id.to_le_bytes()[2..],
+            &if rdma { buffer_bytes(length, rkey, remote) } else { vec![] },
+            &payload,
+        ].concat();
+        expected.resize(128, 0);
+        let sealed: Vec<_> = (0..16).flat_map(|index| wqe::sealed_word(&bytes, index, id, phase).to_le_bytes()).collect();
+        prop_assert_eq!(sealed, expected);
+    }
+
+    #[test]
+    fn a_receive_descriptor_is_its_fields(addr: u64, length in 0..200_000_u32, lkey: u32, id: u16) {
+        let middle = Descriptor::new(&ibv_sge { addr, length, lkey });
+        let fields = |descriptor: Descriptor| (descriptor.address, descriptor.id, u32::from(descriptor.length), descriptor.key_and_flags);
+        let (length, key) = (length.min(65535), lkey % (1 << 24));
+        prop_assert_eq!(fields(middle), (addr, 0, length, key));
+        prop_assert_eq!(fields(middle.first(id)), (addr, id, length, key + 0x4000_0000));
+        prop_assert_eq!(fields(middle.first(id).last()), (addr, id, length, key + 0xc000_0000));
+    }
+
+    #[test]
+    fn any_bytes_decode_as_a_completion(mut bytes: [u8; 32], unknown_sender: bool, succeeded: bool) {
+        if unknown_sender {
+            bytes[8..10].fill(0xff);
+        }
+        if succeeded {
+            bytes[2] = 0;
+        }
+        let number = |at: usize, len: usize| bytes[at..at + len].iter().rfold(0, |sum, &byte| sum * 256 + u64::from(byte));
+        let (entry, tail) = (Cqe([number(0, 8), number(8, 8)]), CqeTail([number(16, 8), number(24, 8)]));
+        let (queue, write, unsolicited) = (bytes[3] / 2 % 4, bytes[3] / 16 % 8 == 2, bytes[3] >= 128);
+
+        let halves = [entry.id(), entry.qp_number(), entry.source_ah(), entry.source_qp()];
+        prop_assert_eq!(halves.map(u64::from), [0, 4, 8, 10].map(|at| number(at, 2)));
+        prop_assert_eq!((entry.status(), u64::from(entry.immediate())), (bytes[2], number(12, 4)));
+        prop_assert_eq!(entry.wide_id(), number(0, 2) + number(6, 6) * 65536);
+        prop_assert_eq!(u64::from(entry.length(|| tail)), number(6, 2) + if write { number(16, 2) * 65536 } else { 0 });
+        prop_assert_eq!(
+            [entry.is_send(), entry.names_receive_queue(), entry.is_rdma_write(), entry.has_immediate(), entry.is_unsolicited()],
+            [queue == 1, queue == 2, write, bytes[3] / 8 % 2 == 1, unsolicited]
+        );
+        prop_assert_eq!(entry.source_gid(tail).map(Vec::from), (number(8, 2) == 0xffff).then(|| bytes[16..].to_vec()));
+
+        let signature = entry.signature();
+        prop_assert_eq!(signature.0 & Signature::SPARE_BIT, 0);
+        for (send, queue_code) in [(true, 1), (false, 2)] {
+            let plain = Signature::of_plain_entries(entry.qp_number(), send);
+            prop_assert_eq!(plain.0 == signature.0, queue == queue_code && bytes[2] == 0 && !unsolicited);
+            prop_assert_eq!((plain.is_send(), plain.qp_number()), (send, entry.qp_number()));
+        }
+    }
+}
+
+#[test]
+fn the_cq_doorbell_has_three_fields() {
+    assert_eq!(cqe::doorbell(0xabcd, 0, false), 0x0000_abcd);
+    assert_eq!(cqe::doorbell(1, 7, false), 0x6000_0001);
+    assert_eq!(cqe::doorbell(0, 5, true), 0xa000_0000);
+}
+
+#[test]
+fn a_status_has_a_name_and_a_cause() {
+    let unknown_peer = ("REMOTE_ERROR_UNKNOWN_PEER", "the RDMA target has no address handle for this sender");
+    assert_eq!(describe(14), Some(unknown_peer));
+}
