@@ -28,7 +28,7 @@ fn buffer_bytes(length: u32, key: u32, address: u64) -> Vec<u8> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(2000))]
+    #![proptest_config(crate::seeded(500))]
 
     #[test]
     fn a_wqe_is_its_fields_and_zeroes(

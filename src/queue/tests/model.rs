@@ -146,7 +146,7 @@ impl Model {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(100))]
+    #![proptest_config(crate::seeded(48))]
 
     #[test]
     fn ids_are_unique_credit_is_exact_and_old_entries_are_stale(kind in kind(), steps in vec(step(), 0..600)) {

@@ -21,9 +21,6 @@ use verbs::*;
 
 pub const PORT: u8 = 1;
 
-pub const IBV_ACCESS_LOCAL_WRITE: c_uint = 1 << 0;
-pub const IBV_ACCESS_REMOTE_WRITE: c_uint = 1 << 1;
-pub const IBV_ACCESS_REMOTE_READ: c_uint = 1 << 2;
 
 pub const IBV_QPS_INIT: c_uint = 1;
 pub const IBV_QPS_RTR: c_uint = 2;
