@@ -21,7 +21,7 @@ const STEPS: &[Step] = &[
     Step("shellcheck", "shellcheck on every script", lint::shellcheck),
     Step("unit", "The provider's unit and property tests", || cargo_test(&["--package=libefa"])),
     Step("tools", "The tests of the set-up code", || cargo_test(&["--package=testbed", "--package=xtask"])),
-    Step("bench", "The benchmark's own logic", || cargo_test(&["--package=bench"])),
+    Step("bench", "The benchmark, on a few cases of each section", || cargo_test(&["--package=bench"])),
     Step("instructions", "Instruction counts against their baseline", ::bench::guard::check),
 ];
 

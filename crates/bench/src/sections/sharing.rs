@@ -1,7 +1,11 @@
 //! Queues that are shared: among sub-CQs, threads or QPs.
 
-use anyhow::Result;
+use std::thread::available_parallelism;
 
+use anyhow::{Result, ensure};
+use testbed::{Missing, Provider};
+
+use crate::callgrind::Side;
 use crate::cases::Case;
 use crate::report::number;
 use crate::timing::{Effort, Job, Timing};
@@ -59,12 +63,10 @@ pub fn sub_cqs(bench: &Bench) -> Result<Report> {
 }
 
 pub fn threads(bench: &Bench) -> Result<Report> {
-    if std::thread::available_parallelism()?.get() < 2 {
-        return Ok(Report::new(
-            "Not measured: it needs two CPUs.\n",
-            Vec::new(),
-        ));
-    }
+    ensure!(
+        available_parallelism()?.get() >= 2,
+        Missing("it needs two CPUs".to_owned())
+    );
     let (names, jobs): (Vec<String>, Vec<Job>) = ["wr_send/1", "wr_send/16"]
         .into_iter()
         .flat_map(|posting| {
@@ -129,15 +131,24 @@ pub fn scaling(bench: &Bench) -> Result<Report> {
         },
     )?;
 
-    let headings = QPS.map(|qps| format!("{qps} QP{}", if qps == 1 { "" } else { "s" }));
-    let mut table = Table::new(["C / Rust, ns".to_owned()].iter().chain(&headings));
+    let extremes = |cases: &[Case]| [&cases[0], &cases[QPS.len() - 1]].map(job_without_floor);
+    let jobs: Vec<_> = cases.chunks(QPS.len()).flat_map(extremes).collect();
+    let counts = bench.count(&jobs, Side::Provider(Provider::Ours))?;
+
+    let mut headings = vec!["C / Rust, ns".to_owned()];
+    headings.extend(QPS.map(|qps| format!("{qps} QP{}", if qps == 1 { "" } else { "s" })));
+    headings.push("Rust's instructions, 1 → 256".to_owned());
+    let mut table = Table::new(headings);
     let mut growths = Vec::new();
-    for (cases, timings) in cases.chunks(QPS.len()).zip(timings.chunks(QPS.len())) {
-        table.row(
-            [cases[0].to_string()]
-                .into_iter()
-                .chain(timings.iter().map(both_times)),
-        );
+    for (row, timings) in timings.chunks(QPS.len()).enumerate() {
+        let mut cells = vec![cases[row * QPS.len()].to_string()];
+        cells.extend(timings.iter().map(both_times));
+        cells.push(format!(
+            "{:.0} → {:.0}",
+            counts[2 * row],
+            counts[2 * row + 1]
+        ));
+        table.row(cells);
         let (one, most) = (&timings[0], &timings[QPS.len() - 1]);
         growths.push((
             most.ours() / one.ours(),
