@@ -228,7 +228,7 @@ pub fn modify(command: &mut Command<'_>) -> Result<()> {
     command.note(format_args!("from={from:?} to={to:?}"));
     // Controlled qkeys take a privilege that the programs of a real job do not have.
     require(!has(QKEY) || request.qkey >> 31 == 0, Errno::PERM)?;
-    command.refuse_driver_input(offset_of!(EfaCreateQp, flags))?;
+    command.refuse_driver_input()?;
     require(
         !has(!(STATE | CURRENT_STATE | SQD_NOTIFY | PKEY_INDEX | PORT | QKEY | SQ_PSN | RNR_RETRY)),
         Errno::OPNOTSUPP,
