@@ -9,7 +9,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 
-use crate::{CommandExt, RdmaCore, artefacts, cache, debian, root};
+use crate::{CommandExt, RdmaCore, aarch64, artefacts, cache, debian, root};
 
 const FLAGS: [&str; 8] = [
     "-std=gnu11",
@@ -103,6 +103,7 @@ impl CProgram {
     /// Builds what is out of date and returns the program's path.
     pub fn build(&self, rdma: &RdmaCore) -> Result<PathBuf> {
         let compiler = match env::var_os("CC") {
+            _ if rdma.sysroot.is_some() => aarch64::CC.into(),
             Some(compiler) => compiler,
             None => debian::ensure_program("cc", "gcc").map(|()| "cc".into())?,
         };
@@ -133,8 +134,11 @@ impl CProgram {
                 "-Xlinker",
             ])
             .arg(&rdma.lib_dir)
+            // Its own dependencies may be in another root.
+            .arg("-Wl,--allow-shlib-undefined")
             .arg(rdma.lib_dir.join("libibverbs.so.1"))
             .arg(match self.our_efadv {
+                true if rdma.sysroot.is_some() => aarch64::provider()?,
                 true => artefacts::target_dir().join("release/libefa.so"),
                 false => rdma.stock_provider()?,
             });
@@ -149,7 +153,9 @@ impl CProgram {
             flags.extend(["-I".into(), dir.into()]);
         }
         // Naming the system's own folder would change the order in which it is searched.
-        if rdma.prefix != Path::new("/usr") {
+        if rdma.sysroot.is_some() {
+            flags.extend(["-idirafter".into(), rdma.prefix.join("include").into()]);
+        } else if rdma.prefix != Path::new("/usr") {
             flags.extend(["-isystem".into(), rdma.prefix.join("include").into()]);
         }
         flags

@@ -1,11 +1,12 @@
 //! Environments of conda-forge packages.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, iter};
 
 use anyhow::Result;
 
-use crate::{CommandExt, Missing, cache, find_program};
+use crate::{CommandExt, Missing, cache, find_program, process};
 
 /// The prefix of a cached environment that holds `specs`, such as `["rdma-core=65"]`.
 ///
@@ -39,4 +40,18 @@ pub fn environment(specs: &[&str]) -> Result<PathBuf> {
             .stdout_text()
             .map(drop)
     })
+}
+
+/// The cargo of an environment that holds `rust`, in the top folder of the checkout.
+pub fn cargo(prefix: &Path) -> Result<Command> {
+    let (bin, path) = (prefix.join("bin"), env::var_os("PATH").unwrap_or_default());
+    let mut command = process::cargo_at(bin.join("cargo"));
+    command
+        .env("RUSTC", bin.join("rustc"))
+        .env(
+            "PATH",
+            env::join_paths(iter::once(bin).chain(env::split_paths(&path)))?,
+        )
+        .env_remove("LD_LIBRARY_PATH");
+    Ok(command)
 }

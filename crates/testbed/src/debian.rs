@@ -25,10 +25,7 @@ pub fn ensure(packages: &[&str]) -> Result<()> {
         )));
     }
     eprintln!("Installing {names}");
-    // Another source's failure need not concern these packages; if it does, the install says so.
-    if let Err(error) = apt_get().arg("update").stdout_text() {
-        eprintln!("{error:#}");
-    }
+    update(apt_get());
     apt_get()
         .args(["install", "--yes", "--no-install-recommends"])
         .args(absent)
@@ -41,6 +38,13 @@ pub fn ensure_program(program: &str, package: &str) -> Result<()> {
     match find_program(program) {
         Some(_) => Ok(()),
         None => ensure(&[package]),
+    }
+}
+
+/// A source that fails need not concern our packages. If it does, installing them says so.
+pub(crate) fn update(mut apt_get: Command) {
+    if let Err(error) = apt_get.arg("update").stdout_text() {
+        eprintln!("{error:#}");
     }
 }
 

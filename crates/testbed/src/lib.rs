@@ -10,11 +10,13 @@
 //! # anyhow::Ok(())
 //! ```
 
+pub mod aarch64;
 pub mod artefacts;
 pub mod cache;
 mod compile;
 pub mod conda;
 pub mod debian;
+mod pair;
 mod process;
 mod rdma_core;
 mod sim;
@@ -23,6 +25,7 @@ mod skip;
 use std::path::Path;
 
 pub use compile::CProgram;
+pub use pair::{Outcome, Pair};
 pub use process::{CommandExt, cargo, describe, find_program, time_limited};
 pub use rdma_core::RdmaCore;
 pub use sim::{Provider, Sim};

@@ -1,10 +1,10 @@
 //! Running other programs.
 
-use std::env;
 use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::process::{Command, Output};
 use std::time::Duration;
+use std::{env, iter};
 
 use anyhow::{Context, Result, ensure};
 
@@ -24,18 +24,32 @@ impl CommandExt for Command {
     fn run(&mut self) -> Result<()> {
         let status = self
             .status()
-            .with_context(|| format!("cannot run {self:?}"))?;
-        ensure!(status.success(), "{self:?}: {status}");
+            .with_context(|| format!("cannot run {}", words(self)))?;
+        ensure!(status.success(), "{}: {status}", words(self));
         Ok(())
     }
 
     fn stdout_text(&mut self) -> Result<String> {
         let output = self
             .output()
-            .with_context(|| format!("cannot run {self:?}"))?;
-        ensure!(output.status.success(), "{self:?}: {}", describe(&output));
+            .with_context(|| format!("cannot run {}", words(self)))?;
+        ensure!(
+            output.status.success(),
+            "{}: {}",
+            words(self),
+            describe(&output)
+        );
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
+}
+
+/// The command without its environment, which would bury it.
+fn words(command: &Command) -> String {
+    let words = iter::once(command.get_program()).chain(command.get_args());
+    words
+        .map(OsStr::to_string_lossy)
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 /// How a program ended and what it printed, for a failure message.
@@ -60,7 +74,11 @@ pub fn time_limited(program: impl AsRef<OsStr>, limit: Duration) -> Command {
 
 /// Cargo, in the top folder of the checkout.
 pub fn cargo() -> Command {
-    let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo_at(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
+}
+
+pub(crate) fn cargo_at(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
     command.current_dir(crate::root());
     // Cargo set these for us. Build scripts that watch them would rerun, and force rebuilds.
     for (name, _) in env::vars_os() {

@@ -18,6 +18,8 @@ pub struct RdmaCore {
     pub prefix: PathBuf,
     /// The folder of `libibverbs.so.1`.
     pub lib_dir: PathBuf,
+    /// The root of its file system, if it is for aarch64 and runs under qemu-user.
+    pub(crate) sysroot: Option<PathBuf>,
 }
 
 impl RdmaCore {
@@ -71,8 +73,20 @@ impl RdmaCore {
 
     /// The installation under `prefix`.
     pub fn at(prefix: &Path) -> Result<Self> {
+        Self::find(prefix, env::consts::ARCH)
+    }
+
+    pub(crate) fn emulated(sysroot: &Path) -> Result<Self> {
+        let found = Self::find(&sysroot.join("usr"), "aarch64")?;
+        Ok(Self {
+            sysroot: Some(sysroot.to_owned()),
+            ..found
+        })
+    }
+
+    fn find(prefix: &Path, architecture: &str) -> Result<Self> {
         let prefix = std::path::absolute(prefix)?;
-        let multiarch = format!("lib/{}-linux-gnu", env::consts::ARCH);
+        let multiarch = format!("lib/{architecture}-linux-gnu");
         let (lib_dir, library) = [multiarch.as_str(), "lib64", "lib"]
             .into_iter()
             .map(|dir| prefix.join(dir))
@@ -92,6 +106,7 @@ impl RdmaCore {
             release,
             prefix,
             lib_dir,
+            sysroot: None,
         })
     }
 

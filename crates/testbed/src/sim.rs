@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::{RdmaCore, artefacts, time_limited};
+use crate::{RdmaCore, aarch64, artefacts, time_limited};
 
 /// Which provider a program runs on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +27,7 @@ impl Provider {
     pub fn path(self, rdma: &RdmaCore) -> Result<PathBuf> {
         match self {
             Self::Stock => rdma.stock_provider(),
+            Self::Ours if rdma.sysroot.is_some() => aarch64::provider(),
             Self::Ours => artefacts::provider(),
         }
     }
@@ -92,10 +93,11 @@ impl Sim {
         command
             .arg("run")
             .args(&self.options)
+            .args(aarch64::sim_options(&self.rdma))
             .arg("--provider")
             .arg(&provider)
             .arg("--")
-            .arg(program)
+            .args(aarch64::command_line(&self.rdma, program.as_ref()))
             .env("EFA_TEST_PROVIDER", provider)
             .env("EFA_TEST_PROVIDER_KIND", self.provider.to_string())
             // Cargo points this at its output folders, which may hold another libefa.

@@ -1,0 +1,79 @@
+//! Turns the C cases in `c/suite` into named tests. `docs/testing.md` explains their tags.
+
+mod case;
+mod shape;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use libtest_mimic::Trial;
+use testbed::{CProgram, CommandExt, Provider, RdmaCore, Sim};
+
+use case::{Case, StockOutcome};
+
+/// The program that holds every case, built for one release of rdma-core.
+pub struct Suite {
+    rdma: RdmaCore,
+    program: PathBuf,
+}
+
+impl Suite {
+    /// Compiled against the release's own `efadv.h`, so that it runs on either provider.
+    pub fn with_stock_header(rdma: &RdmaCore) -> Result<Self> {
+        Self::build(rdma, Self::sources()?)
+    }
+
+    /// Compiled against our `efadv.h`, as a program must be to use EFA_1.7 on an older release.
+    pub fn with_our_header(rdma: &RdmaCore) -> Result<Self> {
+        Self::build(rdma, Self::sources()?.our_efadv())
+    }
+
+    fn sources() -> Result<CProgram> {
+        CProgram::new("suite")
+            .cases()
+            .source("crates/conformance/c/puppet.c")
+            // It is compiled once for each release, and that takes longer than running it.
+            .flag("-O0")
+            .library("-ldl")
+            .sources_in("crates/conformance/c/suite")
+    }
+
+    fn build(rdma: &RdmaCore, sources: CProgram) -> Result<Self> {
+        Ok(Self {
+            rdma: rdma.clone(),
+            program: sources.build(rdma)?,
+        })
+    }
+
+    /// The program itself.
+    pub fn program(&self) -> &Path {
+        &self.program
+    }
+
+    /// A test for each case on each of its devices, named `prefix::file::case[settings]`.
+    pub fn trials(&self, provider: Provider, prefix: &str) -> Result<Vec<Trial>> {
+        let sim = Sim::new(&self.rdma, provider);
+        let mut trials = Vec::new();
+        for line in sim
+            .command(&self.program)?
+            .arg("--list")
+            .stdout_text()?
+            .lines()
+        {
+            for case in Case::parse(line).with_context(|| format!("in the case {line}"))? {
+                if provider == Provider::Ours || case.on_stock != StockOutcome::Undefined {
+                    trials.push(trial(case, &sim, provider, &self.program, prefix));
+                }
+            }
+        }
+        Ok(trials)
+    }
+}
+
+fn trial(case: Case, sim: &Sim, provider: Provider, program: &Path, prefix: &str) -> Trial {
+    let (sim, program) = (sim.clone(), program.to_owned());
+    Trial::test(format!("{prefix}::{case}"), move || {
+        case.run(sim, provider, &program)
+            .map_err(|error| format!("{error:#}").into())
+    })
+}

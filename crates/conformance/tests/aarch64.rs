@@ -1,0 +1,40 @@
+//! The aarch64 build under qemu-user, on Debian's arm64 libibverbs. An emulator on x86-64 shows
+//! that the code is right instruction by instruction, and nothing about Arm's memory ordering.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use conformance::Suite;
+use libtest_mimic::{Arguments, Trial};
+use testbed::Provider::{Ours, Stock};
+use testbed::{Pair, Provider, RdmaCore, aarch64, or_skip};
+
+fn pingpong(rdma: &RdmaCore, server: Provider) -> Result<()> {
+    let outcome = Pair::new(rdma, server, Ours)?.ud_pingpong(&["-c", "-s", "1024", "-n", "100"])?;
+    ensure!(
+        !outcome.stdout.contains("invalid data"),
+        "{}",
+        outcome.stdout
+    );
+    ensure!(
+        outcome.total("recv", "messages") == 200,
+        "{}",
+        outcome.stdout
+    );
+    Ok(())
+}
+
+fn main() -> Result<ExitCode> {
+    let arguments = Arguments::from_args();
+    let Some(rdma) = or_skip("aarch64", aarch64::rdma_core())? else {
+        return Ok(ExitCode::SUCCESS);
+    };
+    let mut trials = Suite::with_our_header(&rdma)?.trials(Ours, "aarch64")?;
+    trials.extend([Ours, Stock].map(|server| {
+        let rdma = rdma.clone();
+        Trial::test(format!("aarch64::ud_pingpong[{server},ours]"), move || {
+            pingpong(&rdma, server).map_err(|error| format!("{error:#}").into())
+        })
+    }));
+    Ok(libtest_mimic::run(&arguments, trials).exit_code())
+}
