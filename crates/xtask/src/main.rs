@@ -1,7 +1,9 @@
 //! The project's commands. Each gets its own prerequisites, or says what to install.
 
 mod bench;
+mod demo;
 mod lint;
+mod oldest_rust;
 mod test;
 
 use std::process::ExitCode;
@@ -14,6 +16,8 @@ use clap::Parser;
 enum Task {
     /// Measure this provider beside the C one
     Bench(bench::Args),
+    /// Run stock programs on the provider and the software device
+    Demo,
     /// Run every check, or the named steps
     Test(test::Args),
 }
@@ -21,6 +25,7 @@ enum Task {
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Bench(args) => bench::run(&args),
+        Task::Demo => demo::run(),
         Task::Test(args) => test::run(&args),
     };
     match result {

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use testbed::{CommandExt, SKIP_LOG_VARIABLE, artefacts, cargo, or_skip};
 
-use crate::lint;
+use crate::{lint, oldest_rust};
 
 /// A step's name, its line in `--help`, and its work.
 struct Step(&'static str, &'static str, fn() -> Result<()>);
@@ -20,9 +20,15 @@ const STEPS: &[Step] = &[
     Step("clippy", "clippy on all targets, warnings denied", lint::clippy),
     Step("shellcheck", "shellcheck on every script", lint::shellcheck),
     Step("unit", "The provider's unit and property tests", || cargo_test(&["--package=libefa"])),
-    Step("tools", "The tests of the set-up code", || cargo_test(&["--package=testbed", "--package=xtask"])),
     Step("bench", "The benchmark, on a few cases of each section", || cargo_test(&["--package=bench"])),
     Step("instructions", "Instruction counts against their baseline", ::bench::guard::check),
+    Step("conformance", "The C cases on both providers", || conformance(&["--test=suite", "--test=docs"])),
+    Step("programs", "Stock programs and the example, on both providers", || conformance(&["--test=programs"])),
+    Step("library", "Exports, size, and the refusal of unknown layouts", || conformance(&["--test=library", "--test=unknown_layout"])),
+    Step("releases", "The C cases on each release of libibverbs", || conformance(&["--test=releases"])),
+    Step("oldest-rust", "The library built with Rust 1.85 and no libibverbs", oldest_rust::check),
+    Step("aarch64", "Unit tests, C cases and a ping-pong under qemu-user", aarch64),
+    Step("set-up", "These commands on a machine without conda", || cargo_test(&["--package=xtask"])),
 ];
 
 #[derive(clap::Args)]
@@ -48,15 +54,25 @@ pub fn cargo_test(arguments: &[&str]) -> Result<()> {
         .run()
 }
 
+fn conformance(tests: &[&str]) -> Result<()> {
+    cargo_test(&[&["--package=conformance"], tests, &["--", "--quiet"]].concat())
+}
+
+fn aarch64() -> Result<()> {
+    testbed::aarch64::cargo("test")?
+        .args(["--quiet", "--package=libefa", "--lib"])
+        .run()?;
+    conformance(&["--test=aarch64"])
+}
+
 pub fn run(args: &Args) -> Result<()> {
     let start = Instant::now();
     artefacts::build()?;
     let mut summary = vec![summary_line("build", "ok", start)];
 
-    let skip_log = artefacts::target_dir().join("skipped.txt");
-    fs::write(&skip_log, "")?;
+    let skip_log = tempfile::NamedTempFile::new()?;
     // SAFETY: this program has started no thread that could be reading the environment.
-    unsafe { env::set_var(SKIP_LOG_VARIABLE, &skip_log) };
+    unsafe { env::set_var(SKIP_LOG_VARIABLE, skip_log.path()) };
 
     let mut failed = Vec::new();
     for &Step(name, help, work) in STEPS {
