@@ -31,6 +31,16 @@ void measure_round(struct sample *sample, void (*work)(void *), void *argument)
 	sample->nanoseconds[sample->rounds++] = now() - start;
 }
 
+void run_round(struct sample *sample, void (*work)(void *), void *argument)
+{
+	if (sample->warm_ups < WARM_UP_ROUNDS) {
+		sample->warm_ups++;
+		work(argument);
+	} else {
+		measure_round(sample, work, argument);
+	}
+}
+
 static int compare(const void *a, const void *b)
 {
 	return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);

@@ -9,17 +9,25 @@
 #define REQUIRE(condition) \
 	((condition) ? (void)0 : FAIL("`%s` is false (errno: %s)", #condition, strerror(errno)))
 
-enum { MAX_ROUNDS = 256 };
+enum {
+	MAX_ROUNDS = 256,
+	/* Enough to touch every page of the rings and to train the branch predictors. */
+	WARM_UP_ROUNDS = 4,
+};
 
 /* The rounds of one request, each of `operations` operations. */
 struct sample {
 	unsigned operations;
+	unsigned warm_ups;
 	unsigned rounds;
 	double nanoseconds[MAX_ROUNDS];
 };
 
 /* Runs `work` as one round. It is the only code that the clock and callgrind see. */
 void measure_round(struct sample *sample, void (*work)(void *), void *argument);
+
+/* The same, but the first WARM_UP_ROUNDS of a sample are not measured. */
+void run_round(struct sample *sample, void (*work)(void *), void *argument);
 
 /* Answers with the nanoseconds per operation: the middle half's mean, less the clock's own cost. */
 void answer_time(struct sample *sample);

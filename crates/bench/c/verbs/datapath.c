@@ -4,9 +4,6 @@
 #include "measure.h"
 #include "requests.h"
 
-/* Enough to touch every page of the rings and to train the branch predictors. */
-enum { WARM_UP_ROUNDS = 4 };
-
 static void before_round(struct rig *rig, const struct loop *loop)
 {
 	rig_start_round(rig, loop->batch);
@@ -68,12 +65,9 @@ void time_loop(const struct device *device, const struct loop *loop, struct rig_
 
 	if (loop->kind == READS_COUNTER)
 		add_counter(rig);
-	for (unsigned round = 0; round < WARM_UP_ROUNDS + rounds; round++) {
+	while (sample.rounds < rounds) {
 		before_round(rig, loop);
-		if (round < WARM_UP_ROUNDS)
-			loop->run(rig);
-		else
-			measure_round(&sample, loop->run, rig);
+		run_round(&sample, loop->run, rig);
 		after_round(rig, loop);
 	}
 	rig_destroy(rig);
@@ -90,9 +84,7 @@ void time_floor(const struct device *device, const struct loop *loop, struct rig
 
 	REQUIRE(loop->kind != READS_COUNTER);
 	rig_start_round(&rig, loop->batch);
-	for (unsigned round = 0; round < WARM_UP_ROUNDS; round++)
-		loop->run(&rig);
-	for (unsigned round = 0; round < rounds; round++)
-		measure_round(&sample, loop->run, &rig);
+	while (sample.rounds < rounds)
+		run_round(&sample, loop->run, &rig);
 	answer_time(&sample);
 }

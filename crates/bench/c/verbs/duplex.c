@@ -11,7 +11,7 @@
 #include "measure.h"
 #include "requests.h"
 
-enum { DEPTH = 4096, HALF = DEPTH / 2, WARM_UP_ROUNDS = 4 };
+enum { DEPTH = 4096, HALF = DEPTH / 2 };
 
 /* Whose move it is. The poller's moves are the odd ones. */
 enum step { IDLE, WRITE_CQES, READY, POLL, POLLED, CHECK, QUIT = 7 };
@@ -127,12 +127,9 @@ void time_duplex(const struct device *device, const struct loop *loop, unsigned 
 	REQUIRE(!pthread_create(&poller, NULL, poller_main, &duplex));
 
 	post_half(&duplex);
-	for (unsigned round = 0; round < WARM_UP_ROUNDS + rounds; round++) {
+	while (sample.rounds < rounds) {
 		complete_half(&duplex);
-		if (round < WARM_UP_ROUNDS)
-			post_while_polling(&duplex);
-		else
-			measure_round(&sample, post_while_polling, &duplex);
+		run_round(&sample, post_while_polling, &duplex);
 		hand_over(&duplex, CHECK);
 		await_move(&duplex, false);
 	}

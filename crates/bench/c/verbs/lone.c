@@ -6,7 +6,7 @@
 #include "measure.h"
 #include "requests.h"
 
-enum { CQS = 32, WARM_UP_ROUNDS = 4 };
+enum { CQS = 32 };
 
 /* Copies of what the timed loops need: the rigs themselves would crowd the cache. */
 struct visits {
@@ -61,13 +61,10 @@ void time_lone(const struct device *device, bool extended, bool thread_domain, u
 			wait_wc(ibv_cq_ex_to_cq(rigs[i]->cq));
 		}
 	}
-	for (unsigned round = 0; round < WARM_UP_ROUNDS + rounds; round++) {
+	while (sample.rounds < rounds) {
 		for (unsigned i = 0; i < CQS; i++)
 			receive_one(rigs[i]);
-		if (round < WARM_UP_ROUNDS)
-			work(&visits);
-		else
-			measure_round(&sample, work, &visits);
+		run_round(&sample, work, &visits);
 		for (unsigned i = 0; i < CQS; i++)
 			REQUIRE(visits.wcs[i].status == IBV_WC_SUCCESS &&
 				visits.wcs[i].wr_id == rigs[i]->first_id);
