@@ -74,6 +74,23 @@ impl Timing {
 }
 
 impl Bench {
+    /// The names that the filters select, each with a job for its request.
+    pub(crate) fn select_jobs(
+        &self,
+        requests: &[(&'static str, Device, &str)],
+    ) -> (Vec<&'static str>, Vec<Job>) {
+        let job = |device, request: &str| Job {
+            device,
+            request: request.to_owned(),
+            floor: None,
+        };
+        requests
+            .iter()
+            .filter(|(name, ..)| self.selects(name))
+            .map(|&(name, device, request)| (name, job(device, request)))
+            .unzip()
+    }
+
     pub(crate) fn time(&self, jobs: &[Job], mut effort: Effort) -> Result<Vec<Timing>> {
         if self.quick {
             effort.launches = effort.launches.min(3);

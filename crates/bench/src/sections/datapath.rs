@@ -8,21 +8,19 @@ use crate::cases::{Case, OPERATIONS};
 use crate::chart::{self, Bars};
 use crate::report::number;
 use crate::statistics::{geometric_mean, quantile};
-use crate::timing::{Effort, Job, Timing};
+use crate::timing::{Effort, Timing};
 use crate::worker::Device;
 use crate::{Bench, Report, Table, Target};
 
 pub fn time(bench: &Bench) -> Result<Report> {
     let cases = bench.cases(1);
     let jobs: Vec<_> = cases.iter().map(Case::job).collect();
-    let timings = bench.time(
-        &jobs,
-        Effort {
-            launches: 15,
-            passes: 4,
-            rounds: 32,
-        },
-    )?;
+    let effort = Effort {
+        launches: 15,
+        passes: 4,
+        rounds: 32,
+    };
+    let timings = bench.time(&jobs, effort)?;
 
     let mut table = Table::new(["Case", "C, ns", "Rust, ns", "Floor, ns", "Speed-up"]);
     for (case, timing) in cases.iter().zip(&timings) {
@@ -129,37 +127,19 @@ pub fn instructions(bench: &Bench) -> Result<Report> {
 }
 
 pub fn lone(bench: &Bench) -> Result<Report> {
-    let device = Device {
-        sub_cqs: 1,
-        id_bits: 16,
+    let [device, _] = Device::both_widths(1);
+    let (names, jobs) = bench.select_jobs(&[
+        ("poll_cq_recv/locked", device, "lone 0 0"),
+        ("poll_cq_recv/td", device, "lone 0 1"),
+        ("poll_ex_recv/locked", device, "lone 1 0"),
+        ("poll_ex_recv/td", device, "lone 1 1"),
+    ]);
+    let effort = Effort {
+        launches: 8,
+        passes: 3,
+        rounds: 128,
     };
-    let (names, jobs): (Vec<&str>, Vec<Job>) = [
-        ("poll_cq_recv/locked", "lone 0 0"),
-        ("poll_cq_recv/td", "lone 0 1"),
-        ("poll_ex_recv/locked", "lone 1 0"),
-        ("poll_ex_recv/td", "lone 1 1"),
-    ]
-    .into_iter()
-    .filter(|(name, _)| bench.selects(name))
-    .map(|(name, request)| {
-        (
-            name,
-            Job {
-                device,
-                request: request.to_owned(),
-                floor: None,
-            },
-        )
-    })
-    .unzip();
-    let timings = bench.time(
-        &jobs,
-        Effort {
-            launches: 8,
-            passes: 3,
-            rounds: 128,
-        },
-    )?;
+    let timings = bench.time(&jobs, effort)?;
 
     let mut table = Table::new(["Case", "C, ns", "Rust, ns", "Speed-up"]);
     for (&name, timing) in names.iter().zip(&timings) {

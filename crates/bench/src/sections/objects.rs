@@ -5,7 +5,7 @@ use testbed::Provider;
 
 use crate::callgrind::Side;
 use crate::report::number;
-use crate::timing::{Effort, Job};
+use crate::timing::Effort;
 use crate::worker::{Device, Worker};
 use crate::{Bench, Report, Table, Target};
 
@@ -98,38 +98,20 @@ pub fn memory(bench: &Bench) -> Result<Report> {
 }
 
 pub fn creation(bench: &Bench) -> Result<Report> {
-    let device = Device {
-        sub_cqs: 1,
-        id_bits: 16,
+    let [device, _] = Device::both_widths(1);
+    let (names, jobs) = bench.select_jobs(&[
+        ("open_device", device, "create context 0"),
+        ("create_cq/256", device, "create cq 256"),
+        ("create_cq/16384", device, "create cq 16384"),
+        ("create_qp/256", device, "create qp 256"),
+        ("create_qp/4096", device, "create qp 4096"),
+    ]);
+    let effort = Effort {
+        launches: 10,
+        passes: 4,
+        rounds: 16,
     };
-    let (names, jobs): (Vec<&str>, Vec<Job>) = [
-        ("open_device", "context 0"),
-        ("create_cq/256", "cq 256"),
-        ("create_cq/16384", "cq 16384"),
-        ("create_qp/256", "qp 256"),
-        ("create_qp/4096", "qp 4096"),
-    ]
-    .into_iter()
-    .filter(|(name, _)| bench.selects(name))
-    .map(|(name, object)| {
-        (
-            name,
-            Job {
-                device,
-                request: format!("create {object}"),
-                floor: None,
-            },
-        )
-    })
-    .unzip();
-    let timings = bench.time(
-        &jobs,
-        Effort {
-            launches: 10,
-            passes: 4,
-            rounds: 16,
-        },
-    )?;
+    let timings = bench.time(&jobs, effort)?;
     let stock_counts = bench.count(&jobs, Side::Provider(Provider::Stock))?;
     let our_counts = bench.count(&jobs, Side::Provider(Provider::Ours))?;
 

@@ -32,14 +32,12 @@ pub fn sub_cqs(bench: &Bench) -> Result<Report> {
         .flat_map(|case| [1, 2].map(|qps| Case { qps, ..case }))
         .collect();
     let jobs: Vec<_> = cases.iter().map(job_without_floor).collect();
-    let timings = bench.time(
-        &jobs,
-        Effort {
-            launches: 8,
-            passes: 3,
-            rounds: 32,
-        },
-    )?;
+    let effort = Effort {
+        launches: 8,
+        passes: 3,
+        rounds: 32,
+    };
+    let timings = bench.time(&jobs, effort)?;
 
     let mut table = Table::new([
         "Case",
@@ -67,28 +65,19 @@ pub fn threads(bench: &Bench) -> Result<Report> {
         available_parallelism()?.get() >= 2,
         Missing("it needs two CPUs".to_owned())
     );
-    let (names, jobs): (Vec<String>, Vec<Job>) = ["wr_send/1", "wr_send/16"]
-        .into_iter()
-        .flat_map(|posting| {
-            Device::both_widths(1).map(|device| {
-                let job = Job {
-                    device,
-                    request: format!("duplex {posting}"),
-                    floor: None,
-                };
-                (format!("{posting}/locked/id{}", device.id_bits), job)
-            })
-        })
-        .filter(|(name, _)| bench.selects(name))
-        .unzip();
-    let timings = bench.time(
-        &jobs,
-        Effort {
-            launches: 10,
-            passes: 4,
-            rounds: 24,
-        },
-    )?;
+    let [id16, id64] = Device::both_widths(1);
+    let (names, jobs) = bench.select_jobs(&[
+        ("wr_send/1/locked/id16", id16, "duplex wr_send/1"),
+        ("wr_send/1/locked/id64", id64, "duplex wr_send/1"),
+        ("wr_send/16/locked/id16", id16, "duplex wr_send/16"),
+        ("wr_send/16/locked/id64", id64, "duplex wr_send/16"),
+    ]);
+    let effort = Effort {
+        launches: 10,
+        passes: 4,
+        rounds: 24,
+    };
+    let timings = bench.time(&jobs, effort)?;
 
     let mut table = Table::new([
         "Poster",
@@ -98,7 +87,7 @@ pub fn threads(bench: &Bench) -> Result<Report> {
     ]);
     for (name, timing) in names.iter().zip(&timings) {
         let [stock, ours] = [timing.stock(), timing.ours()].map(|ns| number(1e3 / ns, 1));
-        table.row([name.clone(), stock, ours, timing.verdict()]);
+        table.row([name.to_string(), stock, ours, timing.verdict()]);
     }
     let target = Target::least_speed_up(
         "Posting and polling threads, worst case",
@@ -122,14 +111,12 @@ pub fn scaling(bench: &Bench) -> Result<Report> {
         .flat_map(|case| QPS.map(|qps| Case { qps, ..case }))
         .collect();
     let jobs: Vec<_> = cases.iter().map(job_without_floor).collect();
-    let timings = bench.time(
-        &jobs,
-        Effort {
-            launches: 5,
-            passes: 2,
-            rounds: 32,
-        },
-    )?;
+    let effort = Effort {
+        launches: 5,
+        passes: 2,
+        rounds: 32,
+    };
+    let timings = bench.time(&jobs, effort)?;
 
     let extremes = |cases: &[Case]| [&cases[0], &cases[QPS.len() - 1]].map(job_without_floor);
     let jobs: Vec<_> = cases.chunks(QPS.len()).flat_map(extremes).collect();
