@@ -1,5 +1,6 @@
 //! The examination, from the libraries to the self-tests, and the report that it fills.
 
+use std::io::{self, IsTerminal};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -153,6 +154,10 @@ impl Examiner {
 
     fn device(&mut self, adapter: Adapter, libraries: &Libraries) -> Result<DeviceReport> {
         let name = adapter.name.clone();
+        // With many devices that time out, the report is minutes away.
+        if io::stderr().is_terminal() {
+            eprintln!("Examining {name}...");
+        }
         let accessible = adapter
             .check_node()
             .map_err(|finding| self.note(finding.on(&name)))
@@ -200,6 +205,10 @@ impl Examiner {
                         hopeless = match finding.id {
                             Id::DeviceGone => Some("the device is gone"),
                             Id::Hang => Some("an earlier test hung"),
+                            // The later tests all use SRD, and would each wait as long.
+                            Id::CompletionMissing if test == Test::SendSrd => {
+                                Some("SRD does not work")
+                            }
                             _ => None,
                         };
                         let summary = finding.summary.clone();

@@ -59,40 +59,35 @@ pub fn survey(style: Style) -> Result<Survey, Finding> {
     };
     // On a host without RDMA the call fails, and sysfs tells more about why.
     let devices = ibverbs.devices().unwrap_or_default();
-    let files = mapped_files();
-    let named = |is_wanted: fn(&str) -> bool| {
-        let wanted = move |path: &&PathBuf| is_wanted(&file_name(path));
-        files.iter().filter(wanted).cloned()
-    };
+    let mut providers = mapped_files();
+    providers.retain(|path| is_named_like_a_provider(&file_name(path)));
+    providers.extend(verbs::libefa_file());
+    providers.sort();
+    providers.dedup();
     Ok(Survey {
-        libibverbs: named(|name| is_library(name, "libibverbs"))
-            .next()
-            .map(|path| Libibverbs {
-                release: release(&path),
-                path,
-            }),
+        libibverbs: verbs::libibverbs_file().map(|path| Libibverbs {
+            release: release(&path),
+            path,
+        }),
         devices: devices.into_iter().map(|(name, _)| name).collect(),
-        providers: named(|name| is_library(name, "libefa")).collect(),
+        providers,
         link_error,
     })
 }
 
 /// Also matches `libefa-rdmav34.so`, and the `libefa-1a2b3c4d.so.1` of a Python wheel.
-fn is_library(file_name: &str, library: &str) -> bool {
+fn is_named_like_a_provider(file_name: &str) -> bool {
     file_name
-        .strip_prefix(library)
+        .strip_prefix("libefa")
         .is_some_and(|rest| rest.starts_with(['.', '-']) && rest.contains(".so"))
 }
 
 fn mapped_files() -> Vec<PathBuf> {
     let maps = fs::read("/proc/self/maps").unwrap_or_default();
-    let mut files: Vec<PathBuf> = String::from_utf8_lossy(&maps)
+    String::from_utf8_lossy(&maps)
         .lines()
         .filter_map(|line| Some(line[line.find('/')?..].into()))
-        .collect();
-    files.sort();
-    files.dedup();
-    files
+        .collect()
 }
 
 fn file_name(path: &Path) -> String {
@@ -226,8 +221,8 @@ mod tests {
             "libefa-rdmav34.so",
             "libefa-0a1b.so.1",
         ] {
-            assert!(is_library(name, "libefa"), "{name}");
+            assert!(is_named_like_a_provider(name), "{name}");
         }
-        assert!(!is_library("libefa_sim.so", "libefa"));
+        assert!(!is_named_like_a_provider("libefa_sim.so"));
     }
 }

@@ -14,7 +14,7 @@ use crate::verbs::{
 pub const BATCH: usize = 4;
 const DEPTH: u32 = 16;
 /// Several packets, yet little enough for a small limit on locked memory.
-const LONGEST_RDMA: u32 = 16 << 10;
+const LONGEST_TRANSFER: u32 = 16 << 10;
 /// What a UD receive leaves free at the start of its buffer.
 const UD_PREFIX: usize = 40;
 /// Bytes after a transfer's end that it must leave alone.
@@ -52,8 +52,8 @@ impl<'d> Link<'d> {
         let inline_bytes = device.efa_attributes()?.inline_buf_size.into();
         let (longest, prefix) = match (transport, operation) {
             (Transport::Ud, _) => (limits.mtu_bytes.min(limits.message_bytes), UD_PREFIX),
-            (_, Operation::Send) => (limits.message_bytes.min(LONGEST_RDMA), 0),
-            _ => (limits.rdma_bytes.min(LONGEST_RDMA), 0),
+            (_, Operation::Send) => (limits.message_bytes.min(LONGEST_TRANSFER), 0),
+            _ => (limits.rdma_bytes.min(LONGEST_TRANSFER), 0),
         };
         let lengths = [1, inline_bytes, 1001, longest].map(|n| n.min(longest).max(1) as usize);
         let slot_bytes = prefix + lengths[BATCH - 1] + GUARD;

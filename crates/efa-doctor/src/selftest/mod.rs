@@ -18,7 +18,7 @@ const ROUNDS: usize = 24;
 /// The doorbell that arms a CQ numbers its events modulo 4.
 const EVENTS: usize = 6;
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Test {
     SendUd,
@@ -46,15 +46,12 @@ impl Test {
             Self::RdmaRead => Capability::RdmaRead,
             Self::RdmaWrite => Capability::RdmaWrite,
             Self::Events => Capability::Events,
-            Self::Counters => Capability::Counters,
+            Self::Counters => {
+                let reason = "the device or its driver lacks them, or libibverbs is older than 65";
+                return device.counters.is_none().then_some(reason);
+            }
         };
-        if !device.has(needed) {
-            Some("the device, its driver or this provider lacks it")
-        } else if needed == Capability::Counters && device.counters.is_none() {
-            Some("counters need libibverbs 65 or later, and a kernel that has them")
-        } else {
-            None
-        }
+        (!device.has(needed)).then_some("the device, its driver or this provider lacks it")
     }
 }
 

@@ -21,7 +21,6 @@ use verbs::*;
 
 pub const PORT: u8 = 1;
 
-
 pub const IBV_QPS_INIT: c_uint = 1;
 pub const IBV_QPS_RTR: c_uint = 2;
 pub const IBV_QP_PKEY_INDEX: c_int = 1 << 4;

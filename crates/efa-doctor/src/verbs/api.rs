@@ -1,6 +1,9 @@
 //! Loading the libraries and finding their functions.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
@@ -104,6 +107,29 @@ pub fn is_absence(error: &str, library: &str) -> bool {
 
 pub fn load_libefa() -> Result<(), String> {
     load(LIBEFA)
+}
+
+/// The file of the library with this SONAME, if one is loaded, whatever the file is called.
+fn loaded_file(soname: &str, function: &str) -> Option<PathBuf> {
+    // SAFETY: nothing new is loaded, and `dladdr` fills its struct when it succeeds.
+    let name = unsafe {
+        let library = Library::open(Some(soname), RTLD_NOW | libc::RTLD_NOLOAD).ok()?;
+        let address = library
+            .get::<*mut c_void>(function.as_bytes())
+            .ok()?
+            .into_raw();
+        let mut place: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(address, &mut place) != 0).then(|| CStr::from_ptr(place.dli_fname))?
+    };
+    fs::canonicalize(OsStr::from_bytes(name.to_bytes())).ok()
+}
+
+pub fn libibverbs_file() -> Option<PathBuf> {
+    loaded_file(LIBIBVERBS, "ibv_get_device_list")
+}
+
+pub fn libefa_file() -> Option<PathBuf> {
+    loaded_file(LIBEFA, "efadv_create_driver_qp")
 }
 
 impl Ibverbs {

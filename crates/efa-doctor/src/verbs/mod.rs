@@ -10,7 +10,7 @@ mod device;
 mod qp;
 
 pub use abi::efadv::DeviceCaps;
-pub use api::{Ibverbs, LIBEFA, REINSTALL, is_absence, load_libefa};
+pub use api::{Ibverbs, LIBEFA, REINSTALL, is_absence, libefa_file, libibverbs_file, load_libefa};
 pub use cq::{Channel, Completion, Cq};
 pub use device::{Ah, Device, Pd, Region};
 pub use qp::{Operation, Qp, QpShape, Request, Transport};

@@ -1,0 +1,71 @@
+#include "log.h"
+
+#include <stdarg.h>
+
+static const char *device_name;
+
+struct rig make_rig(void)
+{
+	struct rig rig = { .context = open_device() };
+
+	device_name = rig.context->device->name;
+	rig.pd = MUST(ibv_alloc_pd(rig.context));
+	rig.cq_ex = make_cq(rig.context, 64);
+	rig.cq = ibv_cq_ex_to_cq(rig.cq_ex);
+	rig.mr = make_mr(rig.pd, 16384, ACCESS_ALL);
+	rig.ah = make_ah(rig.pd);
+	struct ibv_qp_init_attr_ex attr = qp_attr(rig.pd, rig.cq, 16, OPS_ALL);
+
+	rig.qp = make_qp(&attr);
+	rig.qp_ex = MUST(ibv_qp_to_qp_ex(rig.qp));
+	QUIET();
+	return rig;
+}
+
+int log_level(void)
+{
+	return atoi(MUST(getenv("EFA_TEST_LOG_LEVEL")));
+}
+
+char *next_line(void)
+{
+	static FILE *log;
+	static char text[1024];
+
+	if (!log)
+		log = MUST(fopen(MUST(getenv("EFA_TEST_LOG_FILE")), "r"));
+	/* libibverbs leaves its log in a stdio buffer. */
+	fflush(NULL);
+	clearerr(log);
+	if (!fgets(text, sizeof(text), log))
+		return NULL;
+	*MUST(strchr(text, '\n')) = '\0';
+	return text;
+}
+
+void quiet_at(const char *file, int line)
+{
+	const char *text = next_line();
+
+	if (text)
+		fail_at(file, line, "unexpected in the log: %s", text);
+}
+
+void logged_at(const char *file, int line, int level, const char *format, ...)
+{
+	char expected[1024];
+	int prefix = snprintf(expected, sizeof(expected), "%s: ", device_name);
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(expected + prefix, sizeof(expected) - prefix, format, arguments);
+	va_end(arguments);
+	if (log_level() >= level) {
+		const char *text = next_line();
+
+		if (!text || strcmp(text, expected))
+			fail_at(file, line, "\n  expected: %s\n  logged:   %s", expected,
+				text ? text : "nothing");
+	}
+	quiet_at(file, line);
+}

@@ -1,0 +1,39 @@
+/* Reads the log that this process writes, so that each call stands beside the line that it gives. */
+#ifndef LOG_H
+#define LOG_H
+
+#include "cases.h"
+
+/* An SRD QP of depth 16 in RTS, on a CQ of its own, and what it needs to send to itself. */
+struct rig {
+	struct ibv_context *context;
+	struct ibv_pd *pd;
+	struct ibv_cq_ex *cq_ex;
+	struct ibv_cq *cq;
+	struct ibv_mr *mr;
+	struct ibv_ah *ah;
+	struct ibv_qp *qp;
+	struct ibv_qp_ex *qp_ex;
+};
+
+struct rig make_rig(void);
+
+/* The level at which the runner expects libibverbs to log; 0 if not at all. */
+int log_level(void);
+/* The next line without its newline, valid until the next call; NULL if there is none. */
+char *next_line(void);
+
+void logged_at(const char *file, int line, int level, const char *format, ...)
+	__attribute__((format(printf, 4, 5)));
+void quiet_at(const char *file, int line);
+
+/* Exactly this line is new, after the device's name. Below `level`, none is. */
+#define LOGGED_AT(level, ...) logged_at(__FILE__, __LINE__, level, __VA_ARGS__)
+#define LOGGED(...) LOGGED_AT(1, __VA_ARGS__)
+/* No line is new. */
+#define QUIET() quiet_at(__FILE__, __LINE__)
+
+#define INVALID " [Invalid argument]"
+#define UNSUPPORTED " [Operation not supported]"
+
+#endif

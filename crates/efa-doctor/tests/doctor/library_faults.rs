@@ -1,0 +1,109 @@
+//! Libraries that are missing, broken, mismatched or doubled.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use anyhow::Result;
+use serde_json::json;
+use testbed::{RdmaCore, artefacts, or_skip};
+
+use crate::patient::{Patient, list, text};
+
+#[test]
+fn no_libibverbs() -> Result<()> {
+    let report = Patient::unforced()?.without("libibverbs.so")?.examine()?;
+    report.assert_finds("libibverbs-missing", "libibverbs.so.1", "libibverbs1");
+    assert_eq!(report.json["libibverbs"], json!(null));
+    // What needs no library is still reported.
+    assert_eq!(report.json["devices"][0]["accessible"], true);
+    Ok(())
+}
+
+#[test]
+fn a_truncated_library() -> Result<()> {
+    for (name, id) in [
+        ("libibverbs.so.1", "libibverbs-broken"),
+        ("libefa.so.1", "provider-broken"),
+    ] {
+        let patient = Patient::unforced()?;
+        let file = patient.folder().join(name);
+        fs::write(&file, "\x7fELF")?;
+        patient
+            .examine()?
+            .assert_finds(id, &file.to_string_lossy(), "Reinstall");
+    }
+    Ok(())
+}
+
+#[test]
+fn no_provider() -> Result<()> {
+    let report = Patient::unforced()?
+        .without("libefa.so libefa-rdmav")?
+        .examine()?;
+    report.assert_finds("provider-missing", "libefa.so.1", "ibverbs-providers");
+    assert_eq!(report.json["providers"], json!([]));
+    Ok(())
+}
+
+#[test]
+fn no_plugin_link() -> Result<()> {
+    let report = Patient::unforced()?.without("libefa-rdmav")?.examine()?;
+    let finding = report.assert_finds("provider-not-configured", "link libefa", "libefa-rdmavN.so");
+    assert!(
+        list(&finding["log"])
+            .iter()
+            .any(|line| text(line).contains("couldn't load driver"))
+    );
+    assert_eq!(report.tests(0, "failed"), "");
+    Ok(())
+}
+
+#[test]
+fn a_provider_of_another_release() -> Result<()> {
+    let releases = RdmaCore::latest().and_then(|new| Ok((new, RdmaCore::conda(56)?)));
+    let Some((new, old)) = or_skip("mixed releases", releases)? else {
+        return Ok(());
+    };
+    let patient = Patient::on(&new, None)?;
+    symlink(old.stock_provider()?, patient.folder().join("libefa.so.1"))?;
+    patient.examine()?.assert_finds(
+        "provider-mismatch",
+        "IBVERBS_PRIVATE_34",
+        "one installation",
+    );
+    Ok(())
+}
+
+#[test]
+fn two_providers() -> Result<()> {
+    let patient = Patient::unforced()?;
+    let (ours, stock) = (artefacts::provider()?, patient.rdma.stock_provider()?);
+    symlink(&ours, patient.folder().join("libefa.so.1"))?;
+    let report = patient.examine()?;
+    let both = format!("{} and {}", ours.display(), stock.display());
+    report.assert_finds("second-provider", &both, "links to one file");
+    let roles = list(&report.json["providers"])
+        .iter()
+        .map(|found| json!([found["linked"], found["plugin"]]));
+    assert_eq!(
+        roles.collect::<Vec<_>>(),
+        [json!([true, false]), json!([false, true])]
+    );
+    Ok(())
+}
+
+#[test]
+fn a_part_that_the_provider_does_not_know() -> Result<()> {
+    let report = Patient::new()?
+        .profile("netlink = false\npart_id = 0xefaf")?
+        .examine()?;
+    report.assert_finds("device-unclaimed", "does not list it", "update it");
+    Ok(())
+}
+
+#[test]
+fn a_library_that_crashes() -> Result<()> {
+    let report = Patient::new()?.sabotage("crash-on-load")?.examine()?;
+    report.assert_finds("crash", "loading the libraries crashed", "report it");
+    Ok(())
+}

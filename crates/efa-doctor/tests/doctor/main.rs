@@ -1,0 +1,8 @@
+//! `efa-doctor` under `efa-sim`: healthy hosts, and each fault that it diagnoses.
+
+mod command_line;
+mod device_faults;
+mod healthy;
+mod host_faults;
+mod library_faults;
+mod patient;
