@@ -16,8 +16,8 @@ fn main() -> Result<()> {
     let map = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("libefa.map");
     let driver = env::var("RUSTC_LINKER").unwrap_or_else(|_| "cc".into());
 
-    write_linker_wrapper(&driver, &out, &map)?;
     let libibverbs = write_libibverbs_stand_in(&driver, &out)?;
+    write_linker_wrapper(&driver, &out, &map, &libibverbs)?;
 
     for argument in [
         &format!("-B{}", out.display()),
@@ -25,9 +25,6 @@ fn main() -> Result<()> {
         "-Wl,-soname,libefa.so.1",
         // libibverbs has no way to unregister a provider, so unloading would leave it with dangling pointers.
         "-Wl,-z,nodelete",
-        "-Wl,--push-state,--no-as-needed",
-        &libibverbs.display().to_string(),
-        "-Wl,--pop-state",
     ] {
         println!("cargo::rustc-link-arg-cdylib={argument}");
     }
@@ -40,10 +37,15 @@ fn main() -> Result<()> {
 
 /// rustc passes a version script of its own. With a second one GNU ld refuses to link, and lld silently leaves
 /// the exports unversioned. So the compiler driver is given an `ld.bfd` that swaps rustc's script for ours.
-fn write_linker_wrapper(driver: &str, out: &Path, map: &Path) -> Result<()> {
+/// Cargo links the unit tests with the same arguments, and they are left alone.
+fn write_linker_wrapper(driver: &str, out: &Path, map: &Path, libibverbs: &Path) -> Result<()> {
     let linker = find_program(run(Command::new(driver).arg("-print-prog-name=ld.bfd"))?.trim())?;
     let script = format!(
         r#"#!/bin/sh
+case " $* " in
+*" -shared "*) ;;
+*) exec {linker} "$@" ;;
+esac
 for argument; do
     shift
     case $argument in
@@ -51,10 +53,11 @@ for argument; do
     *) set -- "$@" "$argument" ;;
     esac
 done
-exec {} "$@" --version-script={}
+exec {linker} "$@" --version-script={map} --no-as-needed {libibverbs}
 "#,
-        shell_quoted(&linker),
-        shell_quoted(map),
+        linker = shell_quoted(&linker),
+        map = shell_quoted(map),
+        libibverbs = shell_quoted(libibverbs),
     );
     let wrapper = out.join("ld.bfd");
     fs::write(&wrapper, script)?;

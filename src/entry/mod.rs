@@ -52,8 +52,6 @@ impl Call {
             // SAFETY: promised in `new`.
             diagnostics::refused(unsafe { Uverbs::from_c(self.context) }.name(), self.verb, error);
         }
-        // Last, so that neither clean-up nor logging can change it.
-        set_errno(error.errno());
         error.errno()
     }
 
@@ -70,7 +68,8 @@ impl Call {
     /// A pointer, or NULL with errno set.
     fn pointer<P>(self, body: impl FnOnce() -> Result<*mut P>) -> *mut P {
         body().unwrap_or_else(|error| {
-            self.refuse(&error);
+            // Last, so that neither clean-up nor logging can change it.
+            set_errno(self.refuse(&error));
             ptr::null_mut()
         })
     }

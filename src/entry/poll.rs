@@ -17,6 +17,7 @@ use crate::sys::verbs::*;
 use crate::verbs::cq::Cq;
 use crate::verbs::limits::Limits;
 use crate::verbs::{diagnostics, trace, work_completion};
+use crate::wire::cqe::Cqe;
 
 /// The instances of the polling functions for one kind of device.
 pub(super) struct Functions {
@@ -52,7 +53,7 @@ impl Functions {
 /// C does not have the CQ yet.
 pub(super) unsafe fn install(face: *mut CqFace, limits: &Limits, readers: u64, efa_readers: u64) {
     // SAFETY: as required of the caller.
-    let CqFace { cq, efadv } = unsafe { &mut *face };
+    let CqFace { cq, efadv, .. } = unsafe { &mut *face };
     let wanted = |reader: u32| readers & u64::from(reader) != 0;
     let Functions { start, next, end, .. } = Functions::for_device(limits);
     (cq.start_poll, cq.next_poll, cq.end_poll) = (Some(start), Some(next), Some(end));
@@ -88,9 +89,10 @@ fn missed(cq: &Cq, miss: Miss) -> c_int {
 
 /// The verbs status of any completion.
 fn status(cq: &Cq, completion: &Completion) -> c_uint {
-    let status = work_completion::status(completion.cqe.status());
+    let cqe = completion.entry.copy();
+    let status = work_completion::status(cqe.status());
     if status != IBV_WC_SUCCESS {
-        diagnostics::failed_completion(cq.uverbs(), completion.wr_id, completion.cqe);
+        diagnostics::failed_completion(cq.uverbs(), completion.wr_id, &cqe);
     }
     status
 }
@@ -103,30 +105,47 @@ unsafe extern "C" fn poll_cq<const ONE_RING: bool, const WIDE_IDS: bool>(
     // SAFETY: the contract.
     unsafe {
         let cq = Cq::from_c(cq);
-        if cq.queue.is_empty::<ONE_RING>() { 0 } else { drain::<ONE_RING, WIDE_IDS>(cq, room, out) }
+        match room {
+            _ if cq.queue.is_empty::<ONE_RING>() => 0,
+            ..=0 => 0,
+            1 => drain::<ONE_RING, WIDE_IDS, true>(cq, room, out),
+            _ => drain::<ONE_RING, WIDE_IDS, false>(cq, room, out),
+        }
     }
 }
 
+/// `JUST_ONE` says that `room` is 1, and spares that common case the set-up of a loop.
+///
 /// # Safety
-/// `wc` has `room` elements.
+/// `wc` has `room` elements, and at least one.
 #[inline(never)]
-unsafe fn drain<const ONE_RING: bool, const WIDE_IDS: bool>(cq: &Cq, room: c_int, mut wc: *mut ibv_wc) -> c_int {
-    if room <= 0 {
-        return 0;
-    }
+unsafe fn drain<const ONE_RING: bool, const WIDE_IDS: bool, const JUST_ONE: bool>(
+    cq: &Cq,
+    room: c_int,
+    mut wc: *mut ibv_wc,
+) -> c_int {
+    let room = if JUST_ONE { 1 } else { room };
     let poller = cq.queue.lock();
     // A single-threaded CQ can get here from inside a session.
     poller.release_current();
     let mut left = room;
     // SAFETY: `wc` has `left` elements.
     unsafe {
-        while left != 0 {
-            match poller.take_plain::<ONE_RING, WIDE_IDS>() {
-                Ok(completion) => write_wc(cq, &completion, (IBV_WC_SUCCESS, 0), wc),
-                Err(Halt::Empty) if left != room => break,
-                Err(_) => return drain_any(cq, room, wc, left, poller),
+        let outcome = poller.take_plain::<ONE_RING, WIDE_IDS>(
+            #[inline(always)]
+            |completion| {
+                write_wc(cq, completion, (IBV_WC_SUCCESS, 0), wc);
+                (wc, left) = (wc.add(1), left - 1);
+                !JUST_ONE && left != 0
+            },
+        );
+        match outcome {
+            Ok(()) => {}
+            Err(Halt::Empty) if left != room => {}
+            Err(_) => {
+                poller.keep();
+                return drain_any(cq, room, wc, left);
             }
-            (wc, left) = (wc.add(1), left - 1);
         }
     }
     poller.acknowledge::<ONE_RING>();
@@ -136,10 +155,12 @@ unsafe fn drain<const ONE_RING: bool, const WIDE_IDS: bool>(cq: &Cq, room: c_int
 /// A stale entry ends the batch, and is an error only if it comes first.
 ///
 /// # Safety
-/// `wc` has `left` elements.
+/// `wc` has `left` elements, and the caller has kept the lock.
 #[cold]
 #[inline(never)]
-unsafe fn drain_any(cq: &Cq, room: c_int, mut wc: *mut ibv_wc, mut left: c_int, poller: Poller) -> c_int {
+unsafe fn drain_any(cq: &Cq, room: c_int, mut wc: *mut ibv_wc, mut left: c_int) -> c_int {
+    // SAFETY: as required of the caller.
+    let poller = unsafe { resume(cq) };
     while left != 0 {
         let completion = match poller.take().map_err(|miss| missed(cq, miss)) {
             Ok(completion) => completion,
@@ -149,7 +170,7 @@ unsafe fn drain_any(cq: &Cq, room: c_int, mut wc: *mut ibv_wc, mut left: c_int, 
         };
         // SAFETY: as required of the caller.
         unsafe {
-            write_wc(cq, &completion, (status(cq, &completion), completion.cqe.status().into()), wc);
+            write_wc(cq, &completion, (status(cq, &completion), completion.entry.copy().status().into()), wc);
             (wc, left) = (wc.add(1), left - 1);
         }
     }
@@ -163,20 +184,22 @@ unsafe fn drain_any(cq: &Cq, room: c_int, mut wc: *mut ibv_wc, mut left: c_int, 
 /// `wc` is writable.
 #[inline(always)]
 unsafe fn write_wc(cq: &Cq, completion: &Completion, (status, vendor_err): (c_uint, u32), wc: *mut ibv_wc) {
-    let cqe = completion.cqe;
     trace::completion(cq, completion);
     // SAFETY: as required of the caller.
     unsafe {
         ((*wc).wr_id, (*wc).status, (*wc).vendor_err) = (completion.wr_id, status, vendor_err);
+        let cqe = &completion.entry.copy();
         ((*wc).qp_num, (*wc).wc_flags) = (cqe.qp_number().into(), 0);
+        (*wc).opcode = work_completion::opcode(cqe);
         if completion.is_send {
-            (*wc).opcode = work_completion::opcode(true, cqe);
             return;
         }
-        ((*wc).opcode, (*wc).byte_len) = (work_completion::opcode(false, cqe), cqe.length(|| completion.tail()));
-        ((*wc).src_qp, (*wc).slid, (*wc).sl) = (cqe.source_qp().into(), cqe.source_ah(), 0);
-        if cqe.has_immediate() {
-            ((*wc).imm_data, (*wc).wc_flags) = (cqe.immediate().to_be(), IBV_WC_WITH_IMM);
+        // A fresh copy for each field, so that it is loaded where it is stored, and needs no register of its own.
+        let cqe = || completion.entry.copy();
+        ((*wc).src_qp, (*wc).slid, (*wc).sl) = (cqe().source_qp().into(), cqe().source_ah(), 0);
+        (*wc).byte_len = cqe().length();
+        if cqe().flags().has_immediate() {
+            ((*wc).imm_data, (*wc).wc_flags) = (cqe().immediate().to_be(), IBV_WC_WITH_IMM);
         }
     }
 }
@@ -205,14 +228,32 @@ fn start<const ONE_RING: bool, const WIDE_IDS: bool>(cq: &Cq) -> c_int {
     let poller = cq.queue.lock();
     // A single-threaded CQ can get here from inside a session.
     poller.release_current();
-    let Ok(completion) = poller.step_plain::<ONE_RING, WIDE_IDS>() else { return start_any(cq, poller) };
+    if step_plain::<ONE_RING, WIDE_IDS>(cq, &poller).is_err() {
+        poller.keep();
+        // SAFETY: kept just now.
+        return unsafe { start_any(cq) };
+    }
     poller.pause(true);
-    present(cq, &completion, IBV_WC_SUCCESS)
+    0
 }
 
+#[inline(always)]
+fn step_plain<const ONE_RING: bool, const WIDE_IDS: bool>(cq: &Cq, poller: &Poller) -> Result<(), Halt> {
+    poller.step_plain::<ONE_RING, WIDE_IDS>(
+        #[inline(always)]
+        |completion| {
+            present(cq, completion, IBV_WC_SUCCESS);
+        },
+    )
+}
+
+/// # Safety
+/// The caller has kept the lock.
 #[cold]
 #[inline(never)]
-fn start_any(cq: &Cq, poller: Poller) -> c_int {
+unsafe fn start_any(cq: &Cq) -> c_int {
+    // SAFETY: as required of the caller.
+    let poller = unsafe { resume(cq) };
     match poller.step() {
         Ok(completion) => {
             poller.pause(true);
@@ -223,7 +264,7 @@ fn start_any(cq: &Cq, poller: Poller) -> c_int {
 }
 
 /// # Safety
-/// A session is open, and so has kept the lock; or the result is only used to find that none is, and then kept.
+/// The lock was kept, as it is in a session; or the result is only used to find that none is open, and then kept.
 #[inline(always)]
 unsafe fn resume(cq: &Cq) -> Poller<'_> {
     // SAFETY: as required of the caller.
@@ -236,11 +277,11 @@ unsafe extern "C" fn next_poll<const ONE_RING: bool, const WIDE_IDS: bool>(cq: *
         let cq = Cq::from_c(cq);
         let poller = resume(cq);
         let step =
-            if poller.release_current() { poller.step_plain::<ONE_RING, WIDE_IDS>() } else { Err(Halt::NotPlain) };
+            if poller.release_current() { step_plain::<ONE_RING, WIDE_IDS>(cq, &poller) } else { Err(Halt::NotPlain) };
         match step {
-            Ok(completion) => {
+            Ok(()) => {
                 poller.keep();
-                present(cq, &completion, IBV_WC_SUCCESS)
+                0
             }
             Err(Halt::Empty) => {
                 poller.pause(false);
@@ -285,27 +326,37 @@ unsafe extern "C" fn end_poll<const ONE_RING: bool>(cq: *mut ibv_cq_ex) {
 fn present(cq: &Cq, completion: &Completion, status: c_uint) -> c_int {
     trace::completion(cq, completion);
     // SAFETY: the session's holder owns these fields.
-    unsafe { ((*cq.face()).cq.wr_id, (*cq.face()).cq.status) = (completion.wr_id, status) };
+    unsafe {
+        let face = cq.face();
+        ((*face).cq.wr_id, (*face).cq.status) = (completion.wr_id, status);
+        (*face).current = completion.entry.copy();
+    }
     0
+}
+
+/// # Safety
+/// The contract, under which no other session runs while the entry is read.
+#[inline(always)]
+unsafe fn current<'a>(face: *mut CqFace) -> &'a Cqe {
+    // SAFETY: as required of the caller.
+    unsafe { &(*face).current }
 }
 
 /// Declares a reader of the session's entry.
 macro_rules! reader {
-    ($name:ident -> $type:ty, |$cqe:ident $(, $queue:ident)?| $value:expr) => {
+    ($name:ident -> $type:ty, |$cqe:ident| $value:expr) => {
         unsafe extern "C" fn $name(cq: *mut ibv_cq_ex) -> $type {
             // SAFETY: the contract.
-            let queue = &unsafe { Cq::from_c(cq) }.queue;
-            let $cqe = queue.current();
-            $(let $queue = queue;)?
+            let $cqe = unsafe { current(cq.cast()) };
             $value
         }
     };
 }
 
-reader!(read_opcode -> c_uint, |cqe| work_completion::opcode(cqe.is_send(), cqe));
+reader!(read_opcode -> c_uint, |cqe| work_completion::opcode(cqe));
 reader!(read_vendor_err -> u32, |cqe| cqe.status().into());
 reader!(read_wc_flags -> c_uint, |cqe| work_completion::flags(cqe));
-reader!(read_byte_len -> u32, |cqe, queue| work_completion::byte_len(cqe, || queue.current_tail()));
+reader!(read_byte_len -> u32, |cqe| work_completion::byte_len(cqe));
 reader!(read_imm_data -> u32, |cqe| cqe.immediate().to_be());
 reader!(read_qp_num -> u32, |cqe| cqe.qp_number().into());
 reader!(read_src_qp -> u32, |cqe| cqe.source_qp().into());
@@ -316,18 +367,14 @@ unsafe extern "C" fn read_zero(_: *mut ibv_cq_ex) -> u8 {
     0
 }
 
-/// # Safety
-/// The contract.
-unsafe fn cq_of<'a>(readers: *mut efadv_cq) -> &'a Cq {
-    // SAFETY: the readers are a member of the face.
-    unsafe { Cq::from_c(readers.byte_sub(offset_of!(CqFace, efadv))) }
+fn face_of(readers: *mut efadv_cq) -> *mut CqFace {
+    readers.wrapping_byte_sub(offset_of!(CqFace, efadv)).cast()
 }
 
 unsafe extern "C" fn read_sgid(readers: *mut efadv_cq, gid: *mut ibv_gid) -> c_int {
     // SAFETY: the contract.
     unsafe {
-        let queue = &cq_of(readers).queue;
-        let Some(raw) = queue.current().source_gid(queue.current_tail()) else { return -libc::ENOENT };
+        let Some(raw) = current(face_of(readers)).source_gid() else { return -libc::ENOENT };
         gid.cast::<[u8; 16]>().write(raw);
     }
     0
@@ -335,5 +382,5 @@ unsafe extern "C" fn read_sgid(readers: *mut efadv_cq, gid: *mut ibv_gid) -> c_i
 
 unsafe extern "C" fn is_unsolicited(readers: *mut efadv_cq) -> bool {
     // SAFETY: the contract.
-    unsafe { cq_of(readers) }.queue.current().is_unsolicited()
+    unsafe { current(face_of(readers)) }.flags().is_unsolicited()
 }

@@ -49,12 +49,17 @@ pub(super) unsafe extern "C" fn post_recv(
 ///
 /// # Safety
 /// C does not have the QP yet.
-pub(super) unsafe fn install(face: *mut QpFace, limits: &Limits, operations: u64, efa_setters: u64) {
+pub(super) unsafe fn install(face: *mut QpFace, limits: &Limits, wide_wqes: bool, operations: u64, efa_setters: u64) {
     // SAFETY: as required of the caller.
     let QpFace { qp, efadv, .. } = unsafe { &mut *face };
     let wanted = |operation: u32| operations & u64::from(operation) != 0;
     qp.wr_start = Some(wr_start);
-    qp.wr_complete = Some(if limits.wide_ids() { wr_complete::<true> } else { wr_complete::<false> });
+    qp.wr_complete = Some(match (limits.wide_ids(), wide_wqes) {
+        (false, false) => wr_complete::<false, 1>,
+        (false, true) => wr_complete::<false, 2>,
+        (true, false) => wr_complete::<true, 1>,
+        (true, true) => wr_complete::<true, 2>,
+    });
     qp.wr_abort = Some(wr_abort);
     qp.wr_send = wanted(IBV_QP_EX_WITH_SEND).then_some(wr_send);
     qp.wr_send_imm = wanted(IBV_QP_EX_WITH_SEND_WITH_IMM).then_some(wr_send_imm);
@@ -152,9 +157,17 @@ unsafe extern "C" fn wr_set_sge_list(qp: *mut ibv_qp_ex, count: usize, list: *co
 }
 
 unsafe extern "C" fn wr_set_inline_data(qp: *mut ibv_qp_ex, addr: *mut c_void, length: usize) {
-    let only = ibv_data_buf { addr, length };
+    #[inline(never)]
+    unsafe extern "C" fn any(qp: *mut ibv_qp_ex, addr: *mut c_void, length: usize) {
+        // SAFETY: the contract.
+        unsafe { set(qp, |session| session.set_inline(&Buffers::new(&ibv_data_buf { addr, length }, 1))) }
+    }
     // SAFETY: the contract.
-    unsafe { set(qp, |session| session.set_inline(&Buffers::new(&only, 1))) }
+    unsafe {
+        if !session(qp).set_short_inline(&Buffers::new(&ibv_data_buf { addr, length }, 1)) {
+            any(qp, addr, length);
+        }
+    }
 }
 
 unsafe extern "C" fn wr_set_inline_data_list(qp: *mut ibv_qp_ex, count: usize, list: *const ibv_data_buf) {
@@ -173,11 +186,27 @@ unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
     unsafe { Qp::from_c(qp) }.send.lock().keep();
 }
 
-unsafe extern "C" fn wr_complete<const WIDE_IDS: bool>(qp: *mut ibv_qp_ex) -> c_int {
+unsafe extern "C" fn wr_complete<const WIDE_IDS: bool, const BLOCKS: usize>(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the contract.
     unsafe {
         let mut session = session(qp);
-        if !session.complete_plain::<WIDE_IDS>() {
+        if !session.is_plain() {
+            return wr_complete_any(qp);
+        }
+        if !session.queue.commit_one::<WIDE_IDS, BLOCKS>() {
+            return wr_complete_run::<WIDE_IDS, BLOCKS>(qp);
+        }
+        drop(ManuallyDrop::into_inner(session));
+    }
+    0
+}
+
+#[inline(never)]
+unsafe extern "C" fn wr_complete_run<const WIDE_IDS: bool, const BLOCKS: usize>(qp: *mut ibv_qp_ex) -> c_int {
+    // SAFETY: the contract.
+    unsafe {
+        let mut session = session(qp);
+        if !session.queue.commit_run::<WIDE_IDS, BLOCKS>() {
             return wr_complete_any(qp);
         }
         drop(ManuallyDrop::into_inner(session));

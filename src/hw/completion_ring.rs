@@ -4,6 +4,7 @@
 //! alternating. Nothing else of it may be read until a barrier has followed the read of that bit.
 
 use alloc::boxed::Box;
+use core::marker::PhantomData;
 use core::ptr::NonNull;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
@@ -12,7 +13,7 @@ use super::mapping::unmap;
 use super::{DeviceFile, arch};
 use crate::error::{Error, Result};
 use crate::mem::{Shared, try_slice};
-use crate::wire::cqe::{CQE_BYTES, PHASE_BYTE};
+use crate::wire::cqe::{CQE_BYTES, Cqe, Head, PHASE_BYTE};
 
 const ENTRY: u64 = CQE_BYTES as u64;
 
@@ -125,7 +126,7 @@ impl CompletionRing {
 
     /// The position after the last entry that the device has written, if the ring may be read unasked.
     pub fn end_of_backlog(&self) -> u64 {
-        let mut end = self.position();
+        let mut end = self.fenced.load(Relaxed);
         // The application's pointer may be one that only a GPU can follow, until a poll has shown otherwise.
         if end == 0 && !self.memory.as_ref().is_some_and(|memory| memory.ours) {
             return end;
@@ -138,30 +139,31 @@ impl CompletionRing {
             }
             // A poller may have overtaken the scan, and the device reused the entry.
             arch::after_phase();
-            let consumed = self.position();
-            if consumed <= end {
+            let fenced = self.fenced.load(Relaxed);
+            if fenced <= end {
                 break;
             }
-            end = consumed;
+            end = fenced;
         }
         end
     }
 
-    /// The next entry, if the device has written it.
+    /// The next entries, if the device has written any.
     #[inline(always)]
-    pub fn front(&self) -> Option<Entry<'_>> {
+    pub fn front(&self) -> Option<Run<'_>> {
         let position = self.position();
-        let at = self.entry(position);
-        if position == self.fenced.load(Relaxed) {
+        let (at, mut fenced) = (self.entry(position), self.fenced.load(Relaxed));
+        if position == fenced {
             // One barrier serves all the new entries that follow in this lap.
             let most = (self.bytes - (position & self.offset_mask)).min(LOOKAHEAD * ENTRY);
             // SAFETY: that is no further than the end of the ring.
             let new =
                 unsafe { if self.phase(position) { new_bytes(at, most, true) } else { new_bytes(at, most, false) } }?;
             arch::after_phase();
-            self.fenced.store(position + new, Relaxed);
+            fenced = position + new;
+            self.fenced.store(fenced, Relaxed);
         }
-        Some(Entry { ring: self, position, at })
+        Some(Run { ring: self, position, fenced, at })
     }
 
     #[inline(always)]
@@ -177,7 +179,9 @@ impl CompletionRing {
     #[inline(always)]
     fn is_new(&self, position: u64) -> bool {
         // SAFETY: positions are multiples of the entry size, so the masked one is an entry of this ring.
-        unsafe { phase_bit(self.entry(position)) == self.phase(position) }
+        let bit = || unsafe { phase_bit(self.entry(position)) };
+        // Two tests and a branch that changes once a lap are fewer instructions than a comparison.
+        if self.phase(position) { bit() } else { !bit() }
     }
 }
 
@@ -207,24 +211,48 @@ unsafe fn new_bytes(first: *const u8, most: u64, phase: bool) -> Option<u64> {
     Some(bytes)
 }
 
-/// An entry that may be read. The device could still change it, so decide on one reading of each word.
-pub struct Entry<'a> {
+/// At least one entry that may be read, all in one lap.
+pub struct Run<'a> {
     ring: &'a CompletionRing,
     position: u64,
+    fenced: u64,
     at: *const u8,
 }
 
-impl Entry<'_> {
+impl<'a> Run<'a> {
     #[inline(always)]
-    pub fn consume(&self) {
-        self.ring.consumed.store(self.position + ENTRY, Relaxed);
+    pub fn first(&self) -> Entry<'a> {
+        Entry(self.at, PhantomData)
     }
 
-    /// Half `HALF` of the entry.
+    /// Consumes the first entry, and returns the others, if there are any.
     #[inline(always)]
-    pub fn half<const HALF: usize>(&self) -> [u64; 2] {
-        const { assert!(HALF < 2) };
-        // SAFETY: inside an aligned entry of a live ring.
-        [0, 1].map(|word| unsafe { self.at.cast::<u64>().add(HALF * 2 + word).read_volatile() })
+    pub fn consume_first(self) -> Option<Self> {
+        let position = self.position + ENTRY;
+        self.ring.consumed.store(position, Relaxed);
+        // `>` rather than `!=`, so that a run stays inside the ring even if two threads misuse it.
+        (self.fenced > position).then(|| Self { position, at: self.at.wrapping_add(ENTRY as usize), ..self })
+    }
+}
+
+/// An entry of a live ring, which a barrier has ordered after its phase bit.
+#[derive(Clone, Copy)]
+pub struct Entry<'a>(*const u8, PhantomData<&'a CompletionRing>);
+
+impl Entry<'_> {
+    /// The fields that decide what happens, each read exactly once, whatever the device does meanwhile.
+    #[inline(always)]
+    pub fn head(self) -> Head {
+        // SAFETY: inside the entry, and aligned.
+        let (id_status_and_flags, qp_number) =
+            unsafe { (self.0.cast::<u32>().read_volatile(), self.0.add(4).cast::<u16>().read_volatile()) };
+        Head { id_status_and_flags, qp_number }
+    }
+
+    /// For the fields that are only passed on. The optimiser loads just those that are used.
+    #[inline(always)]
+    pub fn copy(self) -> Cqe {
+        // SAFETY: the entry is aligned, and any bytes will do.
+        unsafe { self.0.cast::<Cqe>().read() }
     }
 }

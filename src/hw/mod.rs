@@ -14,8 +14,8 @@ mod receive_ring;
 mod send_ring;
 pub mod tracepoint;
 
-pub use completion_ring::{CompletionMemory, CompletionRing, Entry};
+pub use completion_ring::{CompletionMemory, CompletionRing, Entry, Run};
 pub use counter::CounterWord;
 pub use mapping::{DeviceFile, Doorbell};
 pub use receive_ring::ReceiveRing;
-pub use send_ring::{AnyRun, Run, SendRing, Slot};
+pub use send_ring::{SendRing, Slot};

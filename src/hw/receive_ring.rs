@@ -34,12 +34,8 @@ impl ReceiveRing {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, descriptor: Descriptor) {
-        let offset = (self.written & self.mask) as usize;
-        self.written = self.written.wrapping_add(DESCRIPTOR_BYTES);
-        // SAFETY: the masked offset is inside the mapping. This is ordinary memory until the doorbell, whose barrier
-        // keeps the store before it.
-        unsafe { self.start.byte_add(offset).write(descriptor) }
+    pub fn writer(&mut self) -> ReceiveWriter<'_> {
+        ReceiveWriter { start: self.start, mask: self.mask, written: self.written, total: &mut self.written }
     }
 
     /// Hands the descriptors to the device.
@@ -64,5 +60,30 @@ impl Drop for ReceiveRing {
     fn drop(&mut self) {
         // SAFETY: mapped in `map`.
         unsafe { unmap(self.start, self.mapped_bytes as usize) }
+    }
+}
+
+/// A copy of the ring's cursor, which a loop can keep in registers.
+pub struct ReceiveWriter<'a> {
+    start: NonNull<Descriptor>,
+    mask: u32,
+    written: u32,
+    total: &'a mut u32,
+}
+
+impl ReceiveWriter<'_> {
+    #[inline(always)]
+    pub fn push(&mut self, descriptor: Descriptor) {
+        // SAFETY: the masked offset is inside the mapping. This is ordinary memory until the doorbell, whose barrier
+        // keeps the store before it.
+        unsafe { self.start.byte_add((self.written & self.mask) as usize).write(descriptor) }
+        self.written = self.written.wrapping_add(DESCRIPTOR_BYTES);
+    }
+}
+
+impl Drop for ReceiveWriter<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        *self.total = self.written;
     }
 }

@@ -7,17 +7,21 @@ use core::ptr::NonNull;
 use super::mapping::unmap;
 use super::{DeviceFile, Doorbell, arch};
 use crate::error::Result;
+use crate::rarely;
 
 /// 64 bytes: a narrow WQE, or half of a wide one.
 type Block = [u64; 8];
 
+/// `next` is at a WQE's boundary, at or after `start` and before `end`.
 pub struct SendRing {
     start: NonNull<Block>,
+    end: NonNull<Block>,
+    next: NonNull<Block>,
     doorbell: Doorbell,
-    /// A power of two.
-    depth: u32,
-    /// WQEs written, ever. It gives the next slot, its phase, and the doorbell's value.
+    /// WQEs written, ever.
     written: u32,
+    /// That of the WQE at `next`.
+    phase: bool,
     wide: bool,
 }
 
@@ -32,14 +36,10 @@ impl SendRing {
         depth: NonZeroU16,
         wide: bool,
     ) -> Result<Self> {
-        let depth = depth.get().into();
-        let start = file.map(key, offset, ring_bytes(depth, wide) as u64, libc::PROT_WRITE)?;
-        Ok(Self { start, doorbell, depth, written: 0, wide })
-    }
-
-    #[inline(always)]
-    pub fn depth(&self) -> u32 {
-        self.depth
+        let blocks = usize::from(depth.get()) << usize::from(wide);
+        let start = file.map::<Block>(key, offset, (blocks * size_of::<Block>()) as u64, libc::PROT_WRITE)?;
+        // SAFETY: the end of what was mapped.
+        Ok(Self { start, end: unsafe { start.add(blocks) }, next: start, doorbell, written: 0, phase: false, wide })
     }
 
     #[inline(always)]
@@ -54,23 +54,10 @@ impl SendRing {
         arch::before_write_combining(after_atomic);
     }
 
-    /// The next slots, up to `at_most` and no further than the end of the lap, so that they need no other check.
+    /// Makes the WQE size a constant, if it is `BLOCKS` blocks.
     #[inline(always)]
-    pub fn run(&self, at_most: u32) -> AnyRun<'_> {
-        let index = self.written & (self.depth - 1);
-        let (len, phase) = (at_most.min(self.depth - index) as usize, self.written & self.depth != 0);
-        let first = |blocks| self.start.as_ptr().wrapping_add(index as usize * blocks);
-        if self.wide {
-            AnyRun::Wide(Run { first: first(2), len, phase, ring: PhantomData })
-        } else {
-            AnyRun::Narrow(Run { first: first(1), len, phase, ring: PhantomData })
-        }
-    }
-
-    /// Moves past the slots of a run that were stored to.
-    #[inline(always)]
-    pub fn advance(&mut self, wqes: u32) {
-        self.written = self.written.wrapping_add(wqes);
+    pub fn writer<const BLOCKS: usize>(&mut self) -> Option<Writer<'_, BLOCKS>> {
+        (BLOCKS == if self.wide { 2 } else { 1 }).then_some(Writer(self))
     }
 
     /// Hands the WQEs to the device.
@@ -83,7 +70,7 @@ impl SendRing {
 
     /// Goes back to where a new queue starts.
     pub fn rewind(&mut self) {
-        self.written = 0;
+        (self.next, self.written, self.phase) = (self.start, 0, false);
     }
 
     pub fn addresses(&self) -> (*mut u8, *mut u32) {
@@ -91,40 +78,58 @@ impl SendRing {
     }
 }
 
-fn ring_bytes(depth: u32, wide: bool) -> usize {
-    (depth as usize * size_of::<Block>()) << usize::from(wide)
-}
-
 impl Drop for SendRing {
     fn drop(&mut self) {
         // SAFETY: mapped in `map`.
-        unsafe { unmap(self.start, ring_bytes(self.depth, self.wide)) }
+        unsafe { unmap(self.start, self.end.addr().get() - self.start.addr().get()) }
     }
 }
 
-/// Makes the WQE size a constant.
-pub enum AnyRun<'a> {
-    Narrow(Run<'a, 1>),
-    Wide(Run<'a, 2>),
+/// A ring whose WQEs are `BLOCKS` blocks each. The slots that it gives count as written.
+pub struct Writer<'a, const BLOCKS: usize>(&'a mut SendRing);
+
+impl<'a, const BLOCKS: usize> Writer<'a, BLOCKS> {
+    #[inline(always)]
+    pub fn one(self) -> Slot<'a, BLOCKS> {
+        let ring = self.0;
+        let slot = Slot { at: ring.next, number: ring.written, phase: ring.phase, ring: PhantomData };
+        ring.written = ring.written.wrapping_add(1);
+        // SAFETY: a whole WQE lies between `next` and `end`.
+        ring.next = unsafe { ring.next.add(BLOCKS) };
+        if ring.next == ring.end {
+            rarely();
+            (ring.next, ring.phase) = (ring.start, !ring.phase);
+        }
+        slot
+    }
+
+    /// A slot for each of `drafts`, unless that would finish the lap.
+    #[inline(always)]
+    pub fn run<D>(self, drafts: &[[D; BLOCKS]], mut fill: impl FnMut(&[D; BLOCKS], Slot<'a, BLOCKS>)) -> bool {
+        let ring = self.0;
+        let (mut at, mut number, phase) = (ring.next, ring.written, ring.phase);
+        if drafts.len().saturating_mul(size_of::<[Block; BLOCKS]>()) >= ring.end.addr().get() - at.addr().get() {
+            return false;
+        }
+        // SAFETY: that many slots lie between `next` and `end`.
+        unsafe {
+            (ring.next, ring.written) = (at.add(drafts.len() * BLOCKS), number.wrapping_add(drafts.len() as u32));
+            for draft in drafts {
+                fill(draft, Slot { at, number, phase, ring: PhantomData });
+                (at, number) = (at.add(BLOCKS), number.wrapping_add(1));
+            }
+        }
+        true
+    }
 }
 
-/// Consecutive slots of one lap, each of `BLOCKS` blocks.
-pub struct Run<'a, const BLOCKS: usize> {
-    first: *mut Block,
-    len: usize,
+pub struct Slot<'a, const BLOCKS: usize> {
+    at: NonNull<Block>,
+    /// How many WQEs came before.
+    pub number: u32,
     pub phase: bool,
     ring: PhantomData<&'a SendRing>,
 }
-
-impl<'a, const BLOCKS: usize> Run<'a, BLOCKS> {
-    #[inline(always)]
-    pub fn slots(&self) -> impl ExactSizeIterator<Item = Slot<'a, BLOCKS>> + use<'a, BLOCKS> {
-        let first = self.first;
-        (0..self.len).map(move |index| Slot(first.wrapping_add(index * BLOCKS), PhantomData))
-    }
-}
-
-pub struct Slot<'a, const BLOCKS: usize>(*mut Block, PhantomData<&'a SendRing>);
 
 impl<const BLOCKS: usize> Slot<'_, BLOCKS> {
     /// Stores a whole WQE, given as a function from index to 8-byte word.
@@ -132,7 +137,7 @@ impl<const BLOCKS: usize> Slot<'_, BLOCKS> {
     pub fn store(self, word: impl Fn(usize) -> u64) {
         for block in 0..BLOCKS {
             // SAFETY: the slot is inside the ring, which is mapped and 8-aligned.
-            unsafe { arch::store_block(self.0.add(block).cast(), |index| word(block * 8 + index)) }
+            unsafe { arch::store_block(self.at.add(block).as_ptr().cast(), |index| word(block * 8 + index)) }
         }
     }
 }

@@ -13,6 +13,7 @@ use crate::sys::driver::{CREATE_CQ_CMD_FLAGS_WITH_MEM_DMABUF, VERBS_QP_EX, verbs
 use crate::sys::efadv::{efadv_cq, efadv_qp};
 use crate::sys::kernel::*;
 use crate::sys::verbs::*;
+use crate::wire::cqe::Cqe;
 
 type Any = *mut c_void;
 
@@ -72,6 +73,8 @@ pub struct AhFace {
 pub struct CqFace {
     pub cq: ibv_cq_ex,
     pub efadv: efadv_cq,
+    /// A copy of a poll session's entry, for the readers. Applications also call them after the session.
+    pub current: Cqe,
 }
 
 #[repr(C)]

@@ -7,8 +7,8 @@
 use core::marker::PhantomData;
 use core::ops::{Deref, DerefMut};
 use core::ptr::{self, NonNull};
-use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicPtr, AtomicU32};
 
 use super::{Contents, Guard, Lock, OneThread, Shared, allocate_array, release};
 use crate::error::Result;
@@ -51,6 +51,8 @@ type Row<T> = [AtomicPtr<Listed<T>>; 2];
 pub struct Directory<T> {
     rows: NonNull<Row<T>>,
     mask: u32,
+    /// How many pointers `rows` holds.
+    listed: AtomicU32,
     lock: Lock<()>,
     /// Null, or an entry that is in `rows` or retired, and is not to be freed.
     held: AtomicPtr<Listed<T>>,
@@ -69,6 +71,7 @@ impl<T> Directory<T> {
         Ok(Self {
             rows: allocate_array(usize::from(mask) + 1, Contents::Zeroed)?,
             mask: mask.into(),
+            listed: AtomicU32::new(0),
             lock: Lock::new((), promise),
             held: AtomicPtr::default(),
             retired: AtomicPtr::default(),
@@ -92,7 +95,9 @@ impl<T> Directory<T> {
     /// Retires whatever was there. A value that was inserted before is ignored.
     pub fn insert(&self, key: u16, side: bool, value: &Shared<Listed<T>>) {
         if value.next_retired.compare_exchange(NEVER_LISTED.cast(), ptr::null_mut(), Relaxed, Relaxed).is_ok() {
-            self.retire(self.entry(key, side).swap(Shared::into_raw(value.clone()), AcqRel));
+            let displaced = self.entry(key, side).swap(Shared::into_raw(value.clone()), AcqRel);
+            self.listed.fetch_add(displaced.is_null().into(), Relaxed);
+            self.retire(displaced);
         }
         self.tidy();
     }
@@ -101,6 +106,7 @@ impl<T> Directory<T> {
     pub fn remove(&self, key: u16, side: bool, value: &Shared<Listed<T>>) {
         let value = Shared::as_ptr(value);
         if let Ok(unlinked) = self.entry(key, side).compare_exchange(value, ptr::null_mut(), AcqRel, Relaxed) {
+            self.listed.fetch_sub(1, Relaxed);
             self.retire(unlinked);
         }
         self.tidy();
@@ -139,7 +145,9 @@ impl<T> Directory<T> {
 
 impl<T> Drop for Directory<T> {
     fn drop(&mut self) {
-        for key in 0..=self.mask as u16 {
+        // Usually everything has been removed, and the rows need no search.
+        let keys = if *self.listed.get_mut() == 0 { 0 } else { self.mask + 1 };
+        for key in (0..keys).map(|key| key as u16) {
             self.retire(self.entry(key, false).load(Relaxed));
             self.retire(self.entry(key, true).load(Relaxed));
         }

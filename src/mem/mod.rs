@@ -17,7 +17,7 @@ pub use directory::{Directory, Found, Listed, Reader};
 pub use lock::{Guard, Lock, OneThread};
 pub use mailbox::Mailbox;
 pub use shared::{Reserved, Shared};
-pub use slots::Slots;
+pub use slots::{Slots, SlotsRef};
 pub use staging::Staging;
 
 use crate::error::{Error, Result};

@@ -1,8 +1,9 @@
 //! The storage of an id pool: numbered slots, and a ring of slot numbers.
 
 use core::alloc::Layout;
+use core::marker::PhantomData;
 use core::ptr::NonNull;
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 
 use super::{Contents, allocate, release};
@@ -10,12 +11,18 @@ use crate::error::{Error, Result};
 
 /// Three arrays in one block. Every cell of the ring holds a number below `len`, so a number read from it needs no
 /// check.
-pub struct Slots {
+pub struct Slots(SlotsRef<'static>);
+
+/// A copy of the pointers, which a loop can keep in registers.
+#[derive(Clone, Copy)]
+pub struct SlotsRef<'a> {
     values: NonNull<AtomicU64>,
+    /// Whether each slot is full.
     flags: NonNull<AtomicBool>,
     ring: NonNull<AtomicU16>,
     len: u32,
     ring_mask: u32,
+    slots: PhantomData<&'a Slots>,
 }
 
 // SAFETY: the block is owned, and holds only atomics.
@@ -24,77 +31,74 @@ unsafe impl Send for Slots {}
 unsafe impl Sync for Slots {}
 
 impl Slots {
-    /// At least one slot, all clear. Position `n` of the ring names slot `n`.
+    /// At least one slot, all empty. Position `n` of the ring names slot `n`.
     pub fn try_new(len: u16) -> Result<Self> {
         let len = usize::from(len.max(1));
         let cells = len.next_power_of_two();
         let ring_at = len * size_of::<AtomicU64>();
         let flags_at = ring_at + cells * size_of::<AtomicU16>();
         let layout = Layout::from_size_align(flags_at + len, align_of::<AtomicU64>());
-        let block = allocate::<u8>(layout.map_err(|_| Error::OUT_OF_MEMORY)?, Contents::Zeroed)?;
-        // SAFETY: the offsets are inside the block and aligned, and zero is a valid value, flag and slot number.
+        let block = allocate::<u8>(layout.map_err(|_| Error::OUT_OF_MEMORY)?, Contents::Undefined)?;
+        // SAFETY: the offsets are inside the block and aligned. A value is read only after it has been put in.
         unsafe {
+            block.add(ring_at).write_bytes(0, flags_at + len - ring_at);
             let ring = block.add(ring_at).cast::<u16>();
             for number in 0..len {
                 ring.add(number).write(number as u16);
             }
             let (values, flags) = (block.cast(), block.add(flags_at).cast());
-            Ok(Self { values, flags, ring: ring.cast(), len: len as u32, ring_mask: cells as u32 - 1 })
+            let (len, ring_mask) = (len as u32, cells as u32 - 1);
+            Ok(Self(SlotsRef { values, flags, ring: ring.cast(), len, ring_mask, slots: PhantomData }))
         }
     }
 
     #[inline(always)]
-    pub fn get(&self, number: u32) -> Option<Slot<'_>> {
-        (number < self.len).then_some(Slot { slots: self, number })
+    pub fn view(&self) -> SlotsRef<'_> {
+        self.0
     }
 
-    /// The slot that the ring names at `position`, which wraps.
+    /// Empties slot `number`, if there is one and it is full, and names it at `position` of the ring.
     #[inline(always)]
-    pub fn listed_at(&self, position: u32) -> Slot<'_> {
-        Slot { slots: self, number: self.cell(position).load(Relaxed).into() }
-    }
-
-    #[inline(always)]
-    fn cell(&self, position: u32) -> &AtomicU16 {
-        // SAFETY: the ring has `ring_mask + 1` cells.
-        unsafe { self.ring.add((position & self.ring_mask) as usize).as_ref() }
+    pub fn empty(&self, number: u16, position: impl FnOnce() -> u32) -> Option<u64> {
+        if u32::from(number) >= self.0.len {
+            return None;
+        }
+        // SAFETY: the number is in range, and a full slot has a value.
+        unsafe {
+            let full = self.0.flags.add(number.into()).as_ref();
+            if !full.load(Acquire) {
+                return None;
+            }
+            full.store(false, Relaxed);
+            self.0.cell(position()).store(number, Relaxed);
+            Some(self.0.values.add(number.into()).as_ref().load(Relaxed))
+        }
     }
 }
 
 impl Drop for Slots {
     fn drop(&mut self) {
         // SAFETY: `values` is the start of the block.
-        unsafe { release(self.values) }
+        unsafe { release(self.0.values) }
     }
 }
 
-pub struct Slot<'a> {
-    slots: &'a Slots,
-    /// Below `slots.len`.
-    number: u32,
-}
-
-impl Slot<'_> {
+impl SlotsRef<'_> {
+    /// Puts `value` in the slot that the ring names at `position`, which wraps. Returns the slot's number.
     #[inline(always)]
-    pub fn number(&self) -> u32 {
-        self.number
+    pub fn fill(&self, position: u32, value: u64) -> u16 {
+        let number = self.cell(position).load(Relaxed);
+        // SAFETY: a number from the ring is in range.
+        unsafe {
+            self.values.add(number.into()).as_ref().store(value, Relaxed);
+            self.flags.add(number.into()).as_ref().store(true, Release);
+        }
+        number
     }
 
     #[inline(always)]
-    pub fn value(&self) -> &AtomicU64 {
-        // SAFETY: the number is in range.
-        unsafe { self.slots.values.add(self.number as usize).as_ref() }
-    }
-
-    #[inline(always)]
-    pub fn flag(&self) -> &AtomicBool {
-        // SAFETY: the number is in range.
-        unsafe { self.slots.flags.add(self.number as usize).as_ref() }
-    }
-
-    /// Names this slot at `position` of the ring.
-    #[inline(always)]
-    pub fn list_at(&self, position: u32) {
-        self.slots.cell(position).store(self.number as u16, Relaxed);
+    fn cell(&self, position: u32) -> &AtomicU16 {
+        // SAFETY: the ring has `ring_mask + 1` cells.
+        unsafe { self.ring.add((position & self.ring_mask) as usize).as_ref() }
     }
 }

@@ -89,6 +89,13 @@ impl Staging {
         unsafe { slice::from_raw_parts(self.start.as_ptr().cast(), bytes / size_of::<[Block; BLOCKS]>()) }
     }
 
+    /// The record, given its size, if there is exactly one.
+    #[inline(always)]
+    pub fn only<const BLOCKS: usize>(&self) -> Option<&[Block; BLOCKS]> {
+        // SAFETY: the blocks before `next` are initialised.
+        (self.start.as_ptr().wrapping_add(BLOCKS) == self.next.as_ptr()).then(|| unsafe { self.start.cast().as_ref() })
+    }
+
     /// Allows `records` in all, as far as there is memory. Returns whether that leaves room for another.
     pub fn allow(&mut self, records: usize) -> bool {
         let blocks = (self.end.addr().get() - self.start.addr().get()) / size_of::<Block>();

@@ -6,15 +6,15 @@
 use alloc::boxed::Box;
 use core::slice;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU64};
+use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32};
 
 use super::ledger::SharedLedger;
 use super::{Ledger, Side};
 use crate::error::Error;
-use crate::hw::{CompletionRing, Doorbell, Entry};
+use crate::hw::{CompletionRing, Doorbell, Entry, Run};
 use crate::mem::{Directory, Found, OneThread, Reader, Shared};
 use crate::rarely;
-use crate::wire::cqe::{self, Cqe, CqeTail, Signature};
+use crate::wire::cqe::{self, Signature};
 
 /// The fields that a poller changes are atomic because others read them without the lock.
 pub struct CompletionQueue {
@@ -24,11 +24,10 @@ pub struct CompletionQueue {
     several: Box<[CompletionRing]>,
     ledgers: Directory<Ledger>,
     doorbell: Option<Doorbell>,
-    /// A copy of the session's entry. It outlasts the session, because applications read it afterwards.
-    current: [AtomicU64; 4],
     /// The sub-CQ to look at first, so that none starves.
     turn: AtomicU16,
-    events: AtomicU8,
+    /// As the doorbell wants them.
+    events: AtomicU32,
     session: AtomicU8,
 }
 
@@ -59,17 +58,9 @@ pub enum Halt {
 
 pub struct Completion<'a> {
     pub wr_id: u64,
-    pub cqe: Cqe,
-    /// As `cqe.is_send()`, where the optimiser can see it.
+    pub entry: Entry<'a>,
+    /// As the entry says, but where the optimiser can see it.
     pub is_send: bool,
-    entry: Entry<'a>,
-}
-
-impl Completion<'_> {
-    #[inline(always)]
-    pub fn tail(&self) -> CqeTail {
-        CqeTail(self.entry.half::<1>())
-    }
 }
 
 /// A ledger that its CQ knows.
@@ -98,9 +89,8 @@ impl CompletionQueue {
             several,
             ledgers: Directory::try_new(qp_mask, promise)?,
             doorbell,
-            current: Default::default(),
             turn: AtomicU16::new(0),
-            events: AtomicU8::new(0),
+            events: AtomicU32::new(0),
             session: AtomicU8::new(CLOSED),
         })
     }
@@ -147,7 +137,7 @@ impl CompletionQueue {
     }
 
     pub fn count_event(&self) {
-        self.events.fetch_add(1, Relaxed);
+        let _always_ok = self.events.fetch_update(Relaxed, Relaxed, |events| Some(cqe::one_more_event(events)));
     }
 
     #[inline(always)]
@@ -177,18 +167,6 @@ impl CompletionQueue {
     }
 
     #[inline(always)]
-    pub fn current(&self) -> Cqe {
-        let [low, high, ..] = &self.current;
-        Cqe([low.load(Relaxed), high.load(Relaxed)])
-    }
-
-    #[inline(always)]
-    pub fn current_tail(&self) -> CqeTail {
-        let [.., low, high] = &self.current;
-        CqeTail([low.load(Relaxed), high.load(Relaxed)])
-    }
-
-    #[inline(always)]
     pub fn lock(&self) -> Poller<'_> {
         self.poller(self.ledgers.lock())
     }
@@ -204,17 +182,17 @@ impl CompletionQueue {
         Poller { cq: self, ledgers }
     }
 
-    /// The next entry, and the number of its sub-CQ.
+    /// The next entries, and the number of their sub-CQ.
     #[inline(always)]
-    fn front<const ONE_RING: bool>(&self) -> Option<(Entry<'_>, usize)> {
+    fn front<const ONE_RING: bool>(&self) -> Option<(Run<'_>, usize)> {
         if ONE_RING {
             return Some((self.only.front()?, 0));
         }
         let first = usize::from(self.turn.load(Relaxed));
         let mut sub_cq = first;
         loop {
-            if let Some(entry) = self.several.get(sub_cq)?.front() {
-                return Some((entry, sub_cq));
+            if let Some(run) = self.several.get(sub_cq)?.front() {
+                return Some((run, sub_cq));
             }
             sub_cq = self.after(sub_cq);
             if sub_cq == first {
@@ -224,27 +202,13 @@ impl CompletionQueue {
     }
 
     #[inline(always)]
-    fn consume<const ONE_RING: bool>(&self, entry: &Entry, sub_cq: usize) {
-        entry.consume();
-        if !ONE_RING {
-            self.turn.store(self.after(sub_cq) as u16, Relaxed);
-        }
+    fn pass_turn(&self, sub_cq: usize) {
+        self.turn.store(self.after(sub_cq) as u16, Relaxed);
     }
 
     #[inline(always)]
     fn after(&self, sub_cq: usize) -> usize {
         if sub_cq + 1 < self.several.len() { sub_cq + 1 } else { 0 }
-    }
-
-    #[inline(always)]
-    fn make_current(&self, completion: &Completion) {
-        let keep = |at: usize, words: [u64; 2]| {
-            self.current.iter().skip(at).zip(words).for_each(|(kept, word)| kept.store(word, Relaxed));
-        };
-        keep(0, completion.cqe.0);
-        if !completion.is_send {
-            keep(2, completion.tail().0);
-        }
     }
 }
 
@@ -258,9 +222,30 @@ pub struct Poller<'a> {
 }
 
 impl<'a> Poller<'a> {
+    /// Gives completions to `deliver` for as long as it asks for more.
     #[inline(always)]
-    pub fn take_plain<const ONE_RING: bool, const WIDE_IDS: bool>(&self) -> Result<Completion<'a>, Halt> {
-        self.next_plain::<ONE_RING, WIDE_IDS>(|ledger| ledger.grant())
+    pub fn take_plain<const ONE_RING: bool, const WIDE_IDS: bool>(
+        &self,
+        mut deliver: impl FnMut(&Completion) -> bool,
+    ) -> Result<(), Halt> {
+        loop {
+            let (mut run, sub_cq) = self.cq.front::<ONE_RING>().ok_or(Halt::Empty)?;
+            loop {
+                let more = self.redeem_plain::<WIDE_IDS, _>(&run, |ledger, completion| {
+                    ledger.grant();
+                    deliver(completion)
+                })?;
+                let rest = run.consume_first();
+                if !ONE_RING {
+                    self.cq.pass_turn(sub_cq);
+                }
+                match rest {
+                    _ if !more => return Ok(()),
+                    Some(rest) if ONE_RING => run = rest,
+                    _ => break,
+                }
+            }
+        }
     }
 
     pub fn take(&self) -> Result<Completion<'a>, Miss> {
@@ -285,8 +270,20 @@ impl<'a> Poller<'a> {
 
     /// A session's step, after [`Self::release_current`].
     #[inline(always)]
-    pub fn step_plain<const ONE_RING: bool, const WIDE_IDS: bool>(&self) -> Result<Completion<'a>, Halt> {
-        self.next_plain::<ONE_RING, WIDE_IDS>(Found::hold).inspect(|completion| self.cq.make_current(completion))
+    pub fn step_plain<const ONE_RING: bool, const WIDE_IDS: bool>(
+        &self,
+        mut deliver: impl FnMut(&Completion),
+    ) -> Result<(), Halt> {
+        let (run, sub_cq) = self.cq.front::<ONE_RING>().ok_or(Halt::Empty)?;
+        self.redeem_plain::<WIDE_IDS, _>(&run, |ledger, completion| {
+            ledger.hold();
+            deliver(completion);
+        })?;
+        run.consume_first();
+        if !ONE_RING {
+            self.cq.pass_turn(sub_cq);
+        }
+        Ok(())
     }
 
     /// A session's step, after [`Self::release_current`].
@@ -295,7 +292,6 @@ impl<'a> Poller<'a> {
         if let Some(ledger) = ledger {
             ledger.hold();
         }
-        self.cq.make_current(&completion);
         Ok(completion)
     }
 
@@ -315,35 +311,41 @@ impl<'a> Poller<'a> {
     /// A session that ends on an empty CQ rings no doorbell, because the C provider's does not.
     #[inline(always)]
     pub fn end<const ONE_RING: bool>(self) {
-        self.release_current();
-        if self.cq.session.load(Relaxed) == AT_ENTRY {
+        if self.release_current() || self.cq.session.load(Relaxed) == AT_ENTRY {
             self.acknowledge::<ONE_RING>();
         }
         self.cq.session.store(CLOSED, Relaxed);
         self.ledgers.tidy_and_unlock();
     }
 
-    /// `settle` gets the ledger that is owed a place.
+    /// `settle` gets the run's first completion, and the ledger that is owed a place for it.
     #[inline(always)]
-    fn next_plain<'s, const ONE_RING: bool, const WIDE_IDS: bool>(
-        &'s self,
-        settle: impl FnOnce(Found<'s, Ledger>),
-    ) -> Result<Completion<'a>, Halt> {
-        let (entry, sub_cq) = self.cq.front::<ONE_RING>().ok_or(Halt::Empty)?;
-        let cqe = Cqe(entry.half::<0>());
-        let signature = cqe.signature();
-        let is_send = signature.is_send();
-        let redeem = |send| {
-            let ledger = self.ledgers.get(signature.qp_number(), send).filter(|ledger| ledger.expects(signature))?;
-            Some((ledger.redeem(cqe, send && WIDE_IDS)?, ledger))
-        };
-        let Some((wr_id, ledger)) = (if is_send { redeem(true) } else { redeem(false) }) else {
-            rarely();
-            return Err(Halt::NotPlain);
-        };
-        settle(ledger);
-        self.cq.consume::<ONE_RING>(&entry, sub_cq);
-        Ok(Completion { wr_id, cqe, is_send, entry })
+    fn redeem_plain<const WIDE_IDS: bool, R>(
+        &self,
+        run: &Run,
+        mut settle: impl FnMut(Found<Ledger>, &Completion) -> R,
+    ) -> Result<R, Halt> {
+        let (entry, head) = (run.first(), run.first().head());
+        let signature = head.signature();
+        // Each side gets its own copy of what follows, with the other's branches gone.
+        macro_rules! side {
+            ($is_send:literal) => {
+                if let Some(ledger) =
+                    self.ledgers.get(head.qp_number, $is_send).filter(|ledger| ledger.expects(signature))
+                {
+                    if let Some(wr_id) = ledger.redeem(entry, head.id(), $is_send && WIDE_IDS) {
+                        return Ok(settle(ledger, &Completion { wr_id, entry, is_send: $is_send }));
+                    }
+                }
+            };
+        }
+        if signature.is_send() {
+            side!(true);
+        } else {
+            side!(false);
+        }
+        rarely();
+        Err(Halt::NotPlain)
     }
 
     /// Also returns the ledger that is owed a place, unless the entry was unsolicited.
@@ -353,20 +355,21 @@ impl<'a> Poller<'a> {
             return Err(Miss::Unmapped);
         }
         let front = if cq.several.is_empty() { cq.front::<true>() } else { cq.front::<false>() };
-        let (entry, sub_cq) = front.ok_or(Miss::Empty)?;
-        let cqe = Cqe(entry.half::<0>());
-        cq.consume::<false>(&entry, sub_cq);
+        let (run, sub_cq) = front.ok_or(Miss::Empty)?;
+        let (entry, head) = (run.first(), run.first().head());
+        run.consume_first();
+        cq.pass_turn(sub_cq);
 
-        let (qp_number, is_send) = (cqe.qp_number(), cqe.is_send());
+        let (qp_number, is_send) = (head.qp_number, head.flags().is_send());
         let stale = Miss::Stale { qp_number };
         let ledger = self.ledgers.get(qp_number, is_send).ok_or(stale)?;
         if !ledger.owns(qp_number, sub_cq, rings.iter().map(CompletionRing::position)) {
             return Err(stale);
         }
-        if cqe.is_unsolicited() && !is_send {
-            return Ok((Completion { wr_id: 0, cqe, is_send, entry }, None));
+        if head.flags().is_unsolicited() && !is_send {
+            return Ok((Completion { wr_id: 0, entry, is_send }, None));
         }
-        let wr_id = ledger.redeem(cqe, ledger.wide_ids()).ok_or(stale)?;
-        Ok((Completion { wr_id, cqe, is_send, entry }, Some(ledger)))
+        let wr_id = ledger.redeem(entry, head.id(), ledger.wide_ids()).ok_or(stale)?;
+        Ok((Completion { wr_id, entry, is_send }, Some(ledger)))
     }
 }

@@ -11,9 +11,9 @@ use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::error::Result;
-use crate::mem::{Listed, Shared, Slots, try_slice};
-use crate::rarely;
-use crate::wire::cqe::{Cqe, Signature};
+use crate::hw::Entry;
+use crate::mem::{Listed, Shared, Slots, SlotsRef, try_slice};
+use crate::wire::cqe::Signature;
 
 pub type SharedLedger = Shared<Listed<Ledger>>;
 
@@ -38,6 +38,7 @@ pub struct Ledger {
     wide_ids: bool,
     /// With 64-bit ids: what `granted` will be once everything issued has completed.
     ceiling: AtomicU32,
+    depth: u32,
 }
 
 impl Ledger {
@@ -53,6 +54,7 @@ impl Ledger {
             generation: generation.wrapping_shl(slot_bits),
             wide_ids,
             ceiling: AtomicU32::new(depth.into()),
+            depth: depth.into(),
         })
     }
 
@@ -89,19 +91,15 @@ impl Ledger {
         self.wide_ids
     }
 
-    /// The 16-bit id for the request after the `issued` so far, which must have credit.
     #[inline(always)]
-    pub(super) fn issue(&self, issued: u32, wr_id: u64) -> u16 {
-        let slot = self.slots.listed_at(issued);
-        slot.value().store(wr_id, Relaxed);
-        slot.flag().store(true, Release);
-        slot.number() as u16 | self.generation
+    pub(super) fn issuer(&self) -> Issuer<'_> {
+        Issuer { slots: self.slots.view(), generation: self.generation }
     }
 
-    /// With 64-bit ids, before the doorbell: `issued` requests have gone to a queue of this depth.
+    /// With 64-bit ids, before the doorbell: `issued` requests have gone to the device.
     #[inline(always)]
-    pub(super) fn count_issued(&self, issued: u32, depth: u32) {
-        self.ceiling.store(issued.wrapping_add(depth), Release);
+    pub(super) fn count_issued(&self, issued: u32) {
+        self.ceiling.store(issued.wrapping_add(self.depth), Release);
     }
 
     // The poller's side.
@@ -132,21 +130,12 @@ impl Ledger {
     /// The `wr_id` of the request that an entry completes, if that is in flight. [`Self::grant`] must follow before
     /// the next.
     #[inline(always)]
-    pub(super) fn redeem(&self, cqe: Cqe, wide_id: bool) -> Option<u64> {
-        if wide_id { self.awaits_completion().then(|| cqe.wide_id()) } else { self.redeem_slot(cqe.id()) }
-    }
-
-    #[inline(always)]
-    fn redeem_slot(&self, id: u16) -> Option<u64> {
-        // Another generation's bits put the number out of range.
-        let slot = self.slots.get((id ^ self.generation).into())?;
-        if !slot.flag().load(Acquire) {
-            rarely();
-            return None;
+    pub(super) fn redeem(&self, entry: Entry, id: u16, wide_id: bool) -> Option<u64> {
+        if wide_id {
+            return self.awaits_completion().then(|| entry.copy().wide_id());
         }
-        slot.flag().store(false, Relaxed);
-        slot.list_at(self.granted.load(Relaxed));
-        Some(slot.value().load(Relaxed))
+        // Another generation's bits put the number out of range.
+        self.slots.empty(id ^ self.generation, || self.granted.load(Relaxed))
     }
 
     /// With 64-bit ids: whether anything is in flight.
@@ -165,5 +154,19 @@ impl Ledger {
     #[inline(always)]
     pub(super) fn grant(&self) {
         self.granted.store(self.granted.load(Relaxed).wrapping_add(1), Release);
+    }
+}
+
+/// What the poster needs of a ledger to give out 16-bit ids.
+pub(super) struct Issuer<'a> {
+    slots: SlotsRef<'a>,
+    generation: u16,
+}
+
+impl Issuer<'_> {
+    /// The id for the request after the `issued` so far, which must have been granted.
+    #[inline(always)]
+    pub fn issue(&self, issued: u32, wr_id: u64) -> u16 {
+        self.slots.fill(issued, wr_id) | self.generation
     }
 }

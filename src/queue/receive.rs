@@ -19,6 +19,17 @@ struct State {
     limit: u32,
 }
 
+impl State {
+    #[inline(always)]
+    fn has_credit(&mut self) -> bool {
+        if self.issued == self.limit {
+            rarely();
+            self.limit = self.ledger.granted();
+        }
+        self.issued != self.limit
+    }
+}
+
 impl ReceiveQueue {
     pub fn new(ring: ReceiveRing, ledger: SharedLedger, promise: Option<OneThread>) -> Self {
         Self(Lock::new(State { ring, ledger, issued: 0, limit: 0 }, promise))
@@ -45,43 +56,44 @@ impl ReceiveQueue {
 pub struct Receiver<'a>(Guard<'a, State>);
 
 impl Receiver<'_> {
-    /// Posts a request of one buffer, if it fits.
+    /// Posts requests of one buffer, each with its `wr_id`, for as long as `next` gives them and they are known to
+    /// fit. `next` also says whether its request is the last.
     #[inline(always)]
-    #[must_use]
-    pub fn post_one(&mut self, wr_id: u64, buffer: &ibv_sge) -> bool {
-        let Some(id) = self.issue(wr_id) else { return false };
-        self.0.ring.push(Descriptor::new(buffer).first(id).last());
-        true
+    pub fn post_plain<'b>(&mut self, mut next: impl FnMut() -> Option<(u64, &'b ibv_sge, bool)>) {
+        let state = &mut *self.0;
+        if !state.has_credit() {
+            return;
+        }
+        let (issuer, mut ring, mut issued) = (state.ledger.issuer(), state.ring.writer(), state.issued);
+        while let Some((wr_id, buffer, last)) = next() {
+            ring.push(Descriptor::new(buffer).first(issuer.issue(issued, wr_id)).last());
+            issued = issued.wrapping_add(1);
+            if last || issued == state.limit {
+                break;
+            }
+        }
+        state.issued = issued;
     }
 
     /// Posts a request, if it fits. The ring has room for the QP's `max_recv_sge` buffers a request.
+    #[inline(always)]
     #[must_use]
     pub fn post(&mut self, wr_id: u64, buffers: &[ibv_sge]) -> bool {
-        let Some(id) = self.issue(wr_id) else { return false };
+        let state = &mut *self.0;
+        if !state.has_credit() {
+            return false;
+        }
+        let id = state.ledger.issuer().issue(state.issued, wr_id);
+        state.issued = state.issued.wrapping_add(1);
         // With no buffers there must still be a descriptor, or the request would never complete.
         let (first, rest) = buffers.split_first().unwrap_or((&ibv_sge { addr: 0, length: 0, lkey: 0 }, &[]));
         let mut descriptor = Descriptor::new(first).first(id);
         for buffer in rest {
-            self.0.ring.push(descriptor);
+            state.ring.writer().push(descriptor);
             descriptor = Descriptor::new(buffer);
         }
-        self.0.ring.push(descriptor.last());
+        state.ring.writer().push(descriptor.last());
         true
-    }
-
-    #[inline(always)]
-    fn issue(&mut self, wr_id: u64) -> Option<u16> {
-        let state = &mut *self.0;
-        let issued = state.issued;
-        if issued == state.limit {
-            rarely();
-            state.limit = state.ledger.granted();
-            if issued == state.limit {
-                return None;
-            }
-        }
-        state.issued = issued.wrapping_add(1);
-        Some(state.ledger.issue(issued, wr_id))
     }
 
     /// Hands what was posted to the device.

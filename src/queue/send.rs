@@ -1,19 +1,14 @@
 //! Posting to a send queue: straight from a list, or staged in a session that can be thrown away.
-//!
-//! Each has a quick form, for WQEs that cross neither the end of the ring nor the batch limit and so need no check
-//! of their own, and falls back on [`Sender::post`].
 
 use core::ffi::c_int;
 use core::num::NonZeroU16;
 
-use super::ledger::SharedLedger;
+use super::ledger::{Issuer, SharedLedger};
 use super::{CompletionQueue, Enrolment, Ledger, Side};
-use crate::hw::{AnyRun, Run, SendRing, Slot};
+use crate::hw::{SendRing, Slot};
 use crate::mem::{Guard, Listed, Lock, Mailbox, OneThread, Staging};
 use crate::rarely;
 use crate::wire::wqe::{self, BLOCK_BYTES, Draft};
-
-type Block = [u8; BLOCK_BYTES];
 
 pub struct SendQueue {
     state: Lock<State>,
@@ -102,51 +97,40 @@ impl Sender<'_> {
         self.0.ring.open(self.0.is_real());
     }
 
-    /// How many more requests are known to fit: 0 only if the queue is full.
+    /// Whether another request fits.
     #[inline(always)]
-    pub fn credit(&mut self) -> u32 {
+    pub fn has_credit(&mut self) -> bool {
         let state = &mut *self.0;
         // Sessions go by the staging's room, and may have passed the limit.
-        let credit = state.limit.wrapping_sub(state.ring.written());
-        if credit as i32 > 0 {
-            return credit;
+        if state.limit.wrapping_sub(state.ring.written()) as i32 > 0 {
+            return true;
         }
         rarely();
-        state.refresh_credit()
+        state.refresh_credit() != 0
     }
 
-    /// Posts one-block drafts for as long as `next` gives them and they fit a run, and returns how many. `next` also
-    /// says whether its draft is the last.
     #[inline(always)]
-    pub fn post_run<const WIDE_IDS: bool>(&mut self, next: impl FnMut() -> Option<(Block, bool)>) -> u32 {
-        #[inline(always)]
-        fn fill<const WIDE_IDS: bool, const BLOCKS: usize>(
-            state: &State,
-            run: Run<BLOCKS>,
-            mut next: impl FnMut() -> Option<(Block, bool)>,
-        ) -> u32 {
-            let mut written = state.ring.written();
-            for slot in run.slots() {
-                let Some((draft, last)) = next() else { break };
-                seal(&state.ledger, WIDE_IDS, written, &draft, run.phase, slot);
-                written = written.wrapping_add(1);
-                if last {
-                    break;
-                }
-            }
-            written.wrapping_sub(state.ring.written())
-        }
-        let credit = self.credit();
-        let state = &mut *self.0;
-        let posted = match state.ring.run(credit.min(state.max_batch)) {
-            AnyRun::Narrow(run) => fill::<WIDE_IDS, 1>(state, run, next),
-            AnyRun::Wide(run) => fill::<WIDE_IDS, 2>(state, run, next),
-        };
-        state.ring.advance(posted);
-        posted
+    pub fn max_batch(&self) -> u32 {
+        self.0.max_batch
     }
 
-    /// Posts one draft, which must have credit. `unpublished` counts the WQEs since the last doorbell.
+    /// Posts what `build` makes of a zeroed draft, unless the queue's WQEs are wide. It must have credit and fit the
+    /// batch.
+    #[inline(always)]
+    #[must_use]
+    pub fn post_narrow<const WIDE_IDS: bool>(&mut self, wr_id: u64, build: impl FnOnce(&mut Draft)) -> bool {
+        let State { ring, ledger, .. } = &mut *self.0;
+        let Some(writer) = ring.writer::<1>() else { return false };
+        // The draft comes last, so that it is built in registers that nothing else needs any more.
+        let slot = writer.one();
+        let (id, phase) = (id(&ledger.issuer(), WIDE_IDS, slot.number, wr_id), slot.phase);
+        let mut draft = [0; BLOCK_BYTES];
+        build(&mut Draft(&mut draft));
+        slot.store(|index| wqe::sealed_word(&draft, index, id, phase));
+        true
+    }
+
+    /// Posts a draft, which must have credit. `unpublished` counts the WQEs since the last doorbell.
     #[inline(always)]
     pub fn post(&mut self, draft: &[u8], unpublished: &mut u32) {
         let State { ring, ledger, max_batch, .. } = &mut *self.0;
@@ -212,38 +196,39 @@ impl Sender<'_> {
         core::mem::take(&mut self.0.session_errno)
     }
 
-    /// Posts the session's drafts if there are some and they fit one run. Otherwise [`Self::commit`] must.
+    /// Posts the session's draft if there is exactly one, and the queue's WQEs are of `BLOCKS` blocks.
     #[inline(always)]
     #[must_use]
-    pub fn commit_run<const WIDE_IDS: bool>(&mut self) -> bool {
-        #[inline(always)]
-        fn fill<const WIDE_IDS: bool, const BLOCKS: usize>(
-            state: &State,
-            run: Run<BLOCKS>,
-            after_atomic: bool,
-        ) -> Option<u32> {
-            let drafts = state.staging.records::<BLOCKS>();
-            if drafts.len().checked_sub(1)? >= run.slots().len() {
-                return None;
-            }
-            state.ring.open(after_atomic);
-            let mut written = state.ring.written();
-            for (draft, slot) in drafts.iter().zip(run.slots()) {
-                seal(&state.ledger, WIDE_IDS, written, draft.as_flattened(), run.phase, slot);
-                written = written.wrapping_add(1);
-            }
-            Some(drafts.len() as u32)
-        }
+    pub fn commit_one<const WIDE_IDS: bool, const BLOCKS: usize>(&mut self) -> bool {
         let after_atomic = self.0.is_real();
-        let state = &mut *self.0;
-        let posted = match state.ring.run(state.max_batch) {
-            AnyRun::Narrow(run) => fill::<WIDE_IDS, 1>(state, run, after_atomic),
-            AnyRun::Wide(run) => fill::<WIDE_IDS, 2>(state, run, after_atomic),
-        };
-        let Some(posted) = posted else { return false };
-        state.ring.advance(posted);
-        state.staging.spend();
-        self.publish(WIDE_IDS);
+        let State { ring, ledger, staging, .. } = &mut *self.0;
+        let Some(draft) = staging.only::<BLOCKS>() else { return false };
+        ring.open(after_atomic);
+        let Some(writer) = ring.writer::<BLOCKS>() else { return false };
+        seal(&ledger.issuer(), WIDE_IDS, draft.as_flattened(), writer.one());
+        staging.spend();
+        publish(ring, ledger, WIDE_IDS);
+        true
+    }
+
+    /// Posts the session's drafts if there are some, they fit both one batch and what is left of the lap, and the
+    /// queue's WQEs are of `BLOCKS` blocks.
+    #[inline(always)]
+    #[must_use]
+    pub fn commit_run<const WIDE_IDS: bool, const BLOCKS: usize>(&mut self) -> bool {
+        let after_atomic = self.0.is_real();
+        let State { ring, ledger, staging, max_batch, .. } = &mut *self.0;
+        let (drafts, issuer) = (staging.records::<BLOCKS>(), ledger.issuer());
+        if !(1..=*max_batch as usize).contains(&drafts.len()) {
+            return false;
+        }
+        ring.open(after_atomic);
+        let Some(writer) = ring.writer::<BLOCKS>() else { return false };
+        if !writer.run(drafts, |draft, slot| seal(&issuer, WIDE_IDS, draft.as_flattened(), slot)) {
+            return false;
+        }
+        staging.spend();
+        publish(ring, ledger, WIDE_IDS);
         true
     }
 
@@ -279,34 +264,30 @@ fn post(ring: &mut SendRing, ledger: &Ledger, max_batch: u32, draft: &[u8], unpu
         ring.open(false);
         *unpublished = 0;
     }
-    let (wide_ids, written) = (ledger.wide_ids(), ring.written());
-    match ring.run(1) {
-        AnyRun::Narrow(run) => run.slots().for_each(|slot| seal(ledger, wide_ids, written, draft, run.phase, slot)),
-        AnyRun::Wide(run) => run.slots().for_each(|slot| seal(ledger, wide_ids, written, draft, run.phase, slot)),
+    if let Some(writer) = ring.writer::<1>() {
+        seal(&ledger.issuer(), ledger.wide_ids(), draft, writer.one());
+    } else if let Some(writer) = ring.writer::<2>() {
+        seal(&ledger.issuer(), ledger.wide_ids(), draft, writer.one());
     }
-    ring.advance(1);
     *unpublished += 1;
 }
 
-/// Gives a draft its id and phase, and stores it. `written` WQEs came before it.
+/// Gives a draft its id and phase, and stores it.
 #[inline(always)]
-fn seal<const BLOCKS: usize>(
-    ledger: &Ledger,
-    wide_ids: bool,
-    written: u32,
-    draft: &[u8],
-    phase: bool,
-    slot: Slot<BLOCKS>,
-) {
-    let wr_id = wqe::wr_id(draft);
-    let id = if wide_ids { wr_id } else { ledger.issue(written, wr_id).into() };
+fn seal<const BLOCKS: usize>(issuer: &Issuer, wide_ids: bool, draft: &[u8], slot: Slot<BLOCKS>) {
+    let (id, phase) = (id(issuer, wide_ids, slot.number, wqe::wr_id(draft)), slot.phase);
     slot.store(|index| wqe::sealed_word(draft, index, id, phase));
+}
+
+#[inline(always)]
+fn id(issuer: &Issuer, wide_ids: bool, issued: u32, wr_id: u64) -> u64 {
+    if wide_ids { wr_id } else { issuer.issue(issued, wr_id).into() }
 }
 
 #[inline(always)]
 fn publish(ring: &SendRing, ledger: &Ledger, wide_ids: bool) {
     if wide_ids {
-        ledger.count_issued(ring.written(), ring.depth());
+        ledger.count_issued(ring.written());
     }
     ring.publish();
 }

@@ -367,11 +367,9 @@ pub struct ibv_gid {
     pub raw: [u8; 16],
 }
 
-/// 40 bytes on x86-64 and 48 on aarch64: the only difference between the two.
-const MUTEX: usize = size_of::<pthread_mutex_t>();
-
+// A mutex is 40 bytes on x86-64 and 48 on aarch64: the only difference between the two.
 const_assert_eq!(size_of::<ibv_device>(), 664);
-const_assert_eq!(size_of::<ibv_context>(), 288 + MUTEX);
+const_assert_eq!(size_of::<ibv_context>(), 288 + size_of::<pthread_mutex_t>());
 const_assert_eq!(offset_of!(ibv_context, cmd_fd), 264);
 const_assert_eq!(size_of::<ibv_device_attr>(), 232);
 const_assert_eq!(offset_of!(ibv_device_attr, max_qp), 108);
@@ -379,10 +377,10 @@ const_assert_eq!(offset_of!(ibv_device_attr, max_sge_rd), 124);
 const_assert_eq!(size_of::<ibv_device_attr_ex>(), 400);
 const_assert_eq!(size_of::<ibv_mr>(), 48);
 const_assert_eq!(size_of::<ibv_ah>(), 24);
-const_assert_eq!(size_of::<ibv_cq_ex>(), 248 + MUTEX);
+const_assert_eq!(size_of::<ibv_cq_ex>(), 248 + size_of::<pthread_mutex_t>());
 const_assert_eq!(size_of::<ibv_wc>(), 48);
-const_assert_eq!(size_of::<ibv_qp>(), 120 + MUTEX);
-const_assert_eq!(size_of::<ibv_qp_ex>(), 304 + MUTEX);
+const_assert_eq!(size_of::<ibv_qp>(), 120 + size_of::<pthread_mutex_t>());
+const_assert_eq!(size_of::<ibv_qp_ex>(), 304 + size_of::<pthread_mutex_t>());
 const_assert_eq!(size_of::<ibv_qp_init_attr>(), 64);
 const_assert_eq!(offset_of!(ibv_qp_init_attr_ex, pd), 64);
 const_assert_eq!(offset_of!(ibv_qp_init_attr_ex, send_ops_flags), 128);

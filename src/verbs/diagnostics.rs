@@ -35,10 +35,10 @@ pub fn refused_on_qp(qp: &Qp, verb: &str, error: &Error) {
 }
 
 #[cold]
-pub fn failed_completion(device: &Uverbs, wr_id: u64, cqe: Cqe) {
+pub fn failed_completion(device: &Uverbs, wr_id: u64, cqe: &Cqe) {
     if log_enabled!(Level::Error) {
         let (number, status) = (cqe.qp_number(), cqe.status());
-        let queue = if cqe.is_send() { "send" } else { "receive" };
+        let queue = if cqe.flags().is_send() { "send" } else { "receive" };
         let (name, cause) = status::describe(status).unwrap_or(("UNKNOWN", "the device is newer than this provider"));
         say(
             &FAILURES,

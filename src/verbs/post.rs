@@ -1,9 +1,11 @@
 //! `ibv_post_send` and `ibv_post_recv`, which post a list up to its first bad request.
 //!
-//! Each posts plain requests, those of one buffer that keep every rule, in a tight loop. At the first other one it
-//! hands the locked queue to a general function.
+//! Each posts plain requests, those of one buffer that keep every rule, with the fewest checks, and at the first
+//! other one hands the locked queue to a general function. Most lists have one request, so that is posted before
+//! any loop is set up.
 
 use core::ffi::c_int;
+use core::slice;
 
 use super::post_rules::*;
 use super::qp::Qp;
@@ -14,21 +16,36 @@ use crate::sys::verbs::*;
 use crate::wire::wqe::{BLOCK_BYTES, Draft, Operation};
 
 #[inline(always)]
-pub fn receive(qp: &Qp, first: RecvWr, bad: BadWr<ibv_recv_wr>) -> c_int {
+pub fn receive(qp: &Qp, wr: RecvWr, bad: BadWr<ibv_recv_wr>) -> c_int {
+    let (None, Some(buffer)) = (wr.next(), wr.buffers().only()) else { return receive_list(qp, wr, bad) };
     let mut queue = qp.receive.lock();
-    let mut wr = first;
-    if check_receive_state(qp).is_ok() {
-        // Every QP allows one buffer.
-        while wr.buffers().only().is_some_and(|buffer| queue.post_one(wr.wr_id(), buffer)) {
-            trace::post_recv(qp, wr.wr_id(), 1);
-            let Some(next) = wr.next() else {
-                queue.publish();
-                return 0;
-            };
-            wr = next;
-        }
+    // Every QP allows one buffer.
+    if check_receive_state(qp).is_err() || !queue.post(wr.wr_id(), slice::from_ref(buffer)) {
+        return receive_any(qp, wr, bad, queue, false);
     }
-    receive_any(qp, wr, bad, queue, wr.as_ptr() != first.as_ptr())
+    trace::post_recv(qp, wr.wr_id(), 1);
+    queue.publish();
+    0
+}
+
+#[inline(never)]
+fn receive_list(qp: &Qp, first: RecvWr, bad: BadWr<ibv_recv_wr>) -> c_int {
+    let mut queue = qp.receive.lock();
+    let mut rest = Some(first);
+    if check_receive_state(qp).is_ok() {
+        queue.post_plain(|| {
+            let wr = rest?;
+            let buffer = wr.buffers().only()?;
+            trace::post_recv(qp, wr.wr_id(), 1);
+            rest = wr.next();
+            Some((wr.wr_id(), buffer, rest.is_none()))
+        });
+    }
+    if let Some(wr) = rest {
+        return receive_any(qp, wr, bad, queue, wr.as_ptr() != first.as_ptr());
+    }
+    queue.publish();
+    0
 }
 
 #[inline(never)]
@@ -56,42 +73,50 @@ fn receive_any(qp: &Qp, mut wr: RecvWr, bad: BadWr<ibv_recv_wr>, mut queue: Rece
 }
 
 #[inline(always)]
-pub fn send<const WIDE_IDS: bool>(qp: &Qp, mut wr: SendWr, bad: BadWr<ibv_send_wr>) -> c_int {
+pub fn send<const WIDE_IDS: bool>(qp: &Qp, wr: SendWr, bad: BadWr<ibv_send_wr>) -> c_int {
     let mut queue = qp.send.lock();
     queue.open();
-    let (mut posted, mut done) = (0, false);
-    if check_send_state(qp).is_ok() && !qp.send.was_reset() && qp.rules.max_send_sge != 0 {
-        posted = queue.post_run::<WIDE_IDS>(
-            #[inline(always)]
-            || {
-                let wqe = plain_wqe(qp, wr)?;
-                match wr.next() {
-                    Some(next) => wr = next,
-                    None => done = true,
-                }
-                Some((wqe, done))
-            },
-        );
+    if check_send_state(qp).is_err()
+        || qp.send.was_reset()
+        || qp.rules.max_send_sge == 0
+        || !send_plain::<WIDE_IDS>(qp, &mut queue, wr)
+    {
+        return send_any(qp, wr, bad, queue, 0);
     }
-    if !done {
-        return send_any(qp, wr, bad, queue, posted);
+    if let Some(second) = wr.next() {
+        return send_rest::<WIDE_IDS>(qp, second, bad, queue);
     }
     queue.publish(WIDE_IDS);
     0
 }
 
-#[inline(always)]
-fn plain_wqe(qp: &Qp, wr: SendWr) -> Option<[u8; BLOCK_BYTES]> {
-    let flags = wr.send_flags();
-    if flags & IBV_SEND_INLINE != 0 || check_flags(qp, flags).is_err() || wr.opcode() != IBV_WR_SEND {
-        return None;
+#[inline(never)]
+fn send_rest<const WIDE_IDS: bool>(qp: &Qp, mut wr: SendWr, bad: BadWr<ibv_send_wr>, mut queue: Sender) -> c_int {
+    let mut unpublished = 1;
+    while unpublished != queue.max_batch() && send_plain::<WIDE_IDS>(qp, &mut queue, wr) {
+        unpublished += 1;
+        let Some(next) = wr.next() else {
+            queue.publish(WIDE_IDS);
+            return 0;
+        };
+        wr = next;
     }
-    let mut wqe = [0; BLOCK_BYTES];
-    let mut draft = Draft(&mut wqe);
-    draft.begin(Operation::Send, wr.wr_id(), None);
-    draft.set_send_buffers(&[*wr.buffers().only()?]);
-    set_destination(qp, &mut draft, wr).ok()?;
-    Some(wqe)
+    send_any(qp, wr, bad, queue, unpublished)
+}
+
+/// Returns whether the request was plain, and fitted.
+#[inline(always)]
+fn send_plain<const WIDE_IDS: bool>(qp: &Qp, queue: &mut Sender, wr: SendWr) -> bool {
+    if !has_plain_flags(qp, wr.send_flags()) || wr.opcode() != IBV_WR_SEND {
+        return false;
+    }
+    let (Some(buffer), Some(ah)) = (wr.buffers().only(), wr.address_number()) else { return false };
+    queue.has_credit()
+        && queue.post_narrow::<WIDE_IDS>(wr.wr_id(), |draft| {
+            draft.begin(Operation::Send, wr.wr_id(), None);
+            draft.set_send_buffers(&[*buffer]);
+            set_destination(qp, draft, wr, ah);
+        })
 }
 
 #[inline(never)]
@@ -103,7 +128,7 @@ fn send_any(qp: &Qp, mut wr: SendWr, bad: BadWr<ibv_send_wr>, mut queue: Sender,
         loop {
             let mut wqe = [0; 2 * BLOCK_BYTES];
             check_flags(qp, wr.send_flags())?;
-            if queue.credit() == 0 {
+            if !queue.has_credit() {
                 return Err(broke(Rule::SendQueueFull, 0));
             }
             build(qp, &mut Draft(&mut wqe), wr)?;
@@ -134,16 +159,15 @@ fn build(qp: &Qp, draft: &mut Draft, wr: SendWr) -> Result<(), Fault> {
     } else {
         set_inline(qp, draft, false, &wr.buffers())?;
     }
-    set_destination(qp, draft, wr)
+    set_destination(qp, draft, wr, wr.address_number().ok_or_else(|| broke(Rule::NoAddress, 0))?);
+    Ok(())
 }
 
 /// The last step of a draft.
 #[inline(always)]
-fn set_destination(qp: &Qp, draft: &mut Draft, wr: SendWr) -> Result<(), Fault> {
-    let ah = wr.address_number().ok_or_else(|| broke(Rule::NoAddress, 0))?;
+fn set_destination(qp: &Qp, draft: &mut Draft, wr: SendWr, ah: u16) {
     draft.set_destination(ah, wr.remote_qpn(), wr.remote_qkey());
     trace::post_send(qp, wr.wr_id(), draft, (wr.remote_qpn() as u16).into(), ah);
-    Ok(())
 }
 
 #[cold]

@@ -11,7 +11,7 @@ use crate::sys::verbs::*;
 use crate::wire::wqe::{Draft, RDMA_BUFFERS};
 
 pub struct PostRules {
-    /// `IBV_SEND_INLINE`, which is always allowed, and `IBV_SEND_SIGNALED` if the QP signals everything.
+    /// `IBV_SEND_SIGNALED` if the QP signals everything.
     implied_flags: c_uint,
     max_inline_bytes: u8,
     pub(super) max_send_sge: u8,
@@ -23,7 +23,7 @@ impl PostRules {
     /// `cap` is within `limits`, and so within what a WQE holds.
     pub fn new(limits: &Limits, cap: &ibv_qp_cap, signal_all: bool, inline_write: bool) -> Self {
         Self {
-            implied_flags: if signal_all { IBV_SEND_INLINE + IBV_SEND_SIGNALED } else { IBV_SEND_INLINE },
+            implied_flags: if signal_all { IBV_SEND_SIGNALED } else { 0 },
             max_inline_bytes: cap.max_inline_data as u8,
             max_send_sge: cap.max_send_sge as u8,
             max_rdma_sge: limits.max_rdma_sge.min(RDMA_BUFFERS) as u8,
@@ -94,8 +94,13 @@ pub(super) fn check_send_state(qp: &Qp) -> Result<(), Fault> {
 }
 
 #[inline(always)]
+pub(super) fn has_plain_flags(qp: &Qp, flags: c_uint) -> bool {
+    flags | qp.rules.implied_flags == IBV_SEND_SIGNALED
+}
+
+#[inline(always)]
 pub(super) fn check_flags(qp: &Qp, flags: c_uint) -> Result<(), Fault> {
-    if flags | qp.rules.implied_flags != IBV_SEND_SIGNALED + IBV_SEND_INLINE {
+    if !has_plain_flags(qp, flags) && !has_plain_flags(qp, flags & !IBV_SEND_INLINE) {
         return Err(broke(Rule::Flags, flags));
     }
     Ok(())

@@ -27,7 +27,7 @@ pub type Qp = Object<QpFace, QpBody>;
 pub struct QpBody {
     pub send: SendQueue,
     pub(super) rules: PostRules,
-    pub(super) shape: Shape,
+    pub shape: Shape,
     cqs: Cqs,
     _domain: ParentHold,
     /// The ring and the doorbell of each queue, kept out here because a session may hold the lock.

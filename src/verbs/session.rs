@@ -8,7 +8,7 @@ use super::{diagnostics, trace};
 use crate::ibverbs::{Buffer, Buffers};
 use crate::queue::Sender;
 use crate::sys::verbs::ibv_sge;
-use crate::wire::wqe::Operation;
+use crate::wire::wqe::{NARROW_INLINE_BYTES, Operation};
 
 /// An open `ibv_wr_*` session, for the length of one call. A fault dooms it, and is reported when it completes.
 pub struct Session<'a> {
@@ -72,6 +72,15 @@ impl Session<'_> {
         Ok(())
     }
 
+    /// Sets a send's inline data if it is allowed, and fits the first block. Otherwise [`Self::set_inline`] must.
+    #[inline(always)]
+    pub fn set_short_inline(&mut self, buffer: &Buffers<impl Buffer>) -> bool {
+        let mut draft = self.queue.draft_head();
+        draft.operation() == Operation::Send
+            && buffer.inline_data(NARROW_INLINE_BYTES).is_ok()
+            && set_inline(self.qp, &mut draft, false, buffer).is_ok()
+    }
+
     #[inline(always)]
     pub fn set_inline(&mut self, buffers: &Buffers<impl Buffer>) -> Result<(), Fault> {
         let mut draft = self.queue.draft();
@@ -89,10 +98,10 @@ impl Session<'_> {
         }
     }
 
-    /// Posts the requests if nothing is amiss. Otherwise [`Self::complete`] must.
+    /// Whether the queue's quick ways to commit may be tried before [`Self::complete`].
     #[inline(always)]
-    pub fn complete_plain<const WIDE_IDS: bool>(&mut self) -> bool {
-        !self.queue.has_failed() && !self.qp.send.was_reset() && self.queue.commit_run::<WIDE_IDS>()
+    pub fn is_plain(&self) -> bool {
+        !self.queue.has_failed() && !self.qp.send.was_reset()
     }
 
     /// Returns 0 or the session's first error.

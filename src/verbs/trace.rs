@@ -35,15 +35,15 @@ pub fn post_send(qp: &Qp, wr_id: u64, draft: &Draft, destination: u32, ah: u16) 
 #[inline(always)]
 pub fn completion(cq: &Cq, completion: &Completion) {
     if ENABLED {
-        let cqe = completion.cqe;
+        let cqe = &completion.entry.copy();
         let local = cqe.qp_number().into();
-        let (qps, ah) = if cqe.is_send() {
+        let (qps, ah) = if cqe.flags().is_send() {
             ((local, u32::MAX), u16::MAX)
         } else {
             ((cqe.source_qp().into(), local), cqe.source_ah())
         };
-        let outcome = (work_completion::status(cqe.status()), work_completion::opcode(completion.is_send, cqe));
-        let length = work_completion::byte_len(cqe, || completion.tail());
+        let outcome = (work_completion::status(cqe.status()), work_completion::opcode(cqe));
+        let length = work_completion::byte_len(cqe);
         tracepoint::process_completion(cq.uverbs().name_ptr(), completion.wr_id, outcome, qps, ah, length);
     }
 }

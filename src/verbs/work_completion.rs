@@ -3,7 +3,7 @@
 use core::ffi::c_uint;
 
 use crate::sys::verbs::*;
-use crate::wire::cqe::{Cqe, CqeTail};
+use crate::wire::cqe::{Cqe, Flags};
 
 /// For the meaning of the device's numbers, see [`crate::wire::status`].
 pub fn status(device_status: u8) -> c_uint {
@@ -27,24 +27,36 @@ pub fn status(device_status: u8) -> c_uint {
 
 /// An RDMA read completes as a send. That is the C provider's answer, and libfabric 1.17 knows no other.
 #[inline(always)]
-pub fn opcode(is_send: bool, cqe: Cqe) -> c_uint {
-    match (is_send, cqe.is_rdma_write()) {
-        (true, false) => IBV_WC_SEND,
-        (true, true) => IBV_WC_RDMA_WRITE,
-        (false, false) => IBV_WC_RECV,
-        (false, true) => IBV_WC_RECV_RDMA_WITH_IMM,
-    }
+pub fn opcode(cqe: &Cqe) -> c_uint {
+    static BY_FLAGS: [u8; 256] = {
+        let (mut table, mut flags) = ([0; 256], 0_u8);
+        let mut rest = table.as_mut_slice();
+        while let [opcode, later @ ..] = rest {
+            *opcode = match (Flags(flags).is_send(), Flags(flags).is_rdma_write()) {
+                (true, false) => IBV_WC_SEND,
+                (true, true) => IBV_WC_RDMA_WRITE,
+                (false, false) => IBV_WC_RECV,
+                (false, true) => IBV_WC_RECV_RDMA_WITH_IMM,
+            } as u8;
+            (rest, flags) = (later, flags.wrapping_add(1));
+        }
+        table
+    };
+    BY_FLAGS.get(usize::from(cqe.flags().0)).map_or(0, |&opcode| opcode.into())
 }
 
 /// Never `IBV_WC_GRH`, though a UD receive's length includes one. UCX relies on that.
 #[inline(always)]
-pub fn flags(cqe: Cqe) -> c_uint {
-    if cqe.has_immediate() { IBV_WC_WITH_IMM } else { 0 }
+pub fn flags(cqe: &Cqe) -> c_uint {
+    if cqe.flags().has_immediate() { IBV_WC_WITH_IMM } else { 0 }
 }
 
 #[inline(always)]
-pub fn byte_len(cqe: Cqe, tail: impl FnOnce() -> CqeTail) -> u32 {
-    if cqe.names_receive_queue() { cqe.length(tail) } else { 0 }
+pub fn byte_len(cqe: &Cqe) -> u32 {
+    if cqe.flags().is_received_send() {
+        return cqe.short_length().into();
+    }
+    if cqe.flags().names_receive_queue() { cqe.length() } else { 0 }
 }
 
 #[cfg(test)]

@@ -11,6 +11,7 @@
 //! | 16-31 | receive: bits 16-31 of an RDMA write's length, or the source GID |
 
 use super::wqe::Operation;
+use crate::rarely;
 
 pub const CQE_BYTES: u32 = 32;
 pub const PHASE_BYTE: usize = 3;
@@ -25,139 +26,174 @@ const UNSOLICITED: u8 = 1 << 7;
 /// The AH number of a sender for which the receiver has no address handle.
 const UNKNOWN_AH: u16 = 0xffff;
 
-/// The first half of an entry. Any bits are possible.
+/// A copy of an entry. Any bytes are possible.
+#[repr(C, align(8))]
 #[derive(Clone, Copy)]
-pub struct Cqe(pub [u64; 2]);
+pub struct Cqe(pub [u8; CQE_BYTES as usize]);
 
-/// The second half of an entry.
-#[derive(Clone, Copy)]
-pub struct CqeTail(pub [u64; 2]);
-
-/// The bits of an entry that say whose it is and whether it is plain: a success that answers a request.
+/// The bits of an entry that say whose it is and whether it is plain: a success that answers a request. The QP
+/// number takes the place of the id.
 #[derive(Clone, Copy)]
 pub struct Signature(pub u32);
 
 impl Signature {
     /// The phase's place, which is always clear.
-    pub const SPARE_BIT: u32 = 1 << 8;
-    const BITS: u32 = u32::from_le_bytes([0xff, QUEUE | UNSOLICITED, 0xff, 0xff]);
+    pub const SPARE_BIT: u32 = 1 << 24;
+    const BITS: u32 = u32::from_le_bytes([0, 0, 0xff, QUEUE | UNSOLICITED]);
 
     pub fn of_plain_entries(qp_number: u16, send: bool) -> Self {
         let [low, high] = qp_number.to_le_bytes();
-        Self(u32::from_le_bytes([0, if send { SEND_QUEUE } else { RECEIVE_QUEUE }, low, high]))
+        Self(u32::from_le_bytes([low, high, 0, if send { SEND_QUEUE } else { RECEIVE_QUEUE }]))
     }
 
     #[inline(always)]
     pub fn qp_number(self) -> u16 {
-        (self.0 >> 16) as u16
+        self.0 as u16
     }
 
     /// For a plain entry.
     #[inline(always)]
     pub fn is_send(self) -> bool {
-        self.0 & (u32::from(SEND_QUEUE) << 8) != 0
+        self.0 & (u32::from(SEND_QUEUE) << 24) != 0
+    }
+}
+
+/// The first six bytes of an entry.
+#[derive(Clone, Copy)]
+pub struct Head {
+    pub id_status_and_flags: u32,
+    pub qp_number: u16,
+}
+
+impl Head {
+    #[inline(always)]
+    pub fn id(self) -> u16 {
+        self.id_status_and_flags as u16
+    }
+
+    #[inline(always)]
+    pub fn flags(self) -> Flags {
+        Flags((self.id_status_and_flags >> (PHASE_BYTE * 8)) as u8)
+    }
+
+    #[inline(always)]
+    pub fn signature(self) -> Signature {
+        Signature((self.id_status_and_flags & Signature::BITS) | u32::from(self.qp_number))
     }
 }
 
 impl Cqe {
     #[inline(always)]
-    pub fn signature(self) -> Signature {
-        Signature(self.field(2) as u32 & Signature::BITS)
+    fn field<const N: usize>(&self, at: usize) -> [u8; N] {
+        self.0.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N])
     }
 
     #[inline(always)]
-    fn field(self, byte: usize) -> u64 {
-        let [low, high] = self.0;
-        (if byte < 8 { low } else { high }) >> (byte % 8 * 8)
+    fn half_word(&self, at: usize) -> u16 {
+        u16::from_le_bytes(self.field(at))
     }
 
     #[inline(always)]
-    fn flags(self) -> u8 {
-        self.field(PHASE_BYTE) as u8
+    pub fn flags(&self) -> Flags {
+        Flags(u8::from_le_bytes(self.field(PHASE_BYTE)))
     }
 
     #[inline(always)]
-    pub fn id(self) -> u16 {
-        self.field(0) as u16
+    pub fn wide_id(&self) -> u64 {
+        (u64::from_le_bytes(self.field(6)) << 16) | u64::from(self.half_word(0))
     }
 
     #[inline(always)]
-    pub fn wide_id(self) -> u64 {
-        let [low, high] = self.0;
-        let upper = (low >> 48) | (high << 16);
-        (upper << 16) | u64::from(self.id())
+    pub fn status(&self) -> u8 {
+        u8::from_le_bytes(self.field(2))
     }
 
     #[inline(always)]
-    pub fn status(self) -> u8 {
-        self.field(2) as u8
+    pub fn qp_number(&self) -> u16 {
+        self.half_word(4)
+    }
+
+    /// All of the length, unless this is an RDMA write.
+    #[inline(always)]
+    pub fn short_length(&self) -> u16 {
+        self.half_word(6)
     }
 
     #[inline(always)]
-    pub fn qp_number(self) -> u16 {
-        self.field(4) as u16
-    }
-
-    /// An entry that names neither queue is treated as a receive.
-    #[inline(always)]
-    pub fn is_send(self) -> bool {
-        self.flags() & QUEUE == SEND_QUEUE
-    }
-
-    #[inline(always)]
-    pub fn names_receive_queue(self) -> bool {
-        self.flags() & QUEUE == RECEIVE_QUEUE
-    }
-
-    #[inline(always)]
-    pub fn is_rdma_write(self) -> bool {
-        self.flags() & OPERATION == (Operation::RdmaWrite as u8) << 4
-    }
-
-    #[inline(always)]
-    pub fn has_immediate(self) -> bool {
-        self.flags() & HAS_IMMEDIATE != 0
-    }
-
-    #[inline(always)]
-    pub fn is_unsolicited(self) -> bool {
-        self.flags() & UNSOLICITED != 0
-    }
-
-    #[inline(always)]
-    pub fn length(self, tail: impl FnOnce() -> CqeTail) -> u32 {
-        let low = u32::from(self.field(6) as u16);
-        if self.is_rdma_write() {
-            let CqeTail([high, _]) = tail();
-            return ((high as u32) << 16) | low;
+    pub fn length(&self) -> u32 {
+        let low = u32::from(self.short_length());
+        if self.flags().is_rdma_write() {
+            rarely();
+            return (u32::from(self.half_word(16)) << 16) | low;
         }
         low
     }
 
     #[inline(always)]
-    pub fn source_ah(self) -> u16 {
-        self.field(8) as u16
+    pub fn source_ah(&self) -> u16 {
+        self.half_word(8)
     }
 
     #[inline(always)]
-    pub fn source_qp(self) -> u16 {
-        self.field(10) as u16
+    pub fn source_qp(&self) -> u16 {
+        self.half_word(10)
     }
 
     /// In host order.
     #[inline(always)]
-    pub fn immediate(self) -> u32 {
-        self.field(12) as u32
+    pub fn immediate(&self) -> u32 {
+        u32::from_le_bytes(self.field(12))
     }
 
     /// The device gives it only for an unknown sender.
-    pub fn source_gid(self, CqeTail([low, high]): CqeTail) -> Option<[u8; 16]> {
-        (self.source_ah() == UNKNOWN_AH).then(|| ((u128::from(high) << 64) | u128::from(low)).to_le_bytes())
+    pub fn source_gid(&self) -> Option<[u8; 16]> {
+        (self.source_ah() == UNKNOWN_AH).then(|| self.field(16))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Flags(pub u8);
+
+impl Flags {
+    /// An entry that names neither queue is treated as a receive.
+    #[inline(always)]
+    pub const fn is_send(self) -> bool {
+        self.0 & QUEUE == SEND_QUEUE
+    }
+
+    #[inline(always)]
+    pub fn is_received_send(self) -> bool {
+        self.0 & (QUEUE | OPERATION) == RECEIVE_QUEUE
+    }
+
+    #[inline(always)]
+    pub fn names_receive_queue(self) -> bool {
+        self.0 & QUEUE == RECEIVE_QUEUE
+    }
+
+    #[inline(always)]
+    pub const fn is_rdma_write(self) -> bool {
+        self.0 & OPERATION == (Operation::RdmaWrite as u8) << 4
+    }
+
+    #[inline(always)]
+    pub fn has_immediate(self) -> bool {
+        self.0 & HAS_IMMEDIATE != 0
+    }
+
+    #[inline(always)]
+    pub fn is_unsolicited(self) -> bool {
+        self.0 & UNSOLICITED != 0
     }
 }
 
 /// The CQ's doorbell: entries consumed in bits 0-15, events received in 29-30, and a request for an event in 31.
 #[inline(always)]
-pub fn doorbell(consumed: u16, events: u8, arm: bool) -> u32 {
-    u32::from(consumed) | (u32::from(events & 0b11) << 29) | (u32::from(arm) << 31)
+pub fn doorbell(consumed: u16, events: u32, arm: bool) -> u32 {
+    u32::from(consumed) | events | (u32::from(arm) << 31)
+}
+
+/// The doorbell's `events`, which start at 0, after one more.
+pub fn one_more_event(events: u32) -> u32 {
+    events.wrapping_add(1 << 29) & (0b11 << 29)
 }

@@ -3,7 +3,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::cqe::{self, Cqe, CqeTail, Signature};
+use super::cqe::{self, Cqe, Head, Signature};
 use super::receive::Descriptor;
 use super::status::describe;
 use super::wqe::{self, Draft, Operation};
@@ -96,21 +96,23 @@ proptest! {
             bytes[2] = 0;
         }
         let number = |at: usize, len: usize| bytes[at..at + len].iter().rfold(0, |sum, &byte| sum * 256 + u64::from(byte));
-        let (entry, tail) = (Cqe([number(0, 8), number(8, 8)]), CqeTail([number(16, 8), number(24, 8)]));
-        let (queue, write, unsolicited) = (bytes[3] / 2 % 4, bytes[3] / 16 % 8 == 2, bytes[3] >= 128);
+        let (entry, flags) = (Cqe(bytes), Cqe(bytes).flags());
+        let head = Head { id_status_and_flags: number(0, 4) as u32, qp_number: entry.qp_number() };
+        let (queue, operation, unsolicited) = (bytes[3] / 2 % 4, bytes[3] / 16 % 8, bytes[3] >= 128);
 
-        let halves = [entry.id(), entry.qp_number(), entry.source_ah(), entry.source_qp()];
+        let halves = [head.id(), entry.qp_number(), entry.source_ah(), entry.source_qp()];
         prop_assert_eq!(halves.map(u64::from), [0, 4, 8, 10].map(|at| number(at, 2)));
-        prop_assert_eq!((entry.status(), u64::from(entry.immediate())), (bytes[2], number(12, 4)));
+        prop_assert_eq!((entry.status(), head.flags().0, u64::from(entry.immediate())), (bytes[2], bytes[3], number(12, 4)));
         prop_assert_eq!(entry.wide_id(), number(0, 2) + number(6, 6) * 65536);
-        prop_assert_eq!(u64::from(entry.length(|| tail)), number(6, 2) + if write { number(16, 2) * 65536 } else { 0 });
+        prop_assert_eq!(u64::from(entry.length()), number(6, 2) + if operation == 2 { number(16, 2) * 65536 } else { 0 });
         prop_assert_eq!(
-            [entry.is_send(), entry.names_receive_queue(), entry.is_rdma_write(), entry.has_immediate(), entry.is_unsolicited()],
-            [queue == 1, queue == 2, write, bytes[3] / 8 % 2 == 1, unsolicited]
+            [flags.is_send(), flags.names_receive_queue(), flags.is_received_send(), flags.is_rdma_write()],
+            [queue == 1, queue == 2, queue == 2 && operation == 0, operation == 2]
         );
-        prop_assert_eq!(entry.source_gid(tail).map(Vec::from), (number(8, 2) == 0xffff).then(|| bytes[16..].to_vec()));
+        prop_assert_eq!([flags.has_immediate(), flags.is_unsolicited()], [bytes[3] / 8 % 2 == 1, unsolicited]);
+        prop_assert_eq!(entry.source_gid().map(Vec::from), (number(8, 2) == 0xffff).then(|| bytes[16..].to_vec()));
 
-        let signature = entry.signature();
+        let signature = head.signature();
         prop_assert_eq!(signature.0 & Signature::SPARE_BIT, 0);
         for (send, queue_code) in [(true, 1), (false, 2)] {
             let plain = Signature::of_plain_entries(entry.qp_number(), send);
@@ -122,9 +124,10 @@ proptest! {
 
 #[test]
 fn the_cq_doorbell_has_three_fields() {
+    let events = |count| (0..count).fold(0, |events, _| cqe::one_more_event(events));
     assert_eq!(cqe::doorbell(0xabcd, 0, false), 0x0000_abcd);
-    assert_eq!(cqe::doorbell(1, 7, false), 0x6000_0001);
-    assert_eq!(cqe::doorbell(0, 5, true), 0xa000_0000);
+    assert_eq!(cqe::doorbell(1, events(7), false), 0x6000_0001);
+    assert_eq!(cqe::doorbell(0, events(5), true), 0xa000_0000);
 }
 
 #[test]

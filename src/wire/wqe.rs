@@ -62,7 +62,9 @@ impl Draft<'_> {
     pub fn begin(&mut self, operation: Operation, wr_id: u64, immediate: Option<u32>) {
         let has_immediate = if immediate.is_some() { HAS_IMMEDIATE } else { 0 };
         self.put(KIND, [META_DESCRIPTOR | has_immediate | operation as u8, FIRST_LAST_AND_COMPLETION]);
-        self.put(IMMEDIATE, immediate.unwrap_or(0).to_le_bytes());
+        if let Some(immediate) = immediate {
+            self.put(IMMEDIATE, immediate.to_le_bytes());
+        }
         self.put(WR_ID, wr_id.to_le_bytes());
     }
 
@@ -125,12 +127,12 @@ impl Draft<'_> {
             self.put(FIRST_BUFFER, length.to_le_bytes());
             at = SECOND_BUFFER;
         }
-        for piece in pieces {
+        pieces.for_each(|piece| {
             if let Some(room) = self.0.get_mut(at..).and_then(|rest| rest.get_mut(..piece.len())) {
                 copy_short(room, piece);
                 at += piece.len();
             }
-        }
+        });
     }
 
     /// The bytes that the request moves.
@@ -176,6 +178,8 @@ pub fn wr_id(draft: &[u8]) -> u64 {
 pub fn sealed_word(draft: &[u8], index: usize, id: u64, phase: bool) -> u64 {
     match index {
         0 => word(draft, 0) | (id & 0xffff) | (u64::from(phase) << PHASE_SHIFT),
+        // Reading only what was stored lets the load be served from the store buffer.
+        _ if index == QKEY / 8 => (word(draft, index) as u32).into(),
         _ if index == WR_ID / 8 => id & !0xffff,
         _ => word(draft, index),
     }

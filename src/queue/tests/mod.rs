@@ -63,7 +63,7 @@ fn entries_go_back_to_the_quick_path_once_the_old_ones_are_passed() {
     rig.post_list(&[11]);
     rig.complete(0, Side::Send, 11, 0);
     assert_eq!(rig.poll(), STALE);
-    assert!(matches!(rig.cq.lock().take_plain::<true, true>(), Ok(Completion { wr_id: 11, .. })));
+    assert!(rig.cq.lock().take_plain::<true, true>(|completion| completion.wr_id != 11).is_ok());
 }
 
 #[test]
@@ -74,27 +74,39 @@ fn in_a_session_a_place_is_freed_when_the_application_moves_on() {
 
     let poller = rig.cq.lock();
     assert!(!poller.release_current());
-    assert!(matches!(poller.step_plain::<true, false>(), Ok(Completion { wr_id: 1, .. })));
+    assert!(poller.step_plain::<true, false>(|completion| assert_eq!(completion.wr_id, 1)).is_ok());
     assert_eq!(rig.post_list(&[5]), 0);
     assert!(poller.release_current());
     assert_eq!(rig.post_list(&[5, 6]), 1);
 
-    assert!(matches!(poller.step_plain::<true, false>(), Err(Halt::NotPlain)));
+    assert!(matches!(poller.step_plain::<true, false>(|_| ()), Err(Halt::NotPlain)));
     assert!(matches!(poller.step(), Ok(Completion { wr_id: 2, .. })));
-    assert_eq!((rig.cq.current().status(), rig.post_list(&[6])), (10, 0));
+    assert_eq!(rig.post_list(&[6]), 0);
     poller.end::<true>();
     assert_eq!(rig.post_list(&[6, 7]), 1);
 }
 
 #[test]
-fn a_session_keeps_a_copy_of_a_whole_receive() {
-    let mut rig = Rig::new(PLAIN);
-    assert!(rig.post_receive(9, 1));
-    let (id, _) = rig.read_receive();
-    rig.complete(0, Side::Receive, id, 0);
-    assert!(rig.cq.lock().step().is_ok());
-    assert_eq!(u64::from(rig.cq.current().id()), id);
-    assert_eq!(rig.cq.current_tail().0, [0x7777_7777_7777_7777; 2]);
+fn a_batch_takes_turns_between_sub_cqs_and_stops_when_asked() {
+    for sub_cqs in [1, 2] {
+        let (mut rig, ids) = full(Kind { sub_cqs, ..PLAIN });
+        for (index, id) in ids.into_iter().enumerate() {
+            rig.complete(index / 2 % usize::from(sub_cqs), Side::Send, id, 0);
+        }
+        let mut taken = Vec::new();
+        let three = |completion: &Completion| {
+            taken.push(completion.wr_id);
+            taken.len() < 3
+        };
+        let poller = rig.cq.lock();
+        let outcome = if sub_cqs == 1 {
+            poller.take_plain::<true, false>(three)
+        } else {
+            poller.take_plain::<false, false>(three)
+        };
+        assert!(outcome.is_ok());
+        assert_eq!(taken, if sub_cqs == 1 { [1, 2, 3] } else { [1, 3, 2] });
+    }
 }
 
 #[test]
@@ -121,12 +133,13 @@ fn only_the_first_error_of_a_session_counts() {
 }
 
 #[test]
-fn a_session_that_fits_one_run_takes_the_quick_path() {
-    let rig = Rig::new(Kind { max_batch: 2, ..PLAIN });
-    for (count, quick) in [(0, false), (2, true), (1, true), (1, true)] {
+fn sessions_take_the_quick_paths_where_they_fit() {
+    // The requests in the session, and whether `commit_one` and `commit_run` take them.
+    for (count, one, run) in [(0, false, false), (1, true, false), (2, false, true), (3, false, false)] {
+        let rig = Rig::new(Kind { max_batch: 2, ..PLAIN });
         let mut queue = rig.send.lock();
         assert!(queue.find_room());
         (0..count).for_each(|_| assert!(queue.stage().is_some()));
-        assert_eq!(queue.commit_run::<false>(), quick);
+        assert_eq!((queue.commit_one::<false, 1>(), queue.commit_run::<false, 1>()), (one, run));
     }
 }

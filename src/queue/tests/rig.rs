@@ -91,21 +91,21 @@ impl Rig {
 
     /// Returns how many fitted.
     pub fn post_list(&self, wr_ids: &[u64]) -> usize {
-        let draft = |wr_id: u64| {
-            let mut block = [0; 64];
-            Draft(&mut block).begin(Operation::Send, wr_id, Some(wr_id as u32));
-            block
-        };
         let mut queue = self.send.lock();
         self.send.catch_up(&mut queue);
         queue.open();
-        let mut list = wr_ids.iter();
-        let next = || Some((draft(*list.next()?), list.len() == 0));
-        let mut unpublished =
-            if self.kind.wide_ids { queue.post_run::<true>(next) } else { queue.post_run::<false>(next) };
-        let mut posted = unpublished as usize;
-        while posted < wr_ids.len() && queue.credit() != 0 {
-            queue.post(&draft(wr_ids[posted]), &mut unpublished);
+        let (mut posted, mut unpublished) = (0, 0);
+        while posted < wr_ids.len() && queue.has_credit() {
+            let wr_id = wr_ids[posted];
+            let build = |draft: &mut Draft| draft.begin(Operation::Send, wr_id, Some(wr_id as u32));
+            let quick = if self.kind.wide_ids { Sender::post_narrow::<true> } else { Sender::post_narrow::<false> };
+            if unpublished < queue.max_batch() && quick(&mut queue, wr_id, build) {
+                unpublished += 1;
+            } else {
+                let mut block = [0; 64];
+                build(&mut Draft(&mut block));
+                queue.post(&block, &mut unpublished);
+            }
             posted += 1;
         }
         queue.publish(queue.wide_ids());
@@ -129,7 +129,13 @@ impl Rig {
         if queue.has_failed() || !commit {
             return queue.discard() == 0;
         }
-        if !(if self.kind.wide_ids { queue.commit_run::<true>() } else { queue.commit_run::<false>() }) {
+        let quick = match (self.kind.wide_ids, self.kind.wide_wqes) {
+            (false, false) => queue.commit_one::<false, 1>() || queue.commit_run::<false, 1>(),
+            (false, true) => queue.commit_one::<false, 2>() || queue.commit_run::<false, 2>(),
+            (true, false) => queue.commit_one::<true, 1>() || queue.commit_run::<true, 1>(),
+            (true, true) => queue.commit_one::<true, 2>() || queue.commit_run::<true, 2>(),
+        };
+        if !quick {
             queue.commit();
         }
         true
@@ -138,21 +144,29 @@ impl Rig {
     pub fn post_receive(&self, wr_id: u64, buffers: usize) -> bool {
         let buffers = vec![ibv_sge { addr: wr_id, length: 1, lkey: 1 }; buffers];
         let mut queue = self.receive.lock();
-        let fitted = if let [only] = &buffers[..] { queue.post_one(wr_id, only) } else { queue.post(wr_id, &buffers) };
+        let mut plain = (buffers.len() == 1).then(|| (wr_id, &buffers[0], true));
+        let was_plain = plain.is_some();
+        queue.post_plain(|| plain.take());
+        let fitted = if was_plain { plain.is_none() } else { queue.post(wr_id, &buffers) };
         queue.publish();
         fitted
     }
 
     pub fn poll(&self) -> Result<u64, Miss> {
         let poller = self.cq.lock();
+        let mut wr_id = 0;
+        let one = |completion: &Completion| {
+            wr_id = completion.wr_id;
+            false
+        };
         let (empty, quick) = match (self.kind.sub_cqs, self.kind.wide_ids) {
-            (1, true) => (self.cq.is_empty::<true>(), poller.take_plain::<true, true>()),
-            (1, false) => (self.cq.is_empty::<true>(), poller.take_plain::<true, false>()),
-            (_, true) => (self.cq.is_empty::<false>(), poller.take_plain::<false, true>()),
-            (_, false) => (self.cq.is_empty::<false>(), poller.take_plain::<false, false>()),
+            (1, true) => (self.cq.is_empty::<true>(), poller.take_plain::<true, true>(one)),
+            (1, false) => (self.cq.is_empty::<true>(), poller.take_plain::<true, false>(one)),
+            (_, true) => (self.cq.is_empty::<false>(), poller.take_plain::<false, true>(one)),
+            (_, false) => (self.cq.is_empty::<false>(), poller.take_plain::<false, false>(one)),
         };
         assert_eq!(empty, matches!(quick, Err(Halt::Empty)));
-        quick.or_else(|_| poller.take()).map(|completion| completion.wr_id)
+        quick.map(|()| wr_id).or_else(|_| poller.take().map(|completion| completion.wr_id))
     }
 
     // The device's side.
