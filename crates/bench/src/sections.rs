@@ -1,6 +1,7 @@
 //! The parts of the benchmark.
 
 mod datapath;
+mod device;
 mod libfabric;
 mod objects;
 mod sharing;
@@ -28,4 +29,5 @@ pub const SECTIONS: &[Section] = &[
     Section("memory", "Bytes per QP at every depth", objects::memory),
     Section("creation", "Opening the device, creating a CQ and a QP", objects::creation),
     Section("libfabric", "Instructions per libfabric message, end to end", libfabric::instructions),
+    Section("device", "The speed of efa-sim itself", device::speed),
 ];

@@ -1,0 +1,107 @@
+#include <fcntl.h>
+
+#include "rig.h"
+
+CASE(status_on_the_nth_request, "--fault=status:code=unresponsive,nth=3")
+{
+	struct end a = END(), b = END();
+
+	for (int i = 1; i <= 5; i++) {
+		memset(a.memory, i, 8);
+		rdma(&a, &b, IBV_WR_RDMA_WRITE, 8);
+		EXPECT(&a, i == 3 ? UNRESPONSIVE : OK);
+		CHECK_EQ(b.memory[0], i == 3 ? 2 : i);
+	}
+}
+
+/* Prints which requests failed, for the test of seeds. */
+CASE(status_on_a_share, "--fault=status:code=77,share=0.25")
+{
+	struct end a = END(), b = END();
+	int failed = 0;
+
+	for (int i = 0; i < 400; i++) {
+		rdma(&a, &b, IBV_WR_RDMA_READ, 8);
+		if (wait_wc(a.cq).vendor_err == 77) {
+			printf("%d ", i);
+			failed++;
+		}
+	}
+	CHECK(failed > 60 && failed < 140);
+}
+
+CASE(loss_hits_datagrams_alone, "--fault=ud-loss:nth=2")
+{
+	struct end reliable = END(), a = END(.datagram = true), b = END(.datagram = true);
+
+	rdma(&reliable, &reliable, IBV_WR_RDMA_READ, 8);
+	EXPECT(&reliable, OK);
+	for (int i = 1; i <= 3; i++) {
+		receive(&b, 0, 64);
+		send_to(&a, b.qp->qp_num, 0, i);
+		EXPECT(&a, OK);
+	}
+	CHECK_EQ(EXPECT(&b, OK).byte_len, 41);
+	CHECK_EQ(EXPECT(&b, OK).byte_len, 43);
+}
+
+CASE(delay, "--fault=delay:time=200ms")
+{
+	struct end a = END();
+	double start = seconds_now();
+
+	rdma(&a, &a, IBV_WR_RDMA_READ, 8);
+	EXPECT(&a, OK);
+	CHECK(seconds_now() - start >= 0.2);
+}
+
+CASE(counter_lag, "--fault=counter-lag:time=200ms")
+{
+	struct end a = END(.counted = IBV_QP_ATTACH_COMP_CNTR_OP_RDMA_READ);
+	double start = seconds_now();
+
+	CHECK_OK(ibv_set_comp_cntr(a.counter, 10));
+	rdma(&a, &a, IBV_WR_RDMA_READ, 8);
+	WAIT_UNTIL(count_of(a.counter) != 0);
+	CHECK(seconds_now() - start >= 0.2);
+	WAIT_UNTIL(count_of(a.counter) == 11);
+}
+
+CASE(nth_command_fails_and_changes_nothing, "--fault=command:name=alloc-pd,nth=2,errno=EBUSY max_pd=2")
+{
+	struct ibv_context *context = open_device();
+
+	MUST(ibv_alloc_pd(context));
+	CHECK_NULL(ibv_alloc_pd(context), EBUSY);
+	MUST(ibv_alloc_pd(context));
+	CHECK_NULL(ibv_alloc_pd(context), ENOMEM);
+}
+
+CASE(device_vanishes, "--devices=2 --fault=vanish:device=1,request=2")
+{
+	struct end a = END(), b = END(.device = 1);
+	struct ibv_async_event event;
+	int count;
+
+	a.ah = ah_to(&a, &b);
+	b.ah = ah_to(&b, &a);
+	rdma(&a, &b, IBV_WR_RDMA_READ, 8);
+	EXPECT(&a, OK);
+	rdma(&a, &b, IBV_WR_RDMA_READ, 8);
+	EXPECT(&a, UNRESPONSIVE);
+	CHECK_OK(ibv_get_async_event(b.context, &event));
+	CHECK_EQ(event.event_type, IBV_EVENT_DEVICE_FATAL);
+	CHECK_NULL(ibv_alloc_pd(b.context), EIO);
+	MUST(ibv_get_device_list(&count));
+	CHECK_EQ(count, 1);
+	CHECK(access("/sys/class/infiniband/rdmap80s0", F_OK) != 0);
+}
+
+CASE(device_vanishes_after_a_time, "--fault=vanish:after=100ms")
+{
+	double start = seconds_now();
+
+	CHECK(open("/dev/infiniband/uverbs0", O_RDWR) >= 0);
+	WAIT_UNTIL(access("/dev/infiniband/uverbs0", F_OK) != 0);
+	CHECK(seconds_now() - start >= 0.1);
+}
