@@ -52,12 +52,11 @@ impl PathBuffer {
 /// # Safety
 /// `path` must be null or a C string that outlives the result.
 unsafe fn bytes<'a>(path: *const c_char) -> &'a [u8] {
-    // SAFETY: passed on from the caller.
     if path.is_null() {
-        &[]
-    } else {
-        unsafe { CStr::from_ptr(path) }.to_bytes()
+        return &[];
     }
+    // SAFETY: passed on from the caller.
+    unsafe { CStr::from_ptr(path) }.to_bytes()
 }
 
 /// The device whose node is at `path`.
