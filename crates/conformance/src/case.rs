@@ -2,12 +2,12 @@
 
 use std::fmt;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
 use std::process::Output;
 
 use anyhow::{Context, Result, bail, ensure};
 use testbed::{Provider, Sim, describe};
 
+use crate::Suite;
 use crate::shape::Shape;
 
 /// `EXIT_CHECK_FAILED` in `harness.h`.
@@ -106,12 +106,12 @@ impl Case {
         Ok(run)
     }
 
-    pub fn run(&self, sim: Sim, provider: Provider, program: &Path) -> Result<()> {
-        let mut sim = sim.profile(self.shape.profile_file()?);
+    pub fn run(&self, suite: &Suite, provider: Provider) -> Result<()> {
+        let mut sim = Sim::new(&suite.rdma, provider).profile(self.shape.profile_file()?);
         if let Some(fault) = &self.fault {
             sim = sim.option("--fault").option(fault);
         }
-        let mut command = if self.passive { sim.passive() } else { sim }.command(program)?;
+        let mut command = if self.passive { sim.passive() } else { sim }.command(&suite.program)?;
         command
             .arg(&self.name)
             .env("EFA_TEST_passive", self.passive.to_string())

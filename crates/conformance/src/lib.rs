@@ -12,6 +12,7 @@ use testbed::{CProgram, CommandExt, Provider, RdmaCore, Sim};
 use case::{Case, StockOutcome};
 
 /// The program that holds every case, built for one release of rdma-core.
+#[derive(Clone)]
 pub struct Suite {
     rdma: RdmaCore,
     program: PathBuf,
@@ -52,17 +53,15 @@ impl Suite {
 
     /// A test for each case on each of its devices, named `prefix::file::case[settings]`.
     pub fn trials(&self, provider: Provider, prefix: &str) -> Result<Vec<Trial>> {
-        let sim = Sim::new(&self.rdma, provider);
+        let mut list = Sim::new(&self.rdma, provider).command(&self.program)?;
         let mut trials = Vec::new();
-        for line in sim
-            .command(&self.program)?
-            .arg("--list")
-            .stdout_text()?
-            .lines()
-        {
+        for line in list.arg("--list").stdout_text()?.lines() {
             for case in Case::parse(line).with_context(|| format!("in the case {line}"))? {
                 if provider == Provider::Ours || case.on_stock != StockOutcome::Undefined {
-                    trials.push(trial(case, &sim, provider, &self.program, prefix));
+                    let suite = self.clone();
+                    trials.push(trial(format!("{prefix}::{case}"), move || {
+                        case.run(&suite, provider)
+                    }));
                 }
             }
         }
@@ -70,10 +69,7 @@ impl Suite {
     }
 }
 
-fn trial(case: Case, sim: &Sim, provider: Provider, program: &Path, prefix: &str) -> Trial {
-    let (sim, program) = (sim.clone(), program.to_owned());
-    Trial::test(format!("{prefix}::{case}"), move || {
-        case.run(sim, provider, &program)
-            .map_err(|error| format!("{error:#}").into())
-    })
+/// A named test that fails with the whole chain of its error.
+pub fn trial(name: String, run: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
+    Trial::test(name, || run().map_err(|error| format!("{error:#}").into()))
 }

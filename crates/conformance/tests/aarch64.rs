@@ -4,8 +4,8 @@
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use conformance::Suite;
-use libtest_mimic::{Arguments, Trial};
+use conformance::{Suite, trial};
+use libtest_mimic::Arguments;
 use testbed::Provider::{Ours, Stock};
 use testbed::{Pair, Provider, RdmaCore, aarch64, or_skip};
 
@@ -32,8 +32,8 @@ fn main() -> Result<ExitCode> {
     let mut trials = Suite::with_our_header(&rdma)?.trials(Ours, "aarch64")?;
     trials.extend([Ours, Stock].map(|server| {
         let rdma = rdma.clone();
-        Trial::test(format!("aarch64::ud_pingpong[{server},ours]"), move || {
-            pingpong(&rdma, server).map_err(|error| format!("{error:#}").into())
+        trial(format!("aarch64::ud_pingpong[{server},ours]"), move || {
+            pingpong(&rdma, server)
         })
     }));
     Ok(libtest_mimic::run(&arguments, trials).exit_code())

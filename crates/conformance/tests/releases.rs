@@ -6,27 +6,20 @@ use std::thread;
 use anyhow::Result;
 use conformance::Suite;
 use libtest_mimic::{Arguments, Trial};
-use testbed::{Provider, RdmaCore, or_skip};
+use testbed::{Provider, RdmaCore};
 
-/// One of each layout. With the system's and the latest, these are all that can be installed.
-const FROM_CONDA: [u32; 5] = [56, 57, 59, 63, 64];
-
-fn trials(name: &str, rdma: Result<RdmaCore>) -> Result<Vec<Trial>> {
-    let Some(rdma) = or_skip(&format!("the suite on {name}"), rdma)? else {
-        return Ok(Vec::new());
-    };
-    Suite::with_our_header(&rdma)?.trials(Provider::Ours, &format!("rdma-core-{}", rdma.release))
+fn trials(rdma: &RdmaCore) -> Result<Vec<Trial>> {
+    Suite::with_our_header(rdma)?.trials(Provider::Ours, &format!("rdma-core-{}", rdma.release))
 }
 
 fn main() -> Result<ExitCode> {
     let arguments = Arguments::from_args();
+    let releases = RdmaCore::all()?;
     let trials = thread::scope(|scope| {
-        let mut builds =
-            vec![scope.spawn(|| trials("the system's libibverbs", RdmaCore::system()))];
-        builds.extend(FROM_CONDA.map(|release| {
-            scope.spawn(move || trials(&format!("rdma-core {release}"), RdmaCore::conda(release)))
-        }));
-        builds.push(scope.spawn(|| trials("rdma-core 65", RdmaCore::latest())));
+        let builds: Vec<_> = releases
+            .iter()
+            .map(|rdma| scope.spawn(|| trials(rdma)))
+            .collect();
         builds
             .into_iter()
             .map(|build| build.join().expect("a build panicked"))

@@ -52,6 +52,20 @@ impl RdmaCore {
             .map_or_else(Self::system, Ok)
     }
 
+    /// The system's, and one release of each later private layout. Each that cannot be had is
+    /// reported as a skip.
+    pub fn all() -> Result<Vec<Self>> {
+        let mut all = Vec::from_iter(or_skip("the system's libibverbs", Self::system())?);
+        for release in [56, 57, 59, 63, 64] {
+            all.extend(or_skip(
+                &format!("rdma-core {release}"),
+                Self::conda(release),
+            )?);
+        }
+        all.extend(or_skip("rdma-core 65", Self::latest())?);
+        Ok(all)
+    }
+
     /// conda-forge's build of `release`.
     pub fn conda(release: u32) -> Result<Self> {
         Self::at(&conda::environment(&[&format!("rdma-core={release}")])?)

@@ -36,7 +36,10 @@ pub fn check() -> Result<()> {
 
     // What another compiler and linker made must be the same library.
     let built = target_dir.join("release/libefa.so");
-    let tests: [&[&str]; 2] = [&["--test=library"], &["--test=suite", "--", "--quiet", "ours::"]];
+    let tests: [&[&str]; 2] = [
+        &["--test=library"],
+        &["--test=suite", "--", "--quiet", "ours::"],
+    ];
     tests.into_iter().try_for_each(|selection| {
         cargo()
             .args(["test", "--locked", "--quiet", "--package=conformance"])

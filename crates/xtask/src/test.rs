@@ -5,7 +5,7 @@ use std::{env, fs};
 
 use anyhow::{Result, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser};
-use testbed::{CommandExt, SKIP_LOG_VARIABLE, artefacts, cargo, or_skip};
+use testbed::{CommandExt, RdmaCore, SKIP_LOG_VARIABLE, artefacts, cargo, or_skip};
 
 use crate::{lint, oldest_rust};
 
@@ -19,7 +19,7 @@ const STEPS: &[Step] = &[
     Step("check", "cargo check of what users build", lint::check),
     Step("clippy", "clippy on all targets, warnings denied", lint::clippy),
     Step("shellcheck", "shellcheck on every script", lint::shellcheck),
-    Step("unit", "The provider's unit and property tests", || cargo_test(&["--package=libefa"])),
+    Step("unit", "The provider's unit and property tests", unit),
     Step("sim", "efa-sim, under the C provider", || cargo_test(&["--package=efa-sim-checks"])),
     Step("bench", "The benchmark, on a few cases of each section", || cargo_test(&["--package=bench"])),
     Step("instructions", "Instruction counts against their baseline", ::bench::guard::check),
@@ -58,6 +58,12 @@ pub fn cargo_test(arguments: &[&str]) -> Result<()> {
         .run()
 }
 
+fn unit() -> Result<()> {
+    // The tests never call libibverbs, but Cargo links them as it links the library.
+    RdmaCore::system()?;
+    cargo_test(&["--package=libefa"])
+}
+
 fn conformance(tests: &[&str]) -> Result<()> {
     cargo_test(&[&["--package=conformance"], tests, &["--", "--quiet"]].concat())
 }
@@ -65,6 +71,8 @@ fn conformance(tests: &[&str]) -> Result<()> {
 fn aarch64() -> Result<()> {
     testbed::aarch64::cargo("test")?
         .args(["--quiet", "--package=libefa", "--lib"])
+        // Emulation is slow, and the native run has tried the full number.
+        .env("PROPTEST_CASES", "16")
         .run()?;
     conformance(&["--test=aarch64"])
 }
