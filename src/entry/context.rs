@@ -26,7 +26,7 @@ const fn part(device: u16) -> verbs_match_ent {
     verbs_match_ent { vendor: AMAZON, device, kind: VERBS_MATCH_PCI, ..NO_MATCH }
 }
 
-static DRIVER: verbs_device_ops = verbs_device_ops {
+pub(super) static DRIVER: verbs_device_ops = verbs_device_ops {
     // SAFETY: a C string has a first byte.
     name: unsafe { &*c"efa".as_ptr() },
     match_min_abi_version: EFA_UVERBS_ABI_VERSION,

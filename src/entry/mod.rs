@@ -12,6 +12,8 @@ mod poll;
 mod post;
 mod qp;
 mod sized;
+#[cfg(test)]
+pub mod tests;
 
 use core::ffi::c_int;
 use core::mem::ManuallyDrop;

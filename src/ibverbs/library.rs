@@ -1,5 +1,9 @@
 //! The libibverbs in this process: its release, and its private functions.
 
+#[cfg(test)]
+#[path = "fake.rs"]
+pub mod fake;
+
 use core::cell::UnsafeCell;
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::fmt;

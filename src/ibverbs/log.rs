@@ -46,11 +46,19 @@ pub fn to_stderr(text: fmt::Arguments) {
 }
 
 /// Seconds on a clock that only goes forward.
+#[cfg(not(test))]
 pub fn seconds() -> u32 {
     let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `now` is ours to write.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
     now.tv_sec as u32
+}
+
+/// Tests share the log's allowances, so for them a long time passes between any two messages.
+#[cfg(test)]
+pub fn seconds() -> u32 {
+    static NOW: core::sync::atomic::AtomicU32 = core::sync::atomic::AtomicU32::new(0);
+    NOW.fetch_add(100, core::sync::atomic::Ordering::Relaxed)
 }
 
 /// Takes the level that libibverbs has taken, so that a message that it would drop is never formatted.

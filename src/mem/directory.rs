@@ -137,6 +137,11 @@ impl<T> Directory<T> {
         }
     }
 
+    #[cfg(test)]
+    pub fn is_really_locked(&self) -> bool {
+        self.lock.lock().is_real()
+    }
+
     #[inline(always)]
     fn has_retired(&self) -> bool {
         !self.retired.load(Relaxed).is_null()

@@ -64,18 +64,8 @@ pub fn stale_completion(device: &Uverbs, qp_number: u16) {
 }
 
 fn say(throttle: &Throttle, level: Level, device: &str, text: fmt::Arguments) {
-    if !log_enabled!(level) {
-        return;
-    }
-    let Verdict { dropped, speak, first_dropped } = throttle.admit(seconds());
-    if dropped != 0 {
-        log!(level, "{device}: {dropped} similar messages were suppressed");
-    }
-    if speak {
-        log!(level, "{device}: {text}");
-    }
-    if first_dropped {
-        log!(level, "{device}: suppressing similar messages for up to {WINDOW_SECONDS} seconds");
+    if log_enabled!(level) {
+        throttle.say(seconds(), level, device, text);
     }
 }
 
@@ -87,42 +77,46 @@ struct Throttle {
     messages: AtomicU32,
 }
 
-#[derive(Debug, PartialEq)]
-struct Verdict {
-    /// Messages of the window that has just ended.
-    dropped: u32,
-    speak: bool,
-    first_dropped: bool,
-}
-
 impl Throttle {
     const fn new() -> Self {
         Self { window_start: AtomicU32::new(0), messages: AtomicU32::new(0) }
     }
 
-    fn admit(&self, now: u32) -> Verdict {
+    fn say(&self, now: u32, level: Level, device: &str, text: fmt::Arguments) {
         let due = |start: u32| (now.saturating_sub(start) >= WINDOW_SECONDS).then_some(now);
-        let dropped = match self.window_start.fetch_update(Relaxed, Relaxed, due) {
-            Ok(_) => self.messages.swap(0, Relaxed).saturating_sub(MESSAGES_A_WINDOW),
-            Err(_) => 0,
-        };
-        let earlier = self.messages.fetch_add(1, Relaxed);
-        Verdict { dropped, speak: earlier < MESSAGES_A_WINDOW, first_dropped: earlier == MESSAGES_A_WINDOW }
+        if self.window_start.fetch_update(Relaxed, Relaxed, due).is_ok() {
+            if let dropped @ 1.. = self.messages.swap(0, Relaxed).saturating_sub(MESSAGES_A_WINDOW) {
+                log!(level, "{device}: {dropped} similar messages were suppressed");
+            }
+        }
+        match self.messages.fetch_add(1, Relaxed) {
+            ..MESSAGES_A_WINDOW => log!(level, "{device}: {text}"),
+            MESSAGES_A_WINDOW => {
+                log!(level, "{device}: suppressing similar messages for up to {WINDOW_SECONDS} seconds")
+            }
+            _ => {}
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::entry::tests::logged;
 
     #[test]
     fn a_storm_is_cut_short_and_then_counted() {
         let throttle = Throttle::new();
+        let said = |now| {
+            logged();
+            throttle.say(now, Level::Error, "e", format_args!("text"));
+            logged()
+        };
         for _ in 0..100 {
-            assert_eq!(throttle.admit(1000), Verdict { dropped: 0, speak: true, first_dropped: false });
+            assert_eq!(said(1000), ["ERROR e: text"]);
         }
-        assert_eq!(throttle.admit(1000), Verdict { dropped: 0, speak: false, first_dropped: true });
-        assert_eq!(throttle.admit(1004), Verdict { dropped: 0, speak: false, first_dropped: false });
-        assert_eq!(throttle.admit(1005), Verdict { dropped: 2, speak: true, first_dropped: false });
+        assert_eq!(said(1000), ["ERROR e: suppressing similar messages for up to 5 seconds"]);
+        assert!(said(1004).is_empty());
+        assert_eq!(said(1005), ["ERROR e: 2 similar messages were suppressed", "ERROR e: text"]);
     }
 }
