@@ -3,6 +3,7 @@
 mod bench;
 mod demo;
 mod lint;
+mod mutants;
 mod oldest_rust;
 mod test;
 
@@ -18,6 +19,8 @@ enum Task {
     Bench(bench::Args),
     /// Run stock programs on the provider and the software device
     Demo,
+    /// Check that the unit tests notice changes to the provider's safe layers
+    Mutants(mutants::Args),
     /// Run every check, or the named steps
     Test(test::Args),
 }
@@ -26,6 +29,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Bench(args) => bench::run(&args),
         Task::Demo => demo::run(),
+        Task::Mutants(args) => mutants::run(&args),
         Task::Test(args) => test::run(&args),
     };
     match result {
