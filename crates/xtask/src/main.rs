@@ -2,6 +2,7 @@
 
 mod bench;
 mod demo;
+mod evidence;
 mod lint;
 mod mutants;
 mod oldest_rust;
@@ -21,6 +22,8 @@ enum Task {
     Demo,
     /// Check that the unit tests notice changes to the provider's safe layers
     Mutants(mutants::Args),
+    /// Compare this provider with the C one over millions of calls
+    Differential(evidence::DifferentialArgs),
     /// Run every check, or the named steps
     Test(test::Args),
 }
@@ -30,6 +33,7 @@ fn main() -> ExitCode {
         Task::Bench(args) => bench::run(&args),
         Task::Demo => demo::run(),
         Task::Mutants(args) => mutants::run(&args),
+        Task::Differential(args) => evidence::differential(&args),
         Task::Test(args) => test::run(&args),
     };
     match result {

@@ -1,0 +1,27 @@
+/* Seeded random numbers (SplitMix64), with one stream for each thread. */
+#ifndef RANDOM_H
+#define RANDOM_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+void seed_random(uint64_t seed);
+uint64_t random64(void);
+void random_bytes(void *buffer, size_t length);
+/* From 0 to limit - 1; 0 if the limit is. */
+uint32_t below(uint32_t limit);
+/* Both ends included. */
+uint32_t between(uint32_t low, uint32_t high);
+bool one_in(uint32_t times);
+/* Any value, but often small or next to a power of two. */
+uint64_t edgy(void);
+
+/* One of the arguments, all of which are evaluated. */
+#define ONE_OF(...)                                                     \
+	({                                                              \
+		const uint64_t choices_[] = { __VA_ARGS__ };            \
+		choices_[below(sizeof(choices_) / sizeof(uint64_t))]; \
+	})
+
+#endif

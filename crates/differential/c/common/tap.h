@@ -1,0 +1,78 @@
+/*
+ * Stands between the libraries and the kernel, to watch, fail or falsify commands and mappings.
+ * Each mapping of the device gets an inaccessible page on either side. For one thread only.
+ */
+#ifndef TAP_H
+#define TAP_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#include <rdma/rdma_user_ioctl_cmds.h>
+
+typedef struct ib_uverbs_ioctl_hdr command_t;
+typedef struct ib_uverbs_attr attribute_t;
+
+/* Commands by object and method, or by their number inside INVOKE_WRITE. */
+#define METHOD(object, method) ((object) << 16 | (method))
+#define WRITE(number) (1 << 30 | (number))
+enum command_id {
+	QUERY_PORT = METHOD(0, 2),
+	GET_CONTEXT = METHOD(0, 3),
+	QUERY_GID_TABLE = METHOD(0, 5),
+	QUERY_GID = METHOD(0, 6),
+	QUERY_PORT_SPEED = METHOD(0, 7),
+	QUERY_COUNTER_CAPS = METHOD(0, 8),
+	DEALLOC_PD = METHOD(1, 0),
+	CREATE_CQ = METHOD(3, 0),
+	DESTROY_CQ = METHOD(3, 1),
+	CREATE_QP = METHOD(4, 0),
+	DESTROY_QP = METHOD(4, 1),
+	DESTROY_AH = METHOD(6, 0),
+	DEREG_MR = METHOD(7, 1),
+	REG_DMABUF_MR = METHOD(7, 4),
+	QUERY_MR = METHOD(7, 0x1000),
+	CREATE_COUNTER = METHOD(19, 0),
+	DESTROY_COUNTER = METHOD(19, 1),
+	QUERY_DEVICE = WRITE(1),
+	ALLOC_PD = WRITE(3),
+	CREATE_AH = WRITE(5),
+	REG_MR = WRITE(9),
+	CREATE_CHANNEL = WRITE(17),
+	QUERY_QP = WRITE(25),
+	MODIFY_QP = WRITE(26),
+	QUERY_DEVICE_EX = WRITE(0x80 | 1),
+};
+
+enum { CORE_IN = 0, CORE_OUT = 1, DRIVER_IN = 0x1000, DRIVER_OUT = 0x1001 };
+
+enum command_id identify(command_t *command);
+/* NULL if the command has no such attribute. */
+attribute_t *find_attribute(command_t *command, uint16_t id);
+/* Inputs of up to 8 bytes lie in the attribute itself. */
+void *input_of(attribute_t *attribute);
+void *output_of(const attribute_t *attribute);
+
+struct tap {
+	/* Runs in place of each command, and returns 0 or an errno. */
+	int (*command)(command_t *command);
+	/* Runs before each mmap of the device. An errno fails it. */
+	int (*mapping)(size_t length, int protection, int flags, off_t key);
+	/* Serves the device's mappings from anonymous memory. */
+	bool anonymous;
+
+	/* What exists now. */
+	long kernel_objects, mappings;
+	size_t mapped_bytes;
+};
+
+extern struct tap tap;
+
+/* Passes a command on to the kernel. Returns 0 or an errno. */
+int tap_forward(command_t *command);
+/* Whether the range lies inside one mapping of the device. */
+bool tap_is_mapped(const void *start, size_t length);
+
+#endif

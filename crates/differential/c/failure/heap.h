@@ -1,0 +1,17 @@
+/* Counts, and can fail, the allocations that the provider and libibverbs make themselves. */
+#ifndef HEAP_H
+#define HEAP_H
+
+#include <stdbool.h>
+
+struct heap {
+	/* Runs before each allocation. True fails it. */
+	bool (*refuses)(bool by_provider);
+	long blocks;
+};
+
+extern struct heap heap;
+
+void watch_heap(void);
+
+#endif

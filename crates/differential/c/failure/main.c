@@ -1,0 +1,185 @@
+/*
+ * Runs the life cycle once for each kernel command, mapping and allocation in it, failing that one.
+ *
+ * Usage: failure SUB_CQS
+ */
+#include <dirent.h>
+#include <sys/wait.h>
+
+#include "harness.h"
+#include "heap.h"
+#include "life.h"
+#include "tap.h"
+
+/* No library gives this error of its own accord, or a meaning to it. */
+#define PLANTED_ERROR EXFULL
+
+enum resource { COMMANDS, MAPPINGS, ALLOCATIONS };
+
+static const struct plan {
+	const char *name;
+	enum resource resource;
+	int error;
+	/* Each later one fails too. */
+	bool lasting;
+} plans[] = {
+	{ "commands failed", COMMANDS, PLANTED_ERROR, false },
+	{ "mappings failed", MAPPINGS, PLANTED_ERROR, false },
+	{ "allocations failed", ALLOCATIONS, ENOMEM, false },
+	{ "points at which memory ran out", ALLOCATIONS, ENOMEM, true },
+	{ "points at which the device went", COMMANDS, EIO, true },
+};
+
+static const struct plan *plan;
+static long countdown;
+static bool paused, struck;
+
+static int fault(enum resource resource)
+{
+	if (paused || resource != plan->resource)
+		return 0;
+	countdown--;
+	if (countdown > 0 || (countdown < 0 && !plan->lasting))
+		return 0;
+	struck = true;
+	return plan->error;
+}
+
+static int on_command(command_t *command)
+{
+	/* libibverbs probes with an empty command, and expects it to fail. */
+	bool is_probe = identify(command) & WRITE(0) && !find_attribute(command, CORE_IN);
+
+	return (is_probe ? 0 : fault(COMMANDS)) ?: tap_forward(command);
+}
+
+static int on_mapping(size_t length, int protection, int flags, off_t key)
+{
+	(void)length, (void)protection, (void)flags, (void)key;
+	return fault(MAPPINGS);
+}
+
+static bool on_allocation(bool by_provider)
+{
+	(void)by_provider;
+	return fault(ALLOCATIONS);
+}
+
+struct holdings {
+	long blocks, mappings, descriptors, kernel_objects;
+};
+
+static struct holdings holdings(void)
+{
+	struct holdings now = { heap.blocks, tap.mappings, 0, tap.kernel_objects };
+	DIR *descriptors = MUST(opendir("/proc/self/fd"));
+
+	while (readdir(descriptors))
+		now.descriptors++;
+	closedir(descriptors);
+	return now;
+}
+
+static void check_nothing_leaked(struct holdings before, const char *when)
+{
+	struct holdings now = holdings();
+
+	if (memcmp(&now, &before, sizeof(now)))
+		FAIL("%s: %s leaked %ld blocks, %ld mappings, %ld descriptors, %ld kernel objects",
+		     plan->name, when, now.blocks - before.blocks, now.mappings - before.mappings,
+		     now.descriptors - before.descriptors, now.kernel_objects - before.kernel_objects);
+}
+
+/* Returns whether the step failed, having checked that it did so just when it should. */
+static bool fails(const struct step *step)
+{
+	/* With RDMAV_ALLOW_DISASSOC_DESTROY, a destroy that meets EIO has succeeded. */
+	bool must_succeed = step->object && plan->lasting;
+
+	struck = errno = 0;
+	int error = step->run(), expected = struck && !must_succeed ? plan->error : 0;
+
+	if (error != expected || (error && errno != error))
+		FAIL("%s: %s gave %d with errno %d, expected %d", plan->name, step->name, error, errno,
+		     expected);
+	return error;
+}
+
+/* One fault: the step leaves nothing behind, everything still works, and so does a second try. */
+static void live_with_one_fault(void)
+{
+	for (const struct step *step = steps; step < steps + step_count; step++) {
+		struct holdings before = holdings();
+
+		if (!fails(step))
+			continue;
+		check_nothing_leaked(before, step->name);
+		paused = true;
+		use_everything();
+		paused = false;
+		CHECK(!fails(step));
+	}
+}
+
+/* A fault that lasts: whatever exists by then can be destroyed. */
+static void live_with_lasting_fault(void)
+{
+	bool stopped = false;
+
+	for (const struct step *step = steps; step < steps + step_count; step++)
+		if (step->object ? *(void **)step->object != NULL : !stopped)
+			stopped |= fails(step);
+	/* Closing the device frees these. */
+	if (plan->resource == COMMANDS)
+		tap.kernel_objects = 0;
+}
+
+static void fail_each_in_turn(void)
+{
+	struct holdings before = holdings();
+	long turn = 0;
+
+	do {
+		countdown = ++turn;
+		(plan->lasting ? live_with_lasting_fault : live_with_one_fault)();
+		check_nothing_leaked(before, "the life cycle");
+	} while (countdown <= 0);
+	CHECK(turn > 1);
+	printf("%ld %s\n", turn - 1, plan->name);
+}
+
+static bool refuse_provider(bool by_provider)
+{
+	struck |= by_provider;
+	return by_provider;
+}
+
+/* libibverbs looks for devices once in a process, so this needs one of its own. */
+static void fail_discovery(void)
+{
+	int status;
+
+	if (!fork()) {
+		heap.refuses = refuse_provider;
+		struct ibv_device **devices = ibv_get_device_list(NULL);
+
+		CHECK(struck && (!devices || !devices[0]));
+		_exit(0);
+	}
+	CHECK(wait(&status) > 0 && status == 0);
+}
+
+int main(int argc, char **argv)
+{
+	CHECK_EQ(argc, 2);
+	CHECK_OK(setenv("RDMAV_ALLOW_DISASSOC_DESTROY", "1", 1));
+	watch_heap();
+	fail_discovery();
+	prepare_life(atoi(argv[1]));
+	tap.command = on_command;
+	tap.mapping = on_mapping;
+	heap.refuses = on_allocation;
+	for (plan = plans; plan < plans + ARRAY_SIZE(plans); plan++)
+		fail_each_in_turn();
+	return 0;
+}

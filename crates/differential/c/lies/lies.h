@@ -1,0 +1,13 @@
+/* Each prints what it tried, and ends the program if the provider misbehaves. */
+#ifndef LIES_H
+#define LIES_H
+
+#include "harness.h"
+#include "puppet.h"
+#include "random.h"
+
+void lie_in_completions(unsigned sub_cqs, long rounds);
+void lie_in_replies(long rounds);
+void try_every_inlen(void);
+
+#endif

@@ -1,0 +1,234 @@
+//! Runs one seeded sequence of calls on both providers, and compares the transcripts line by line.
+
+use std::collections::VecDeque;
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Child, ChildStdout, Stdio};
+use std::time::Instant;
+use std::{env, fmt};
+
+use anyhow::{Context, Result, bail, ensure};
+use testbed::{Missing, Provider, RdmaCore};
+
+use crate::Figures;
+use crate::shape::{self, Shape};
+
+/// Long enough for the 16-bit indices of an enduring QP to wrap.
+const CALLS_PER_SEED: u64 = 100_000;
+/// How many equal lines are shown before a difference.
+const CONTEXT_LINES: usize = 24;
+
+/// C rings the RQ doorbell even when it has posted nothing. We must not.
+const REPEATED_DOORBELL: &str = "RQ doorbell repeated\n";
+
+/// The faults of `sabotage.c`, each with how the line that betrays it begins.
+const SABOTAGES: [(&str, &str); 6] = [
+    ("command", "    in"),
+    ("ring", "WQE"),
+    ("doorbell", "RQ doorbell"),
+    ("status", "returns"),
+    ("errno", "returns"),
+    ("completion", "wc"),
+];
+
+/// One seed for each device shape, then the proof that a difference would be seen.
+pub fn quick() -> Result<()> {
+    let mut comparison = Comparison::new()?;
+    comparison.run_seeds(0, shape::all().len() as u64)?;
+    comparison.tallies.check_all_reached()?;
+    for (sabotage, line) in SABOTAGES {
+        let Err(error) = comparison.run_seed(0, Some(sabotage)) else {
+            bail!("the comparison missed a wrong {sabotage}");
+        };
+        let noticed = error.downcast_ref::<Difference>();
+        ensure!(
+            noticed.is_some_and(|difference| difference.ours.starts_with(line)),
+            "a wrong {sabotage} should show in a line `{line}`: {error:#}"
+        );
+    }
+    println!("{} planted faults were each noticed", SABOTAGES.len());
+    Ok(())
+}
+
+/// At least `calls` calls, from the seed `first` on.
+pub fn long(first: u64, calls: u64) -> Result<()> {
+    let mut comparison = Comparison::new()?;
+    comparison.run_seeds(first, calls.div_ceil(CALLS_PER_SEED))?;
+    comparison.tallies.print();
+    Ok(())
+}
+
+struct Comparison {
+    rdma: RdmaCore,
+    program: PathBuf,
+    calls: u64,
+    repeated_doorbells: u64,
+    errnos_set: u64,
+    tallies: Figures,
+}
+
+impl Comparison {
+    fn new() -> Result<Self> {
+        if env::consts::ARCH != "x86_64" {
+            bail!(Missing("trapping doorbells needs an x86-64 machine".into()));
+        }
+        let rdma = RdmaCore::latest()?;
+        let program = crate::tapped_program("sequence")
+            .sources_in(crate::source("sequence"))?
+            .build(&rdma)?;
+        Ok(Self {
+            rdma,
+            program,
+            calls: 0,
+            repeated_doorbells: 0,
+            errnos_set: 0,
+            tallies: Figures::default(),
+        })
+    }
+
+    fn run_seeds(&mut self, first: u64, count: u64) -> Result<()> {
+        let start = Instant::now();
+        for (seed, done) in (first..).zip(1..=count) {
+            let (shape, style) = plan(seed);
+            self.run_seed(seed, None).with_context(|| {
+                format!(
+                    "seed {seed} on {}; to repeat it: cargo xtask differential --seed {seed} --calls 1",
+                    shape.name
+                )
+            })?;
+            eprintln!(
+                "[{done}/{count}] seed {seed}, {}, {style}: {} calls so far, {:.0?}",
+                shape.name,
+                self.calls,
+                start.elapsed()
+            );
+        }
+        println!(
+            "{} calls with no unexplained difference; C alone repeated {} RQ doorbells, and left errno unset \
+             in {} failures",
+            self.calls, self.repeated_doorbells, self.errnos_set
+        );
+        Ok(())
+    }
+
+    fn run_seed(&mut self, seed: u64, sabotage: Option<&str>) -> Result<()> {
+        let mut stock = self.start(Provider::Stock, seed, None)?;
+        let mut ours = self.start(Provider::Ours, seed, sabotage)?;
+        let mut context = VecDeque::from(vec![String::new(); CONTEXT_LINES]);
+        let mut our_line = String::new();
+        loop {
+            let mut line = context.pop_front().unwrap_or_default();
+            stock.read(&mut line)?;
+            if line == REPEATED_DOORBELL {
+                self.repeated_doorbells += 1;
+                context.push_back(line);
+                continue;
+            }
+            ours.read(&mut our_line)?;
+            if line != our_line && only_we_set_errno(&line, &our_line) {
+                self.errnos_set += 1;
+            } else if line != our_line {
+                bail!(Difference {
+                    context: context.into_iter().collect(),
+                    stock: line,
+                    ours: our_line,
+                });
+            }
+            if line.is_empty() {
+                return stock.finish().and(ours.finish());
+            }
+            self.count(&line)?;
+            context.push_back(line);
+        }
+    }
+
+    fn start(&self, provider: Provider, seed: u64, sabotage: Option<&str>) -> Result<Transcript> {
+        let (shape, style) = plan(seed);
+        let mut child = shape
+            .sim(&self.rdma, provider)?
+            .command(&self.program)?
+            .args([seed, CALLS_PER_SEED, shape.sub_cqs.into()].map(|number| number.to_string()))
+            .arg(style)
+            .args(sabotage)
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let pipe = child.stdout.take().context("no pipe")?;
+        Ok(Transcript {
+            provider,
+            lines: Some(BufReader::with_capacity(1 << 16, pipe)),
+            child,
+        })
+    }
+
+    fn count(&mut self, line: &str) -> Result<()> {
+        if line.starts_with('>') {
+            self.calls += 1;
+        } else if let Some(tally) = line.strip_prefix("tally ") {
+            self.tallies.add(tally)?;
+        }
+        Ok(())
+    }
+}
+
+/// Where C returns an error and leaves errno alone, we may also put that error in errno.
+fn only_we_set_errno(stock: &str, ours: &str) -> bool {
+    let status = stock.strip_prefix("returns ");
+    let status = status.and_then(|rest| rest.strip_suffix(" errno 0\n")?.parse::<i32>().ok());
+    status.is_some_and(|status| ours == format!("returns {status} errno {}\n", status.abs()))
+}
+
+/// The seed alone decides a run, so that it is all that a report needs.
+fn plan(seed: u64) -> (Shape, &'static str) {
+    let shapes = shape::all();
+    let style = if seed % 4 == 3 { "endurance" } else { "mixed" };
+    (shapes[(seed % shapes.len() as u64) as usize], style)
+}
+
+struct Transcript {
+    provider: Provider,
+    lines: Option<BufReader<ChildStdout>>,
+    child: Child,
+}
+
+impl Transcript {
+    /// Leaves `line` empty at the end.
+    fn read(&mut self, line: &mut String) -> Result<()> {
+        line.clear();
+        self.lines.as_mut().context("closed")?.read_line(line)?;
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        let status = self.child.wait()?;
+        ensure!(status.success(), "on {}: {status}", self.provider);
+        Ok(())
+    }
+}
+
+impl Drop for Transcript {
+    /// Closing the pipe ends the program, and so lets the simulator clean up.
+    fn drop(&mut self) {
+        self.lines = None;
+        let _ = self.child.wait();
+    }
+}
+
+#[derive(Debug)]
+struct Difference {
+    context: String,
+    stock: String,
+    ours: String,
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the first difference comes after\n{}", self.context)?;
+        for (provider, line) in Provider::BOTH.into_iter().zip([&self.stock, &self.ours]) {
+            let line = line.strip_suffix('\n').unwrap_or("(the program ended)");
+            write!(f, "\n{provider:>5}: {line}")?;
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for Difference {}

@@ -1,0 +1,47 @@
+//! Failed commands, mappings and allocations, and a device that lies.
+
+use anyhow::Result;
+use testbed::{CProgram, RdmaCore};
+
+use crate::shape::DATA_PATHS;
+use crate::{Figures, Runner, source, tapped_program};
+
+/// Rounds of invented completions and of random sets of absurd replies, on each device.
+const ROUNDS: u64 = 20;
+
+/// Fails each command, mapping and allocation of a life cycle in turn.
+pub fn failures() -> Result<()> {
+    // Optimised, the program's `malloc` could be taken for the C library's, or lose its caller.
+    let program = tapped_program("failure")
+        .sources_in(source("failure"))?
+        .flag("-fno-builtin");
+    let runner = Runner::new(&RdmaCore::latest()?, &program)?;
+    let mut figures = Figures::default();
+    // The two kinds of request id allocate differently.
+    for shape in [DATA_PATHS[0], DATA_PATHS[3]] {
+        figures.run(runner.command(shape)?.arg(shape.sub_cqs.to_string()))?;
+    }
+    figures.print();
+    Ok(())
+}
+
+/// Arbitrary CQEs, absurd kernel replies and every `inlen`.
+pub fn lies() -> Result<()> {
+    let runner = Runner::new(&RdmaCore::latest()?, &lies_program()?)?;
+    tell_lies(&runner, DATA_PATHS.len())
+}
+
+pub(crate) fn lies_program() -> Result<CProgram> {
+    tapped_program("lies").sources_in(source("lies"))
+}
+
+/// On the first `devices` of the data paths.
+pub(crate) fn tell_lies(runner: &Runner, devices: usize) -> Result<()> {
+    let mut figures = Figures::default();
+    for (seed, shape) in (0..).zip(DATA_PATHS).take(devices) {
+        let arguments = [seed, shape.sub_cqs.into(), ROUNDS].map(|number| number.to_string());
+        figures.run_quietly(runner.command(shape)?.args(arguments))?;
+    }
+    figures.print();
+    Ok(())
+}
