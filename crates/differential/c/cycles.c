@@ -11,8 +11,8 @@
 
 /* The cycles repeat with this period, so memory use after each period should be the same. */
 enum { PERIOD = 250, CQ_DEPTH = 1024 };
-/* malloc's caches hold freed blocks, which it counts as used. A leak of a block a cycle is more. */
-enum { HEAP_SLACK = 16384, PAGE_SLACK = 64 };
+/* malloc may round a block up, by what it finds free. */
+enum { HEAP_SLACK = 1024, PAGE_SLACK = 64 };
 
 static struct ibv_pd *pd;
 static struct ibv_ah *ah;
@@ -119,7 +119,6 @@ int main(int argc, char **argv)
 		if (done % 100000 == 0)
 			fprintf(stderr, "%ld cycles, CQ %s\n", done, argv[3]);
 	}
-	printf("%ld cycles with the CQ %s\n%ld bytes of heap growth at most, CQ %s\n", done, argv[3],
-	       most_growth, argv[3]);
+	printf("%ld cycles, CQ %s: the heap grew by at most %ld bytes\n", done, argv[3], most_growth);
 	return 0;
 }

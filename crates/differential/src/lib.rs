@@ -4,6 +4,7 @@
 //! NIC themselves. `docs/differential.md` describes the methods.
 
 pub mod compare;
+pub mod ordering;
 mod runner;
 mod shape;
 pub mod survive;

@@ -31,6 +31,15 @@ pub const DATA_PATHS: [Shape; 4] = [
     shape("short-ids-sub-cqs", 2, "request_id_64=false"),
 ];
 
+/// The same, with a batch limit that a short list crosses.
+#[rustfmt::skip]
+pub const ORDERING: [Shape; 4] = [
+    shape("ordering", 1, "max_tx_batch=8"),
+    shape("ordering-short-ids", 1, "max_tx_batch=8 request_id_64=false"),
+    shape("ordering-sub-cqs", 2, "max_tx_batch=8"),
+    shape("ordering-short-ids-sub-cqs", 2, "max_tx_batch=8 request_id_64=false"),
+];
+
 #[rustfmt::skip]
 const OTHERS: [Shape; 9] = [
     shape("efa0", 2, "base='efa0'"),

@@ -66,13 +66,28 @@ fn run_threads(runner: &Runner, requests: u64) -> Result<()> {
     Ok(())
 }
 
+/// The two modes run side by side, since each mostly waits for the simulator.
 fn run_cycles(runner: &Runner, cycles: u64) -> Result<()> {
-    let mut figures = Figures::default();
+    let mut children = Vec::new();
     for (shape, mode) in [(DATA_PATHS[0], "polled"), (DATA_PATHS[3], "unpolled")] {
-        let arguments = [cycles, shape.sub_cqs.into()].map(|number| number.to_string());
-        figures.run(runner.command(shape)?.args(arguments).arg(mode))?;
+        let mut command = runner.command(shape)?;
+        command
+            .args([cycles, shape.sub_cqs.into()].map(|number| number.to_string()))
+            .arg(mode)
+            // malloc counts the freed blocks in this cache as used.
+            .env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
+        children.push((mode, command.spawn()?));
     }
-    figures.print();
+    let mut failed = Vec::new();
+    for (mode, mut child) in children {
+        if !child.wait()?.success() {
+            failed.push(mode);
+        }
+    }
+    ensure!(
+        failed.is_empty(),
+        "the cycles failed with the CQ {failed:?}"
+    );
     Ok(())
 }
 
@@ -124,20 +139,32 @@ fn sanitizer_runtime(short: &str) -> Result<PathBuf> {
             return Ok(path);
         }
     }
-    bail!(Missing(format!("install Rust with rustup: this one has no {short} runtime")))
+    bail!(Missing(format!(
+        "install Rust with rustup: this one has no {short} runtime"
+    )))
 }
 
 /// `core` and `alloc` need no rebuilding: what the provider shares between threads or reaches
 /// through pointers, it does with generic code, which is compiled and instrumented here.
 fn build_sanitized_provider(sanitizer: &str, short: &str) -> Result<PathBuf> {
-    let (host, dir) = (ask_rustc("--print=host-tuple")?, artefacts::target_dir().join(short));
+    let (host, dir) = (
+        ask_rustc("--print=host-tuple")?,
+        artefacts::target_dir().join(short),
+    );
     let mut flags = format!("-Zsanitizer={sanitizer} -Zexternal-clangrt -Cdebuginfo=1");
     // Newer compilers refuse to mix crates with and without a sanitizer, unless told to.
     if ask_rustc("-Chelp")?.contains("unsafe-allow-abi-mismatch") {
         flags += " -Cunsafe-allow-abi-mismatch=sanitizer";
     }
     cargo()
-        .args(["build", "--release", "--locked", "--package=libefa", "--target", &host])
+        .args([
+            "build",
+            "--release",
+            "--locked",
+            "--package=libefa",
+            "--target",
+            &host,
+        ])
         .arg("--target-dir")
         .arg(&dir)
         .env("RUSTC_BOOTSTRAP", "1")
@@ -151,7 +178,9 @@ fn build_sanitized_provider(sanitizer: &str, short: &str) -> Result<PathBuf> {
 fn check_instrumented(provider: &Path, short: &str) -> Result<()> {
     let bytes = fs::read(provider).context("no sanitized provider")?;
     let hook = format!("__{short}_init");
-    let found = bytes.windows(hook.len()).any(|window| window == hook.as_bytes());
+    let found = bytes
+        .windows(hook.len())
+        .any(|window| window == hook.as_bytes());
     ensure!(found, "{} is not instrumented", provider.display());
     Ok(())
 }

@@ -24,6 +24,10 @@ enum Task {
     Mutants(mutants::Args),
     /// Compare this provider with the C one over millions of calls
     Differential(evidence::DifferentialArgs),
+    /// Post and poll from many threads while QPs come and go
+    Threads(evidence::ThreadsArgs),
+    /// Check that memory stays flat while QPs are created and destroyed
+    Cycles(evidence::CyclesArgs),
     /// Run every check, or the named steps
     Test(test::Args),
 }
@@ -34,6 +38,8 @@ fn main() -> ExitCode {
         Task::Demo => demo::run(),
         Task::Mutants(args) => mutants::run(&args),
         Task::Differential(args) => evidence::differential(&args),
+        Task::Threads(args) => evidence::threads(&args),
+        Task::Cycles(args) => evidence::cycles(&args),
         Task::Test(args) => test::run(&args),
     };
     match result {

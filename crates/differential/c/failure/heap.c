@@ -32,7 +32,7 @@ static void *allocate(const void *caller, size_t count, size_t size, bool zeroed
 	void *base = provider_base ? base_of(caller) : NULL;
 	bool watched = base && (base == provider_base || base == libibverbs_base);
 
-	if (watched && heap.refuses && heap.refuses(base == provider_base)) {
+	if (watched && heap.refuses && heap.refuses()) {
 		errno = ENOMEM;
 		return NULL;
 	}

@@ -6,7 +6,7 @@
 
 struct heap {
 	/* Runs before each allocation. True fails it. */
-	bool (*refuses)(bool by_provider);
+	bool (*refuses)(void);
 	long blocks;
 };
 

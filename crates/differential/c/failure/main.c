@@ -59,9 +59,8 @@ static int on_mapping(size_t length, int protection, int flags, off_t key)
 	return fault(MAPPINGS);
 }
 
-static bool on_allocation(bool by_provider)
+static bool on_allocation(void)
 {
-	(void)by_provider;
 	return fault(ALLOCATIONS);
 }
 
@@ -96,7 +95,8 @@ static bool fails(const struct step *step)
 	/* With RDMAV_ALLOW_DISASSOC_DESTROY, a destroy that meets EIO has succeeded. */
 	bool must_succeed = step->object && plan->lasting;
 
-	struck = errno = 0;
+	struck = false;
+	errno = 0;
 	int error = step->run(), expected = struck && !must_succeed ? plan->error : 0;
 
 	if (error != expected || (error && errno != error))
@@ -148,25 +148,27 @@ static void fail_each_in_turn(void)
 	printf("%ld %s\n", turn - 1, plan->name);
 }
 
-static bool refuse_provider(bool by_provider)
-{
-	struck |= by_provider;
-	return by_provider;
-}
-
-/* libibverbs looks for devices once in a process, so this needs one of its own. */
+/* libibverbs looks for devices once in a process, so each try needs one of its own. */
 static void fail_discovery(void)
 {
+	enum { NOT_STRUCK = 1 };
+	long turn = 0;
 	int status;
 
-	if (!fork()) {
-		heap.refuses = refuse_provider;
-		struct ibv_device **devices = ibv_get_device_list(NULL);
+	plan = &plans[ALLOCATIONS];
+	do {
+		countdown = ++turn;
+		if (!fork()) {
+			heap.refuses = on_allocation;
+			struct ibv_device **devices = ibv_get_device_list(NULL);
 
-		CHECK(struck && (!devices || !devices[0]));
-		_exit(0);
-	}
-	CHECK(wait(&status) > 0 && status == 0);
+			CHECK(struck ? devices || errno : devices && devices[0]);
+			_exit(struck ? 0 : NOT_STRUCK);
+		}
+		CHECK(wait(&status) > 0 && WIFEXITED(status));
+	} while (status == 0);
+	CHECK(WEXITSTATUS(status) == NOT_STRUCK && turn > 1);
+	printf("%ld %s\n", turn - 1, plan->name);
 }
 
 int main(int argc, char **argv)

@@ -1,0 +1,257 @@
+//! The order that the device's memory must be used in. It is the C provider's, the only one known
+//! to work on the hardware.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+
+const DESCRIPTOR_BYTES: u64 = 16;
+const CQE_BYTES: u64 = 32;
+const PHASE_BYTE: u64 = 3;
+
+/// What an instruction does that bears on ordering. Accesses have an address and a size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    Load(u64, u64),
+    Store(u64, u64),
+    /// An atomic update, which takes a lock at that address.
+    Atomic(u64),
+    /// `sfence` or `dsb st`.
+    WriteFence,
+    /// `dmb oshst`.
+    DescriptorFence,
+    /// `lfence` or `dmb oshld`.
+    ReadFence,
+}
+
+/// A QP and its CQ.
+#[derive(Clone, Debug)]
+pub struct Queue {
+    pub locked: bool,
+    wqe_bytes: u64,
+    max_batch: u64,
+    pub send_ring: Range<u64>,
+    receive_ring: Range<u64>,
+    completion_ring: Range<u64>,
+    pub send_doorbell: u64,
+    pub receive_doorbell: u64,
+    completion_doorbell: u64,
+}
+
+impl Queue {
+    /// From the numbers of a `queue` line, in which a ring is its start and its length.
+    pub fn new(words: [u64; 12]) -> Self {
+        let ring = |at: usize| words[at]..words[at] + words[at + 1];
+        Self {
+            locked: words[0] != 0,
+            wqe_bytes: words[1],
+            max_batch: words[2],
+            send_ring: ring(3),
+            receive_ring: ring(5),
+            completion_ring: ring(7),
+            send_doorbell: words[9],
+            receive_doorbell: words[10],
+            completion_doorbell: words[11],
+        }
+    }
+
+    fn doorbell_in(&self, at: u64, size: u64) -> Option<u64> {
+        [
+            self.send_doorbell,
+            self.receive_doorbell,
+            self.completion_doorbell,
+        ]
+        .into_iter()
+        .find(|&doorbell| overlaps(&(doorbell..doorbell + 4), at, size))
+    }
+}
+
+fn overlaps(range: &Range<u64>, at: u64, size: u64) -> bool {
+    at < range.end && range.start < at.saturating_add(size)
+}
+
+/// A call, with how much it should post and poll, and what it did.
+#[derive(Clone)]
+pub struct Call {
+    pub text: String,
+    pub queue: Queue,
+    pub wqes: u64,
+    pub descriptors: u64,
+    pub completions: u64,
+    pub events: Vec<Event>,
+}
+
+/// What differs between the architectures.
+pub struct Rules {
+    /// Of each store to the send ring.
+    pub store_bytes: u64,
+    /// Whether a lock's atomic instruction may stand in for the fence before a batch.
+    pub atomic_opens_batch: bool,
+    pub descriptors_need_fence: bool,
+}
+
+impl Rules {
+    pub fn check(&self, call: &Call) -> Result<()> {
+        let mut state = State::default();
+        for &event in &call.events {
+            state.follow(self, &call.queue, event)?;
+        }
+        let did = [
+            state.announced_bytes,
+            state.announced_descriptor_bytes,
+            state.entries_read.len() as u64,
+        ];
+        let due = [
+            call.wqes * call.queue.wqe_bytes,
+            call.descriptors * DESCRIPTOR_BYTES,
+            call.completions,
+        ];
+        ensure!(
+            did == due,
+            "send bytes, receive bytes and completions are {did:?}, not {due:?}"
+        );
+        ensure!(
+            state.batch_bytes + state.descriptor_bytes == 0,
+            "stores that no doorbell followed"
+        );
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+struct State {
+    lock: Option<u64>,
+    /// A fence has come since the call began, and since the last send doorbell.
+    batch_open: bool,
+    batch_fenced: bool,
+    batch_bytes: u64,
+    announced_bytes: u64,
+    next_store: Option<u64>,
+    descriptors_fenced: bool,
+    descriptor_bytes: u64,
+    announced_descriptor_bytes: u64,
+    /// Completion entries, by their index.
+    phases_read: BTreeSet<u64>,
+    phases_fenced: BTreeSet<u64>,
+    entries_read: BTreeSet<u64>,
+}
+
+impl State {
+    fn follow(&mut self, rules: &Rules, queue: &Queue, event: Event) -> Result<()> {
+        match event {
+            Event::Load(at, size) => self.load(queue, at, size)?,
+            Event::Store(at, size) => self.store(rules, queue, at, size)?,
+            Event::Atomic(at) => {
+                self.load(queue, at, 1)?;
+                self.lock = Some(at);
+                self.batch_open |= rules.atomic_opens_batch;
+            }
+            Event::WriteFence => (self.batch_open, self.batch_fenced) = (true, true),
+            Event::DescriptorFence => self.descriptors_fenced = true,
+            Event::ReadFence => self.phases_fenced.append(&mut self.phases_read),
+        }
+        Ok(())
+    }
+
+    fn load(&mut self, queue: &Queue, at: u64, size: u64) -> Result<()> {
+        ensure!(
+            !overlaps(&queue.send_ring, at, size),
+            "a load from the send ring"
+        );
+        ensure!(
+            queue.doorbell_in(at, size).is_none(),
+            "a load from a doorbell"
+        );
+        if !queue.completion_ring.contains(&at) {
+            return Ok(());
+        }
+        let offset = at - queue.completion_ring.start;
+        let entry = offset / CQE_BYTES;
+        if (offset % CQE_BYTES, size) == (PHASE_BYTE, 1) {
+            self.phases_read.insert(entry);
+            return Ok(());
+        }
+        ensure!(
+            self.phases_fenced.contains(&entry),
+            "a completion was read before a read barrier had followed its phase bit"
+        );
+        self.entries_read.insert(entry);
+        Ok(())
+    }
+
+    fn store(&mut self, rules: &Rules, queue: &Queue, at: u64, size: u64) -> Result<()> {
+        if let Some(doorbell) = queue.doorbell_in(at, size) {
+            ensure!(
+                (at, size) == (doorbell, 4),
+                "a doorbell needs one 32-bit store"
+            );
+            return self.ring(rules, queue, doorbell);
+        }
+        if overlaps(&queue.send_ring, at, size) {
+            return self.store_wqe(rules, queue, at, size);
+        }
+        if queue.receive_ring.contains(&at) {
+            self.descriptor_bytes += size;
+            self.descriptors_fenced = false;
+        }
+        self.lock.take_if(|lock| *lock == at);
+        Ok(())
+    }
+
+    fn store_wqe(&mut self, rules: &Rules, queue: &Queue, at: u64, size: u64) -> Result<()> {
+        let ring = &queue.send_ring;
+        ensure!(
+            size == rules.store_bytes && at % size == 0,
+            "a ring store of the wrong size or alignment"
+        );
+        let starts_wqe = at.wrapping_sub(ring.start) % queue.wqe_bytes == 0;
+        ensure!(
+            self.next_store.map_or(starts_wqe, |next| next == at),
+            "the ring stores are not ascending"
+        );
+        ensure!(self.batch_open, "no fence before the batch's first store");
+        self.next_store = Some(if at + size == ring.end {
+            ring.start
+        } else {
+            at + size
+        });
+        self.batch_bytes += size;
+        self.batch_fenced = false;
+        Ok(())
+    }
+
+    fn ring(&mut self, rules: &Rules, queue: &Queue, doorbell: u64) -> Result<()> {
+        if doorbell == queue.completion_doorbell {
+            return Ok(());
+        }
+        ensure!(
+            !queue.locked || self.lock.is_some(),
+            "a doorbell outside the lock"
+        );
+        if doorbell == queue.receive_doorbell {
+            let fenced = self.descriptors_fenced || !rules.descriptors_need_fence;
+            ensure!(
+                fenced,
+                "no fence between the descriptors and their doorbell"
+            );
+            self.announced_descriptor_bytes += std::mem::take(&mut self.descriptor_bytes);
+            return Ok(());
+        }
+        ensure!(
+            self.batch_fenced,
+            "no fence between the ring and its doorbell"
+        );
+        ensure!(
+            self.batch_bytes % queue.wqe_bytes == 0,
+            "a doorbell inside a WQE"
+        );
+        ensure!(
+            self.batch_bytes <= queue.max_batch * queue.wqe_bytes,
+            "a batch above the device's limit"
+        );
+        self.announced_bytes += std::mem::take(&mut self.batch_bytes);
+        self.batch_open = false;
+        Ok(())
+    }
+}
