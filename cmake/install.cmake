@@ -1,0 +1,78 @@
+# What `cmake --install` installs, and the `uninstall` target.
+
+include(CMakePackageConfigHelpers)
+
+set(generated "${PROJECT_BINARY_DIR}/generated")
+set(libdir "${CMAKE_INSTALL_LIBDIR}")
+
+# Installs files that rdma-core may have installed too, and notes them for stock.cmake.
+macro(libefa_install_over_stock destination)
+  foreach(file IN ITEMS ${ARGN})
+    get_filename_component(name "${file}" NAME)
+    list(APPEND LIBEFA_SHARED_PATHS "${destination}/${name}")
+  endforeach()
+  install(FILES ${ARGN} DESTINATION "${destination}")
+endmacro()
+
+# The prefix is not final until now, because of `cmake --install --prefix`.
+install(CODE "
+  include(\"${generated}/stock.cmake\")
+  libefa_set_stock_aside()
+  get_filename_component(LIBEFA_PREFIX \"\${CMAKE_INSTALL_PREFIX}/\" ABSOLUTE)
+  configure_file(\"${generated}/libefa.pc.in\" \"${generated}/libefa.pc\" @ONLY)")
+
+# The provider.
+install(FILES "${LIBEFA_BUILT_LIBRARY}" DESTINATION "${libdir}")
+libefa_install_over_stock("${libdir}" "${LIBEFA_BUILT_LIBDIR}/libefa.so.1" "${LIBEFA_BUILT_LIBDIR}/libefa.so")
+foreach(abi IN LISTS LIBEFA_ABIS)
+  libefa_install_over_stock("${libdir}/libibverbs" "${LIBEFA_BUILT_LIBDIR}/libibverbs/libefa-rdmav${abi}.so")
+endforeach()
+
+# GNUInstallDirs moves etc out of some prefixes: that of /usr is /etc.
+set(sysconfdir "${CMAKE_INSTALL_FULL_SYSCONFDIR}")
+if(sysconfdir STREQUAL "${CMAKE_INSTALL_PREFIX}/${CMAKE_INSTALL_SYSCONFDIR}")
+  set(sysconfdir "${CMAKE_INSTALL_SYSCONFDIR}")
+endif()
+libefa_install_over_stock("${sysconfdir}/libibverbs.d" cmake/efa.driver)
+
+# The development files.
+libefa_install_over_stock("${CMAKE_INSTALL_INCLUDEDIR}/infiniband" include/infiniband/efadv.h)
+
+set(pc_prefix "\${prefix}")
+cmake_path(APPEND pc_prefix "${libdir}" OUTPUT_VARIABLE LIBEFA_PC_LIBDIR)
+cmake_path(APPEND pc_prefix "${CMAKE_INSTALL_INCLUDEDIR}" OUTPUT_VARIABLE LIBEFA_PC_INCLUDEDIR)
+set(LIBEFA_PREFIX "@LIBEFA_PREFIX@")
+configure_file(cmake/libefa.pc.in "${generated}/libefa.pc.in" @ONLY)
+libefa_install_over_stock("${libdir}/pkgconfig" "${generated}/libefa.pc")
+
+configure_package_config_file(cmake/libefa-config.cmake.in "${generated}/libefa-config.cmake"
+  INSTALL_DESTINATION "${libdir}/cmake/libefa"
+  PATH_VARS CMAKE_INSTALL_LIBDIR CMAKE_INSTALL_INCLUDEDIR)
+write_basic_package_version_file("${generated}/libefa-config-version.cmake"
+  VERSION ${LIBEFA_INTERFACE_VERSION} COMPATIBILITY SameMajorVersion)
+install(FILES "${generated}/libefa-config.cmake" "${generated}/libefa-config-version.cmake" cmake/libefa-target.cmake
+        DESTINATION "${libdir}/cmake/libefa")
+
+foreach(section 3 7)
+  file(GLOB pages CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/man/*.${section}")
+  libefa_install_over_stock("${CMAKE_INSTALL_MANDIR}/man${section}" ${pages})
+endforeach()
+
+if(LIBEFA_TOOLS)
+  install(PROGRAMS "${LIBEFA_CARGO_OUTPUT}/efa-doctor" DESTINATION "${CMAKE_INSTALL_BINDIR}")
+  install(FILES man/efa-doctor.1 man/efa-sim.1 DESTINATION "${CMAKE_INSTALL_MANDIR}/man1")
+
+  # efa-sim finds its libraries beside itself, whatever the libdir is called. The command is a link to it.
+  install(PROGRAMS "${LIBEFA_CARGO_OUTPUT}/efa-sim" DESTINATION "${libdir}/efa-sim")
+  install(FILES "${LIBEFA_CARGO_OUTPUT}/libefa_sim.so" "${LIBEFA_CARGO_OUTPUT}/libefa_sim_audit.so"
+          DESTINATION "${libdir}/efa-sim")
+  file(RELATIVE_PATH sim "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}/efa-sim/efa-sim")
+  file(CREATE_LINK "${sim}" "${generated}/efa-sim" SYMBOLIC)
+  install(FILES "${generated}/efa-sim" DESTINATION "${CMAKE_INSTALL_BINDIR}")
+endif()
+
+configure_file(cmake/stock.cmake.in "${generated}/stock.cmake" @ONLY)
+if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
+  file(WRITE "${generated}/uninstall.cmake" "include(\"${generated}/stock.cmake\")\nlibefa_uninstall()\n")
+  add_custom_target(uninstall COMMAND "${CMAKE_COMMAND}" -P "${generated}/uninstall.cmake" VERBATIM)
+endif()
