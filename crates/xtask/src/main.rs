@@ -2,6 +2,7 @@
 
 mod bench;
 mod demo;
+mod dist;
 mod evidence;
 mod lint;
 mod mutants;
@@ -20,6 +21,8 @@ enum Task {
     Bench(bench::Args),
     /// Run stock programs on the provider and the software device
     Demo,
+    /// Make the source tarball and the Debian packages, in target/dist
+    Dist(dist::Args),
     /// Check that the unit tests notice changes to the provider's safe layers
     Mutants(mutants::Args),
     /// Compare this provider with the C one over millions of calls
@@ -30,17 +33,21 @@ enum Task {
     Cycles(evidence::CyclesArgs),
     /// Run every check, or the named steps
     Test(test::Args),
+    /// Build, install and remove the Debian packages, the tarball and a git clone
+    TestPackages(dist::TestArgs),
 }
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Bench(args) => bench::run(&args),
         Task::Demo => demo::run(),
+        Task::Dist(args) => dist::run(&args),
         Task::Mutants(args) => mutants::run(&args),
         Task::Differential(args) => evidence::differential(&args),
         Task::Threads(args) => evidence::threads(&args),
         Task::Cycles(args) => evidence::cycles(&args),
         Task::Test(args) => test::run(&args),
+        Task::TestPackages(args) => dist::test(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -28,6 +28,7 @@ const STEPS: &[Step] = &[
     Step("threads", "Many threads on shared queues, and flat memory", differential::threads::quick),
     Step("ordering", "Loads, stores and barriers of the x86-64 build", differential::ordering::on_x86_64),
     Step("ordering-aarch64", "The same of the aarch64 build, under qemu-user", differential::ordering::on_aarch64),
+    Step("packaging", "The header, the manual pages and the CMake install", || cargo_test(&["--package=packaging"])),
     Step("instructions", "Instruction counts against their baseline", ::bench::guard::check),
     Step("conformance", "The C cases on both providers", || conformance(&["--test=suite", "--test=docs"])),
     Step("programs", "Stock programs and the example, on both providers", || conformance(&["--test=programs"])),
