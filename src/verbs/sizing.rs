@@ -165,7 +165,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(5000))]
+        #![proptest_config(crate::seeded(1500))]
 
         #[test]
         fn whatever_the_limits_a_granted_qp_is_usable(

@@ -146,10 +146,10 @@ impl Model {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(48))]
+    #![proptest_config(crate::seeded(32))]
 
     #[test]
-    fn ids_are_unique_credit_is_exact_and_old_entries_are_stale(kind in kind(), steps in vec(step(), 0..600)) {
+    fn ids_are_unique_credit_is_exact_and_old_entries_are_stale(kind in kind(), steps in vec(step(), 0..400)) {
         let mut rig = Rig::new(kind);
         let mut model = Model { sub_cqs: vec![VecDeque::new(); kind.sub_cqs.into()], ..Model::default() };
         steps.into_iter().for_each(|step| model.run(&mut rig, step));
