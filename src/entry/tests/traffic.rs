@@ -1,6 +1,7 @@
 //! Posting and polling.
 
 use super::*;
+use crate::verbs::cq::Cq;
 use crate::wire::wqe::Draft;
 
 static DATA: [u8; 80] = [0x5a; 80];
@@ -115,6 +116,8 @@ impl Endpoint {
     }
 
     fn start_poll(&self) -> c_int {
+        // It would wait for ever.
+        assert!(!unsafe { Cq::from_c(self.cq) }.queue.in_session());
         unsafe { (*self.cq).start_poll.unwrap()(self.cq, &mut zeroed()) }
     }
 }
@@ -154,6 +157,16 @@ fn the_qps_own_settings_decide_what_it_sends() {
     let endpoint = Endpoint::new(|attr, _| (attr.sq_sig_all, attr.cap.max_send_sge) = (1, 0));
     assert_eq!(endpoint.send(&[(IBV_WR_SEND, 0, 0), (IBV_WR_SEND, 2, 0)]), None);
     assert_eq!(endpoint.send(&[SEND]), Some((EINVAL, 0)));
+}
+
+#[test]
+fn a_refused_reset_changes_nothing() {
+    let endpoint = Endpoint::new(|_, _| ());
+    assert_eq!(endpoint.send(&[SEND]), None);
+    kernel(|kernel| kernel.errno = EIO);
+    assert_eq!(unsafe { qp::modify_qp(endpoint.qp.cast(), &mut ibv_qp_attr { qp_state: IBV_QPS_RESET }, 1) }, EIO);
+    assert_logged("going from state 3 to 0 with attr_mask 0x1");
+    assert_eq!((endpoint.send(&[SEND]), doorbell(SEND_DOORBELL)), (None, 2));
 }
 
 #[test]
@@ -286,5 +299,6 @@ fn entries_of_a_destroyed_qp_are_stale_even_when_its_number_is_reused() {
     endpoint.move_to(IBV_QPS_RTS);
     assert_eq!(endpoint.send(&[SEND]), None);
     complete(2, SEND_RING, 0, 0x02);
-    assert_eq!([endpoint.start_poll(), endpoint.start_poll()], [EINVAL, 0]);
+    assert_eq!(endpoint.start_poll(), EINVAL);
+    assert_eq!(endpoint.start_poll(), 0);
 }
