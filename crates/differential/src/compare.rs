@@ -4,8 +4,11 @@ use std::collections::VecDeque;
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Stdio};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc;
 use std::time::Instant;
-use std::{env, fmt};
+use std::{env, fmt, iter, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use testbed::{Missing, Provider, RdmaCore};
@@ -33,9 +36,9 @@ const SABOTAGES: [(&str, &str); 6] = [
 
 /// One seed for each device shape, then the proof that a difference would be seen.
 pub fn quick() -> Result<()> {
-    let mut comparison = Comparison::new()?;
-    comparison.run_seeds(0, shape::all().len() as u64)?;
-    comparison.tallies.check_all_reached()?;
+    let comparison = Comparison::new()?;
+    let figures = comparison.run_seeds(0, shape::all().len() as u64)?;
+    figures.check_all_reached()?;
     for (sabotage, line) in SABOTAGES {
         let Err(error) = comparison.run_seed(0, Some(sabotage)) else {
             bail!("the comparison missed a wrong {sabotage}");
@@ -52,19 +55,33 @@ pub fn quick() -> Result<()> {
 
 /// At least `calls` calls, from the seed `first` on.
 pub fn long(first: u64, calls: u64) -> Result<()> {
-    let mut comparison = Comparison::new()?;
-    comparison.run_seeds(first, calls.div_ceil(CALLS_PER_SEED))?;
-    comparison.tallies.print();
+    let seeds = calls.div_ceil(CALLS_PER_SEED);
+    Comparison::new()?.run_seeds(first, seeds)?.print();
     Ok(())
 }
 
 struct Comparison {
     rdma: RdmaCore,
     program: PathBuf,
+}
+
+/// What one seed's transcripts held.
+#[derive(Default)]
+struct Counts {
     calls: u64,
     repeated_doorbells: u64,
     errnos_set: u64,
-    tallies: Figures,
+    /// The generator's own figures, a line each.
+    tallies: String,
+}
+
+impl Counts {
+    fn figures(&self) -> String {
+        format!(
+            "{} RQ doorbells that only C repeated\n{} failures in which only we set errno\n{}",
+            self.repeated_doorbells, self.errnos_set, self.tallies
+        )
+    }
 }
 
 impl Comparison {
@@ -76,57 +93,57 @@ impl Comparison {
         let program = crate::tapped_program("sequence")
             .sources_in(crate::source("sequence"))?
             .build(&rdma)?;
-        Ok(Self {
-            rdma,
-            program,
-            calls: 0,
-            repeated_doorbells: 0,
-            errnos_set: 0,
-            tallies: Figures::default(),
+        Ok(Self { rdma, program })
+    }
+
+    /// Runs a seed on each core, and stops at the first failure.
+    fn run_seeds(&self, first: u64, count: u64) -> Result<Figures> {
+        let (start, next) = (Instant::now(), &AtomicU64::new(first));
+        let seeds = || {
+            iter::repeat_with(|| next.fetch_add(1, Relaxed))
+                .take_while(|&seed| seed < first + count)
+        };
+        thread::scope(|scope| {
+            let (sender, outcomes) = mpsc::channel();
+            for sender in iter::repeat_n(sender, thread::available_parallelism()?.get()) {
+                scope.spawn(move || {
+                    seeds().all(|seed| sender.send((seed, self.run_seed(seed, None))).is_ok())
+                });
+            }
+            let (mut calls, mut figures) = (0, Figures::default());
+            for ((seed, outcome), done) in outcomes.into_iter().zip(1..) {
+                let (Shape { name, .. }, style) = plan(seed);
+                let counts = outcome.with_context(|| {
+                    format!("seed {seed} (`cargo xtask differential --seed {seed} --calls 1`)")
+                })?;
+                calls += counts.calls;
+                figures.add(&counts.figures())?;
+                let elapsed = start.elapsed();
+                eprintln!(
+                    "[{done}/{count}] seed {seed}, {name}, {style}: {calls} calls in {elapsed:.0?}"
+                );
+            }
+            println!("{calls} calls with no unexplained difference");
+            Ok(figures)
         })
     }
 
-    fn run_seeds(&mut self, first: u64, count: u64) -> Result<()> {
-        let start = Instant::now();
-        for (seed, done) in (first..).zip(1..=count) {
-            let (shape, style) = plan(seed);
-            self.run_seed(seed, None).with_context(|| {
-                format!(
-                    "seed {seed} on {}; to repeat it: cargo xtask differential --seed {seed} --calls 1",
-                    shape.name
-                )
-            })?;
-            eprintln!(
-                "[{done}/{count}] seed {seed}, {}, {style}: {} calls so far, {:.0?}",
-                shape.name,
-                self.calls,
-                start.elapsed()
-            );
-        }
-        println!(
-            "{} calls with no unexplained difference; C alone repeated {} RQ doorbells, and left errno unset \
-             in {} failures",
-            self.calls, self.repeated_doorbells, self.errnos_set
-        );
-        Ok(())
-    }
-
-    fn run_seed(&mut self, seed: u64, sabotage: Option<&str>) -> Result<()> {
+    fn run_seed(&self, seed: u64, sabotage: Option<&str>) -> Result<Counts> {
         let mut stock = self.start(Provider::Stock, seed, None)?;
         let mut ours = self.start(Provider::Ours, seed, sabotage)?;
         let mut context = VecDeque::from(vec![String::new(); CONTEXT_LINES]);
-        let mut our_line = String::new();
+        let (mut our_line, mut counts) = (String::new(), Counts::default());
         loop {
             let mut line = context.pop_front().unwrap_or_default();
             stock.read(&mut line)?;
             if line == REPEATED_DOORBELL {
-                self.repeated_doorbells += 1;
+                counts.repeated_doorbells += 1;
                 context.push_back(line);
                 continue;
             }
             ours.read(&mut our_line)?;
             if line != our_line && only_we_set_errno(&line, &our_line) {
-                self.errnos_set += 1;
+                counts.errnos_set += 1;
             } else if line != our_line {
                 bail!(Difference {
                     context: context.into_iter().collect(),
@@ -135,9 +152,10 @@ impl Comparison {
                 });
             }
             if line.is_empty() {
-                return stock.finish().and(ours.finish());
+                return stock.finish().and(ours.finish()).map(|()| counts);
             }
-            self.count(&line)?;
+            counts.calls += u64::from(line.starts_with('>'));
+            counts.tallies += line.strip_prefix("tally ").unwrap_or("");
             context.push_back(line);
         }
     }
@@ -158,15 +176,6 @@ impl Comparison {
             lines: Some(BufReader::with_capacity(1 << 16, pipe)),
             child,
         })
-    }
-
-    fn count(&mut self, line: &str) -> Result<()> {
-        if line.starts_with('>') {
-            self.calls += 1;
-        } else if let Some(tally) = line.strip_prefix("tally ") {
-            self.tallies.add(tally)?;
-        }
-        Ok(())
     }
 }
 

@@ -1,7 +1,7 @@
 //! The kinds of device that the programs run on.
 
 use std::path::PathBuf;
-use std::{fs, process};
+use std::{fs, process, thread};
 
 use anyhow::Result;
 use testbed::{Provider, RdmaCore, Sim, artefacts};
@@ -78,7 +78,7 @@ impl Shape {
         let keys = self.keys.replace(' ', "\n");
         let text = format!("version=1\nsub_cqs={}\n{keys}\n", self.sub_cqs);
         // Another run may be reading the file.
-        let partial = dir.join(format!("{}.{}", self.name, process::id()));
+        let partial = dir.join(format!("{}.{:?}", process::id(), thread::current().id()));
         let path = dir.join(format!("{}.toml", self.name));
         fs::write(&partial, text)?;
         fs::rename(partial, &path)?;

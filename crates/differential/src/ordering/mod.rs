@@ -21,9 +21,9 @@ pub fn on_x86_64() -> Result<()> {
     }
     let rdma = RdmaCore::latest()?;
     let program = ordering_program().build(&rdma)?;
-    for provider in Provider::BOTH {
+    for (provider, devices) in Provider::BOTH.into_iter().zip([1, ORDERING.len()]) {
         let mut calls = Vec::new();
-        for shape in ORDERING {
+        for shape in &ORDERING[..devices] {
             let mut command = shape.sim(&rdma, provider)?.command(&program)?;
             calls.extend(parse(
                 &command.arg(shape.sub_cqs.to_string()).stdout_text()?,
