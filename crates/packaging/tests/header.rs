@@ -16,19 +16,25 @@ enum Language {
     Cpp,
 }
 
+fn prerequisites(what: &str, rdma: fn() -> Result<RdmaCore>) -> Result<Option<RdmaCore>> {
+    or_skip(
+        what,
+        debian::ensure_program("g++", "g++").and_then(|()| rdma()),
+    )
+}
+
 /// A compiler that finds `efadv.h` in `include_dir`, and the rest of rdma-core in `rdma`.
-fn compiler(language: Language, include_dir: &Path, rdma: &RdmaCore) -> Result<Command> {
+fn compiler(language: Language, include_dir: &Path, rdma: &RdmaCore) -> Command {
     let (program, flags) = match language {
         Language::C99 => ("gcc", ["-xc", "-std=c99"]),
         Language::Cpp => ("g++", ["-xc++", "-std=c++11"]),
     };
-    debian::ensure_program(program, program)?;
     let mut command = Command::new(program);
     command
         .args(flags)
         .args(["-pedantic", "-Wall", "-Wextra", "-Werror"]);
     search(&mut command, include_dir, rdma);
-    Ok(command)
+    command
 }
 
 fn search(compiler: &mut Command, include_dir: &Path, rdma: &RdmaCore) {
@@ -90,7 +96,7 @@ fn describe(
     let dir = tempfile::tempdir()?;
     let (source, program) = (dir.path().join("source"), dir.path().join("program"));
     fs::write(&source, describer(names)?)?;
-    compiler(language, include_dir, rdma)?
+    compiler(language, include_dir, rdma)
         .arg(source)
         .arg("-o")
         .arg(&program)
@@ -112,7 +118,7 @@ fn assert_same_description(names: &Names, rdma: &RdmaCore) -> Result<()> {
 
 #[test]
 fn every_size_offset_constant_and_prototype_is_stock() -> Result<()> {
-    let Some(rdma) = or_skip("the header comparison", RdmaCore::latest())? else {
+    let Some(rdma) = prerequisites("the header comparison", RdmaCore::latest)? else {
         return Ok(());
     };
     let stock = Names::read(&stock_include_dir(&rdma))?;
@@ -133,7 +139,7 @@ fn every_size_offset_constant_and_prototype_is_stock() -> Result<()> {
 /// Also shows that C++ sees the functions with C linkage.
 #[test]
 fn it_serves_the_systems_verbs_h_as_well() -> Result<()> {
-    let Some(rdma) = or_skip("the header on the system's verbs.h", RdmaCore::system())? else {
+    let Some(rdma) = prerequisites("the header on the system's verbs.h", RdmaCore::system)? else {
         return Ok(());
     };
     let dir = tempfile::tempdir()?;
@@ -144,7 +150,7 @@ fn it_serves_the_systems_verbs_h_as_well() -> Result<()> {
     }
     fs::write(&source, code + "};\nint main(void) { return 0; }\n")?;
     for language in [Language::C99, Language::Cpp] {
-        compiler(language, &our_include_dir(), &rdma)?
+        compiler(language, &our_include_dir(), &rdma)
             .arg(&source)
             .arg("-xnone")
             .arg(artefacts::provider()?)
@@ -157,7 +163,7 @@ fn it_serves_the_systems_verbs_h_as_well() -> Result<()> {
 
 #[test]
 fn the_conformance_programs_compile_against_either() -> Result<()> {
-    let Some(rdma) = or_skip("the programs on both headers", RdmaCore::latest())? else {
+    let Some(rdma) = prerequisites("the programs on both headers", RdmaCore::latest)? else {
         return Ok(());
     };
     let harness = root().join("crates/conformance/c");
