@@ -30,7 +30,7 @@ pub fn status(device_status: u8) -> c_uint {
 pub fn opcode(cqe: &Cqe) -> c_uint {
     static BY_FLAGS: [u8; 256] = {
         let (mut table, mut flags) = ([0; 256], 0_u8);
-        let mut rest = table.as_mut_slice();
+        let mut rest: &mut [u8] = &mut table;
         while let [opcode, later @ ..] = rest {
             *opcode = match (Flags(flags).is_send(), Flags(flags).is_rdma_write()) {
                 (true, false) => IBV_WC_SEND,
