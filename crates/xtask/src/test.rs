@@ -72,7 +72,8 @@ fn unit() -> Result<()> {
 }
 
 fn conformance(tests: &[&str]) -> Result<()> {
-    cargo_test(&[&["--package=conformance"], tests, &["--", "--quiet"]].concat())
+    // Cargo hands its own `--quiet` only to the standard harness, which refuses a second one.
+    cargo().args(["test", "--locked", "--package=conformance"]).args(tests).args(["--", "--quiet"]).run()
 }
 
 fn aarch64() -> Result<()> {
