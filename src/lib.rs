@@ -50,6 +50,14 @@ mod wire;
 #[inline(always)]
 fn rarely() {}
 
+/// Marks the general form of an operation. It gives the quick form's results, so only this lets a test tell that
+/// plain traffic stays out of it.
+#[inline(always)]
+fn on_general_path() {
+    #[cfg(test)]
+    entry::tests::GENERAL_PATHS.set(entry::tests::GENERAL_PATHS.get() + 1);
+}
+
 /// Property tests draw the same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.
 #[cfg(test)]
 fn seeded(cases: u32) -> proptest::test_runner::Config {

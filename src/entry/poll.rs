@@ -159,6 +159,7 @@ unsafe fn drain<const ONE_RING: bool, const WIDE_IDS: bool, const JUST_ONE: bool
 #[cold]
 #[inline(never)]
 unsafe fn drain_any(cq: &Cq, room: c_int, mut wc: *mut ibv_wc, mut left: c_int) -> c_int {
+    crate::on_general_path();
     // SAFETY: as required of the caller.
     let poller = unsafe { resume(cq) };
     while left != 0 {
@@ -252,6 +253,7 @@ fn step_plain<const ONE_RING: bool, const WIDE_IDS: bool>(cq: &Cq, poller: &Poll
 #[cold]
 #[inline(never)]
 unsafe fn start_any(cq: &Cq) -> c_int {
+    crate::on_general_path();
     // SAFETY: as required of the caller.
     let poller = unsafe { resume(cq) };
     match poller.step() {
@@ -300,6 +302,7 @@ unsafe extern "C" fn next_poll<const ONE_RING: bool, const WIDE_IDS: bool>(cq: *
 #[cold]
 #[inline(never)]
 unsafe fn next_any(cq: &Cq) -> c_int {
+    crate::on_general_path();
     if !cq.queue.in_session() {
         return libc::ENOENT;
     }

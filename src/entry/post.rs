@@ -159,6 +159,7 @@ unsafe extern "C" fn wr_set_sge_list(qp: *mut ibv_qp_ex, count: usize, list: *co
 unsafe extern "C" fn wr_set_inline_data(qp: *mut ibv_qp_ex, addr: *mut c_void, length: usize) {
     #[inline(never)]
     unsafe extern "C" fn any(qp: *mut ibv_qp_ex, addr: *mut c_void, length: usize) {
+        crate::on_general_path();
         // SAFETY: the contract.
         unsafe { set(qp, |session| session.set_inline(&Buffers::new(&ibv_data_buf { addr, length }, 1))) }
     }
@@ -217,6 +218,7 @@ unsafe extern "C" fn wr_complete_run<const WIDE_IDS: bool, const BLOCKS: usize>(
 #[cold]
 #[inline(never)]
 unsafe extern "C" fn wr_complete_any(qp: *mut ibv_qp_ex) -> c_int {
+    crate::on_general_path();
     // SAFETY: the contract.
     ManuallyDrop::into_inner(unsafe { session(qp) }).complete()
 }

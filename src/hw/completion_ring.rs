@@ -155,7 +155,7 @@ impl CompletionRing {
         let (at, mut fenced) = (self.entry(position), self.fenced.load(Relaxed));
         if position == fenced {
             // One barrier serves all the new entries that follow in this lap.
-            let most = (self.bytes - (position & self.offset_mask)).min(LOOKAHEAD * ENTRY);
+            let most = || (self.bytes - (position & self.offset_mask)).min(LOOKAHEAD * ENTRY);
             // SAFETY: that is no further than the end of the ring.
             let new =
                 unsafe { if self.phase(position) { new_bytes(at, most, true) } else { new_bytes(at, most, false) } }?;
@@ -198,13 +198,13 @@ unsafe fn phase_bit(entry: *const u8) -> bool {
 /// # Safety
 /// `most` is a whole number of entries, at least one, that are readable at `first`.
 #[inline(always)]
-unsafe fn new_bytes(first: *const u8, most: u64, phase: bool) -> Option<u64> {
+unsafe fn new_bytes(first: *const u8, most: impl FnOnce() -> u64, phase: bool) -> Option<u64> {
     // SAFETY: the offsets are below `most`.
     let is_new = |offset: u64| unsafe { phase_bit(first.add(offset as usize)) } == phase;
     if !is_new(0) {
         return None;
     }
-    let mut bytes = ENTRY;
+    let (most, mut bytes) = (most(), ENTRY);
     while bytes != most && is_new(bytes) {
         bytes += ENTRY;
     }

@@ -84,6 +84,10 @@ impl<T> Directory<T> {
         Reader { directory: self, guard: self.lock.lock() }
     }
 
+    pub fn try_lock(&self) -> Option<Reader<'_, T>> {
+        self.lock.try_lock().map(|guard| Reader { directory: self, guard })
+    }
+
     /// # Safety
     /// As for [`Lock::resume`].
     #[inline(always)]
@@ -131,8 +135,8 @@ impl<T> Directory<T> {
 
     fn tidy(&self) {
         if self.has_retired() {
-            if let Some(guard) = self.lock.try_lock() {
-                Reader { directory: self, guard }.free_retired();
+            if let Some(mut reader) = self.try_lock() {
+                reader.free_retired();
             }
         }
     }

@@ -7,7 +7,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use super::limits::Limits;
 use crate::error::{Error, Result};
 use crate::ibverbs::library::library;
-use crate::ibverbs::release::Op;
+use crate::ibverbs::release::{Op, Release};
 use crate::ibverbs::{Object, Uverbs};
 use crate::mem::try_slice;
 use crate::sys::kernel::*;
@@ -35,17 +35,8 @@ impl ContextBody {
         let (attr, device) = kernel.query_device(queries_driver)?;
         let mut limits = Limits::new(greeting, &device, attr.max_qp, attr.max_sge_rd)?;
 
-        // Advertise nothing that this libibverbs cannot carry.
         let library = library()?;
-        for (cap, carried) in [
-            (EFA_QUERY_DEVICE_CAPS_COMP_CNTR, library.release.has(Op::CreateCompCntr)),
-            (EFA_QUERY_DEVICE_CAPS_CQ_WITH_EXT_MEM, library.release.cq_takes_memory()),
-            (EFA_QUERY_DEVICE_CAPS_DATA_POLLING_128, library.understands_ordering_caps),
-        ] {
-            if !carried {
-                limits.caps &= !cap;
-            }
-        }
+        limits.caps = carried_caps(limits.caps, library.release, library.understands_ordering_caps);
         let generations = try_slice(usize::from(limits.qp_mask) + 1, |_| AtomicU32::new(0))?;
         Ok(Self { limits, queries_driver, max_cqe: attr.max_cqe as u32, max_mr_size: attr.max_mr_size, generations })
     }
@@ -62,5 +53,31 @@ impl ContextBody {
         } else {
             0
         }
+    }
+}
+
+/// Nothing is advertised that this libibverbs cannot carry.
+fn carried_caps(mut caps: u32, release: &Release, understands_ordering_caps: bool) -> u32 {
+    for (cap, carried) in [
+        (EFA_QUERY_DEVICE_CAPS_COMP_CNTR, release.has(Op::CreateCompCntr)),
+        (EFA_QUERY_DEVICE_CAPS_CQ_WITH_EXT_MEM, release.cq_takes_memory()),
+        (EFA_QUERY_DEVICE_CAPS_DATA_POLLING_128, understands_ordering_caps),
+    ] {
+        if !carried {
+            caps &= !cap;
+        }
+    }
+    caps
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ibverbs::release::RELEASES;
+
+    #[test]
+    fn old_releases_lose_what_they_cannot_carry() {
+        let caps = RELEASES.each_ref().map(|release| carried_caps(0x3ff, release, release.number >= 45));
+        assert_eq!(caps, [0x26f, 0x26f, 0x27f, 0x27f, 0x2ff, 0x2ff, 0x2ff, 0x3ff]);
     }
 }

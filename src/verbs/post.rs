@@ -50,6 +50,7 @@ fn receive_list(qp: &Qp, first: RecvWr, bad: BadWr<ibv_recv_wr>) -> c_int {
 
 #[inline(never)]
 fn receive_any(qp: &Qp, mut wr: RecvWr, bad: BadWr<ibv_recv_wr>, mut queue: Receiver, mut unpublished: bool) -> c_int {
+    crate::on_general_path();
     let outcome = check_receive_state(qp).and_then(|()| {
         loop {
             let buffers = wr.buffers().at_most(qp.shape.receive_sge.get().into());
@@ -121,6 +122,7 @@ fn send_plain<const WIDE_IDS: bool>(qp: &Qp, queue: &mut Sender, wr: SendWr) -> 
 
 #[inline(never)]
 fn send_any(qp: &Qp, mut wr: SendWr, bad: BadWr<ibv_send_wr>, mut queue: Sender, mut unpublished: u32) -> c_int {
+    crate::on_general_path();
     if unpublished == 0 {
         qp.send.catch_up(&mut queue);
     }

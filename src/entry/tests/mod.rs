@@ -6,7 +6,7 @@
 mod objects;
 mod traffic;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
 use std::mem::zeroed;
 use std::ptr::{self, null_mut};
@@ -22,6 +22,7 @@ use crate::sys::verbs::*;
 use crate::verbs::context::Context;
 
 thread_local! {
+    pub static GENERAL_PATHS: Cell<u32> = const { Cell::new(0) };
     static LOG: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
 }
 

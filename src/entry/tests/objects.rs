@@ -14,7 +14,7 @@ fn an_old_kernel_is_refused_or_offers_less() {
         kernel(|kernel| kernel.greeting.cmds_supp_udata_mask = mask);
         let context = unsafe { Context::from_c(Device::open().context) };
         assert_eq!((context.limits.caps, context.data_in_order_caps()), (caps, in_order));
-        assert_eq!([7, 0x107, 8].map(|qp| context.next_generation(qp)), [1, 2, 1]);
+        assert_eq!([7, 0x107, 0xff].map(|qp| context.next_generation(qp)), [1, 2, 1]);
     }
 }
 

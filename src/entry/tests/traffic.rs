@@ -1,7 +1,9 @@
 //! Posting and polling.
 
 use super::*;
+use crate::hw::fake::FakeDevice;
 use crate::verbs::cq::Cq;
+use crate::verbs::qp::Qp;
 use crate::wire::wqe::Draft;
 
 static DATA: [u8; 80] = [0x5a; 80];
@@ -150,6 +152,43 @@ fn a_send_list_is_posted_up_to_its_first_bad_request() {
     assert_eq!(endpoint.send(&[SEND; 4]), Some((ENOMEM, 3)));
     assert_logged("DEBUG e: ibv_post_send on QP 263: the send queue is full at 16 requests");
     assert_eq!(doorbell(SEND_DOORBELL), 16);
+}
+
+#[test]
+fn plain_traffic_stays_on_the_quick_paths() {
+    for (caps, sub_cqs) in [(0x1ff, 1), (0x3ff, 2)] {
+        kernel(|kernel| {
+            (kernel.caps, kernel.greeting.sub_cqs_per_cq, kernel.memory) = (caps, sub_cqs, FakeDevice::new())
+        });
+        let endpoint = Endpoint::new(|attr, _| attr.cap.max_send_wr = 16);
+        assert_eq!([endpoint.send(&[SEND]), endpoint.send(&[SEND; 3])], [None; 2]);
+        assert_eq!([endpoint.receive(&[1]), endpoint.receive(&[1; 3])], [None; 2]);
+        assert_eq!([1, 2].map(|count| endpoint.session(&[('s', "inline", 32); 2][..count], || ())), [0; 2]);
+        assert_eq!(endpoint.start_poll(), ENOENT);
+        (0..4).for_each(|index| complete(index, SEND_RING + index * 64, 0, 0x02));
+        let cq = endpoint.cq;
+        unsafe {
+            let poll_cq = poll::Functions::for_device(&Context::from_c(endpoint.device.context).limits).poll_cq;
+            assert_eq!([endpoint.start_poll(), (*cq).next_poll.unwrap()(cq)], [0; 2]);
+            (*cq).end_poll.unwrap()(cq);
+            assert_eq!(poll_cq(cq.cast(), 4, zeroed::<[ibv_wc; 4]>().as_mut_ptr()), 2);
+        }
+        assert_eq!(GENERAL_PATHS.get(), 0);
+    }
+}
+
+#[test]
+fn sessions_hold_their_locks_until_they_end() {
+    let endpoint = Endpoint::new(|_, _| ());
+    let (qp, cq) = unsafe { (Qp::from_c(endpoint.qp), Cq::from_c(endpoint.cq)) };
+    let send_is_free = || qp.send.state().try_lock().is_some();
+    assert_eq!((endpoint.session(&[('s', "sge", 1)], || assert!(!send_is_free())), send_is_free()), (0, true));
+
+    complete(0, SEND_RING, 0, 0x02);
+    assert_eq!(endpoint.start_poll(), 0);
+    assert!(cq.queue.ledgers().try_lock().is_none() && cq.queue.is_empty::<true>() && !cq.queue.is_idle::<true>());
+    unsafe { (*endpoint.cq).end_poll.unwrap()(endpoint.cq) };
+    assert!(cq.queue.ledgers().try_lock().is_some() && cq.queue.is_idle::<true>());
 }
 
 #[test]

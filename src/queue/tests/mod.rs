@@ -16,6 +16,17 @@ fn full(kind: Kind) -> (Rig, Vec<u64>) {
 }
 
 #[test]
+fn a_full_batch_is_published_before_the_next_wqe() {
+    let rig = Rig::new(Kind { send_depth: 8, max_batch: 2, ..PLAIN });
+    let (mut queue, mut unpublished) = (rig.send.lock(), 0);
+    let doorbells = [(); 5].map(|()| {
+        queue.post(&[0; 64], &mut unpublished);
+        rig.send_doorbell()
+    });
+    assert_eq!((doorbells, queue.wide_ids()), ([0, 0, 2, 2, 4], false));
+}
+
+#[test]
 fn an_id_completes_once() {
     let (mut rig, ids) = full(PLAIN);
     rig.complete(0, Side::Send, ids[2], 0);
@@ -107,6 +118,26 @@ fn a_batch_takes_turns_between_sub_cqs_and_stops_when_asked() {
         assert!(outcome.is_ok());
         assert_eq!(taken, if sub_cqs == 1 { [1, 2, 3] } else { [1, 3, 2] });
     }
+}
+
+#[test]
+fn a_session_takes_turns_between_sub_cqs() {
+    let (mut rig, ids) = full(Kind { sub_cqs: 2, ..PLAIN });
+    (0..3).for_each(|index| rig.complete(index / 2, Side::Send, ids[index], 0));
+    let poller = rig.cq.lock();
+    for expected in [1, 3, 2] {
+        poller.release_current();
+        assert!(poller.step_plain::<false, false>(|completion| assert_eq!(completion.wr_id, expected)).is_ok());
+    }
+}
+
+#[test]
+fn a_reset_with_nothing_waiting_leaves_no_doubt() {
+    let mut rig = Rig::new(Kind { wide_ids: true, ..PLAIN });
+    rig.reset();
+    rig.post_list(&[11]);
+    rig.complete(0, Side::Send, 11, 0);
+    assert!(rig.cq.lock().take_plain::<true, true>(|completion| completion.wr_id != 11).is_ok());
 }
 
 #[test]

@@ -175,6 +175,10 @@ impl Rig {
         u32::from_le_bytes(self.device.read(key))
     }
 
+    pub fn send_doorbell(&self) -> u32 {
+        self.doorbell(SEND_DOORBELL)
+    }
+
     pub fn cq_doorbell(&self) -> u32 {
         self.doorbell(CQ_DOORBELL)
     }
