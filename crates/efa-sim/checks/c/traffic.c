@@ -96,6 +96,31 @@ CASE(reorder_delivers_out_of_order, "--reorder")
 	CHECK(stream(1000) > 0);
 }
 
+/* Sends that wait for receives all move in one pass, in batches. One of them is too long. */
+CASE(a_run_of_small_messages_lands_in_the_right_buffers)
+{
+	enum { COUNT = 200, SLOT = 256, ODD_ONE = 100 };
+	struct end a = END(.depth = 256), b = END(.depth = 256);
+	struct ibv_recv_wr receives[COUNT], *bad;
+	struct ibv_sge buffers[COUNT];
+
+	for (int i = 0; i < COUNT; i++) {
+		fill_pattern(a.memory + i * SLOT, i, i);
+		CHECK_OK(post_send(a.qp, i, sge_at(a.mr, i * SLOT, i), a.ah, b.qp->qp_num));
+		buffers[i] = sge_at(b.mr, i * SLOT, i == ODD_ONE ? 1 : SLOT);
+		receives[i] = (struct ibv_recv_wr){ i, i + 1 < COUNT ? &receives[i + 1] : NULL,
+						    &buffers[i], 1 };
+	}
+	CHECK_OK(ibv_post_recv(b.qp, receives, &bad));
+	for (int i = 0; i < COUNT; i++) {
+		int length = i == ODD_ONE ? 0 : i;
+
+		CHECK_EQ(EXPECT(&b, i == ODD_ONE ? TOO_LONG : OK).wr_id, i);
+		CHECK(has_pattern(b.memory + i * SLOT, length, i));
+		CHECK(all_bytes_are(b.memory + i * SLOT + length, SLOT - length, 0));
+	}
+}
+
 static bool event_waits(const struct end *end)
 {
 	struct pollfd channel = { .fd = end->channel->fd, .events = POLLIN };

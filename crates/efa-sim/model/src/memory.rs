@@ -33,28 +33,36 @@ impl Process {
         Ok(value)
     }
 
-    #[allow(unsafe_code)]
     pub(crate) fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        self.read_ranges(&[range(address, bytes.len())], bytes)
+    }
+
+    pub(crate) fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.write_ranges(&[range(address, bytes.len())], bytes)
+    }
+
+    #[allow(unsafe_code)]
+    fn read_ranges(&self, theirs: &[libc::iovec], bytes: &mut [u8]) -> Result<()> {
         // SAFETY: `bytes` is writable for its length.
         unsafe {
             self.transfer(
                 libc::SYS_process_vm_readv,
                 bytes.as_mut_ptr(),
-                address,
                 bytes.len(),
+                theirs,
             )
         }
     }
 
     #[allow(unsafe_code)]
-    pub(crate) fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+    fn write_ranges(&self, theirs: &[libc::iovec], bytes: &[u8]) -> Result<()> {
         // SAFETY: `bytes` is readable for its length, and this call only reads it.
         unsafe {
             self.transfer(
                 libc::SYS_process_vm_writev,
                 bytes.as_ptr().cast_mut(),
-                address,
                 bytes.len(),
+                theirs,
             )
         }
     }
@@ -66,8 +74,8 @@ impl Process {
         &self,
         call: libc::c_long,
         ours: *mut u8,
-        address: u64,
         length: usize,
+        theirs: &[libc::iovec],
     ) -> Result<()> {
         if !self.alive.get() {
             return Err(Errno::SRCH);
@@ -75,29 +83,31 @@ impl Process {
         if length == 0 {
             return Ok(());
         }
-        let theirs = address as *mut u8;
-        let [local, remote] = [ours, theirs].map(|base| libc::iovec {
-            iov_base: base.cast(),
-            iov_len: length,
-        });
-        // SAFETY: the caller vouches for `local`, and the kernel checks `remote`.
-        let copied =
-            unsafe { libc::syscall(call, self.pid, &local, 1_usize, &remote, 1_usize, 0_usize) };
+        let local = range(ours as u64, length);
+        // SAFETY: the caller vouches for `local`, and the kernel checks `theirs`.
+        let copied = unsafe {
+            libc::syscall(
+                call,
+                self.pid,
+                &local,
+                1_usize,
+                theirs.as_ptr(),
+                theirs.len(),
+                0_usize,
+            )
+        };
         if copied >= 0 {
-            return if copied as usize == length {
-                Ok(())
-            } else {
-                Err(Errno::FAULT)
-            };
+            return whole(copied as usize, length);
         }
         let errno = Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::FAULT);
         if errno != Errno::NOSYS || self.pid != std::process::id() as i32 {
             return Err(errno);
         }
         // qemu-user lacks these calls, but a kernel inside the program can do without them.
-        if theirs.is_null() {
-            return Err(Errno::FAULT);
-        }
+        let theirs = match theirs {
+            [only] if !only.iov_base.is_null() && only.iov_len == length => only.iov_base.cast(),
+            _ => return Err(Errno::FAULT),
+        };
         let (from, to) = if call == libc::SYS_process_vm_readv {
             (theirs, ours)
         } else {
@@ -191,6 +201,37 @@ impl Window {
             Backing::Process(process) => process.write(at, bytes),
             Backing::File(file) => whole(rustix::io::pwrite(file, bytes, at)?, bytes.len()),
         }
+    }
+
+    /// Reads several windows of one process, one after another, in a single call.
+    pub fn read_all(windows: &[Self], bytes: &mut [u8]) -> Result<()> {
+        let (process, ranges) = Self::ranges(windows).ok_or(Errno::XDEV)?;
+        process.read_ranges(&ranges, bytes)
+    }
+
+    pub fn write_all(windows: &[Self], bytes: &[u8]) -> Result<()> {
+        let (process, ranges) = Self::ranges(windows).ok_or(Errno::XDEV)?;
+        process.write_ranges(&ranges, bytes)
+    }
+
+    fn ranges(windows: &[Self]) -> Option<(&Process, Vec<libc::iovec>)> {
+        let Backing::Process(process) = &windows.first()?.backing else {
+            return None;
+        };
+        let ranges = windows.iter().map(|window| match &window.backing {
+            Backing::Process(same) if Rc::ptr_eq(same, process) => {
+                Some(range(window.start, window.length as usize))
+            }
+            _ => None,
+        });
+        Some((process, ranges.collect::<Option<_>>()?))
+    }
+}
+
+fn range(address: u64, length: usize) -> libc::iovec {
+    libc::iovec {
+        iov_base: address as *mut libc::c_void,
+        iov_len: length,
     }
 }
 

@@ -3,6 +3,7 @@
 //! Doorbells are plain stores, so the NICs work in passes: each looks at every doorbell, takes the
 //! new WQEs, and moves the requests that are due.
 
+mod batch;
 mod channel;
 mod counter;
 mod cq;
@@ -47,7 +48,6 @@ pub enum Activity {
 /// What lasts from one pass to the next.
 pub struct Nic {
     pub counters: Publisher,
-    /// Payload on its way from one process to another.
     staging: Vec<u8>,
     passes: u64,
 }
@@ -59,6 +59,16 @@ impl Nic {
             staging: Vec::new(),
             passes: 0,
         }
+    }
+
+    /// Room for payload on its way from one process to another. It starts half-way through a page:
+    /// some processors copy many times slower between addresses a few bytes apart in their pages,
+    /// and programs' buffers mostly start at or just after a page boundary.
+    fn staging(&mut self, length: usize) -> &mut [u8] {
+        const PERIOD: usize = 4096;
+        self.staging.resize(CHUNK + PERIOD, 0);
+        let start = (PERIOD / 2).wrapping_sub(self.staging.as_ptr().addr()) % PERIOD;
+        &mut self.staging[start..start + length]
     }
 }
 
@@ -86,7 +96,6 @@ struct Pass<'a> {
 impl Machine {
     pub(crate) fn run_nics(&mut self, now: Instant) -> Activity {
         self.nic.passes += 1;
-        self.nic.staging.resize(CHUNK, 0);
         for device in &mut self.devices {
             device.cqs_with_channels.retain(|cq| cq.strong_count() > 0);
         }

@@ -49,6 +49,13 @@ pub enum Transport {
     Srd,
 }
 
+impl Transport {
+    /// How far into the receive buffer a payload starts.
+    pub fn prefix(self) -> u32 {
+        if self == Self::Ud { 40 } else { 0 }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct QpShape {
     pub transport: Transport,
@@ -139,6 +146,8 @@ pub struct Request {
     /// The life of the peer QP that has answered it, once one has.
     pub peer_life: Option<Weak<()>>,
     pub met_rnr: bool,
+    /// Whether its payload has gone ahead, in a batch.
+    pub delivered: bool,
 }
 
 /// A receive work request.
@@ -235,17 +244,18 @@ impl Qp {
         }
     }
 
-    /// Reads the next receive, if a whole one is posted. It stays posted until `consume`.
-    pub fn peek_receive(&self, max_buffers: u16) -> Result<Option<Receive>, Violation> {
+    /// Reads the receive that starts `skip` descriptors ahead, if a whole one is posted. It stays
+    /// posted until `consume`.
+    pub fn peek_receive(&self, skip: u32, max_buffers: u16) -> Result<Option<Receive>, Violation> {
         let mut receive = Receive {
             id: 0,
             buffers: Vec::new(),
         };
-        for ahead in 0..self.rq.announced("receive", 0)? {
+        for ahead in skip..self.rq.announced("receive", 0)? {
             let mut words = [0; 4];
             self.rq.copy(ahead, &mut words);
             let descriptor = ReceiveDescriptor::decode(words)?;
-            if ahead == 0 {
+            if ahead == skip {
                 if !descriptor.first {
                     return Err(
                         "a receive starts with a descriptor whose first bit is clear".into(),

@@ -1,7 +1,7 @@
 //! The sending side of a QP: taking WQEs, ordering and retrying them, and completing them.
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::qp::{Flight, RETRY_FOR_EVER, Request};
 use super::responder::Answer;
@@ -59,6 +59,8 @@ impl Pass<'_> {
             Err(rule) => Err(rule),
         };
         self.note(Activity::Worked);
+        // The pass may have begun long before the doorbell rang, and timers must not run early.
+        self.now = Instant::now();
         let taken =
             announced.and_then(|announced| (0..announced).try_for_each(|_| self.take_wqe(qp)));
         if let Err(rule) = taken {
@@ -109,6 +111,7 @@ impl Pass<'_> {
                 progress: 0,
                 peer_life: None,
                 met_rnr: false,
+                delivered: false,
             },
         );
         checked.map_err(|rule| format!("WQE {index}: {rule}"))
@@ -128,7 +131,7 @@ impl Pass<'_> {
             .front()
             .filter(|request| request.due <= self.now)
         {
-            let flow = (request.wqe.ah(), request.wqe.destination());
+            let flow = request.wqe.flow();
             // Messages to one peer keep their order, but plain RDMA does not wait for receives.
             let is_message = request.wqe.operation() == Some(Operation::Send)
                 || request.wqe.immediate().is_some();
@@ -156,6 +159,7 @@ impl Pass<'_> {
         requests: &mut VecDeque<Request>,
         budget: &mut u32,
     ) -> Option<Step> {
+        self.deliver_ahead(qp, requests, *budget);
         let request = requests.front_mut()?;
         if *budget == 0 {
             self.note(Activity::Backlog);

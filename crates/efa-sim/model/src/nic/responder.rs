@@ -8,12 +8,9 @@ use super::qp::{Receive, Request};
 use super::wire::{Arrival, Buffer, Completion, Operation, UNKNOWN_AH, Wqe};
 use super::{Activity, CHUNK, Pass, Qp, QpShape, Status, Transport, Work};
 use crate::Errno;
-use crate::device::{Pd, Shared, access};
+use crate::device::{Device, Pd, Shared, access};
 use crate::identity::{DeviceId, Gid};
 use crate::memory::Window;
-
-/// A datagram's payload starts this far into the receive buffer.
-const UD_PREFIX: u32 = 40;
 
 pub enum Answer {
     /// The request never left.
@@ -31,16 +28,20 @@ pub enum Answer {
 struct Died;
 
 /// What travels with a request about its origin.
-struct Sender {
+pub struct Sender {
     gid: Gid,
     qp: u16,
     shape: QpShape,
     /// The WQE's own buffers.
-    local: Vec<Window>,
+    pub local: Vec<Window>,
 }
 
 /// A buffer of no bytes touches no memory, so its key is not looked at.
-fn translate(pd: &Pd, buffers: impl Iterator<Item = Buffer>, rights: u32) -> Option<Vec<Window>> {
+pub fn translate(
+    pd: &Pd,
+    buffers: impl Iterator<Item = Buffer>,
+    rights: u32,
+) -> Option<Vec<Window>> {
     buffers
         .filter(|buffer| buffer.length != 0)
         .map(|buffer| pd.translate(buffer.key, buffer.address, buffer.length, rights))
@@ -84,14 +85,14 @@ fn scatter(windows: &[Window], offset: u32, bytes: &[u8]) -> Result<(), Died> {
     })
 }
 
-impl Pass<'_> {
+impl<'a> Pass<'a> {
     pub(super) fn transmit(&mut self, shared: &Shared<Qp>, request: &mut Request) -> Answer {
         let checked = self.check_locally(&shared.borrow(), request);
         let (sender, operation, gid) = match checked {
             Ok(checked) => checked,
             Err(status) => return Answer::Local(status),
         };
-        let Some(device) = self.devices.iter().find(|device| device.id.gid() == gid) else {
+        let Some(device) = self.device_at(&gid) else {
             return Answer::Silence(None);
         };
         let number = request.wqe.destination();
@@ -114,7 +115,11 @@ impl Pass<'_> {
         answer
     }
 
-    fn check_locally(
+    pub(super) fn device_at(&self, gid: &Gid) -> Option<&'a Device> {
+        self.devices.iter().find(|device| device.id.gid() == *gid)
+    }
+
+    pub(super) fn check_locally(
         &self,
         qp: &Qp,
         request: &Request,
@@ -166,15 +171,7 @@ impl Pass<'_> {
         request: &mut Request,
     ) -> Result<Answer, Died> {
         let wqe = &request.wqe;
-        let same_life = request
-            .peer_life
-            .as_ref()
-            .is_none_or(|life| life.strong_count() > 0);
-        if !same_life
-            || !peer.state.receives()
-            || peer.shape.transport != sender.shape.transport
-            || peer.qkey != wqe.qkey()
-        {
+        if !accepts(peer, sender, request) {
             return Ok(refusal(request));
         }
         request.peer_life = Some(Rc::downgrade(&peer.life));
@@ -190,7 +187,7 @@ impl Pass<'_> {
             unsolicited: false,
         };
         match operation {
-            Operation::Send => self.receive_message(peer, sender, wqe, arrival),
+            Operation::Send => self.receive_message(peer, sender, request, arrival),
             Operation::Read | Operation::Write => {
                 self.serve_rdma(peer, sender, operation, request, arrival)
             }
@@ -209,7 +206,7 @@ impl Pass<'_> {
         if let Some(inline) = wqe.inline() {
             return scatter(target, skip, inline);
         }
-        let staging = &mut self.nic.staging[..length];
+        let staging = self.nic.staging(length);
         gather(&sender.local, offset, staging)?;
         scatter(target, skip + offset, staging)
     }
@@ -218,17 +215,13 @@ impl Pass<'_> {
         &mut self,
         peer: &mut Qp,
         sender: &Sender,
-        wqe: &Wqe,
+        request: &Request,
         mut arrival: Arrival,
     ) -> Result<Answer, Died> {
         let Some(receive) = self.next_receive(peer) else {
             return Ok(Answer::NotReady);
         };
-        let prefix = if peer.shape.transport == Transport::Ud {
-            UD_PREFIX
-        } else {
-            0
-        };
+        let prefix = peer.shape.transport.prefix();
         let room: u32 = receive.buffers.iter().map(|buffer| buffer.length).sum();
         let (here, there) = match translate(
             &peer.pd,
@@ -239,8 +232,15 @@ impl Pass<'_> {
             Some(_) if room < prefix + arrival.length => {
                 (Status::TOO_LONG, Status::RECEIVE_TOO_SHORT)
             }
+            Some(_) if request.delivered => (Status::OK, Status::OK),
             Some(target) => {
-                self.deliver(sender, wqe, (0, arrival.length as usize), &target, prefix)?;
+                self.deliver(
+                    sender,
+                    &request.wqe,
+                    (0, arrival.length as usize),
+                    &target,
+                    prefix,
+                )?;
                 (Status::OK, Status::OK)
             }
         };
@@ -289,7 +289,7 @@ impl Pass<'_> {
             CHUNK.min((arrival.length - request.progress) as usize),
         );
         if reading {
-            let staging = &mut self.nic.staging[..length];
+            let staging = self.nic.staging(length);
             gather(&remote, offset, staging)?;
             scatter(&sender.local, offset, staging)?;
         } else {
@@ -317,7 +317,7 @@ impl Pass<'_> {
     }
 
     pub(super) fn next_receive(&mut self, qp: &mut Qp) -> Option<Receive> {
-        qp.peek_receive(self.config.profile.max_rq_sge)
+        qp.peek_receive(0, self.config.profile.max_rq_sge)
             .unwrap_or_else(|rule| {
                 qp.rq.halted = true;
                 self.violation(qp, &rule);
@@ -366,6 +366,16 @@ impl Pass<'_> {
             },
         );
     }
+}
+
+pub fn accepts(peer: &Qp, sender: &Sender, request: &Request) -> bool {
+    request
+        .peer_life
+        .as_ref()
+        .is_none_or(|life| life.strong_count() > 0)
+        && peer.state.receives()
+        && peer.shape.transport == sender.shape.transport
+        && peer.qkey == request.wqe.qkey()
 }
 
 /// The answer for a QP that cannot take the request: it never could, or it went away midway.

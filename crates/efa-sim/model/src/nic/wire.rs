@@ -105,6 +105,11 @@ impl Wqe {
         self.0[3] as u16
     }
 
+    /// Who the request is for: its AH and the destination QP.
+    pub fn flow(&self) -> (u16, u16) {
+        (self.ah(), self.destination())
+    }
+
     pub fn qkey(&self) -> u32 {
         self.0[4]
     }
