@@ -30,6 +30,12 @@ fn main() -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     };
     let mut trials = Suite::with_our_header(&rdma)?.trials(Ours, "aarch64")?;
+    // Only netlink reports a driver id, and qemu-user refuses that kind of netlink socket.
+    trials.retain(|trial| {
+        !trial
+            .name()
+            .ends_with("device::the_driver_id_matches_any_part")
+    });
     trials.extend([Ours, Stock].map(|server| {
         let rdma = rdma.clone();
         trial(format!("aarch64::ud_pingpong[{server},ours]"), move || {

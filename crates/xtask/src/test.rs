@@ -73,7 +73,11 @@ fn unit() -> Result<()> {
 
 fn conformance(tests: &[&str]) -> Result<()> {
     // Cargo hands its own `--quiet` only to the standard harness, which refuses a second one.
-    cargo().args(["test", "--locked", "--package=conformance"]).args(tests).args(["--", "--quiet"]).run()
+    cargo()
+        .args(["test", "--locked", "--package=conformance"])
+        .args(tests)
+        .args(["--", "--quiet"])
+        .run()
 }
 
 fn aarch64() -> Result<()> {

@@ -65,20 +65,6 @@ VARIANT_CASE(a_full_queue_is_enomem_at_the_reported_depth, PASSIVE SHAPES)
 	}
 }
 
-VARIANT_CASE(any_state_but_reset_and_error_can_receive, PASSIVE)
-{
-	const enum ibv_qp_state path[] = { IBV_QPS_RESET, IBV_QPS_INIT, IBV_QPS_RTR,
-					   IBV_QPS_RTS,	  IBV_QPS_SQD,	IBV_QPS_ERR };
-	struct rig rig = rig_open();
-
-	rig_create_qp(&rig, rig_qp_attr(&rig, 8), NULL);
-	for (size_t i = 0; i < ARRAY_SIZE(path); i++) {
-		CHECK_OK(move_qp(rig.qp, path[i]));
-		CHECK_EQ(rig_recv(&rig, i), path[i] == IBV_QPS_RESET || path[i] == IBV_QPS_ERR ? EINVAL : 0);
-	}
-	CHECK_EQ(puppet_pending(&rig.nic.rq), 4);
-}
-
 VARIANT_CASE(a_chain_is_posted_up_to_its_bad_request, PASSIVE)
 {
 	struct rig rig = start(4, 2);

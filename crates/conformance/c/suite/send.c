@@ -37,7 +37,7 @@ VARIANT_CASE(a_queue_of_one, PASSIVE "request_id_64=true,false")
 	rig_close(&rig);
 }
 
-VARIANT_CASE(only_rts_and_sqd_can_send, PASSIVE)
+VARIANT_CASE(only_some_states_can_post, PASSIVE)
 {
 	const enum ibv_qp_state path[] = { IBV_QPS_RESET, IBV_QPS_INIT, IBV_QPS_RTR,
 					   IBV_QPS_RTS,	  IBV_QPS_SQD,	IBV_QPS_ERR };
@@ -47,8 +47,10 @@ VARIANT_CASE(only_rts_and_sqd_can_send, PASSIVE)
 	for (size_t i = 0; i < ARRAY_SIZE(path); i++) {
 		CHECK_OK(move_qp(rig.qp, path[i]));
 		CHECK_EQ(rig_send(&rig, i), path[i] == IBV_QPS_RTS || path[i] == IBV_QPS_SQD ? 0 : EINVAL);
+		CHECK_EQ(rig_recv(&rig, i), path[i] == IBV_QPS_RESET || path[i] == IBV_QPS_ERR ? EINVAL : 0);
 	}
 	CHECK_EQ(puppet_pending(&rig.nic.sq), 2);
+	CHECK_EQ(puppet_pending(&rig.nic.rq), 4);
 }
 
 VARIANT_CASE(the_state_is_the_one_in_the_public_struct, PASSIVE)
