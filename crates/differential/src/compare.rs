@@ -70,7 +70,6 @@ struct Comparison {
 struct Counts {
     calls: u64,
     repeated_doorbells: u64,
-    errnos_set: u64,
     /// The generator's own figures, a line each.
     tallies: String,
 }
@@ -78,8 +77,8 @@ struct Counts {
 impl Counts {
     fn figures(&self) -> String {
         format!(
-            "{} RQ doorbells that only C repeated\n{} failures in which only we set errno\n{}",
-            self.repeated_doorbells, self.errnos_set, self.tallies
+            "{} RQ doorbells that only C repeated\n{}",
+            self.repeated_doorbells, self.tallies
         )
     }
 }
@@ -142,9 +141,7 @@ impl Comparison {
                 continue;
             }
             ours.read(&mut our_line)?;
-            if line != our_line && only_we_set_errno(&line, &our_line) {
-                counts.errnos_set += 1;
-            } else if line != our_line {
+            if line != our_line {
                 bail!(Difference {
                     context: context.into_iter().collect(),
                     stock: line,
@@ -177,13 +174,6 @@ impl Comparison {
             child,
         })
     }
-}
-
-/// Where C returns an error and leaves errno alone, we may also put that error in errno.
-fn only_we_set_errno(stock: &str, ours: &str) -> bool {
-    let status = stock.strip_prefix("returns ");
-    let status = status.and_then(|rest| rest.strip_suffix(" errno 0\n")?.parse::<i32>().ok());
-    status.is_some_and(|status| ours == format!("returns {status} errno {}\n", status.abs()))
 }
 
 /// The seed alone decides a run, so that it is all that a report needs.
