@@ -178,6 +178,33 @@ fn plain_traffic_stays_on_the_quick_paths() {
 }
 
 #[test]
+fn a_list_leaves_the_quick_path_where_it_needs_a_doorbell() {
+    kernel(|kernel| kernel.greeting.max_tx_batch = 3);
+    let endpoint = Endpoint::new(|attr, _| attr.cap.max_send_wr = 16);
+    assert_eq!((endpoint.send(&[SEND; 3]), GENERAL_PATHS.get()), (None, 0));
+    assert_eq!((endpoint.send(&[SEND; 4]), GENERAL_PATHS.get()), (None, 1));
+}
+
+#[test]
+fn a_list_can_fill_a_wide_wqe() {
+    let mut endpoint = Endpoint::new(|attr, _| attr.cap.max_inline_data = 80);
+    endpoint.buffers[0].length = 80;
+    assert_eq!(endpoint.send(&[(IBV_WR_SEND, 10, 1)]), None);
+    assert_eq!(kernel(|kernel| kernel.memory.read(SEND_RING + 32)), DATA);
+}
+
+#[test]
+fn a_receive_from_before_a_reset_is_stale_even_with_a_live_id() {
+    let endpoint = Endpoint::new(|_, _| ());
+    complete(0, RECEIVE_RING + 8, 0, 0x04);
+    [IBV_QPS_RESET, IBV_QPS_RTS].into_iter().for_each(|state| endpoint.move_to(state));
+    assert_eq!(endpoint.receive(&[1]), None);
+    // As a queue of another depth could have numbered it.
+    complete(0, RECEIVE_RING + 8, 0, 0x04);
+    assert_eq!(endpoint.start_poll(), EINVAL);
+}
+
+#[test]
 fn sessions_hold_their_locks_until_they_end() {
     let endpoint = Endpoint::new(|_, _| ());
     let (qp, cq) = unsafe { (Qp::from_c(endpoint.qp), Cq::from_c(endpoint.cq)) };
@@ -249,6 +276,7 @@ fn a_session_posts_all_or_nothing() {
     let expected =
         [(0x80, 1, 5), (0x81, 1, 6), (0x80, 2, 32), (0x92, 1, 16), (0xa0, 32, 32), (0xa0, 64, 64), (0xb2, 7, 7)];
     assert_eq!(std::array::from_fn(|index| wqe(index as u64 * 128)), expected);
+    assert_eq!(kernel(|kernel| kernel.memory.read(SEND_RING + 32)), [5, 0, 0, 0, 1, 0, 0, 0, 2]);
     assert_eq!(kernel(|kernel| kernel.memory.read(SEND_RING + 5 * 128 + 95)), [0x5a, 0]);
     for bad in [('s', "list", 3), ('r', "list", 2), ('r', "inline", 1), ('s', "inline", 65)] {
         assert_eq!(endpoint.session(&[bad], || ()), EINVAL);
