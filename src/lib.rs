@@ -47,7 +47,7 @@ mod wire;
 
 /// Tells the optimiser that the enclosing branch is rare.
 #[cold]
-#[inline(always)]
+#[inline]
 fn rarely() {}
 
 /// Marks the general form of an operation. It gives the quick form's results, so only this lets a test tell that

@@ -11,6 +11,7 @@ use super::Call;
 use crate::error::{Error, reserved};
 use crate::ibverbs::CqFace;
 use crate::queue::{Completion, Halt, Miss, Poller};
+use crate::rarely;
 use crate::sys::efadv::WcFlags::*;
 use crate::sys::efadv::efadv_cq;
 use crate::sys::verbs::*;
@@ -105,10 +106,12 @@ unsafe extern "C" fn poll_cq<const ONE_RING: bool, const WIDE_IDS: bool>(
     // SAFETY: the contract.
     unsafe {
         let cq = Cq::from_c(cq);
+        if cq.queue.is_empty::<ONE_RING>() {
+            return 0;
+        }
+        rarely();
         match room {
-            _ if cq.queue.is_empty::<ONE_RING>() => 0,
-            ..=0 => 0,
-            1 => drain::<ONE_RING, WIDE_IDS, true>(cq, room, out),
+            1 if ONE_RING => drain::<ONE_RING, WIDE_IDS, true>(cq, room, out),
             _ => drain::<ONE_RING, WIDE_IDS, false>(cq, room, out),
         }
     }
@@ -117,7 +120,7 @@ unsafe extern "C" fn poll_cq<const ONE_RING: bool, const WIDE_IDS: bool>(
 /// `JUST_ONE` says that `room` is 1, and spares that common case the set-up of a loop.
 ///
 /// # Safety
-/// `wc` has `room` elements, and at least one.
+/// `wc` has `room` elements.
 #[inline(never)]
 unsafe fn drain<const ONE_RING: bool, const WIDE_IDS: bool, const JUST_ONE: bool>(
     cq: &Cq,
@@ -125,9 +128,10 @@ unsafe fn drain<const ONE_RING: bool, const WIDE_IDS: bool, const JUST_ONE: bool
     mut wc: *mut ibv_wc,
 ) -> c_int {
     let room = if JUST_ONE { 1 } else { room };
+    if room <= 0 {
+        return 0;
+    }
     let poller = cq.queue.lock();
-    // A single-threaded CQ can get here from inside a session.
-    poller.release_current();
     let mut left = room;
     // SAFETY: `wc` has `left` elements.
     unsafe {
@@ -163,16 +167,15 @@ unsafe fn drain_any(cq: &Cq, room: c_int, mut wc: *mut ibv_wc, mut left: c_int) 
     // SAFETY: as required of the caller.
     let poller = unsafe { resume(cq) };
     while left != 0 {
-        let completion = match poller.take().map_err(|miss| missed(cq, miss)) {
-            Ok(completion) => completion,
+        let taken = poller.take(|completion| {
+            // SAFETY: as required of the caller.
+            unsafe { write_wc(cq, completion, (status(cq, completion), completion.entry.copy().status().into()), wc) }
+        });
+        match taken.map_err(|miss| missed(cq, miss)) {
+            Ok(()) => (wc, left) = (wc.wrapping_add(1), left - 1),
             Err(_) if left != room => break,
             Err(libc::ENOENT) => return 0,
             Err(errno) => return -errno,
-        };
-        // SAFETY: as required of the caller.
-        unsafe {
-            write_wc(cq, &completion, (status(cq, &completion), completion.entry.copy().status().into()), wc);
-            (wc, left) = (wc.add(1), left - 1);
         }
     }
     poller.acknowledge::<false>();
@@ -188,16 +191,28 @@ unsafe fn write_wc(cq: &Cq, completion: &Completion, (status, vendor_err): (c_ui
     trace::completion(cq, completion);
     // SAFETY: as required of the caller.
     unsafe {
-        ((*wc).wr_id, (*wc).status, (*wc).vendor_err) = (completion.wr_id, status, vendor_err);
-        let cqe = &completion.entry.copy();
-        ((*wc).qp_num, (*wc).wc_flags) = (cqe.qp_number().into(), 0);
-        (*wc).opcode = work_completion::opcode(cqe);
-        if completion.is_send {
-            return;
-        }
+        // The number of stores is what limits this, so neighbours share one.
+        let put_both = |first: *mut u32, low: u32, high: u32| {
+            first.cast::<u64>().write_unaligned(u64::from(low) | (u64::from(high) << 32));
+        };
         // A fresh copy for each field, so that it is loaded where it is stored, and needs no register of its own.
         let cqe = || completion.entry.copy();
-        ((*wc).src_qp, (*wc).slid, (*wc).sl) = (cqe().source_qp().into(), cqe().source_ah(), 0);
+        (*wc).wr_id = completion.wr_id;
+        (*wc).wc_flags = 0;
+        if completion.is_send {
+            put_both(&raw mut (*wc).status, status, work_completion::opcode(&cqe()));
+            ((*wc).vendor_err, (*wc).qp_num) = (vendor_err, cqe().qp_number().into());
+            return;
+        }
+        put_both(&raw mut (*wc).qp_num, cqe().qp_number().into(), cqe().source_qp().into());
+        ((*wc).slid, (*wc).sl) = (cqe().source_ah(), 0);
+        put_both(&raw mut (*wc).status, status, IBV_WC_RECV);
+        put_both(&raw mut (*wc).vendor_err, vendor_err, cqe().short_length().into());
+        if cqe().flags().is_bare_message() {
+            return;
+        }
+        rarely();
+        (*wc).opcode = work_completion::opcode(&cqe());
         (*wc).byte_len = cqe().length();
         if cqe().flags().has_immediate() {
             ((*wc).imm_data, (*wc).wc_flags) = (cqe().immediate().to_be(), IBV_WC_WITH_IMM);
@@ -227,25 +242,19 @@ unsafe extern "C" fn start_poll<const ONE_RING: bool, const WIDE_IDS: bool>(
 #[inline(never)]
 fn start<const ONE_RING: bool, const WIDE_IDS: bool>(cq: &Cq) -> c_int {
     let poller = cq.queue.lock();
-    // A single-threaded CQ can get here from inside a session.
-    poller.release_current();
-    if step_plain::<ONE_RING, WIDE_IDS>(cq, &poller).is_err() {
+    if poller.step_plain::<ONE_RING, WIDE_IDS>(presenter(cq)).is_err() {
         poller.keep();
         // SAFETY: kept just now.
         return unsafe { start_any(cq) };
     }
-    poller.pause(true);
+    poller.keep();
     0
 }
 
 #[inline(always)]
-fn step_plain<const ONE_RING: bool, const WIDE_IDS: bool>(cq: &Cq, poller: &Poller) -> Result<(), Halt> {
-    poller.step_plain::<ONE_RING, WIDE_IDS>(
-        #[inline(always)]
-        |completion| {
-            present(cq, completion, IBV_WC_SUCCESS);
-        },
-    )
+fn presenter(cq: &Cq) -> impl FnMut(&Completion) {
+    #[inline(always)]
+    |completion| _ = present(cq, completion, IBV_WC_SUCCESS)
 }
 
 /// # Safety
@@ -278,21 +287,12 @@ unsafe extern "C" fn next_poll<const ONE_RING: bool, const WIDE_IDS: bool>(cq: *
     unsafe {
         let cq = Cq::from_c(cq);
         let poller = resume(cq);
-        let step =
-            if poller.release_current() { step_plain::<ONE_RING, WIDE_IDS>(cq, &poller) } else { Err(Halt::NotPlain) };
+        let step = poller.next_plain::<ONE_RING, WIDE_IDS>(presenter(cq));
+        poller.keep();
         match step {
-            Ok(()) => {
-                poller.keep();
-                0
-            }
-            Err(Halt::Empty) => {
-                poller.pause(false);
-                libc::ENOENT
-            }
-            Err(Halt::NotPlain) => {
-                poller.keep();
-                next_any(cq)
-            }
+            Ok(()) => 0,
+            Err(Halt::Empty) => libc::ENOENT,
+            Err(Halt::NotPlain) => next_any(cq),
         }
     }
 }
@@ -316,12 +316,7 @@ unsafe fn next_any(cq: &Cq) -> c_int {
 /// Applications also end a session that failed to start.
 unsafe extern "C" fn end_poll<const ONE_RING: bool>(cq: *mut ibv_cq_ex) {
     // SAFETY: the contract.
-    unsafe {
-        let cq = Cq::from_c(cq);
-        if cq.queue.in_session() {
-            resume(cq).end::<ONE_RING>();
-        }
-    }
+    unsafe { resume(Cq::from_c(cq)) }.end::<ONE_RING>();
 }
 
 /// Shows the application a session's completion.

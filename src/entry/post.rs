@@ -18,7 +18,7 @@ use crate::verbs::limits::Limits;
 use crate::verbs::post;
 use crate::verbs::post_rules::Fault;
 use crate::verbs::qp::Qp;
-use crate::verbs::session::Session;
+use crate::verbs::session::{Opening, Session};
 use crate::wire::wqe::Operation;
 
 type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
@@ -49,27 +49,37 @@ pub(super) unsafe extern "C" fn post_recv(
 ///
 /// # Safety
 /// C does not have the QP yet.
-pub(super) unsafe fn install(face: *mut QpFace, limits: &Limits, wide_wqes: bool, operations: u64, efa_setters: u64) {
+pub(super) unsafe fn install(qp: &Qp, limits: &Limits, operations: u64, efa_setters: u64) {
+    let install = match (limits.wide_ids(), qp.shape.wide_wqes) {
+        (false, false) => install_for::<false, 1>,
+        (false, true) => install_for::<false, 2>,
+        (true, false) => install_for::<true, 1>,
+        (true, true) => install_for::<true, 2>,
+    };
     // SAFETY: as required of the caller.
-    let QpFace { qp, efadv, .. } = unsafe { &mut *face };
+    install(unsafe { &mut *qp.face() }, qp.send.state().is_real(), operations, efa_setters);
+}
+
+fn install_for<const WIDE_IDS: bool, const BLOCKS: usize>(
+    QpFace { qp, efadv, .. }: &mut QpFace,
+    locked: bool,
+    operations: u64,
+    efa_setters: u64,
+) {
     let wanted = |operation: u32| operations & u64::from(operation) != 0;
-    qp.wr_start = Some(wr_start);
-    qp.wr_complete = Some(match (limits.wide_ids(), wide_wqes) {
-        (false, false) => wr_complete::<false, 1>,
-        (false, true) => wr_complete::<false, 2>,
-        (true, false) => wr_complete::<true, 1>,
-        (true, true) => wr_complete::<true, 2>,
-    });
+    qp.wr_start = Some(if locked { wr_start } else { wr_start_unlocked });
+    qp.wr_complete =
+        Some(if locked { wr_complete::<WIDE_IDS, BLOCKS, true> } else { wr_complete::<WIDE_IDS, BLOCKS, false> });
     qp.wr_abort = Some(wr_abort);
-    qp.wr_send = wanted(IBV_QP_EX_WITH_SEND).then_some(wr_send);
-    qp.wr_send_imm = wanted(IBV_QP_EX_WITH_SEND_WITH_IMM).then_some(wr_send_imm);
-    qp.wr_rdma_read = wanted(IBV_QP_EX_WITH_RDMA_READ).then_some(wr_rdma_read);
-    qp.wr_rdma_write = wanted(IBV_QP_EX_WITH_RDMA_WRITE).then_some(wr_rdma_write);
-    qp.wr_rdma_write_imm = wanted(IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM).then_some(wr_rdma_write_imm);
+    qp.wr_send = wanted(IBV_QP_EX_WITH_SEND).then_some(wr_send::<BLOCKS>);
+    qp.wr_send_imm = wanted(IBV_QP_EX_WITH_SEND_WITH_IMM).then_some(wr_send_imm::<BLOCKS>);
+    qp.wr_rdma_read = wanted(IBV_QP_EX_WITH_RDMA_READ).then_some(wr_rdma_read::<BLOCKS>);
+    qp.wr_rdma_write = wanted(IBV_QP_EX_WITH_RDMA_WRITE).then_some(wr_rdma_write::<BLOCKS>);
+    qp.wr_rdma_write_imm = wanted(IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM).then_some(wr_rdma_write_imm::<BLOCKS>);
     qp.wr_set_ud_addr = Some(wr_set_ud_addr);
     qp.wr_set_sge = Some(wr_set_sge);
     qp.wr_set_sge_list = Some(wr_set_sge_list);
-    qp.wr_set_inline_data = Some(wr_set_inline_data);
+    qp.wr_set_inline_data = Some(wr_set_inline_data::<BLOCKS>);
     qp.wr_set_inline_data_list = Some(wr_set_inline_data_list);
     efadv.wr_set_processing_hints =
         (efa_setters & EFADV_WR_EX_WITH_PROCESSING_HINTS as u64 != 0).then_some(wr_set_processing_hints);
@@ -81,14 +91,14 @@ pub(super) unsafe fn install(face: *mut QpFace, limits: &Limits, wide_wqes: bool
 /// The contract.
 #[inline(always)]
 unsafe fn session<'a>(qp: *mut ibv_qp_ex) -> ManuallyDrop<Session<'a>> {
-    // SAFETY: `wr_start` kept the lock.
+    // SAFETY: `wr_start` kept the lock, or it is elided.
     unsafe {
         let qp = Qp::from_c(qp);
         ManuallyDrop::new(Session { qp, queue: Sender(qp.send.state().resume()) })
     }
 }
 
-/// Runs a setter, whose fault dooms the session.
+/// Runs a builder or a setter, whose fault dooms the session.
 ///
 /// # Safety
 /// The contract.
@@ -112,23 +122,21 @@ unsafe fn doom(qp: *mut ibv_qp_ex, fault: Fault) {
 /// Declares a builder, which starts a request.
 macro_rules! builder {
     ($name:ident($($argument:ident: $type:ty),*), $operation:ident, $immediate:expr, $remote:expr) => {
-        unsafe extern "C" fn $name(qp: *mut ibv_qp_ex $(, $argument: $type)*) {
+        unsafe extern "C" fn $name<const BLOCKS: usize>(qp: *mut ibv_qp_ex $(, $argument: $type)*) {
+            #[inline(always)]
+            fn opening($($argument: $type),*) -> Opening {
+                Opening { operation: Operation::$operation, immediate: $immediate, remote: $remote }
+            }
+            #[cold]
             #[inline(never)]
-            unsafe extern "C" fn after_finding_room(qp: *mut ibv_qp_ex $(, $argument: $type)*) {
+            unsafe extern "C" fn any(qp: *mut ibv_qp_ex $(, $argument: $type)*) {
                 // SAFETY: the contract.
-                unsafe {
-                    match session(qp).find_room() {
-                        Ok(()) => $name(qp $(, $argument)*),
-                        Err(fault) => doom(qp, fault),
-                    }
-                }
+                unsafe { set(qp, |session| session.begin(opening($($argument),*))) }
             }
             // SAFETY: the contract.
             unsafe {
-                match session(qp).begin(Operation::$operation, $immediate, $remote) {
-                    Ok(true) => {}
-                    Ok(false) => after_finding_room(qp $(, $argument)*),
-                    Err(fault) => doom(qp, fault),
+                if !session(qp).begin_quickly::<BLOCKS>(opening($($argument),*)) {
+                    any(qp $(, $argument)*);
                 }
             }
         }
@@ -146,9 +154,10 @@ unsafe extern "C" fn wr_set_ud_addr(qp: *mut ibv_qp_ex, ah: *mut ibv_ah, qp_numb
     unsafe { set(qp, |session| session.set_destination(address_number(ah), qp_number, qkey)) }
 }
 
+/// One buffer is allowed whatever the QP's `max_send_sge`, as with the C provider.
 unsafe extern "C" fn wr_set_sge(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
     // SAFETY: the contract.
-    unsafe { session(qp) }.set_buffer(ibv_sge { addr, length, lkey });
+    unsafe { session(qp) }.queue.draft_head().set_buffer(&ibv_sge { addr, length, lkey });
 }
 
 unsafe extern "C" fn wr_set_sge_list(qp: *mut ibv_qp_ex, count: usize, list: *const ibv_sge) {
@@ -156,21 +165,23 @@ unsafe extern "C" fn wr_set_sge_list(qp: *mut ibv_qp_ex, count: usize, list: *co
     unsafe { set(qp, |session| session.set_buffers(&Buffers::new(list, count))) }
 }
 
-unsafe extern "C" fn wr_set_inline_data(qp: *mut ibv_qp_ex, addr: *mut c_void, length: usize) {
+unsafe extern "C" fn wr_set_inline_data<const BLOCKS: usize>(qp: *mut ibv_qp_ex, addr: *mut c_void, length: usize) {
+    #[cold]
     #[inline(never)]
     unsafe extern "C" fn any(qp: *mut ibv_qp_ex, addr: *mut c_void, length: usize) {
         crate::on_general_path();
         // SAFETY: the contract.
-        unsafe { set(qp, |session| session.set_inline(&Buffers::new(&ibv_data_buf { addr, length }, 1))) }
+        unsafe { wr_set_inline_data_list(qp, 1, &ibv_data_buf { addr, length }) }
     }
     // SAFETY: the contract.
     unsafe {
-        if !session(qp).set_short_inline(&Buffers::new(&ibv_data_buf { addr, length }, 1)) {
+        if !session(qp).set_inline_quickly::<BLOCKS>(&Buffers::new(&ibv_data_buf { addr, length }, 1)) {
             any(qp, addr, length);
         }
     }
 }
 
+#[inline(never)]
 unsafe extern "C" fn wr_set_inline_data_list(qp: *mut ibv_qp_ex, count: usize, list: *const ibv_data_buf) {
     // SAFETY: the contract.
     unsafe { set(qp, |session| session.set_inline(&Buffers::new(list, count))) }
@@ -184,17 +195,22 @@ unsafe extern "C" fn wr_set_processing_hints(setters: *mut efadv_qp, hints: u32)
 
 unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
     // SAFETY: the contract.
-    unsafe { Qp::from_c(qp) }.send.lock().keep();
+    unsafe { Qp::from_c(qp) }.send.state().lock_really().keep();
 }
 
-unsafe extern "C" fn wr_complete<const WIDE_IDS: bool, const BLOCKS: usize>(qp: *mut ibv_qp_ex) -> c_int {
+/// In a thread domain there is no lock to take.
+unsafe extern "C" fn wr_start_unlocked(_: *mut ibv_qp_ex) {}
+
+unsafe extern "C" fn wr_complete<const WIDE_IDS: bool, const BLOCKS: usize, const LOCKED: bool>(
+    qp: *mut ibv_qp_ex,
+) -> c_int {
     // SAFETY: the contract.
     unsafe {
         let mut session = session(qp);
-        if !session.is_plain() {
+        if session.qp.send.was_reset() {
             return wr_complete_any(qp);
         }
-        if !session.queue.commit_one::<WIDE_IDS, BLOCKS>() {
+        if !session.queue.commit_one::<WIDE_IDS, BLOCKS, LOCKED>() {
             return wr_complete_run::<WIDE_IDS, BLOCKS>(qp);
         }
         drop(ManuallyDrop::into_inner(session));

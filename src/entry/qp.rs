@@ -80,7 +80,7 @@ unsafe fn create(
             QpRequest { attr, efa, pd: pd.as_deref(), send_cq: send_cq.as_deref(), receive_cq: receive_cq.as_deref() };
         let (qp, granted) = qp::create(context, request)?;
         if comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0 {
-            post::install(qp.face(), &context.limits, qp.shape.wide_wqes, send_ops_flags, efa.wr_flags);
+            post::install(&qp, &context.limits, send_ops_flags, efa.wr_flags);
         }
         (*caller).cap = granted;
         Ok(qp)

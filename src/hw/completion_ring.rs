@@ -13,12 +13,13 @@ use super::mapping::unmap;
 use super::{DeviceFile, arch};
 use crate::error::{Error, Result};
 use crate::mem::{Shared, try_slice};
-use crate::wire::cqe::{CQE_BYTES, Cqe, Head, PHASE_BYTE};
+use crate::rarely;
+use crate::wire::cqe::{CQE_BYTES, Cqe, Head, PHASE_BYTE, QP_NUMBER_BYTE};
 
 const ENTRY: u64 = CQE_BYTES as u64;
 
 /// How many phase bits share one barrier, at most.
-const LOOKAHEAD: u64 = 32;
+const LOOKAHEAD: u64 = 64;
 
 /// The memory of all of a CQ's rings.
 pub struct CompletionMemory {
@@ -154,6 +155,7 @@ impl CompletionRing {
         let position = self.position();
         let (at, mut fenced) = (self.entry(position), self.fenced.load(Relaxed));
         if position == fenced {
+            rarely();
             // One barrier serves all the new entries that follow in this lap.
             let most = || (self.bytes - (position & self.offset_mask)).min(LOOKAHEAD * ENTRY);
             // SAFETY: that is no further than the end of the ring.
@@ -205,6 +207,15 @@ unsafe fn new_bytes(first: *const u8, most: impl FnOnce() -> u64, phase: bool) -
         return None;
     }
     let (most, mut bytes) = (most(), ENTRY);
+    // Nothing overlaps with this loop, because of the barrier, so it is worth unrolling.
+    while bytes + 4 * ENTRY <= most
+        && is_new(bytes)
+        && is_new(bytes + ENTRY)
+        && is_new(bytes + 2 * ENTRY)
+        && is_new(bytes + 3 * ENTRY)
+    {
+        bytes += 4 * ENTRY;
+    }
     while bytes != most && is_new(bytes) {
         bytes += ENTRY;
     }
@@ -244,9 +255,14 @@ impl Entry<'_> {
     #[inline(always)]
     pub fn head(self) -> Head {
         // SAFETY: inside the entry, and aligned.
-        let (id_status_and_flags, qp_number) =
-            unsafe { (self.0.cast::<u32>().read_volatile(), self.0.add(4).cast::<u16>().read_volatile()) };
-        Head { id_status_and_flags, qp_number }
+        Head(unsafe { self.0.cast::<u64>().read_volatile() })
+    }
+
+    /// For finding a queue, which must then check [`Self::head`]. This load is cheaper than taking the head apart.
+    #[inline(always)]
+    pub fn qp_hint(self) -> u16 {
+        // SAFETY: inside the entry, and aligned.
+        unsafe { self.0.add(QP_NUMBER_BYTE).cast::<u16>().read_volatile() }
     }
 
     /// For the fields that are only passed on. The optimiser loads just those that are used.

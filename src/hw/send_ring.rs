@@ -8,21 +8,21 @@ use super::mapping::unmap;
 use super::{DeviceFile, Doorbell, arch};
 use crate::error::Result;
 use crate::rarely;
+use crate::wire::wqe::Control;
 
 /// 64 bytes: a narrow WQE, or half of a wide one.
 type Block = [u64; 8];
 
-/// `next` is at a WQE's boundary, at or after `start` and before `end`.
+/// `next` lies between `start` and `end`.
 pub struct SendRing {
     start: NonNull<Block>,
     end: NonNull<Block>,
     next: NonNull<Block>,
     doorbell: Doorbell,
     /// WQEs written, ever.
-    written: u32,
-    /// That of the WQE at `next`.
-    phase: bool,
-    wide: bool,
+    written: u64,
+    /// That of this lap.
+    control: Control,
 }
 
 // SAFETY: the mapping is owned.
@@ -39,25 +39,36 @@ impl SendRing {
         let blocks = usize::from(depth.get()) << usize::from(wide);
         let start = file.map::<Block>(key, offset, (blocks * size_of::<Block>()) as u64, libc::PROT_WRITE)?;
         // SAFETY: the end of what was mapped.
-        Ok(Self { start, end: unsafe { start.add(blocks) }, next: start, doorbell, written: 0, phase: false, wide })
+        let end = unsafe { start.add(blocks) };
+        Ok(Self { start, end, next: start, doorbell, written: 0, control: Control::FIRST_LAP })
     }
 
     #[inline(always)]
-    pub fn written(&self) -> u32 {
+    pub fn written(&self) -> u64 {
         self.written
     }
 
     /// Comes before a call's first store to the ring, and between a doorbell and the next store. `after_atomic` says
     /// that a lock's atomic instruction has run since the last doorbell.
     #[inline(always)]
-    pub fn open(&self, after_atomic: bool) {
+    pub fn open(after_atomic: bool) {
         arch::before_write_combining(after_atomic);
     }
 
-    /// Makes the WQE size a constant, if it is `BLOCKS` blocks.
+    /// For WQEs of `BLOCKS` blocks. `None` only if the whole ring is smaller than that.
     #[inline(always)]
     pub fn writer<const BLOCKS: usize>(&mut self) -> Option<Writer<'_, BLOCKS>> {
-        (BLOCKS == if self.wide { 2 } else { 1 }).then_some(Writer(self))
+        if self.writer_in_lap::<BLOCKS>().is_none() {
+            rarely();
+            (self.next, self.control) = (self.start, self.control.next_lap());
+        }
+        self.writer_in_lap()
+    }
+
+    /// `None` at the end of a lap.
+    #[inline(always)]
+    pub fn writer_in_lap<const BLOCKS: usize>(&mut self) -> Option<Writer<'_, BLOCKS>> {
+        (self.next.as_ptr().wrapping_add(BLOCKS) <= self.end.as_ptr()).then_some(Writer(self))
     }
 
     /// Hands the WQEs to the device.
@@ -70,7 +81,7 @@ impl SendRing {
 
     /// Goes back to where a new queue starts.
     pub fn rewind(&mut self) {
-        (self.next, self.written, self.phase) = (self.start, 0, false);
+        (self.next, self.written, self.control) = (self.start, 0, Control::FIRST_LAP);
     }
 
     pub fn addresses(&self) -> (*mut u8, *mut u32) {
@@ -85,49 +96,48 @@ impl Drop for SendRing {
     }
 }
 
-/// A ring whose WQEs are `BLOCKS` blocks each. The slots that it gives count as written.
+/// A ring with room for at least one more WQE of `BLOCKS` blocks in this lap.
 pub struct Writer<'a, const BLOCKS: usize>(&'a mut SendRing);
 
 impl<'a, const BLOCKS: usize> Writer<'a, BLOCKS> {
+    /// The slot counts as written.
     #[inline(always)]
     pub fn one(self) -> Slot<'a, BLOCKS> {
         let ring = self.0;
-        let slot = Slot { at: ring.next, number: ring.written, phase: ring.phase, ring: PhantomData };
-        ring.written = ring.written.wrapping_add(1);
+        let slot = Slot { at: ring.next, number: ring.written, control: ring.control, ring: PhantomData };
         // SAFETY: a whole WQE lies between `next` and `end`.
-        ring.next = unsafe { ring.next.add(BLOCKS) };
-        if ring.next == ring.end {
-            rarely();
-            (ring.next, ring.phase) = (ring.start, !ring.phase);
-        }
+        (ring.next, ring.written) = (unsafe { ring.next.add(BLOCKS) }, ring.written + 1);
         slot
     }
 
-    /// A slot for each of `drafts`, unless that would finish the lap.
+    /// How many slots are left in this lap.
     #[inline(always)]
-    pub fn run<D>(self, drafts: &[[D; BLOCKS]], mut fill: impl FnMut(&[D; BLOCKS], Slot<'a, BLOCKS>)) -> bool {
-        let ring = self.0;
-        let (mut at, mut number, phase) = (ring.next, ring.written, ring.phase);
-        if drafts.len().saturating_mul(size_of::<[Block; BLOCKS]>()) >= ring.end.addr().get() - at.addr().get() {
-            return false;
-        }
-        // SAFETY: that many slots lie between `next` and `end`.
-        unsafe {
-            (ring.next, ring.written) = (at.add(drafts.len() * BLOCKS), number.wrapping_add(drafts.len() as u32));
-            for draft in drafts {
-                fill(draft, Slot { at, number, phase, ring: PhantomData });
-                (at, number) = (at.add(BLOCKS), number.wrapping_add(1));
+    pub fn room(&self) -> usize {
+        (self.0.end.addr().get() - self.0.next.addr().get()) / size_of::<[Block; BLOCKS]>()
+    }
+
+    /// Offers `fill` up to `most` slots of this lap, each with its index, until it declines one. The others count as
+    /// written.
+    #[inline(always)]
+    pub fn run(self, most: usize, mut fill: impl FnMut(usize, Slot<'a, BLOCKS>) -> bool) {
+        let (count, ring) = (most.min(self.room()), self.0);
+        let (mut at, mut number, control) = (ring.next, ring.written, ring.control);
+        for index in 0..count {
+            if !fill(index, Slot { at, number, control, ring: PhantomData }) {
+                break;
             }
+            // SAFETY: `count` slots lie between `next` and `end`.
+            (at, number) = (unsafe { at.add(BLOCKS) }, number + 1);
         }
-        true
+        (ring.next, ring.written) = (at, number);
     }
 }
 
 pub struct Slot<'a, const BLOCKS: usize> {
     at: NonNull<Block>,
     /// How many WQEs came before.
-    pub number: u32,
-    pub phase: bool,
+    pub number: u64,
+    pub control: Control,
     ring: PhantomData<&'a SendRing>,
 }
 

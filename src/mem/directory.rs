@@ -44,32 +44,33 @@ impl<T> DerefMut for Listed<T> {
     }
 }
 
-/// Each key has two entries, its sides.
-type Row<T> = [AtomicPtr<Listed<T>>; 2];
-
-/// Each pointer in `rows`, and each on the `retired` list, owns a reference.
+/// Each key has two entries, its sides. Each pointer in `sides`, and each on the `retired` list, owns a reference.
 pub struct Directory<T> {
-    rows: NonNull<Row<T>>,
+    /// The halves of one array.
+    sides: [NonNull<AtomicPtr<Listed<T>>>; 2],
     mask: u32,
-    /// How many pointers `rows` holds.
+    /// How many pointers `sides` holds.
     listed: AtomicU32,
     lock: Lock<()>,
-    /// Null, or an entry that is in `rows` or retired, and is not to be freed.
+    /// Null, or an entry that is in `sides` or retired, and is not to be freed.
     held: AtomicPtr<Listed<T>>,
     retired: AtomicPtr<Listed<T>>,
     owns: PhantomData<Shared<Listed<T>>>,
 }
 
-// SAFETY: the rows are owned and atomic, and their entries are shared as `Shared` shares them.
+// SAFETY: the array is owned and atomic, and its entries are shared as `Shared` shares them.
 unsafe impl<T: Send + Sync> Send for Directory<T> {}
 // SAFETY: as above.
 unsafe impl<T: Send + Sync> Sync for Directory<T> {}
 
 impl<T> Directory<T> {
-    /// Keys that agree in the bits of `mask` share a row.
+    /// Keys that agree in the bits of `mask` share their entries.
     pub fn try_new(mask: u16, promise: Option<OneThread>) -> Result<Self> {
+        let keys = usize::from(mask) + 1;
+        let first = allocate_array(2 * keys, Contents::Zeroed)?;
         Ok(Self {
-            rows: allocate_array(usize::from(mask) + 1, Contents::Zeroed)?,
+            // SAFETY: the middle of the array.
+            sides: [first, unsafe { first.add(keys) }],
             mask: mask.into(),
             listed: AtomicU32::new(0),
             lock: Lock::new((), promise),
@@ -118,9 +119,9 @@ impl<T> Directory<T> {
 
     #[inline(always)]
     fn entry(&self, key: u16, side: bool) -> &AtomicPtr<Listed<T>> {
-        // SAFETY: there are `mask + 1` rows, and zero is a null pointer.
-        let [first, second] = unsafe { self.rows.add((u32::from(key) & self.mask) as usize).as_ref() };
-        if side { second } else { first }
+        let [first, second] = &self.sides;
+        // SAFETY: each side has `mask + 1` entries, and zero is a null pointer.
+        unsafe { if side { second } else { first }.add((u32::from(key) & self.mask) as usize).as_ref() }
     }
 
     /// Takes over the reference that `unlinked` owns.
@@ -141,9 +142,20 @@ impl<T> Directory<T> {
         }
     }
 
-    #[cfg(test)]
-    pub fn is_really_locked(&self) -> bool {
-        self.lock.lock().is_real()
+    #[inline(always)]
+    pub fn has_real_lock(&self) -> bool {
+        self.lock.is_real()
+    }
+
+    #[inline(always)]
+    pub fn is_locked(&self) -> bool {
+        self.lock.is_taken()
+    }
+
+    /// Whether a reader has called [`Found::hold`].
+    #[inline(always)]
+    pub fn is_holding(&self) -> bool {
+        !self.held.load(Relaxed).is_null()
     }
 
     #[inline(always)]
@@ -154,17 +166,17 @@ impl<T> Directory<T> {
 
 impl<T> Drop for Directory<T> {
     fn drop(&mut self) {
-        // Usually everything has been removed, and the rows need no search.
+        // Usually everything has been removed, and the array needs no search.
         let keys = if *self.listed.get_mut() == 0 { 0 } else { self.mask + 1 };
         for key in (0..keys).map(|key| key as u16) {
             self.retire(self.entry(key, false).load(Relaxed));
             self.retire(self.entry(key, true).load(Relaxed));
         }
         *self.held.get_mut() = ptr::null_mut();
-        // SAFETY: `&mut self` excludes every guard, even if a session was left open. The rows are not used again.
+        // SAFETY: `&mut self` excludes every guard, even if a session was left open. The array is not used again.
         unsafe {
             self.resume().free_retired();
-            release(self.rows);
+            release(self.sides[0]);
         }
     }
 }
@@ -182,13 +194,16 @@ impl<T> Reader<'_, T> {
         Some(Found { listed, directory: self.directory })
     }
 
+    #[inline(always)]
+    pub fn held(&self) -> Option<&T> {
+        // SAFETY: a held entry is not freed, and after that not while the reader is borrowed.
+        unsafe { self.directory.held.load(Relaxed).as_ref() }.map(Listed::deref)
+    }
+
     /// Ends [`Found::hold`].
     #[inline(always)]
     pub fn take_held(&self) -> Option<&T> {
-        // SAFETY: a held entry is not freed, and after that not while the reader is borrowed.
-        let held = unsafe { self.directory.held.load(Relaxed).as_ref() }?;
-        self.directory.held.store(ptr::null_mut(), Relaxed);
-        Some(held)
+        self.held().inspect(|_| self.directory.held.store(ptr::null_mut(), Relaxed))
     }
 
     #[inline(always)]

@@ -42,15 +42,31 @@ impl<T> Lock<T> {
 
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        if !self.elided {
-            while self.taken.swap(true, Acquire) {
-                rarely();
-                while self.taken.load(Relaxed) {
-                    spin_loop();
-                }
+        if self.elided { Guard(self, PhantomData) } else { self.lock_really() }
+    }
+
+    /// Spares the test, for a caller that knows its outcome.
+    #[inline(always)]
+    pub fn lock_really(&self) -> Guard<'_, T> {
+        while self.taken.swap(true, Acquire) {
+            rarely();
+            while self.is_taken() {
+                spin_loop();
             }
         }
         Guard(self, PhantomData)
+    }
+
+    /// Whether taking the lock runs an atomic instruction.
+    #[inline(always)]
+    pub fn is_real(&self) -> bool {
+        !self.elided
+    }
+
+    /// An elided lock never is.
+    #[inline(always)]
+    pub fn is_taken(&self) -> bool {
+        self.taken.load(Relaxed)
     }
 
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
@@ -82,10 +98,9 @@ impl<T> Guard<'_, T> {
         core::mem::forget(self);
     }
 
-    /// Whether taking the lock ran an atomic instruction.
     #[inline(always)]
     pub fn is_real(&self) -> bool {
-        !self.0.elided
+        self.0.is_real()
     }
 }
 

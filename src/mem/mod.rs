@@ -30,6 +30,15 @@ pub fn try_slice<T>(len: usize, item: impl FnMut(usize) -> T) -> Result<Box<[T]>
     Ok(items.into_boxed_slice())
 }
 
+/// A load that the optimiser will not merge with its neighbours.
+#[inline(always)]
+pub fn load_apart(bytes: &[u8; 2]) -> u16 {
+    #[repr(C, packed)]
+    struct Unaligned(u16);
+    // SAFETY: the size and the alignment are those of `bytes`, and any bytes will do.
+    u16::from_le(unsafe { bytes.as_ptr().cast::<Unaligned>().read_volatile() }.0)
+}
+
 #[derive(Clone, Copy)]
 enum Contents {
     Zeroed,

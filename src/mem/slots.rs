@@ -20,8 +20,10 @@ pub struct SlotsRef<'a> {
     /// Whether each slot is full.
     flags: NonNull<AtomicBool>,
     ring: NonNull<AtomicU16>,
-    len: u32,
+    len: u64,
     ring_mask: u32,
+    /// The bits of an id above the slot number.
+    prefix: u16,
     slots: PhantomData<&'a Slots>,
 }
 
@@ -32,7 +34,7 @@ unsafe impl Sync for Slots {}
 
 impl Slots {
     /// At least one slot, all empty. Position `n` of the ring names slot `n`.
-    pub fn try_new(len: u16) -> Result<Self> {
+    pub fn try_new(len: u16, prefix: u16) -> Result<Self> {
         let len = usize::from(len.max(1));
         let cells = len.next_power_of_two();
         let ring_at = len * size_of::<AtomicU64>();
@@ -47,31 +49,31 @@ impl Slots {
                 ring.add(number).write(number as u16);
             }
             let (values, flags) = (block.cast(), block.add(flags_at).cast());
-            let (len, ring_mask) = (len as u32, cells as u32 - 1);
-            Ok(Self(SlotsRef { values, flags, ring: ring.cast(), len, ring_mask, slots: PhantomData }))
+            let (len, ring_mask) = (len as u64, cells as u32 - 1);
+            Ok(Self(SlotsRef { values, flags, ring: ring.cast(), len, ring_mask, prefix, slots: PhantomData }))
         }
     }
 
     #[inline(always)]
-    pub fn view(&self) -> SlotsRef<'_> {
-        self.0
+    pub fn view(&self) -> &SlotsRef<'_> {
+        &self.0
     }
 
     /// Empties slot `number`, if there is one and it is full, and names it at `position` of the ring.
     #[inline(always)]
-    pub fn empty(&self, number: u16, position: impl FnOnce() -> u32) -> Option<u64> {
-        if u32::from(number) >= self.0.len {
+    pub fn empty(&self, number: u64, position: impl FnOnce() -> u64) -> Option<u64> {
+        if number >= self.0.len {
             return None;
         }
         // SAFETY: the number is in range, and a full slot has a value.
         unsafe {
-            let full = self.0.flags.add(number.into()).as_ref();
+            let full = self.0.flags.add(number as usize).as_ref();
             if !full.load(Acquire) {
                 return None;
             }
             full.store(false, Relaxed);
-            self.0.cell(position()).store(number, Relaxed);
-            Some(self.0.values.add(number.into()).as_ref().load(Relaxed))
+            self.0.cell(position()).store(number as u16, Relaxed);
+            Some(self.0.values.add(number as usize).as_ref().load(Relaxed))
         }
     }
 }
@@ -84,21 +86,26 @@ impl Drop for Slots {
 }
 
 impl SlotsRef<'_> {
-    /// Puts `value` in the slot that the ring names at `position`, which wraps. Returns the slot's number.
+    /// Puts `value` in the slot that the ring names at `position`. Returns the slot's id.
     #[inline(always)]
-    pub fn fill(&self, position: u32, value: u64) -> u16 {
-        let number = self.cell(position).load(Relaxed);
+    pub fn fill(&self, position: u64, value: u64) -> u64 {
+        let number = usize::from(self.cell(position).load(Relaxed));
         // SAFETY: a number from the ring is in range.
         unsafe {
-            self.values.add(number.into()).as_ref().store(value, Relaxed);
-            self.flags.add(number.into()).as_ref().store(true, Release);
+            self.values.add(number).as_ref().store(value, Relaxed);
+            self.flags.add(number).as_ref().store(true, Release);
         }
-        number
+        number as u64 | u64::from(self.prefix)
     }
 
     #[inline(always)]
-    fn cell(&self, position: u32) -> &AtomicU16 {
+    pub fn prefix(&self) -> u16 {
+        self.prefix
+    }
+
+    #[inline(always)]
+    fn cell(&self, position: u64) -> &AtomicU16 {
         // SAFETY: the ring has `ring_mask + 1` cells.
-        unsafe { self.ring.add((position & self.ring_mask) as usize).as_ref() }
+        unsafe { self.ring.add((position as u32 & self.ring_mask) as usize).as_ref() }
     }
 }

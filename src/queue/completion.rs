@@ -14,7 +14,7 @@ use crate::error::Error;
 use crate::hw::{CompletionRing, Doorbell, Entry, Run};
 use crate::mem::{Directory, Found, OneThread, Reader, Shared};
 use crate::rarely;
-use crate::wire::cqe::{self, Signature};
+use crate::wire::cqe;
 
 /// The fields that a poller changes are atomic because others read them without the lock.
 pub struct CompletionQueue {
@@ -31,7 +31,7 @@ pub struct CompletionQueue {
     session: AtomicU8,
 }
 
-// Values of `session`.
+// Values of `session`. Most sessions hold a ledger from start to end, which shows that they are open, and never set it.
 const CLOSED: u8 = 0;
 /// Open, and its last step consumed an entry.
 const AT_ENTRY: u8 = 1;
@@ -116,10 +116,7 @@ impl CompletionQueue {
     pub fn enrol(&self, side: Side, qp_number: u16, reused: bool, mut ledger: SharedLedger) -> Enrolment {
         if let Some(fresh) = Shared::get_mut(&mut ledger) {
             let rings = if reused { self.rings() } else { &[] };
-            fresh.assign(
-                Signature::of_plain_entries(qp_number, side == Side::Send),
-                rings.iter().map(|ring| (ring.end_of_backlog(), ring.position())),
-            );
+            fresh.assign(qp_number, side, rings.iter().map(|ring| (ring.end_of_backlog(), ring.position())));
         }
         self.ledgers.insert(qp_number, side == Side::Send, &ledger);
         Enrolment(ledger)
@@ -156,19 +153,26 @@ impl CompletionQueue {
 
     #[inline(always)]
     pub fn in_session(&self) -> bool {
-        self.session.load(Relaxed) != CLOSED
+        self.ledgers.is_holding() || self.session.load(Relaxed) != CLOSED
     }
 
     /// Whether a session would find nothing. While another is open the answer is no, so that the caller waits for
     /// the lock: some applications end a session that failed to start, and would end the other one.
     #[inline(always)]
     pub fn is_idle<const ONE_RING: bool>(&self) -> bool {
-        self.is_empty::<ONE_RING>() && !self.in_session()
+        self.is_empty::<ONE_RING>() && !self.ledgers.is_locked()
     }
 
     #[inline(always)]
     pub fn lock(&self) -> Poller<'_> {
-        self.poller(self.ledgers.lock())
+        let (real, poller) = (self.ledgers.has_real_lock(), self.poller(self.ledgers.lock()));
+        // Without a lock, this can be inside a session.
+        if !real && self.ledgers.is_holding() {
+            rarely();
+            poller.release_current();
+            self.session.store(AT_ENTRY, Relaxed);
+        }
+        poller
     }
 
     /// For resuming a session.
@@ -231,11 +235,10 @@ impl<'a> Poller<'a> {
         loop {
             let (mut run, sub_cq) = self.cq.front::<ONE_RING>().ok_or(Halt::Empty)?;
             loop {
-                let more = self.redeem_plain::<WIDE_IDS, _>(&run, |ledger, completion| {
-                    ledger.grant();
-                    deliver(completion)
-                })?;
+                let (more, ledger) =
+                    self.redeem_plain::<WIDE_IDS, _>(&run, |ledger, completion| (deliver(completion), ledger))?;
                 let rest = run.consume_first();
+                ledger.grant();
                 if !ONE_RING {
                     self.cq.pass_turn(sub_cq);
                 }
@@ -248,12 +251,13 @@ impl<'a> Poller<'a> {
         }
     }
 
-    pub fn take(&self) -> Result<Completion<'a>, Miss> {
+    pub fn take(&self, deliver: impl FnOnce(&Completion)) -> Result<(), Miss> {
         let (completion, ledger) = self.next()?;
+        deliver(&completion);
         if let Some(ledger) = ledger {
             ledger.grant();
         }
-        Ok(completion)
+        Ok(())
     }
 
     /// Tells the device how far the CQ has been consumed.
@@ -266,6 +270,20 @@ impl<'a> Poller<'a> {
     #[inline(always)]
     pub fn release_current(&self) -> bool {
         self.ledgers.take_held().map(Ledger::grant).is_some()
+    }
+
+    /// [`Self::release_current`], then [`Self::step_plain`] if there was something to release. The session stays open.
+    #[inline(always)]
+    pub fn next_plain<const ONE_RING: bool, const WIDE_IDS: bool>(
+        &self,
+        deliver: impl FnMut(&Completion),
+    ) -> Result<(), Halt> {
+        self.ledgers.held().ok_or(Halt::NotPlain)?.grant();
+        // A step that succeeds holds its own ledger in that one's place.
+        self.step_plain::<ONE_RING, WIDE_IDS>(deliver).inspect_err(|_| {
+            self.ledgers.take_held();
+            self.cq.session.store(DRAINED, Relaxed);
+        })
     }
 
     /// A session's step, after [`Self::release_current`].
@@ -308,11 +326,20 @@ impl<'a> Poller<'a> {
         self.ledgers.keep();
     }
 
-    /// A session that ends on an empty CQ rings no doorbell, because the C provider's does not.
+    /// A session that ends on an empty CQ rings no doorbell, because the C provider's does not. With no session open,
+    /// everything is left as it is.
     #[inline(always)]
     pub fn end<const ONE_RING: bool>(self) {
-        if self.release_current() || self.cq.session.load(Relaxed) == AT_ENTRY {
-            self.acknowledge::<ONE_RING>();
+        let state = if self.release_current() {
+            AT_ENTRY
+        } else {
+            rarely();
+            self.cq.session.load(Relaxed)
+        };
+        match state {
+            CLOSED => return self.keep(),
+            AT_ENTRY => self.acknowledge::<ONE_RING>(),
+            _ => {}
         }
         self.cq.session.store(CLOSED, Relaxed);
         self.ledgers.tidy_and_unlock();
@@ -320,26 +347,23 @@ impl<'a> Poller<'a> {
 
     /// `settle` gets the run's first completion, and the ledger that is owed a place for it.
     #[inline(always)]
-    fn redeem_plain<const WIDE_IDS: bool, R>(
-        &self,
+    fn redeem_plain<'p, const WIDE_IDS: bool, R>(
+        &'p self,
         run: &Run,
-        mut settle: impl FnMut(Found<Ledger>, &Completion) -> R,
+        mut settle: impl FnMut(Found<'p, Ledger>, &Completion) -> R,
     ) -> Result<R, Halt> {
         let (entry, head) = (run.first(), run.first().head());
-        let signature = head.signature();
         // Each side gets its own copy of what follows, with the other's branches gone.
         macro_rules! side {
             ($is_send:literal) => {
-                if let Some(ledger) =
-                    self.ledgers.get(head.qp_number, $is_send).filter(|ledger| ledger.expects(signature))
-                {
-                    if let Some(wr_id) = ledger.redeem(entry, head.id(), $is_send && WIDE_IDS) {
+                if let Some(ledger) = self.ledgers.get(entry.qp_hint(), $is_send) {
+                    if let Some(wr_id) = ledger.redeem_plain(entry, head, $is_send && WIDE_IDS) {
                         return Ok(settle(ledger, &Completion { wr_id, entry, is_send: $is_send }));
                     }
                 }
             };
         }
-        if signature.is_send() {
+        if head.may_be_send() {
             side!(true);
         } else {
             side!(false);
@@ -360,7 +384,7 @@ impl<'a> Poller<'a> {
         run.consume_first();
         cq.pass_turn(sub_cq);
 
-        let (qp_number, is_send) = (head.qp_number, head.flags().is_send());
+        let (qp_number, is_send) = (head.qp_number(), head.flags().is_send());
         let stale = Miss::Stale { qp_number };
         let ledger = self.ledgers.get(qp_number, is_send).ok_or(stale)?;
         if !ledger.owns(qp_number, sub_cq, rings.iter().map(CompletionRing::position)) {
@@ -369,7 +393,7 @@ impl<'a> Poller<'a> {
         if head.flags().is_unsolicited() && !is_send {
             return Ok((Completion { wr_id: 0, entry, is_send }, None));
         }
-        let wr_id = ledger.redeem(entry, head.id(), ledger.wide_ids()).ok_or(stale)?;
+        let wr_id = ledger.redeem(entry, head).ok_or(stale)?;
         Ok((Completion { wr_id, entry, is_send }, Some(ledger)))
     }
 }

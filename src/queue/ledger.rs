@@ -7,66 +7,64 @@
 //! A ledger serves one life of a queue: a move to RESET replaces it.
 
 use alloc::boxed::Box;
-use core::sync::atomic::AtomicU32;
+use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::Side;
 use crate::error::Result;
 use crate::hw::Entry;
 use crate::mem::{Listed, Shared, Slots, SlotsRef, try_slice};
-use crate::wire::cqe::Signature;
+use crate::rarely;
+use crate::wire::cqe::{Head, Signature};
 
 pub type SharedLedger = Shared<Listed<Ledger>>;
 
 /// In `signature`: entries of an earlier queue may still lie before the horizon. No entry's signature has this bit.
-const IN_DOUBT: u32 = Signature::SPARE_BIT;
+const IN_DOUBT: u64 = Signature::SPARE_BIT;
 
-/// The poller's fields come first, a cache line away from those that the poster uses.
+/// What the poller changes comes first, a cache line away from what the poster does.
 #[repr(C)]
 pub struct Ledger {
-    /// How many requests the poster may have issued: the depth, plus those completed. It wraps.
-    granted: AtomicU32,
-    /// The poller's last sight of `ceiling`.
-    ceiling_seen: AtomicU32,
-    /// That of this queue's plain entries, so that one comparison admits one, unless `IN_DOUBT` is set.
-    signature: AtomicU32,
+    /// How many requests the poster may have issued: the depth, plus those completed.
+    granted: AtomicU64,
+    /// With 64-bit ids: what `granted` will be once the requests that the poller knows of have completed.
+    ceiling: AtomicU64,
+    /// That of a plain entry for slot 0, and perhaps `IN_DOUBT`.
+    signature: AtomicU64,
+    slots: Slots,
+    /// With 64-bit ids: how many requests have gone to the device.
+    issued: AtomicU64,
     /// For each sub-CQ, the position that the device had reached when this ledger was enrolled.
     horizon: Box<[u64]>,
-    _apart: [u8; 32],
-    slots: Slots,
-    /// The bits of a 16-bit id above the slot number.
-    generation: u16,
+    depth: u16,
     wide_ids: bool,
-    /// With 64-bit ids: what `granted` will be once everything issued has completed.
-    ceiling: AtomicU32,
-    depth: u32,
 }
 
 impl Ledger {
     pub fn try_new(depth: u16, wide_ids: bool, generation: u16, sub_cqs: usize) -> Result<SharedLedger> {
         let slot_bits = u32::from(depth).next_power_of_two().trailing_zeros();
         Listed::try_new(Self {
-            granted: AtomicU32::new(depth.into()),
-            ceiling_seen: AtomicU32::new(depth.into()),
-            signature: AtomicU32::new(IN_DOUBT),
+            granted: AtomicU64::new(depth.into()),
+            ceiling: AtomicU64::new(depth.into()),
+            signature: AtomicU64::new(IN_DOUBT),
+            slots: Slots::try_new(if wide_ids { 0 } else { depth }, generation.wrapping_shl(slot_bits))?,
+            issued: AtomicU64::new(0),
             horizon: try_slice(sub_cqs, |_| 0)?,
-            _apart: [0; 32],
-            slots: Slots::try_new(if wide_ids { 0 } else { depth })?,
-            generation: generation.wrapping_shl(slot_bits),
+            depth,
             wide_ids,
-            ceiling: AtomicU32::new(depth.into()),
-            depth: depth.into(),
         })
     }
 
     /// Names the queue. `backlogs` gives, for each sub-CQ that could hold an earlier queue's entries, the position past
     /// its last entry and the poller's position.
-    pub(super) fn assign(&mut self, signature: Signature, backlogs: impl Iterator<Item = (u64, u64)>) {
+    pub(super) fn assign(&mut self, qp_number: u16, side: Side, backlogs: impl Iterator<Item = (u64, u64)>) {
         let mut in_doubt = false;
         for (horizon, (end, position)) in self.horizon.iter_mut().zip(backlogs) {
             *horizon = end;
             in_doubt |= position < end;
         }
-        *self.signature.get_mut() = signature.0;
+        *self.signature.get_mut() =
+            Signature::of_plain_entry(qp_number, side == Side::Send, self.slots.view().prefix()).0;
         if in_doubt {
             *self.signature.get_mut() |= IN_DOUBT;
         } else {
@@ -80,9 +78,9 @@ impl Ledger {
 
     // The poster's side.
 
-    /// How many requests may have been issued in all. It wraps.
+    /// How many requests may have been issued in all.
     #[inline(always)]
-    pub(super) fn granted(&self) -> u32 {
+    pub(super) fn granted(&self) -> u64 {
         self.granted.load(Acquire)
     }
 
@@ -91,23 +89,30 @@ impl Ledger {
         self.wide_ids
     }
 
+    /// With 16-bit ids: a request that has been granted fills the slot at its own number.
     #[inline(always)]
-    pub(super) fn issuer(&self) -> Issuer<'_> {
-        Issuer { slots: self.slots.view(), generation: self.generation }
+    pub(super) fn slots(&self) -> &SlotsRef<'_> {
+        self.slots.view()
     }
 
     /// With 64-bit ids, before the doorbell: `issued` requests have gone to the device.
     #[inline(always)]
-    pub(super) fn count_issued(&self, issued: u32) {
-        self.ceiling.store(issued.wrapping_add(self.depth), Release);
+    pub(super) fn count_issued(&self, issued: u64) {
+        self.issued.store(issued, Release);
     }
 
     // The poller's side.
 
-    /// Whether an entry is plain, and certainly this queue's.
+    /// As [`Self::redeem`], but only for an entry that is plain, and certainly this queue's.
     #[inline(always)]
-    pub(super) fn expects(&self, signature: Signature) -> bool {
-        self.signature.load(Relaxed) == signature.0
+    pub(super) fn redeem_plain(&self, entry: Entry, head: Head, wide_id: bool) -> Option<u64> {
+        // A difference in anything but the slot number puts this out of range, so one comparison checks the status,
+        // the queue, the QP, the generation and the slot.
+        let difference = head.signature().0 ^ self.signature.load(Relaxed);
+        if wide_id && difference > u16::MAX.into() {
+            return None;
+        }
+        self.settle(entry, difference, wide_id)
     }
 
     /// Whether any entry is this queue's. `positions` are those of the sub-CQs, just after the entry was taken from
@@ -129,44 +134,37 @@ impl Ledger {
 
     /// The `wr_id` of the request that an entry completes, if that is in flight. [`Self::grant`] must follow before
     /// the next.
+    pub(super) fn redeem(&self, entry: Entry, head: Head) -> Option<u64> {
+        // Another generation's bits put the number out of range.
+        self.settle(entry, (head.id() ^ self.slots.view().prefix()).into(), self.wide_ids)
+    }
+
     #[inline(always)]
-    pub(super) fn redeem(&self, entry: Entry, id: u16, wide_id: bool) -> Option<u64> {
+    fn settle(&self, entry: Entry, slot: u64, wide_id: bool) -> Option<u64> {
         if wide_id {
             return self.awaits_completion().then(|| entry.copy().wide_id());
         }
-        // Another generation's bits put the number out of range.
-        self.slots.empty(id ^ self.generation, || self.granted.load(Relaxed))
+        self.slots.empty(slot, || self.granted.load(Relaxed))
     }
 
     /// With 64-bit ids: whether anything is in flight.
     #[inline(always)]
     fn awaits_completion(&self) -> bool {
         let granted = self.granted.load(Relaxed);
-        if granted != self.ceiling_seen.load(Relaxed) {
-            return true;
+        if granted == self.ceiling.load(Relaxed) {
+            rarely();
+            let ceiling = self.issued.load(Acquire) + u64::from(self.depth);
+            self.ceiling.store(ceiling, Relaxed);
+            if granted == ceiling {
+                return false;
+            }
         }
-        let ceiling = self.ceiling.load(Acquire);
-        self.ceiling_seen.store(ceiling, Relaxed);
-        granted != ceiling
+        true
     }
 
-    /// Lets the poster issue one more request.
+    /// Lets the poster issue one more request. The device may then overwrite the entry.
     #[inline(always)]
     pub(super) fn grant(&self) {
-        self.granted.store(self.granted.load(Relaxed).wrapping_add(1), Release);
-    }
-}
-
-/// What the poster needs of a ledger to give out 16-bit ids.
-pub(super) struct Issuer<'a> {
-    slots: SlotsRef<'a>,
-    generation: u16,
-}
-
-impl Issuer<'_> {
-    /// The id for the request after the `issued` so far, which must have been granted.
-    #[inline(always)]
-    pub fn issue(&self, issued: u32, wr_id: u64) -> u16 {
-        self.slots.fill(issued, wr_id) | self.generation
+        self.granted.store(self.granted.load(Relaxed) + 1, Release);
     }
 }

@@ -19,7 +19,7 @@ mod tests;
 pub use completion::{Completion, CompletionQueue, Enrolment, Halt, Miss, Poller};
 pub use ledger::{Ledger, SharedLedger};
 pub use receive::{ReceiveQueue, Receiver};
-pub use send::{SendQueue, Sender};
+pub use send::{Request, SendQueue, Sender};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Side {

@@ -14,9 +14,9 @@ struct State {
     ring: ReceiveRing,
     ledger: SharedLedger,
     /// Requests posted, ever.
-    issued: u32,
+    issued: u64,
     /// The value of `issued` up to which requests are known to fit.
-    limit: u32,
+    limit: u64,
 }
 
 impl State {
@@ -56,19 +56,19 @@ impl ReceiveQueue {
 pub struct Receiver<'a>(Guard<'a, State>);
 
 impl Receiver<'_> {
-    /// Posts requests of one buffer, each with its `wr_id`, for as long as `next` gives them and they are known to
-    /// fit. `next` also says whether its request is the last.
+    /// Posts requests of one buffer, each with its `wr_id`, for as long as `next` gives them and they are known to fit.
     #[inline(always)]
-    pub fn post_plain<'b>(&mut self, mut next: impl FnMut() -> Option<(u64, &'b ibv_sge, bool)>) {
+    pub fn post_plain<'b>(&mut self, mut next: impl FnMut() -> Option<(u64, &'b ibv_sge)>) {
         let state = &mut *self.0;
         if !state.has_credit() {
             return;
         }
-        let (issuer, mut ring, mut issued) = (state.ledger.issuer(), state.ring.writer(), state.issued);
-        while let Some((wr_id, buffer, last)) = next() {
-            ring.push(Descriptor::new(buffer).first(issuer.issue(issued, wr_id)).last());
-            issued = issued.wrapping_add(1);
-            if last || issued == state.limit {
+        let (ids, mut ring, mut issued) = (*state.ledger.slots(), state.ring.writer(), state.issued);
+        while let Some((wr_id, buffer)) = next() {
+            let id = ids.fill(issued, wr_id) as u16;
+            ring.push(Descriptor::new(buffer).first(id).last());
+            issued += 1;
+            if issued == state.limit {
                 break;
             }
         }
@@ -83,8 +83,8 @@ impl Receiver<'_> {
         if !state.has_credit() {
             return false;
         }
-        let id = state.ledger.issuer().issue(state.issued, wr_id);
-        state.issued = state.issued.wrapping_add(1);
+        let id = state.ledger.slots().fill(state.issued, wr_id) as u16;
+        state.issued += 1;
         // With no buffers there must still be a descriptor, or the request would never complete.
         let (first, rest) = buffers.split_first().unwrap_or((&ibv_sge { addr: 0, length: 0, lkey: 0 }, &[]));
         let mut descriptor = Descriptor::new(first).first(id);

@@ -3,10 +3,11 @@
 use core::ffi::c_int;
 use core::num::NonZeroU16;
 
-use super::ledger::{Issuer, SharedLedger};
+use super::ledger::SharedLedger;
 use super::{CompletionQueue, Enrolment, Ledger, Side};
+use crate::error::Result;
 use crate::hw::{SendRing, Slot};
-use crate::mem::{Guard, Listed, Lock, Mailbox, OneThread, Staging};
+use crate::mem::{Guard, Listed, Lock, Mailbox, OneThread, SlotsRef, Staging};
 use crate::rarely;
 use crate::wire::wqe::{self, BLOCK_BYTES, Draft};
 
@@ -20,35 +21,41 @@ pub struct SendQueue {
 pub struct State {
     ring: SendRing,
     ledger: SharedLedger,
-    /// It never has more room than the queue.
+    /// It never has more room than the queue, and none once the session has failed.
     staging: Staging,
     /// The count of WQEs written up to which requests are known to fit. The ledger is asked only when this is
     /// reached, which keeps the poster off the poller's cache line.
-    limit: u32,
-    /// The most WQEs between two doorbells.
-    max_batch: u32,
+    limit: u64,
     /// The first error of the open session, or 0.
     session_errno: c_int,
+    /// The most WQEs between two doorbells.
+    max_batch: u16,
+    wide_wqes: bool,
 }
 
 impl SendQueue {
     pub fn new(
-        ring: SendRing,
+        (ring, wide_wqes): (SendRing, bool),
         max_batch: NonZeroU16,
         staging: Staging,
         ledger: SharedLedger,
         promise: Option<OneThread>,
     ) -> Self {
-        let state = State { ring, ledger, staging, limit: 0, max_batch: max_batch.get().into(), session_errno: 0 };
+        let state = State { ring, ledger, staging, limit: 0, session_errno: 0, max_batch: max_batch.get(), wide_wqes };
         Self { state: Lock::new(state, promise), successor: Mailbox::empty() }
     }
 
+    /// Locks the queue for posting without staging.
     #[inline(always)]
-    pub fn lock(&self) -> Sender<'_> {
-        Sender(self.state.lock())
+    pub fn open(&self) -> Sender<'_> {
+        let after_atomic = self.state.is_real();
+        let mut state = self.state.lock();
+        SendRing::open(after_atomic);
+        state.staging.revoke();
+        Sender(state)
     }
 
-    /// For resuming a session.
+    /// For starting and resuming a session.
     #[inline(always)]
     pub fn state(&self) -> &Lock<State> {
         &self.state
@@ -80,61 +87,60 @@ impl SendQueue {
     }
 }
 
+/// A request for a narrow WQE.
+pub trait Request {
+    fn wr_id(&self) -> u64;
+
+    /// Fills in a zeroed draft. It runs once for each word of the WQE, of which the optimiser keeps what that word
+    /// needs. Each field is then loaded just before it is stored, and no register is spilled.
+    fn build(&self, draft: &mut Draft);
+}
+
 /// A send queue, locked.
 pub struct Sender<'a>(pub Guard<'a, State>);
 
+/// Lists.
 impl Sender<'_> {
-    /// Leaves the queue locked.
-    #[inline(always)]
-    pub fn keep(self) {
-        self.0.keep();
-    }
-
-    /// Comes before posting without staging.
-    #[inline(always)]
-    pub fn open(&mut self) {
-        self.0.staging.revoke();
-        self.0.ring.open(self.0.is_real());
-    }
-
     /// Whether another request fits.
     #[inline(always)]
     pub fn has_credit(&mut self) -> bool {
-        let state = &mut *self.0;
-        // Sessions go by the staging's room, and may have passed the limit.
-        if state.limit.wrapping_sub(state.ring.written()) as i32 > 0 {
-            return true;
-        }
-        rarely();
-        state.refresh_credit() != 0
+        self.0.has_credit()
     }
 
-    #[inline(always)]
-    pub fn max_batch(&self) -> u32 {
-        self.0.max_batch
-    }
-
-    /// Posts what `build` makes of a zeroed draft, unless the queue's WQEs are wide. It must have credit and fit the
-    /// batch.
+    /// Posts to a queue of narrow WQEs, if the request fits.
     #[inline(always)]
     #[must_use]
-    pub fn post_narrow<const WIDE_IDS: bool>(&mut self, wr_id: u64, build: impl FnOnce(&mut Draft)) -> bool {
+    pub fn post_one<const WIDE_IDS: bool>(&mut self, request: &impl Request) -> bool {
+        if !self.has_credit() {
+            return false;
+        }
         let State { ring, ledger, .. } = &mut *self.0;
-        let Some(writer) = ring.writer::<1>() else { return false };
-        // The draft comes last, so that it is built in registers that nothing else needs any more.
-        let slot = writer.one();
-        let (id, phase) = (id(&ledger.issuer(), WIDE_IDS, slot.number, wr_id), slot.phase);
-        let mut draft = [0; BLOCK_BYTES];
-        build(&mut Draft(&mut draft));
-        slot.store(|index| wqe::sealed_word(&draft, index, id, phase));
-        true
+        ring.writer().map(|writer| store(ledger.slots(), WIDE_IDS, request, writer.one())).is_some()
+    }
+
+    /// Posts to a queue of narrow WQEs for as long as `next` gives requests, and they fit the queue and one batch.
+    /// Returns how many did.
+    #[inline(always)]
+    pub fn post_batch<const WIDE_IDS: bool, R: Request>(&mut self, mut next: impl FnMut() -> Option<R>) -> u16 {
+        let state = &mut *self.0;
+        let first = state.ring.written();
+        let (last, mut declined) = (first + u64::from(state.max_batch), false);
+        while !declined && state.ring.written() != last && state.has_credit() {
+            let (most, ids) = (state.limit.min(last) - state.ring.written(), *state.ledger.slots());
+            let Some(writer) = state.ring.writer() else { break };
+            writer.run(most as usize, |_, slot| {
+                declined = next().map(|request| store(&ids, WIDE_IDS, &request, slot)).is_none();
+                !declined
+            });
+        }
+        (state.ring.written() - first) as u16
     }
 
     /// Posts a draft, which must have credit. `unpublished` counts the WQEs since the last doorbell.
     #[inline(always)]
-    pub fn post(&mut self, draft: &[u8], unpublished: &mut u32) {
-        let State { ring, ledger, max_batch, .. } = &mut *self.0;
-        post(ring, ledger, *max_batch, draft, unpublished);
+    pub fn post(&mut self, draft: &[u8], unpublished: &mut u16) {
+        let State { ring, ledger, max_batch, wide_wqes, .. } = &mut *self.0;
+        post((ring, *wide_wqes), ledger, *max_batch, draft, unpublished);
     }
 
     /// Hands what was posted to the device.
@@ -146,17 +152,25 @@ impl Sender<'_> {
     pub fn wide_ids(&self) -> bool {
         self.0.ledger.wide_ids()
     }
+}
 
-    /// Stages a zeroed draft, if it is known to fit. Otherwise [`Self::find_room`] may help.
+/// Sessions. `BLOCKS` is the size of the queue's WQEs.
+impl Sender<'_> {
+    /// Stages a zeroed draft, if it is known to fit.
     #[inline(always)]
-    pub fn stage(&mut self) -> Option<Draft<'_>> {
-        self.0.staging.push().map(|block| Draft(block))
+    pub fn stage_quickly<const BLOCKS: usize>(&mut self) -> Option<Draft<'_>> {
+        self.0.staging.push::<BLOCKS>().map(|block| Draft(block))
     }
 
-    /// Whether another draft fits.
-    pub fn find_room(&mut self) -> bool {
-        let credit = self.0.refresh_credit();
-        self.0.staging.allow(credit as usize)
+    /// Stages a zeroed draft, unless the queue is full or the session has failed.
+    pub fn stage(&mut self) -> Result<Option<Draft<'_>>> {
+        let state = &mut *self.0;
+        state.limit = state.ledger.granted();
+        let credit = state.limit.saturating_sub(state.ring.written()) as u32;
+        if state.session_errno != 0 || !state.staging.allow(credit << u32::from(state.wide_wqes))? {
+            return Ok(None);
+        }
+        Ok(if state.wide_wqes { self.stage_quickly::<2>() } else { self.stage_quickly::<1>() })
     }
 
     /// The newest draft, without the room for inline data that a wide one has.
@@ -165,9 +179,10 @@ impl Sender<'_> {
         Draft(self.0.staging.current_head())
     }
 
+    /// The newest draft, if there is one and it is wide.
     #[inline(always)]
-    pub fn draft(&mut self) -> Draft<'_> {
-        Draft(self.0.staging.current())
+    pub fn wide_draft(&mut self) -> Option<Draft<'_>> {
+        self.0.staging.current::<2>().map(|blocks| Draft(blocks.as_flattened_mut()))
     }
 
     pub fn has_staged(&self) -> bool {
@@ -176,11 +191,12 @@ impl Sender<'_> {
 
     /// Dooms the session. Returns whether this is its first error, the one that counts.
     ///
-    /// Later calls go on staging. That is harmless, and spares each of them a check.
+    /// Nothing is staged from then on, so the quick ways to commit need no test for it.
     pub fn fail(&mut self, errno: c_int) -> bool {
         let first = !self.has_failed();
         if first {
             self.0.session_errno = errno;
+            self.0.staging.clear();
         }
         first
     }
@@ -196,37 +212,35 @@ impl Sender<'_> {
         core::mem::take(&mut self.0.session_errno)
     }
 
-    /// Posts the session's draft if there is exactly one, and the queue's WQEs are of `BLOCKS` blocks.
+    /// Posts the session's draft if there is exactly one, and it fits the lap. `LOCKED` says that the lock is real.
     #[inline(always)]
     #[must_use]
-    pub fn commit_one<const WIDE_IDS: bool, const BLOCKS: usize>(&mut self) -> bool {
-        let after_atomic = self.0.is_real();
+    pub fn commit_one<const WIDE_IDS: bool, const BLOCKS: usize, const LOCKED: bool>(&mut self) -> bool {
         let State { ring, ledger, staging, .. } = &mut *self.0;
-        let Some(draft) = staging.only::<BLOCKS>() else { return false };
-        ring.open(after_atomic);
-        let Some(writer) = ring.writer::<BLOCKS>() else { return false };
-        seal(&ledger.issuer(), WIDE_IDS, draft.as_flattened(), writer.one());
-        staging.spend();
+        let Some(writer) = ring.writer_in_lap::<BLOCKS>() else { return false };
+        let Some(draft) = staging.spend_only::<BLOCKS>() else { return false };
+        let slot = writer.one();
+        SendRing::open(LOCKED);
+        seal::<true, BLOCKS>(ledger.slots(), WIDE_IDS, draft.as_flattened(), slot);
         publish(ring, ledger, WIDE_IDS);
         true
     }
 
-    /// Posts the session's drafts if there are some, they fit both one batch and what is left of the lap, and the
-    /// queue's WQEs are of `BLOCKS` blocks.
+    /// Posts the session's drafts if there are some, and they fit one batch and what is left of the lap.
     #[inline(always)]
     #[must_use]
     pub fn commit_run<const WIDE_IDS: bool, const BLOCKS: usize>(&mut self) -> bool {
         let after_atomic = self.0.is_real();
         let State { ring, ledger, staging, max_batch, .. } = &mut *self.0;
-        let (drafts, issuer) = (staging.records::<BLOCKS>(), ledger.issuer());
-        if !(1..=*max_batch as usize).contains(&drafts.len()) {
-            return false;
-        }
-        ring.open(after_atomic);
+        let (drafts, ids) = (staging.records::<BLOCKS>(), *ledger.slots());
         let Some(writer) = ring.writer::<BLOCKS>() else { return false };
-        if !writer.run(drafts, |draft, slot| seal(&issuer, WIDE_IDS, draft.as_flattened(), slot)) {
+        if drafts.is_empty() || drafts.len() > writer.room().min((*max_batch).into()) || staging.has_grown() {
             return false;
         }
+        SendRing::open(after_atomic);
+        writer.run(drafts.len(), |index, slot| {
+            drafts.get(index).map(|draft| seal::<false, BLOCKS>(&ids, WIDE_IDS, draft.as_flattened(), slot)).is_some()
+        });
         staging.spend();
         publish(ring, ledger, WIDE_IDS);
         true
@@ -237,51 +251,74 @@ impl Sender<'_> {
         if !self.has_staged() {
             return;
         }
-        self.0.ring.open(self.0.is_real());
-        let State { ring, ledger, max_batch, staging, .. } = &mut *self.0;
+        SendRing::open(self.0.is_real());
+        let State { ring, ledger, max_batch, staging, wide_wqes, .. } = &mut *self.0;
         let mut unpublished = 0;
-        for draft in staging.iter() {
-            post(ring, ledger, *max_batch, draft, &mut unpublished);
+        for draft in staging.records::<1>().as_flattened().chunks_exact(1 << u32::from(*wide_wqes)) {
+            post((ring, *wide_wqes), ledger, *max_batch, draft.as_flattened(), &mut unpublished);
         }
-        staging.spend();
         publish(ring, ledger, ledger.wide_ids());
+        staging.clear();
     }
 }
 
 impl State {
     #[inline(always)]
-    fn refresh_credit(&mut self) -> u32 {
-        self.limit = self.ledger.granted();
-        // Negative only if the application has posted a list from inside a session.
-        (self.limit.wrapping_sub(self.ring.written()) as i32).max(0) as u32
+    fn has_credit(&mut self) -> bool {
+        // Sessions go by the staging's room, and may have passed the limit.
+        if self.ring.written() >= self.limit {
+            rarely();
+            self.limit = self.ledger.granted();
+        }
+        self.ring.written() < self.limit
     }
 }
 
 #[inline(always)]
-fn post(ring: &mut SendRing, ledger: &Ledger, max_batch: u32, draft: &[u8], unpublished: &mut u32) {
+fn post((ring, wide): (&mut SendRing, bool), ledger: &Ledger, max_batch: u16, draft: &[u8], unpublished: &mut u16) {
     if *unpublished == max_batch {
         publish(ring, ledger, ledger.wide_ids());
-        ring.open(false);
+        SendRing::open(false);
         *unpublished = 0;
     }
-    if let Some(writer) = ring.writer::<1>() {
-        seal(&ledger.issuer(), ledger.wide_ids(), draft, writer.one());
-    } else if let Some(writer) = ring.writer::<2>() {
-        seal(&ledger.issuer(), ledger.wide_ids(), draft, writer.one());
+    if wide {
+        post_sized::<2>(ring, ledger, draft)
+    } else {
+        post_sized::<1>(ring, ledger, draft)
     }
     *unpublished += 1;
 }
 
-/// Gives a draft its id and phase, and stores it.
 #[inline(always)]
-fn seal<const BLOCKS: usize>(issuer: &Issuer, wide_ids: bool, draft: &[u8], slot: Slot<BLOCKS>) {
-    let (id, phase) = (id(issuer, wide_ids, slot.number, wqe::wr_id(draft)), slot.phase);
-    slot.store(|index| wqe::sealed_word(draft, index, id, phase));
+fn post_sized<const BLOCKS: usize>(ring: &mut SendRing, ledger: &Ledger, draft: &[u8]) {
+    if let Some(writer) = ring.writer() {
+        seal::<false, BLOCKS>(ledger.slots(), ledger.wide_ids(), draft, writer.one());
+    }
 }
 
 #[inline(always)]
-fn id(issuer: &Issuer, wide_ids: bool, issued: u32, wr_id: u64) -> u64 {
-    if wide_ids { wr_id } else { issuer.issue(issued, wr_id).into() }
+fn store(ids: &SlotsRef, wide_ids: bool, request: &impl Request, slot: Slot<1>) {
+    let (id, control) = (id(ids, wide_ids, slot.number, request.wr_id()), slot.control);
+    slot.store(
+        #[inline(always)]
+        |index| {
+            let mut draft = [0; BLOCK_BYTES];
+            request.build(&mut Draft(&mut draft));
+            wqe::sealed_word::<false>(&draft, index, id, control)
+        },
+    );
+}
+
+/// Gives a draft its id and control byte, and stores it.
+#[inline(always)]
+fn seal<const FRESH: bool, const BLOCKS: usize>(ids: &SlotsRef, wide_ids: bool, draft: &[u8], slot: Slot<BLOCKS>) {
+    let (id, control) = (id(ids, wide_ids, slot.number, wqe::wr_id(draft)), slot.control);
+    slot.store(|index| wqe::sealed_word::<FRESH>(draft, index, id, control));
+}
+
+#[inline(always)]
+fn id(ids: &SlotsRef, wide_ids: bool, issued: u64, wr_id: u64) -> u64 {
+    if wide_ids { wr_id } else { ids.fill(issued, wr_id) }
 }
 
 #[inline(always)]

@@ -1,8 +1,8 @@
 //! `ibv_post_send` and `ibv_post_recv`, which post a list up to its first bad request.
 //!
 //! Each posts plain requests, those of one buffer that keep every rule, with the fewest checks, and at the first
-//! other one hands the locked queue to a general function. Most lists have one request, so that is posted before
-//! any loop is set up.
+//! other one hands the locked queue to a general function. Most lists have one request, and are spared the
+//! set-up of a loop.
 
 use core::ffi::c_int;
 use core::slice;
@@ -11,7 +11,8 @@ use super::post_rules::*;
 use super::qp::Qp;
 use super::{diagnostics, trace};
 use crate::ibverbs::{BadWr, RecvWr, SendWr};
-use crate::queue::{Receiver, Sender};
+use crate::queue::{Receiver, Request, Sender};
+use crate::rarely;
 use crate::sys::verbs::*;
 use crate::wire::wqe::{BLOCK_BYTES, Draft, Operation};
 
@@ -20,7 +21,7 @@ pub fn receive(qp: &Qp, wr: RecvWr, bad: BadWr<ibv_recv_wr>) -> c_int {
     let (None, Some(buffer)) = (wr.next(), wr.buffers().only()) else { return receive_list(qp, wr, bad) };
     let mut queue = qp.receive.lock();
     // Every QP allows one buffer.
-    if check_receive_state(qp).is_err() || !queue.post(wr.wr_id(), slice::from_ref(buffer)) {
+    if !is_ready(qp) || !queue.post(wr.wr_id(), slice::from_ref(buffer)) {
         return receive_any(qp, wr, bad, queue, false);
     }
     trace::post_recv(qp, wr.wr_id(), 1);
@@ -32,13 +33,13 @@ pub fn receive(qp: &Qp, wr: RecvWr, bad: BadWr<ibv_recv_wr>) -> c_int {
 fn receive_list(qp: &Qp, first: RecvWr, bad: BadWr<ibv_recv_wr>) -> c_int {
     let mut queue = qp.receive.lock();
     let mut rest = Some(first);
-    if check_receive_state(qp).is_ok() {
+    if is_ready(qp) {
         queue.post_plain(|| {
             let wr = rest?;
             let buffer = wr.buffers().only()?;
             trace::post_recv(qp, wr.wr_id(), 1);
             rest = wr.next();
-            Some((wr.wr_id(), buffer, rest.is_none()))
+            Some((wr.wr_id(), buffer))
         });
     }
     if let Some(wr) = rest {
@@ -48,6 +49,7 @@ fn receive_list(qp: &Qp, first: RecvWr, bad: BadWr<ibv_recv_wr>) -> c_int {
     0
 }
 
+#[cold]
 #[inline(never)]
 fn receive_any(qp: &Qp, mut wr: RecvWr, bad: BadWr<ibv_recv_wr>, mut queue: Receiver, mut unpublished: bool) -> c_int {
     crate::on_general_path();
@@ -75,53 +77,83 @@ fn receive_any(qp: &Qp, mut wr: RecvWr, bad: BadWr<ibv_recv_wr>, mut queue: Rece
 
 #[inline(always)]
 pub fn send<const WIDE_IDS: bool>(qp: &Qp, wr: SendWr, bad: BadWr<ibv_send_wr>) -> c_int {
-    let mut queue = qp.send.lock();
-    queue.open();
-    if check_send_state(qp).is_err()
-        || qp.send.was_reset()
-        || qp.rules.max_send_sge == 0
-        || !send_plain::<WIDE_IDS>(qp, &mut queue, wr)
-    {
-        return send_any(qp, wr, bad, queue, 0);
+    if wr.next().is_some() {
+        rarely();
+        return send_list::<WIDE_IDS>(qp, wr, bad);
     }
-    if let Some(second) = wr.next() {
-        return send_rest::<WIDE_IDS>(qp, second, bad, queue);
+    let mut queue = qp.send.open();
+    match PlainSend::new(qp, wr) {
+        Some(send) if is_ready(qp) && !qp.send.was_reset() && queue.post_one::<WIDE_IDS>(&send) => send.trace(qp),
+        _ => return send_any(qp, wr, bad, queue, 0),
     }
     queue.publish(WIDE_IDS);
     0
 }
 
 #[inline(never)]
-fn send_rest<const WIDE_IDS: bool>(qp: &Qp, mut wr: SendWr, bad: BadWr<ibv_send_wr>, mut queue: Sender) -> c_int {
-    let mut unpublished = 1;
-    while unpublished != queue.max_batch() && send_plain::<WIDE_IDS>(qp, &mut queue, wr) {
-        unpublished += 1;
-        let Some(next) = wr.next() else {
-            queue.publish(WIDE_IDS);
-            return 0;
-        };
-        wr = next;
+fn send_list<const WIDE_IDS: bool>(qp: &Qp, first: SendWr, bad: BadWr<ibv_send_wr>) -> c_int {
+    let mut queue = qp.send.open();
+    let (mut rest, mut unpublished) = (Some(first), 0);
+    if is_ready(qp) && !qp.send.was_reset() {
+        unpublished = queue.post_batch::<WIDE_IDS, _>(
+            #[inline(always)]
+            || {
+                let send = PlainSend::new(qp, rest?)?;
+                send.trace(qp);
+                rest = send.wr.next();
+                Some(send)
+            },
+        );
     }
-    send_any(qp, wr, bad, queue, unpublished)
+    if let Some(wr) = rest {
+        return send_any(qp, wr, bad, queue, unpublished);
+    }
+    queue.publish(WIDE_IDS);
+    0
 }
 
-/// Returns whether the request was plain, and fitted.
-#[inline(always)]
-fn send_plain<const WIDE_IDS: bool>(qp: &Qp, queue: &mut Sender, wr: SendWr) -> bool {
-    if !has_plain_flags(qp, wr.send_flags()) || wr.opcode() != IBV_WR_SEND {
-        return false;
-    }
-    let (Some(buffer), Some(ah)) = (wr.buffers().only(), wr.address_number()) else { return false };
-    queue.has_credit()
-        && queue.post_narrow::<WIDE_IDS>(wr.wr_id(), |draft| {
-            draft.begin(Operation::Send, wr.wr_id(), None);
-            draft.set_send_buffers(&[*buffer]);
-            set_destination(qp, draft, wr, ah);
-        })
+struct PlainSend<'a> {
+    wr: SendWr<'a>,
+    buffer: &'a ibv_sge,
+    ah: u16,
 }
 
+impl<'a> PlainSend<'a> {
+    #[inline(always)]
+    fn new(qp: &Qp, wr: SendWr<'a>) -> Option<Self> {
+        if !has_plain_flags(qp, wr.send_flags()) || wr.opcode() != IBV_WR_SEND {
+            return None;
+        }
+        Some(Self { wr, buffer: wr.buffers().only()?, ah: wr.address_number()? })
+    }
+
+    #[inline(always)]
+    fn trace(&self, qp: &Qp) {
+        if trace::ENABLED {
+            let mut wqe = [0; BLOCK_BYTES];
+            self.build(&mut Draft(&mut wqe));
+            trace_send(qp, &Draft(&mut wqe), self.wr, self.ah);
+        }
+    }
+}
+
+impl Request for PlainSend<'_> {
+    #[inline(always)]
+    fn wr_id(&self) -> u64 {
+        self.wr.wr_id()
+    }
+
+    #[inline(always)]
+    fn build(&self, draft: &mut Draft) {
+        draft.begin(Operation::Send, self.wr_id(), None);
+        draft.set_send_buffers(&[*self.buffer]);
+        draft.set_destination(self.ah, self.wr.remote_qpn(), self.wr.remote_qkey());
+    }
+}
+
+#[cold]
 #[inline(never)]
-fn send_any(qp: &Qp, mut wr: SendWr, bad: BadWr<ibv_send_wr>, mut queue: Sender, mut unpublished: u32) -> c_int {
+fn send_any(qp: &Qp, mut wr: SendWr, bad: BadWr<ibv_send_wr>, mut queue: Sender, mut unpublished: u16) -> c_int {
     crate::on_general_path();
     if unpublished == 0 {
         qp.send.catch_up(&mut queue);
@@ -161,14 +193,14 @@ fn build(qp: &Qp, draft: &mut Draft, wr: SendWr) -> Result<(), Fault> {
     } else {
         set_inline(qp, draft, false, &wr.buffers())?;
     }
-    set_destination(qp, draft, wr, wr.address_number().ok_or_else(|| broke(Rule::NoAddress, 0))?);
+    let ah = wr.address_number().ok_or_else(|| broke(Rule::NoAddress, 0))?;
+    draft.set_destination(ah, wr.remote_qpn(), wr.remote_qkey());
+    trace_send(qp, draft, wr, ah);
     Ok(())
 }
 
-/// The last step of a draft.
 #[inline(always)]
-fn set_destination(qp: &Qp, draft: &mut Draft, wr: SendWr, ah: u16) {
-    draft.set_destination(ah, wr.remote_qpn(), wr.remote_qkey());
+fn trace_send(qp: &Qp, draft: &Draft, wr: SendWr, ah: u16) {
     trace::post_send(qp, wr.wr_id(), draft, (wr.remote_qpn() as u16).into(), ah);
 }
 

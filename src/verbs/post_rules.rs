@@ -11,8 +11,10 @@ use crate::sys::verbs::*;
 use crate::wire::wqe::{Draft, RDMA_BUFFERS};
 
 pub struct PostRules {
-    /// `IBV_SEND_SIGNALED` if the QP signals everything.
-    implied_flags: c_uint,
+    /// The flags that a request may have or lack: inline, and signalled if the QP signals everything.
+    optional_flags: c_uint,
+    /// The same for a plain request of a list. All ones, which nothing passes, if the QP has no such requests.
+    optional_plain_flags: c_uint,
     max_inline_bytes: u8,
     pub(super) max_send_sge: u8,
     pub(super) max_rdma_sge: u8,
@@ -21,9 +23,11 @@ pub struct PostRules {
 
 impl PostRules {
     /// `cap` is within `limits`, and so within what a WQE holds.
-    pub fn new(limits: &Limits, cap: &ibv_qp_cap, signal_all: bool, inline_write: bool) -> Self {
+    pub fn new(limits: &Limits, cap: &ibv_qp_cap, signal_all: bool, inline_write: bool, wide_wqes: bool) -> Self {
+        let implied = if signal_all { IBV_SEND_SIGNALED } else { 0 };
         Self {
-            implied_flags: if signal_all { IBV_SEND_SIGNALED } else { 0 },
+            optional_flags: implied + IBV_SEND_INLINE,
+            optional_plain_flags: if wide_wqes || cap.max_send_sge == 0 { c_uint::MAX } else { implied },
             max_inline_bytes: cap.max_inline_data as u8,
             max_send_sge: cap.max_send_sge as u8,
             max_rdma_sge: limits.max_rdma_sge.min(RDMA_BUFFERS) as u8,
@@ -51,6 +55,7 @@ pub(super) enum Rule {
     InlineLength,
     InlineOperation,
     NoAddress,
+    SessionMemory,
 }
 
 #[inline(always)]
@@ -81,8 +86,15 @@ impl Fault {
                 Error::invalid("inline data needs a send, or a write on a QP with EFADV_QP_FLAGS_INLINE_WRITE")
             }
             Rule::NoAddress => Error::invalid("the address handle is NULL"),
+            Rule::SessionMemory => Error::OUT_OF_MEMORY,
         }
     }
+}
+
+/// The state of nearly all traffic, in which everything may be posted.
+#[inline(always)]
+pub(super) fn is_ready(qp: &Qp) -> bool {
+    qp.state() == IBV_QPS_RTS
 }
 
 #[inline(always)]
@@ -95,12 +107,12 @@ pub(super) fn check_send_state(qp: &Qp) -> Result<(), Fault> {
 
 #[inline(always)]
 pub(super) fn has_plain_flags(qp: &Qp, flags: c_uint) -> bool {
-    flags | qp.rules.implied_flags == IBV_SEND_SIGNALED
+    flags | qp.rules.optional_plain_flags == IBV_SEND_SIGNALED
 }
 
 #[inline(always)]
 pub(super) fn check_flags(qp: &Qp, flags: c_uint) -> Result<(), Fault> {
-    if !has_plain_flags(qp, flags) && !has_plain_flags(qp, flags & !IBV_SEND_INLINE) {
+    if flags | qp.rules.optional_flags != IBV_SEND_SIGNALED + IBV_SEND_INLINE {
         return Err(broke(Rule::Flags, flags));
     }
     Ok(())

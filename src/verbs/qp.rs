@@ -62,10 +62,10 @@ pub fn create(context: &Context, request: QpRequest) -> Result<(Shared<Qp>, ibv_
     let shape = Shape::new(limits, &attr.cap, inline_write)?;
     let granted = shape.granted(&attr.cap);
     attr.cap = granted;
-    let rules = PostRules::new(limits, &granted, attr.sq_sig_all != 0, inline_write);
-    // Only `ibv_wr_*` stages.
+    let rules = PostRules::new(limits, &granted, attr.sq_sig_all != 0, inline_write, shape.wide_wqes);
+    // Only `ibv_wr_*` stages. A session of more than half the queue is rare, and can get its memory when it comes.
     let extended = attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
-    let staging = Staging::try_new(if extended { shape.send_depth.get() } else { 0 }, shape.wide_wqes)?;
+    let staging = Staging::try_new(if extended { shape.blocks_in_half_the_ring() } else { 0 })?;
 
     let driver = driver_command(&shape, efa, limits.wide_ids());
     let (pending, reply, number) = kernel.create_qp(QpCommand { attr, driver })?;
@@ -85,7 +85,7 @@ pub fn create(context: &Context, request: QpRequest) -> Result<(Shared<Qp>, ibv_
         Life::prepare(context, &cqs, &shape, number)?.begin(&cqs).map(Enrolment::into_ledger);
     // A queue needs no lock if its poller is in the same thread domain too.
     let promise = |cq: &Cq| domain.shares_thread_domain_with(&cq.domain).then(|| kernel.one_thread());
-    let send = SendQueue::new(send_ring, shape.max_batch, staging, send_ledger, promise(&cqs.send));
+    let send = SendQueue::new((send_ring, shape.wide_wqes), shape.max_batch, staging, send_ledger, promise(&cqs.send));
     let receive = ReceiveQueue::new(receive_ring, receive_ledger, promise(&cqs.receive));
     Ok((pending.finish(QpBody { send, rules, shape, cqs, _domain: domain, addresses, receive }), granted))
 }

@@ -8,7 +8,7 @@ use super::{diagnostics, trace};
 use crate::ibverbs::{Buffer, Buffers};
 use crate::queue::Sender;
 use crate::sys::verbs::ibv_sge;
-use crate::wire::wqe::{NARROW_INLINE_BYTES, Operation};
+use crate::wire::wqe::{Draft, NARROW_INLINE_BYTES, Operation, WIDE_INLINE_BYTES};
 
 /// An open `ibv_wr_*` session, for the length of one call. A fault dooms it, and is reported when it completes.
 pub struct Session<'a> {
@@ -16,29 +16,42 @@ pub struct Session<'a> {
     pub queue: Sender<'a>,
 }
 
-impl Session<'_> {
-    /// Starts a request. Returns false, having done nothing, if [`Self::find_room`] must
-    /// come first.
+/// What a builder says of its request.
+#[derive(Clone, Copy)]
+pub struct Opening {
+    pub operation: Operation,
+    /// In network order.
+    pub immediate: Option<u32>,
+    /// The key and the address.
+    pub remote: Option<(u32, u64)>,
+}
+
+impl Opening {
     #[inline(always)]
-    pub fn begin(
-        &mut self,
-        operation: Operation,
-        immediate: Option<u32>,
-        remote: Option<(u32, u64)>,
-    ) -> Result<bool, Fault> {
-        check_send_state(self.qp)?;
-        check_flags(self.qp, self.qp.next_wr_flags())?;
-        let Some(mut draft) = self.queue.stage() else { return Ok(false) };
-        draft.begin(operation, self.qp.next_wr_id(), immediate.map(u32::from_be));
-        if let Some((rkey, address)) = remote {
+    fn write(self, qp: &Qp, mut draft: Draft) {
+        draft.begin(self.operation, qp.next_wr_id(), self.immediate.map(u32::from_be));
+        if let Some((rkey, address)) = self.remote {
             draft.set_remote(rkey, address);
         }
-        Ok(true)
+    }
+}
+
+impl Session<'_> {
+    /// Starts a request that keeps every rule and is known to fit. Otherwise [`Self::begin`] must.
+    #[inline(always)]
+    pub fn begin_quickly<const BLOCKS: usize>(&mut self, opening: Opening) -> bool {
+        is_ready(self.qp)
+            && check_flags(self.qp, self.qp.next_wr_flags()).is_ok()
+            && self.queue.stage_quickly::<BLOCKS>().map(|draft| opening.write(self.qp, draft)).is_some()
     }
 
-    pub fn find_room(&mut self) -> Result<(), Fault> {
+    pub fn begin(&mut self, opening: Opening) -> Result<(), Fault> {
+        check_send_state(self.qp)?;
+        check_flags(self.qp, self.qp.next_wr_flags())?;
         self.qp.send.catch_up(&mut self.queue);
-        if self.queue.find_room() { Ok(()) } else { Err(broke(Rule::SendQueueFull, 0)) }
+        let draft = self.queue.stage().map_err(|_| broke(Rule::SessionMemory, 0))?;
+        opening.write(self.qp, draft.ok_or_else(|| broke(Rule::SendQueueFull, 0))?);
+        Ok(())
     }
 
     #[inline(always)]
@@ -49,16 +62,6 @@ impl Session<'_> {
             trace::post_send(self.qp, self.qp.next_wr_id(), &self.queue.draft_head(), qp_number, ah);
         }
         Ok(())
-    }
-
-    /// One buffer is allowed whatever the QP's `max_send_sge`, as with the C provider.
-    #[inline(always)]
-    pub fn set_buffer(&mut self, buffer: ibv_sge) {
-        let mut draft = self.queue.draft_head();
-        match draft.operation() {
-            Operation::Send => draft.set_send_buffers(&[buffer]),
-            _ => draft.set_rdma_buffer(Some(&buffer)),
-        }
     }
 
     #[inline(always)]
@@ -72,21 +75,31 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Sets a send's inline data if it is allowed, and fits the first block. Otherwise [`Self::set_inline`] must.
+    /// Sets a send's inline data if it is allowed. Otherwise [`Self::set_inline`] must.
     #[inline(always)]
-    pub fn set_short_inline(&mut self, buffer: &Buffers<impl Buffer>) -> bool {
-        let mut draft = self.queue.draft_head();
-        draft.operation() == Operation::Send
-            && buffer.inline_data(NARROW_INLINE_BYTES).is_ok()
-            && set_inline(self.qp, &mut draft, false, buffer).is_ok()
+    pub fn set_inline_quickly<const BLOCKS: usize>(&mut self, buffer: &Buffers<impl Buffer>) -> bool {
+        let (draft, most) = match BLOCKS {
+            1 => (Some(self.queue.draft_head()), NARROW_INLINE_BYTES),
+            _ => (self.queue.wide_draft(), WIDE_INLINE_BYTES),
+        };
+        // The QP's limit is within `most`, but the optimiser does not know that.
+        draft.is_some_and(|mut draft| {
+            draft.operation() == Operation::Send
+                && buffer.inline_data(most).is_ok()
+                && set_inline(self.qp, &mut draft, false, buffer).is_ok()
+        })
     }
 
     #[inline(always)]
     pub fn set_inline(&mut self, buffers: &Buffers<impl Buffer>) -> Result<(), Fault> {
-        let mut draft = self.queue.draft();
+        let qp = self.qp;
+        let mut draft = match self.queue.wide_draft() {
+            Some(draft) => draft,
+            None => self.queue.draft_head(),
+        };
         match draft.operation() {
-            Operation::Send => set_inline(self.qp, &mut draft, false, buffers),
-            Operation::RdmaWrite if self.qp.rules.inline_write => set_inline(self.qp, &mut draft, true, buffers),
+            Operation::Send => set_inline(qp, &mut draft, false, buffers),
+            Operation::RdmaWrite if qp.rules.inline_write => set_inline(qp, &mut draft, true, buffers),
             _ => Err(broke(Rule::InlineOperation, 0)),
         }
     }
@@ -96,12 +109,6 @@ impl Session<'_> {
         if self.queue.fail(error.errno()) {
             diagnostics::refused_on_qp(self.qp, verb, &error);
         }
-    }
-
-    /// Whether the queue's quick ways to commit may be tried before [`Self::complete`].
-    #[inline(always)]
-    pub fn is_plain(&self) -> bool {
-        !self.queue.has_failed() && !self.qp.send.was_reset()
     }
 
     /// Returns 0 or the session's first error.

@@ -76,6 +76,11 @@ impl Shape {
         u32::from(self.send_depth.get()) * self.wqe_bytes()
     }
 
+    /// Whole WQEs, and at least one.
+    pub fn blocks_in_half_the_ring(&self) -> u32 {
+        u32::from(self.send_depth.get()).div_ceil(2) << u32::from(self.wide_wqes)
+    }
+
     pub fn receive_ring_bytes(&self) -> u32 {
         u32::from(self.receive_descriptors.get()) * DESCRIPTOR_BYTES
     }

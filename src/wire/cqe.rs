@@ -15,6 +15,7 @@ use crate::rarely;
 
 pub const CQE_BYTES: u32 = 32;
 pub const PHASE_BYTE: usize = 3;
+pub const QP_NUMBER_BYTE: usize = 4;
 
 const QUEUE: u8 = 0b11 << 1;
 const SEND_QUEUE: u8 = 1 << 1;
@@ -31,54 +32,54 @@ const UNKNOWN_AH: u16 = 0xffff;
 #[derive(Clone, Copy)]
 pub struct Cqe(pub [u8; CQE_BYTES as usize]);
 
-/// The bits of an entry that say whose it is and whether it is plain: a success that answers a request. The QP
-/// number takes the place of the id.
+/// The bits of an entry's first word that say whose it is, and whether it is plain: a success that answers a request.
 #[derive(Clone, Copy)]
-pub struct Signature(pub u32);
+pub struct Signature(pub u64);
 
 impl Signature {
-    /// The phase's place, which is always clear.
-    pub const SPARE_BIT: u32 = 1 << 24;
-    const BITS: u32 = u32::from_le_bytes([0, 0, 0xff, QUEUE | UNSOLICITED]);
+    /// Above the id, and always clear.
+    pub const SPARE_BIT: u64 = 1 << 63;
+    const BITS: u64 = u64::from_le_bytes([0xff, 0xff, 0xff, QUEUE | UNSOLICITED, 0xff, 0xff, 0, 0]);
 
-    pub fn of_plain_entries(qp_number: u16, send: bool) -> Self {
-        let [low, high] = qp_number.to_le_bytes();
-        Self(u32::from_le_bytes([low, high, 0, if send { SEND_QUEUE } else { RECEIVE_QUEUE }]))
+    pub fn of_plain_entry(qp_number: u16, send: bool, id: u16) -> Self {
+        let ([id_low, id_high], [low, high]) = (id.to_le_bytes(), qp_number.to_le_bytes());
+        Self(u64::from_le_bytes([id_low, id_high, 0, if send { SEND_QUEUE } else { RECEIVE_QUEUE }, low, high, 0, 0]))
     }
 
-    #[inline(always)]
     pub fn qp_number(self) -> u16 {
-        self.0 as u16
-    }
-
-    /// For a plain entry.
-    #[inline(always)]
-    pub fn is_send(self) -> bool {
-        self.0 & (u32::from(SEND_QUEUE) << 24) != 0
+        Head(self.0).qp_number()
     }
 }
 
-/// The first six bytes of an entry.
+/// The first word of an entry.
 #[derive(Clone, Copy)]
-pub struct Head {
-    pub id_status_and_flags: u32,
-    pub qp_number: u16,
-}
+pub struct Head(pub u64);
 
 impl Head {
     #[inline(always)]
     pub fn id(self) -> u16 {
-        self.id_status_and_flags as u16
+        self.0 as u16
     }
 
     #[inline(always)]
     pub fn flags(self) -> Flags {
-        Flags((self.id_status_and_flags >> (PHASE_BYTE * 8)) as u8)
+        Flags((self.0 >> (PHASE_BYTE * 8)) as u8)
+    }
+
+    /// One bit of [`Flags::is_send`]. The signature has the other.
+    #[inline(always)]
+    pub fn may_be_send(self) -> bool {
+        self.flags().0 & SEND_QUEUE != 0
+    }
+
+    #[inline(always)]
+    pub fn qp_number(self) -> u16 {
+        (self.0 >> (QP_NUMBER_BYTE * 8)) as u16
     }
 
     #[inline(always)]
     pub fn signature(self) -> Signature {
-        Signature((self.id_status_and_flags & Signature::BITS) | u32::from(self.qp_number))
+        Signature(self.0 & Signature::BITS)
     }
 }
 
@@ -110,7 +111,7 @@ impl Cqe {
 
     #[inline(always)]
     pub fn qp_number(&self) -> u16 {
-        self.half_word(4)
+        self.half_word(QP_NUMBER_BYTE)
     }
 
     /// All of the length, unless this is an RDMA write.
@@ -159,6 +160,12 @@ impl Flags {
     #[inline(always)]
     pub const fn is_send(self) -> bool {
         self.0 & QUEUE == SEND_QUEUE
+    }
+
+    /// Neither RDMA nor an immediate.
+    #[inline(always)]
+    pub fn is_bare_message(self) -> bool {
+        self.0 & (OPERATION | HAS_IMMEDIATE) == 0
     }
 
     #[inline(always)]

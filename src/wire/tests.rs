@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use super::cqe::{self, Cqe, Head, Signature};
 use super::receive::Descriptor;
 use super::status::describe;
-use super::wqe::{self, Draft, Operation};
+use super::wqe::{self, Control, Draft, Operation};
 use crate::sys::verbs::ibv_sge;
 
 #[derive(Clone, Debug)]
@@ -33,7 +33,7 @@ proptest! {
     #[test]
     fn a_wqe_is_its_fields_and_zeroes(
         operation in prop::sample::select(&[Operation::Send, Operation::RdmaRead, Operation::RdmaWrite]),
-        (wr_id, id, phase, immediate, burst) in any::<(u64, u64, bool, Option<u32>, bool)>(),
+        (wr_id, id, lap, immediate, burst) in any::<(u64, u64, u8, Option<u32>, bool)>(),
         (ah, qp, qkey, rkey, remote) in any::<(u16, u32, u32, u32, u64)>(),
         mut data in data(),
     ) {
@@ -50,7 +50,11 @@ proptest! {
             Data::Buffers(buffers) => {
                 buffers.truncate(if rdma { 1 } else { 2 });
                 let sges: Vec<_> = buffers.iter().map(|&(addr, length, lkey)| ibv_sge { addr, length, lkey }).collect();
-                if rdma { draft.set_rdma_buffer(sges.first()) } else { draft.set_send_buffers(&sges) }
+                match &sges[..] {
+                    [only] if burst => draft.set_buffer(only),
+                    _ if rdma => draft.set_rdma_buffer(sges.first()),
+                    _ => draft.set_send_buffers(&sges),
+                }
                 let payload = sges.iter().flat_map(|sge| buffer_bytes(sge.length, sge.lkey % (1 << 24), sge.addr));
                 (sges.len(), sges.iter().fold(0, |sum, sge| sge.length.wrapping_add(sum)), payload.collect())
             }
@@ -66,21 +70,24 @@ proptest! {
         let inline = matches!(data, Data::Inline(_));
         let kind = 0x80 + operation as u8 + 0x10 * u8::from(immediate.is_some()) + 0x20 * u8::from(inline);
         let mut expected = [
-            &id.to_le_bytes()[..2], &[kind, 0x1c + u8::from(phase)], &qp.to_le_bytes()[..2], &[count as u8, 0],
+            &id.to_le_bytes()[..2], &[kind, 0x1c + lap % 2], &qp.to_le_bytes()[..2], &[count as u8, 0],
             &immediate.unwrap_or(0).to_le_bytes(), &ah.to_le_bytes(), &[burst.into(), 0],
             &qkey.to_le_bytes(), &[0; 6], &id.to_le_bytes()[2..],
             &if rdma { buffer_bytes(length, rkey, remote) } else { vec![] },
             &payload,
         ].concat();
         expected.resize(128, 0);
-        let sealed: Vec<_> = (0..16).flat_map(|index| wqe::sealed_word(&bytes, index, id, phase).to_le_bytes()).collect();
-        prop_assert_eq!(sealed, expected);
+        let control = (0..lap).fold(Control::FIRST_LAP, |control, _| control.next_lap());
+        for seal in [wqe::sealed_word::<false>, wqe::sealed_word::<true>] {
+            let sealed: Vec<_> = (0..16).flat_map(|index| seal(&bytes, index, id, control).to_le_bytes()).collect();
+            prop_assert_eq!(&sealed, &expected);
+        }
     }
 
     #[test]
     fn a_receive_descriptor_is_its_fields(addr: u64, length in 0..200_000_u32, lkey: u32, id: u16) {
         let middle = Descriptor::new(&ibv_sge { addr, length, lkey });
-        let fields = |descriptor: Descriptor| (descriptor.address, descriptor.id, u32::from(descriptor.length), descriptor.key_and_flags);
+        let fields = |Descriptor([address, rest])| (address, rest as u16, rest as u32 / 65536, (rest / (1 << 32)) as u32);
         let (length, key) = (length.min(65535), lkey % (1 << 24));
         prop_assert_eq!(fields(middle), (addr, 0, length, key));
         prop_assert_eq!(fields(middle.first(id)), (addr, id, length, key + 0x4000_0000));
@@ -97,7 +104,7 @@ proptest! {
         }
         let number = |at: usize, len: usize| bytes[at..at + len].iter().rfold(0, |sum, &byte| sum * 256 + u64::from(byte));
         let (entry, flags) = (Cqe(bytes), Cqe(bytes).flags());
-        let head = Head { id_status_and_flags: number(0, 4) as u32, qp_number: entry.qp_number() };
+        let head = Head(number(0, 8));
         let (queue, operation, unsolicited) = (bytes[3] / 2 % 4, bytes[3] / 16 % 8, bytes[3] >= 128);
 
         let halves = [head.id(), entry.qp_number(), entry.source_ah(), entry.source_qp()];
@@ -109,15 +116,16 @@ proptest! {
             [flags.is_send(), flags.names_receive_queue(), flags.is_received_send(), flags.is_rdma_write()],
             [queue == 1, queue == 2, queue == 2 && operation == 0, operation == 2]
         );
+        prop_assert_eq!([flags.is_bare_message(), head.may_be_send()], [bytes[3] / 8 % 16 == 0, queue % 2 == 1]);
         prop_assert_eq!([flags.has_immediate(), flags.is_unsolicited()], [bytes[3] / 8 % 2 == 1, unsolicited]);
         prop_assert_eq!(entry.source_gid().map(Vec::from), (number(8, 2) == 0xffff).then(|| bytes[16..].to_vec()));
 
         let signature = head.signature();
         prop_assert_eq!(signature.0 & Signature::SPARE_BIT, 0);
         for (send, queue_code) in [(true, 1), (false, 2)] {
-            let plain = Signature::of_plain_entries(entry.qp_number(), send);
+            let plain = Signature::of_plain_entry(entry.qp_number(), send, head.id());
             prop_assert_eq!(plain.0 == signature.0, queue == queue_code && bytes[2] == 0 && !unsolicited);
-            prop_assert_eq!((plain.is_send(), plain.qp_number()), (send, entry.qp_number()));
+            prop_assert_eq!(plain.qp_number(), entry.qp_number());
         }
     }
 }

@@ -17,6 +17,7 @@
 //! A buffer is a length (4 bytes), a key (4) and an address (8).
 
 use super::LKEY_MASK;
+use crate::mem;
 use crate::sys::verbs::ibv_sge;
 
 pub const BLOCK_BYTES: usize = 64;
@@ -26,6 +27,7 @@ pub const NARROW_INLINE_BYTES: u32 = 32;
 pub const WIDE_INLINE_BYTES: u32 = 80;
 
 const KIND: usize = 2;
+const CONTROL: usize = 3;
 const DESTINATION_QP: usize = 4;
 const COUNT: usize = 6;
 const IMMEDIATE: usize = 8;
@@ -41,8 +43,8 @@ const OPERATION: u8 = 0x0f;
 const HAS_IMMEDIATE: u8 = 1 << 4;
 const INLINE: u8 = 1 << 5;
 const META_DESCRIPTOR: u8 = 1 << 7;
+const PHASE: u8 = 1 << 0;
 const FIRST_LAST_AND_COMPLETION: u8 = 0b111 << 2;
-const PHASE_SHIFT: u32 = 24;
 const BURST_HINT: u8 = 1 << 0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +54,20 @@ pub enum Operation {
     RdmaWrite = 2,
 }
 
-/// A WQE being built in ordinary memory, which starts zeroed. It lacks only its phase and request id, so a draft
+/// The control byte, which changes only from one lap of the ring to the next, in its place in the first word.
+#[derive(Clone, Copy)]
+pub struct Control(u64);
+
+impl Control {
+    pub const FIRST_LAP: Self = Self((FIRST_LAST_AND_COMPLETION as u64) << (CONTROL * 8));
+
+    #[inline(always)]
+    pub fn next_lap(self) -> Self {
+        Self(self.0 ^ placed(CONTROL, PHASE))
+    }
+}
+
+/// A WQE being built in ordinary memory, which starts zeroed. It lacks only its control byte and request id, so a draft
 /// can be thrown away with nothing to undo.
 pub struct Draft<'a>(pub &'a mut [u8]);
 
@@ -61,7 +76,7 @@ impl Draft<'_> {
     #[inline(always)]
     pub fn begin(&mut self, operation: Operation, wr_id: u64, immediate: Option<u32>) {
         let has_immediate = if immediate.is_some() { HAS_IMMEDIATE } else { 0 };
-        self.put(KIND, [META_DESCRIPTOR | has_immediate | operation as u8, FIRST_LAST_AND_COMPLETION]);
+        self.put(KIND, [META_DESCRIPTOR | has_immediate | operation as u8]);
         if let Some(immediate) = immediate {
             self.put(IMMEDIATE, immediate.to_le_bytes());
         }
@@ -96,10 +111,19 @@ impl Draft<'_> {
         self.put(FIRST_BUFFER + 8, address.to_le_bytes());
     }
 
+    /// For any operation, without a branch. The length is for RDMA's remote buffer; a send overwrites it.
+    #[inline(always)]
+    pub fn set_buffer(&mut self, buffer: &ibv_sge) {
+        let at = if self.operation() == Operation::Send { FIRST_BUFFER } else { SECOND_BUFFER };
+        self.set_count(1);
+        self.put(FIRST_BUFFER, buffer.length.to_le_bytes());
+        self.put_buffer(at, buffer);
+    }
+
     /// At most [`SEND_BUFFERS`].
     #[inline(always)]
     pub fn set_send_buffers(&mut self, buffers: &[ibv_sge]) {
-        self.put(COUNT, (buffers.len() as u16).to_le_bytes());
+        self.set_count(buffers.len() as u16);
         if let Some(first) = buffers.first() {
             self.put_buffer(FIRST_BUFFER, first);
         }
@@ -110,7 +134,7 @@ impl Draft<'_> {
 
     #[inline(always)]
     pub fn set_rdma_buffer(&mut self, buffer: Option<&ibv_sge>) {
-        self.put(COUNT, u16::from(buffer.is_some()).to_le_bytes());
+        self.set_count(buffer.is_some().into());
         self.put(FIRST_BUFFER, buffer.map_or(0, |buffer| buffer.length).to_le_bytes());
         if let Some(buffer) = buffer {
             self.put_buffer(SECOND_BUFFER, buffer);
@@ -121,7 +145,7 @@ impl Draft<'_> {
     #[inline(always)]
     pub fn set_inline<'p>(&mut self, rdma: bool, length: u32, pieces: impl Iterator<Item = &'p [u8]>) {
         self.put(KIND, [self.kind() | INLINE]);
-        self.put(COUNT, (length as u16).to_le_bytes());
+        self.set_count(length as u16);
         let mut at = FIRST_BUFFER;
         if rdma {
             self.put(FIRST_BUFFER, length.to_le_bytes());
@@ -149,7 +173,12 @@ impl Draft<'_> {
 
     #[inline(always)]
     fn kind(&self) -> u8 {
-        self.0.get(KIND).copied().unwrap_or(0)
+        u8::from_le_bytes(field(self.0, KIND))
+    }
+
+    #[inline(always)]
+    fn set_count(&mut self, count: u16) {
+        self.put(COUNT, count.to_le_bytes());
     }
 
     #[inline(always)]
@@ -174,20 +203,38 @@ pub fn wr_id(draft: &[u8]) -> u64 {
 }
 
 /// Word `index` of the WQE that `draft` becomes. A 16-bit id is passed zero-extended.
+///
+/// `FRESH` changes only the speed. It says that the draft's last stores are still in flight. A load that spans several
+/// of them would stall until they had all landed, so each field is loaded at the size at which it was stored.
 #[inline(always)]
-pub fn sealed_word(draft: &[u8], index: usize, id: u64, phase: bool) -> u64 {
+pub fn sealed_word<const FRESH: bool>(draft: &[u8], index: usize, id: u64, control: Control) -> u64 {
+    let byte = |at| placed(at, u8::from_le_bytes(field(draft, at)));
+    let half = |at| placed(at, draft.get(at..).and_then(<[u8]>::first_chunk).map_or(0, mem::load_apart));
+    let long = |at| placed(at, u32::from_le_bytes(field(draft, at)));
     match index {
-        0 => word(draft, 0) | (id & 0xffff) | (u64::from(phase) << PHASE_SHIFT),
-        // Reading only what was stored lets the load be served from the store buffer.
-        _ if index == QKEY / 8 => (word(draft, index) as u32).into(),
+        0 if FRESH => byte(KIND) | half(DESTINATION_QP) | half(COUNT) | (id & 0xffff) | control.0,
+        0 => word(draft, 0) | (id & 0xffff) | control.0,
+        _ if FRESH && index == AH / 8 => long(IMMEDIATE) | half(AH) | byte(HINTS),
+        _ if index == QKEY / 8 => long(QKEY),
         _ if index == WR_ID / 8 => id & !0xffff,
         _ => word(draft, index),
     }
 }
 
+/// A field at byte `at`, within its word.
+#[inline(always)]
+fn placed(at: usize, value: impl Into<u64>) -> u64 {
+    value.into() << (at % 8 * 8)
+}
+
 #[inline(always)]
 fn word(draft: &[u8], index: usize) -> u64 {
-    draft.get(index * 8..).and_then(<[u8]>::first_chunk).map_or(0, |bytes| u64::from_le_bytes(*bytes))
+    u64::from_le_bytes(field(draft, index * 8))
+}
+
+#[inline(always)]
+fn field<const N: usize>(draft: &[u8], at: usize) -> [u8; N] {
+    draft.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N])
 }
 
 /// Copies up to [`WIDE_INLINE_BYTES`] between slices of one length, with overlapping moves of fixed sizes. A call
@@ -204,9 +251,9 @@ fn copy_short(to: &mut [u8], from: &[u8]) {
         }
     }
     match from.len() {
-        16..=32 => both_ends::<16>(to, from),
-        33..=64 => both_ends::<32>(to, from),
-        65.. => both_ends::<48>(to, from),
+        49.. => both_ends::<48>(to, from),
+        33.. => both_ends::<32>(to, from),
+        16.. => both_ends::<16>(to, from),
         8.. => both_ends::<8>(to, from),
         4.. => both_ends::<4>(to, from),
         2.. => both_ends::<2>(to, from),

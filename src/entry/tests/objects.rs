@@ -62,7 +62,7 @@ fn only_what_the_application_promises_loses_its_lock() {
     let cq = |comp_mask, flags, parent| {
         device.cq(|attr, _| (attr.comp_mask, attr.flags, attr.parent_domain) = (comp_mask, flags, parent)).unwrap()
     };
-    let cq_locks = |cq| unsafe { Cq::from_c(cq) }.queue.ledgers().is_really_locked();
+    let cq_locks = |cq| unsafe { Cq::from_c(cq) }.queue.ledgers().has_real_lock();
     assert_eq!([cq(0, 1, in_td), cq(1, 0, in_td), cq(2, 0, no_td)].map(cq_locks), [true; 3]);
     assert_eq!([cq(1, 1, no_td), cq(2, 0, in_td)].map(cq_locks), [false; 2]);
 

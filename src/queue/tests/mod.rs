@@ -18,7 +18,7 @@ fn full(kind: Kind) -> (Rig, Vec<u64>) {
 #[test]
 fn a_full_batch_is_published_before_the_next_wqe() {
     let rig = Rig::new(Kind { send_depth: 8, max_batch: 2, ..PLAIN });
-    let (mut queue, mut unpublished) = (rig.send.lock(), 0);
+    let (mut queue, mut unpublished) = (rig.send.open(), 0);
     let doorbells = [(); 5].map(|()| {
         queue.post(&[0; 64], &mut unpublished);
         rig.send_doorbell()
@@ -157,20 +157,70 @@ fn the_cq_doorbell_counts_all_sub_cqs_and_events() {
 #[test]
 fn only_the_first_error_of_a_session_counts() {
     let rig = Rig::new(PLAIN);
-    let mut queue = rig.send.lock();
+    let mut queue = rig.session();
     assert_eq!([queue.fail(libc::ENOMEM), queue.fail(libc::EINVAL)], [true, false]);
     assert_eq!(queue.discard(), libc::ENOMEM);
-    assert!(!rig.send.lock().has_failed());
+    assert!(!rig.session().has_failed());
 }
 
 #[test]
 fn sessions_take_the_quick_paths_where_they_fit() {
-    // The requests in the session, and whether `commit_one` and `commit_run` take them.
-    for (count, one, run) in [(0, false, false), (1, true, false), (2, false, true), (3, false, false)] {
-        let rig = Rig::new(Kind { max_batch: 2, ..PLAIN });
-        let mut queue = rig.send.lock();
-        assert!(queue.find_room());
-        (0..count).for_each(|_| assert!(queue.stage().is_some()));
-        assert_eq!((queue.commit_one::<false, 1>(), queue.commit_run::<false, 1>()), (one, run));
+    // The batch limit, the requests in the session, and whether `commit_one` and `commit_run` take them.
+    for (max_batch, count, one, run) in [
+        (2, 0, false, false),
+        (2, 1, true, false),
+        (2, 2, false, true),
+        (2, 3, false, false),
+        (9, 4, false, true),
+        // More than half the queue has borrowed memory, which only the general path gives back.
+        (9, 5, false, false),
+    ] {
+        let rig = Rig::new(Kind { max_batch, send_depth: 8, ..PLAIN });
+        let mut queue = rig.session();
+        (0..count).for_each(|_| assert!(queue.stage().unwrap().is_some()));
+        assert_eq!((queue.commit_one::<false, 1, true>(), queue.commit_run::<false, 1>()), (one, run));
+    }
+}
+
+#[test]
+fn a_run_may_end_a_lap_but_not_cross_it() {
+    for (before, quick) in [(2, true), (3, false)] {
+        let (mut rig, ids) = full(PLAIN);
+        for id in ids {
+            rig.complete(0, Side::Send, id, 0);
+            assert!(rig.poll().is_ok());
+        }
+        assert_eq!(rig.post_list(&[0; 3][..before]), before);
+        let (id, _) = rig.read_wqes()[0];
+        rig.complete(0, Side::Send, id, 0);
+        assert!(rig.poll().is_ok());
+        let mut queue = rig.session();
+        (0..2).for_each(|_| assert!(queue.stage().unwrap().is_some()));
+        assert_eq!(queue.commit_run::<false, 1>(), quick);
+    }
+}
+
+/// With a CQ no deeper than the queue, the next request's completion lands on the entry.
+#[test]
+fn a_place_is_not_freed_while_its_entry_is_being_read() {
+    let (mut rig, ids) = full(PLAIN);
+    rig.complete(0, Side::Send, ids[0], 0);
+    rig.complete(0, Side::Send, ids[1], 10);
+    let poller = rig.cq.lock();
+    assert!(poller.take_plain::<true, false>(|_| rig.post_list(&[5]) != 0).is_ok());
+    assert_eq!(rig.post_list(&[5]), 1);
+    assert_eq!(poller.take(|_| assert_eq!(rig.post_list(&[6]), 0)), Ok(()));
+    assert_eq!(rig.post_list(&[6]), 1);
+}
+
+#[test]
+fn a_look_ahead_stops_at_the_first_old_entry_and_at_the_end_of_the_lap() {
+    let mut rig = Rig::new(Kind { send_depth: 64, wide_ids: true, ..PLAIN });
+    for count in (1..20).chain([64, 63, 64]) {
+        assert_eq!(rig.post_list(&vec![0; 64]), if count == 1 { 64 } else { 0 });
+        (0..count).for_each(|wr_id| rig.complete(0, Side::Send, wr_id, 0));
+        let polled: Vec<_> = std::iter::from_fn(|| rig.poll().ok()).collect();
+        assert_eq!((polled, rig.poll()), ((0..count).collect(), Err(Miss::Empty)));
+        assert_eq!(rig.post_list(&vec![0; 64]) as u64, count);
     }
 }

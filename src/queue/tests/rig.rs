@@ -36,6 +36,19 @@ pub struct Kind {
 pub const PLAIN: Kind =
     Kind { send_depth: 4, receive_depth: 3, max_batch: 100, sub_cqs: 1, wide_wqes: false, wide_ids: false };
 
+/// A request that carries the low half of its `wr_id`, for the device to recognise it by.
+struct Marked(u64);
+
+impl Request for Marked {
+    fn wr_id(&self) -> u64 {
+        self.0
+    }
+
+    fn build(&self, draft: &mut Draft) {
+        draft.begin(Operation::Send, self.0, Some(self.0 as u32));
+    }
+}
+
 pub struct Rig {
     pub kind: Kind,
     device: FakeDevice,
@@ -69,8 +82,8 @@ impl Rig {
         let [send_ledger, receive_ledger] = enrol(&cq, kind, 1).map(Enrolment::into_ledger);
         let ring =
             SendRing::map(file, (SEND_RING, 0), doorbell(SEND_DOORBELL), nonzero(kind.send_depth), kind.wide_wqes);
-        let staging = Staging::try_new(kind.send_depth, kind.wide_wqes).unwrap();
-        let send = SendQueue::new(ring.unwrap(), nonzero(kind.max_batch), staging, send_ledger, None);
+        let staging = Staging::try_new(u32::from(kind.send_depth).div_ceil(2) << u32::from(kind.wide_wqes)).unwrap();
+        let send = SendQueue::new((ring.unwrap(), kind.wide_wqes), nonzero(kind.max_batch), staging, send_ledger, None);
         let ring = ReceiveRing::map(file, (RECEIVE_RING, 4096), doorbell(RECEIVE_DOORBELL), nonzero(DESCRIPTORS));
         let receive = ReceiveQueue::new(ring.unwrap(), receive_ledger, None);
         let written = vec![0; kind.sub_cqs.into()];
@@ -87,25 +100,31 @@ impl Rig {
         self.device.write(RECEIVE_DOORBELL, &[0; 4]);
     }
 
-    // The application's side. A request carries the low half of its `wr_id`, for the device to recognise it by.
+    // The application's side.
+
+    pub fn session(&self) -> Sender<'_> {
+        Sender(self.send.state().lock())
+    }
 
     /// Returns how many fitted.
     pub fn post_list(&self, wr_ids: &[u64]) -> usize {
-        let mut queue = self.send.lock();
+        let mut queue = self.send.open();
         self.send.catch_up(&mut queue);
-        queue.open();
-        let (mut posted, mut unpublished) = (0, 0);
+        let mut rest = wr_ids.iter().copied().map(Marked);
+        let mut unpublished = match (self.kind.wide_ids, wr_ids) {
+            _ if self.kind.wide_wqes => 0,
+            (false, &[only]) => queue.post_one::<false>(&Marked(only)).into(),
+            (true, &[only]) => queue.post_one::<true>(&Marked(only)).into(),
+            (false, _) => queue.post_batch::<false, _>(|| rest.next()),
+            (true, _) => queue.post_batch::<true, _>(|| rest.next()),
+        };
+        assert!(unpublished <= self.kind.max_batch);
+        let mut posted = usize::from(unpublished);
         while posted < wr_ids.len() && queue.has_credit() {
-            let wr_id = wr_ids[posted];
-            let build = |draft: &mut Draft| draft.begin(Operation::Send, wr_id, Some(wr_id as u32));
-            let quick = if self.kind.wide_ids { Sender::post_narrow::<true> } else { Sender::post_narrow::<false> };
-            if unpublished < queue.max_batch() && quick(&mut queue, wr_id, build) {
-                unpublished += 1;
-            } else {
-                let mut block = [0; 64];
-                build(&mut Draft(&mut block));
-                queue.post(&block, &mut unpublished);
-            }
+            assert!(self.kind.wide_wqes || posted >= self.kind.max_batch.into(), "the quick path gave up early");
+            let mut block = [0; 64];
+            Marked(wr_ids[posted]).build(&mut Draft(&mut block));
+            queue.post(&block, &mut unpublished);
             posted += 1;
         }
         queue.publish(queue.wide_ids());
@@ -114,37 +133,37 @@ impl Rig {
 
     /// Returns whether they all fitted. If not, or without `commit`, none is posted.
     pub fn post_session(&self, wr_ids: &[u64], commit: bool) -> bool {
-        let mut queue = self.send.lock();
+        match (self.kind.wide_ids, self.kind.wide_wqes) {
+            (false, false) => self.post_session_of::<false, 1>(wr_ids, commit),
+            (false, true) => self.post_session_of::<false, 2>(wr_ids, commit),
+            (true, false) => self.post_session_of::<true, 1>(wr_ids, commit),
+            (true, true) => self.post_session_of::<true, 2>(wr_ids, commit),
+        }
+    }
+
+    fn post_session_of<const WIDE_IDS: bool, const BLOCKS: usize>(&self, wr_ids: &[u64], commit: bool) -> bool {
+        let mut queue = self.session();
         self.send.catch_up(&mut queue);
         for &wr_id in wr_ids {
-            if queue.stage().is_none() {
-                if !queue.find_room() {
-                    queue.fail(libc::ENOMEM);
-                    continue;
-                }
-                queue.stage().unwrap();
+            if queue.stage_quickly::<BLOCKS>().is_none() && queue.stage().unwrap().is_none() {
+                queue.fail(libc::ENOMEM);
             }
-            queue.draft_head().begin(Operation::Send, wr_id, Some(wr_id as u32));
+            Marked(wr_id).build(&mut queue.draft_head());
+        }
+        if commit && (queue.commit_one::<WIDE_IDS, BLOCKS, true>() || queue.commit_run::<WIDE_IDS, BLOCKS>()) {
+            return true;
         }
         if queue.has_failed() || !commit {
             return queue.discard() == 0;
         }
-        let quick = match (self.kind.wide_ids, self.kind.wide_wqes) {
-            (false, false) => queue.commit_one::<false, 1>() || queue.commit_run::<false, 1>(),
-            (false, true) => queue.commit_one::<false, 2>() || queue.commit_run::<false, 2>(),
-            (true, false) => queue.commit_one::<true, 1>() || queue.commit_run::<true, 1>(),
-            (true, true) => queue.commit_one::<true, 2>() || queue.commit_run::<true, 2>(),
-        };
-        if !quick {
-            queue.commit();
-        }
+        queue.commit();
         true
     }
 
     pub fn post_receive(&self, wr_id: u64, buffers: usize) -> bool {
         let buffers = vec![ibv_sge { addr: wr_id, length: 1, lkey: 1 }; buffers];
         let mut queue = self.receive.lock();
-        let mut plain = (buffers.len() == 1).then(|| (wr_id, &buffers[0], true));
+        let mut plain = (buffers.len() == 1).then(|| (wr_id, &buffers[0]));
         let was_plain = plain.is_some();
         queue.post_plain(|| plain.take());
         let fitted = if was_plain { plain.is_none() } else { queue.post(wr_id, &buffers) };
@@ -166,7 +185,7 @@ impl Rig {
             (_, false) => (self.cq.is_empty::<false>(), poller.take_plain::<false, false>(one)),
         };
         assert_eq!(empty, matches!(quick, Err(Halt::Empty)));
-        quick.map(|()| wr_id).or_else(|_| poller.take().map(|completion| completion.wr_id))
+        quick.or_else(|_| poller.take(|completion| wr_id = completion.wr_id)).map(|()| wr_id)
     }
 
     // The device's side.

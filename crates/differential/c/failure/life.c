@@ -141,6 +141,28 @@ static void use_qp(enum kind kind)
 	expect_completion(kind, wr_id);
 }
 
+/* As large as the queue, which takes memory. */
+static int large_session(void)
+{
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(qps[EXTENDED]);
+	struct ibv_wc wcs[DEPTH];
+
+	ibv_wr_start(qp);
+	qp->wr_flags = IBV_SEND_SIGNALED;
+	for (qp->wr_id = 0; qp->wr_id < DEPTH; qp->wr_id++) {
+		ibv_wr_send(qp);
+		ibv_wr_set_sge(qp, 0, 0, 0);
+		ibv_wr_set_ud_addr(qp, ah, 0, 0);
+	}
+	int error = ibv_wr_complete(qp), posted = error ? 0 : DEPTH;
+
+	CHECK_EQ(puppet_complete_sends(&qp_puppets[EXTENDED], &cq_puppets[EXTENDED], 0), posted);
+	CHECK_EQ(ibv_poll_cq(cqs[EXTENDED], DEPTH, wcs), posted);
+	for (int i = 0; i < posted; i++)
+		CHECK_EQ(wcs[i].wr_id, i);
+	return errno = error;
+}
+
 void use_everything(void)
 {
 	struct efadv_mr_attr mr_attr;
@@ -213,6 +235,7 @@ static uint64_t answer[128];
 	DO(ready_extended_qp, make_ready(EXTENDED))                                              \
 	DO(ready_driver_qp, make_ready(EXTERNAL))                                                \
 	DO(query_qp, ibv_query_qp(qps[PLAIN], ANSWER, IBV_QP_CAP, &(struct ibv_qp_init_attr){ 0 })) \
+	DO(large_session, large_session())                                                       \
 	DO(reset_qp, reset(EXTENDED))                                                            \
 	DO(ready_qp_again, make_ready(EXTENDED))                                                 \
 	END(ud_qp, qps[PLAIN], ibv_destroy_qp)                                                   \
