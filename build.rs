@@ -61,10 +61,7 @@ exec {linker} "$@" --version-script={map} --no-as-needed {libibverbs}
     );
     let wrapper = out.join("ld.bfd");
     fs::write(&wrapper, script)?;
-    Ok(fs::set_permissions(
-        wrapper,
-        fs::Permissions::from_mode(0o755),
-    )?)
+    Ok(fs::set_permissions(wrapper, fs::Permissions::from_mode(0o755))?)
 }
 
 /// An empty library with libibverbs' SONAME. Every import is resolved at load time, so the link only has to
@@ -87,15 +84,9 @@ fn find_program(name: &str) -> Result<PathBuf> {
 }
 
 fn run(command: &mut Command) -> Result<String> {
-    let output = command
-        .output()
-        .map_err(|error| format!("cannot run {command:?}: {error}"))?;
+    let output = command.output().map_err(|error| format!("cannot run {command:?}: {error}"))?;
     if !output.status.success() {
-        return Err(format!(
-            "{command:?} failed: {}",
-            String::from_utf8_lossy(&output.stderr)
-        )
-        .into());
+        return Err(format!("{command:?} failed: {}", String::from_utf8_lossy(&output.stderr)).into());
     }
     Ok(String::from_utf8(output.stdout)?)
 }

@@ -4,28 +4,18 @@ use std::path::Path;
 use std::{env, fs};
 
 /// The types, and the files with exported functions.
-const SOURCES: [&str; 6] = [
-    "sys/efadv.rs",
-    "entry/context.rs",
-    "entry/domain.rs",
-    "entry/cq.rs",
-    "entry/qp.rs",
-    "entry/counter.rs",
-];
+const SOURCES: [&str; 6] =
+    ["sys/efadv.rs", "entry/context.rs", "entry/domain.rs", "entry/cq.rs", "entry/qp.rs", "entry/counter.rs"];
 
 #[test]
 fn the_header_has_not_drifted() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let config = cbindgen::Config::from_file(root.join("include/cbindgen.toml")).unwrap();
     let builder = cbindgen::Builder::new().with_config(config);
-    let builder = SOURCES.iter().fold(builder, |builder, source| {
-        builder.with_src(root.join("src").join(source))
-    });
+    let builder = SOURCES.iter().fold(builder, |builder, source| builder.with_src(root.join("src").join(source)));
     let mut generated = Vec::new();
     builder.generate().unwrap().write(&mut generated);
-    let generated = String::from_utf8(generated)
-        .unwrap()
-        .replace("enum  {", "enum {");
+    let generated = String::from_utf8(generated).unwrap().replace("enum  {", "enum {");
 
     let header = root.join("include/infiniband/efadv.h");
     if env::var_os("UPDATE_HEADER").is_some() {

@@ -23,12 +23,7 @@ pub fn debian_stack(packages: &[&str]) -> Result<RdmaCore> {
 
 /// libfabric, UCX and Open MPI from conda-forge, over release 65.
 pub fn conda_stack() -> Result<RdmaCore> {
-    RdmaCore::at(&conda::environment(&[
-        "rdma-core=65",
-        "libfabric1=2.6",
-        "ucx=1.22",
-        "openmpi=5",
-    ])?)
+    RdmaCore::at(&conda::environment(&["rdma-core=65", "libfabric1=2.6", "ucx=1.22", "openmpi=5"])?)
 }
 
 /// A command that has no network but loopback. These programs listen on every address that they
@@ -49,21 +44,15 @@ fn isolated(inner: &Command) -> Command {
 fn ensure_isolation() -> Result<()> {
     debian::ensure(&["iproute2"])?;
     let probe = isolated(&Command::new("true")).stdout_text();
-    probe.map(drop).map_err(|error| {
-        Missing(format!(
-            "allow unprivileged user and network namespaces ({error:#})"
-        ))
-        .into()
-    })
+    probe
+        .map(drop)
+        .map_err(|error| Missing(format!("allow unprivileged user and network namespaces ({error:#})")).into())
 }
 
 /// Runs `test`, unless what it needs cannot be had outside CI.
 pub fn with(stack: Result<RdmaCore>, test: impl FnOnce(&RdmaCore) -> Result<()>) -> Result<()> {
     let stack = stack.and_then(|rdma| ensure_isolation().map(|()| rdma));
-    let name = std::thread::current()
-        .name()
-        .unwrap_or("a real program")
-        .to_owned();
+    let name = std::thread::current().name().unwrap_or("a real program").to_owned();
     or_skip(&name, stack)?.map_or(Ok(()), |rdma| test(&rdma))
 }
 
@@ -78,9 +67,7 @@ pub struct Job {
 impl Job {
     /// `arguments` are split at spaces.
     pub fn new(program: impl AsRef<OsStr>, arguments: &str) -> Self {
-        arguments
-            .split_whitespace()
-            .fold(Self::default().arg(program), Self::arg)
+        arguments.split_whitespace().fold(Self::default().arg(program), Self::arg)
     }
 
     /// A tool that runs as a server, and again as its client.
@@ -96,8 +83,7 @@ impl Job {
     }
 
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
-        self.environment
-            .push((name.to_owned(), value.as_ref().to_owned()));
+        self.environment.push((name.to_owned(), value.as_ref().to_owned()));
         self
     }
 
@@ -115,37 +101,22 @@ impl Job {
 
         let scratch = tempfile::tempdir()?;
         let stats_path = scratch.path().join("stats.json");
-        let sim = self
-            .options
-            .iter()
-            .fold(Sim::new(rdma, provider), Sim::option);
-        let sim = sim
-            .option(format!("--stats={}", stats_path.display()))
-            .time_limit(Duration::from_secs(180));
+        let sim = self.options.iter().fold(Sim::new(rdma, provider), Sim::option);
+        let sim = sim.option(format!("--stats={}", stats_path.display())).time_limit(Duration::from_secs(180));
         let mut command = isolated(sim.command(&self.words[0])?.args(&self.words[1..]));
         // conda's activation script would pin libfabric to TCP.
-        command
-            .env_remove("FI_PROVIDER")
-            .envs(self.environment.iter().cloned());
+        command.env_remove("FI_PROVIDER").envs(self.environment.iter().cloned());
         let output = command.current_dir(scratch.path()).output()?;
         ensure!(output.status.success(), "{}", describe(&output));
 
         let stats: Value = serde_json::from_slice(&std::fs::read(stats_path)?)?;
-        let outcome = Outcome {
-            text: String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(),
-            stats,
-        };
+        let outcome =
+            Outcome { text: String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(), stats };
         let expected = serde_json::json!([provider.path(rdma)?]);
         let processes = outcome.list("processes");
+        ensure!(!processes.is_empty(), "nothing opened the device:\n{}", outcome.text);
         ensure!(
-            !processes.is_empty(),
-            "nothing opened the device:\n{}",
-            outcome.text
-        );
-        ensure!(
-            processes
-                .iter()
-                .all(|process| process["providers"] == expected),
+            processes.iter().all(|process| process["providers"] == expected),
             "expected only {expected} in {processes:?}"
         );
         Ok(outcome)
@@ -154,15 +125,9 @@ impl Job {
     /// Runs on both providers, and checks each outcome.
     pub fn check(&self, rdma: &RdmaCore, check: impl Fn(&Outcome) -> Result<()>) -> Result<()> {
         Provider::BOTH.into_iter().try_for_each(|provider| {
-            let checked = self
-                .run(rdma, provider)
-                .and_then(|outcome| check(&outcome).with_context(|| outcome.text.clone()));
-            checked.with_context(|| {
-                format!(
-                    "{:?} with {:?} on the {provider} provider",
-                    self.words, self.environment
-                )
-            })
+            let checked =
+                self.run(rdma, provider).and_then(|outcome| check(&outcome).with_context(|| outcome.text.clone()));
+            checked.with_context(|| format!("{:?} with {:?} on the {provider} provider", self.words, self.environment))
         })
     }
 }
@@ -184,21 +149,9 @@ impl Outcome {
 
     /// Checks that the device carried at least `least` bytes in `operations` over `transport`.
     pub fn carried(&self, transport: &str, operations: &[&str], least: u64) -> Result<()> {
-        let qps = self
-            .list("qps")
-            .iter()
-            .filter(|qp| qp["transport"] == transport);
-        let bytes: u64 = qps
-            .flat_map(|qp| {
-                operations
-                    .iter()
-                    .filter_map(|kind| qp[kind]["bytes"].as_u64())
-            })
-            .sum();
-        ensure!(
-            bytes >= least,
-            "the device carried {bytes} bytes of {transport} {operations:?}, expected {least}"
-        );
+        let qps = self.list("qps").iter().filter(|qp| qp["transport"] == transport);
+        let bytes: u64 = qps.flat_map(|qp| operations.iter().filter_map(|kind| qp[kind]["bytes"].as_u64())).sum();
+        ensure!(bytes >= least, "the device carried {bytes} bytes of {transport} {operations:?}, expected {least}");
         Ok(())
     }
 

@@ -49,11 +49,7 @@ impl Counter {
         .map(OsStr::new)
         .to_vec();
         wrapper.push(&output_option);
-        Ok(Self {
-            worker: Worker::start(command(&wrapper)?)?,
-            output,
-            answers: Vec::new(),
-        })
+        Ok(Self { worker: Worker::start(command(&wrapper)?)?, output, answers: Vec::new() })
     }
 
     pub fn ask(&mut self, request: &str) -> Result<Answer> {
@@ -73,18 +69,10 @@ impl Counter {
             self.answers.len()
         );
         let per_operation = |(answer, count): (Answer, Count)| {
-            let (total, in_provider) = (
-                count.total / answer.operations,
-                count.in_provider / answer.operations,
-            );
+            let (total, in_provider) = (count.total / answer.operations, count.in_provider / answer.operations);
             (answer, Count { total, in_provider })
         };
-        Ok(self
-            .answers
-            .into_iter()
-            .zip(counts)
-            .map(per_operation)
-            .collect())
+        Ok(self.answers.into_iter().zip(counts).map(per_operation).collect())
     }
 }
 
@@ -102,9 +90,7 @@ fn parse(text: &str, provider: &Path) -> Result<Vec<Count>> {
                 lines.next();
             } else if line.starts_with(|c: char| c.is_ascii_digit() || "+-*".contains(c)) {
                 let cost = line.split(' ').nth(1).unwrap_or("0");
-                let cost: f64 = cost
-                    .parse()
-                    .with_context(|| format!("callgrind wrote `{line}`"))?;
+                let cost: f64 = cost.parse().with_context(|| format!("callgrind wrote `{line}`"))?;
                 count.total += cost;
                 if in_provider {
                     count.in_provider += cost;
@@ -113,10 +99,7 @@ fn parse(text: &str, provider: &Path) -> Result<Vec<Count>> {
         }
         Ok(count)
     };
-    text.split("desc: Trigger: ")
-        .filter(|dump| dump.starts_with("--dump-after"))
-        .map(parse_dump)
-        .collect()
+    text.split("desc: Trigger: ").filter(|dump| dump.starts_with("--dump-after")).map(parse_dump).collect()
 }
 
 /// What executes a job.
@@ -136,14 +119,9 @@ impl Bench {
         };
         let mut totals = vec![f64::NAN; jobs.len()];
         for device in jobs.iter().map(|job| job.device).collect::<BTreeSet<_>>() {
-            let mut counter =
-                Counter::start(|wrapper| self.verbs_command(provider, device, wrapper))?;
+            let mut counter = Counter::start(|wrapper| self.verbs_command(provider, device, wrapper))?;
             let mut asked = Vec::new();
-            for (job, total) in jobs
-                .iter()
-                .zip(&mut totals)
-                .filter(|(job, _)| job.device == device)
-            {
+            for (job, total) in jobs.iter().zip(&mut totals).filter(|(job, _)| job.device == device) {
                 let request = match side {
                     Side::Provider(_) => Some(&job.request),
                     Side::Floor => job.floor.as_ref(),
@@ -156,10 +134,7 @@ impl Bench {
             let counts = counter.finish(&provider.path(&self.rdma)?)?;
             for (total, (_, count)) in asked.into_iter().zip(counts) {
                 let expected = matches!(side, Side::Provider(_));
-                ensure!(
-                    (count.in_provider > 0.0) == expected,
-                    "the wrong code ran in a measured region"
-                );
+                ensure!((count.in_provider > 0.0) == expected, "the wrong code ran in a measured region");
                 *total = count.total;
             }
         }
@@ -177,12 +152,6 @@ mod tests {
             cfn=post\ncalls=2 0\n+1 70\n* 5\nob=/libefa.so\nfn=post\n0 70\ntotals: 105\n\
             desc: Trigger: Program termination\nob=/bench\n0 9\n";
         let counts = parse(text, Path::new("/libefa.so")).unwrap();
-        assert_eq!(
-            counts,
-            [Count {
-                total: 105.0,
-                in_provider: 70.0
-            }]
-        );
+        assert_eq!(counts, [Count { total: 105.0, in_provider: 70.0 }]);
     }
 }

@@ -54,12 +54,7 @@ impl Case {
     /// Every variant of `operation` on devices with `sub_cqs`.
     pub fn variants(operation: Operation, sub_cqs: u32) -> impl Iterator<Item = Self> {
         [false, true].into_iter().flat_map(move |thread_domain| {
-            Device::both_widths(sub_cqs).map(|device| Self {
-                operation,
-                device,
-                thread_domain,
-                qps: 1,
-            })
+            Device::both_widths(sub_cqs).map(|device| Self { operation, device, thread_domain, qps: 1 })
         })
     }
 
@@ -77,12 +72,7 @@ impl Case {
     }
 
     pub fn job(&self) -> Job {
-        let arguments = format!(
-            "{} {} {}",
-            self.operation.name,
-            u8::from(self.thread_domain),
-            self.qps
-        );
+        let arguments = format!("{} {} {}", self.operation.name, u8::from(self.thread_domain), self.qps);
         Job {
             device: self.device,
             request: format!("loop {arguments}"),

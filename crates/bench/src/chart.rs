@@ -23,16 +23,11 @@ fn text(x: f64, y: f64, style: &str, words: &str) -> String {
 }
 
 fn rectangle(x: f64, y: f64, width: f64, height: f64, colour: &str) -> String {
-    format!(
-        r#"<rect x="{x:.1}" y="{y:.1}" width="{width:.1}" height="{height:.1}" fill="{colour}"/>"#
-    )
+    format!(r#"<rect x="{x:.1}" y="{y:.1}" width="{width:.1}" height="{height:.1}" fill="{colour}"/>"#)
 }
 
 pub fn draw(rows: &[Bars]) -> String {
-    let longest = rows
-        .iter()
-        .map(|row| row.stock.max(row.ours))
-        .fold(0.0, f64::max);
+    let longest = rows.iter().map(|row| row.stock.max(row.ours)).fold(0.0, f64::max);
     let step = 5.0 * (longest / 40.0).ceil();
     let steps = (longest / step).ceil();
     let scale = PLOT_WIDTH / (steps * step);
@@ -51,19 +46,10 @@ pub fn draw(rows: &[Bars]) -> String {
             r#"font-size="15" font-weight="bold""#,
             "CPU time per operation, with rings in ordinary memory",
         ),
-        text(
-            16.0,
-            44.0,
-            "",
-            "Geometric mean of each operation's variants. Shorter is better.",
-        ),
+        text(16.0, 44.0, "", "Geometric mean of each operation's variants. Shorter is better."),
         text(WIDTH - 16.0, TOP - 10.0, bold_end, "Speed-up"),
     ];
-    let legend = [
-        ("C", STOCK_COLOUR, 14.0),
-        ("Rust", OUR_COLOUR, 14.0),
-        ("Floor", INK, 2.0),
-    ];
+    let legend = [("C", STOCK_COLOUR, 14.0), ("Rust", OUR_COLOUR, 14.0), ("Floor", INK, 2.0)];
     for (place, (name, colour, width)) in legend.into_iter().enumerate() {
         let x = LEFT + 14.0 + 75.0 * place as f64;
         svg.push(rectangle(x - width, TOP - 19.0, width, BAR_HEIGHT, colour));
@@ -72,38 +58,16 @@ pub fn draw(rows: &[Bars]) -> String {
     for tick in (0..=steps as u32).map(|index| f64::from(index) * step) {
         let x = LEFT + tick * scale;
         svg.push(rectangle(x, TOP, 1.0, bottom - TOP, "#e4e7eb"));
-        svg.push(text(
-            x,
-            bottom + 16.0,
-            r#"text-anchor="middle""#,
-            &format!("{tick} ns"),
-        ));
+        svg.push(text(x, bottom + 16.0, r#"text-anchor="middle""#, &format!("{tick} ns")));
     }
     for (index, row) in rows.iter().enumerate() {
         let middle = TOP + ROW_HEIGHT * (index as f64 + 0.5);
         svg.extend([
             text(LEFT - 10.0, middle + 4.0, r#"text-anchor="end""#, row.label),
-            rectangle(
-                LEFT,
-                middle - BAR_HEIGHT,
-                row.stock * scale,
-                BAR_HEIGHT,
-                STOCK_COLOUR,
-            ),
+            rectangle(LEFT, middle - BAR_HEIGHT, row.stock * scale, BAR_HEIGHT, STOCK_COLOUR),
             rectangle(LEFT, middle, row.ours * scale, BAR_HEIGHT, OUR_COLOUR),
-            rectangle(
-                LEFT + row.floor * scale - 1.0,
-                middle - BAR_HEIGHT,
-                2.0,
-                2.0 * BAR_HEIGHT,
-                INK,
-            ),
-            text(
-                WIDTH - 16.0,
-                middle + 4.0,
-                bold_end,
-                &format!("{:.1}×", row.stock / row.ours),
-            ),
+            rectangle(LEFT + row.floor * scale - 1.0, middle - BAR_HEIGHT, 2.0, 2.0 * BAR_HEIGHT, INK),
+            text(WIDTH - 16.0, middle + 4.0, bold_end, &format!("{:.1}×", row.stock / row.ours)),
         ]);
     }
     svg.push("</svg>\n".to_owned());

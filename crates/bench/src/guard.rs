@@ -32,20 +32,14 @@ fn measure() -> Result<Counts> {
     cases.extend(polls.map(|case| Case { qps: 2, ..case }));
     let jobs: Vec<_> = cases.iter().map(Case::job).collect();
     let counts = bench.count(&jobs, Side::Provider(Provider::Ours))?;
-    let names = cases
-        .iter()
-        .map(|case| format!("{case}/subcq{}", case.device.sub_cqs));
+    let names = cases.iter().map(|case| format!("{case}/subcq{}", case.device.sub_cqs));
     Ok(names.zip(counts).collect())
 }
 
 /// Records today's counts as the baseline.
 pub fn update_baseline() -> Result<()> {
     let mut text = format!("# Instructions per operation. Written by `{UPDATE_COMMAND}`.\n");
-    text.extend(
-        measure()?
-            .iter()
-            .map(|(name, count)| format!("{name} {count:.1}\n")),
-    );
+    text.extend(measure()?.iter().map(|(name, count)| format!("{name} {count:.1}\n")));
     fs::write(baseline_path(), text)?;
     eprintln!("Wrote {}", baseline_path().display());
     Ok(())
@@ -54,18 +48,11 @@ pub fn update_baseline() -> Result<()> {
 /// Fails if a case, or the mean of all, has grown by more than a change of compiler explains.
 pub fn check() -> Result<()> {
     let path = baseline_path();
-    ensure!(
-        path.exists(),
-        Missing(format!("no {}: run `{UPDATE_COMMAND}`", path.display()))
-    );
+    ensure!(path.exists(), Missing(format!("no {}: run `{UPDATE_COMMAND}`", path.display())));
     let baseline = parse(&fs::read_to_string(&path)?)?;
-    let mean = compare(&baseline, &measure()?)
-        .with_context(|| format!("if this cost is meant, run `{UPDATE_COMMAND}`"))?;
-    eprintln!(
-        "{} cases take {:.1}% of the baseline's instructions",
-        baseline.len(),
-        100.0 * mean
-    );
+    let mean =
+        compare(&baseline, &measure()?).with_context(|| format!("if this cost is meant, run `{UPDATE_COMMAND}`"))?;
+    eprintln!("{} cases take {:.1}% of the baseline's instructions", baseline.len(), 100.0 * mean);
     if mean < 1.0 / MEAN_GROWTH {
         eprintln!("To guard this gain, run `{UPDATE_COMMAND}`");
     }
@@ -75,10 +62,7 @@ pub fn check() -> Result<()> {
 fn parse(text: &str) -> Result<Counts> {
     let entry = |line: &str| {
         let (name, count) = line.split_once(' ')?;
-        Some((
-            name.to_owned(),
-            count.parse().ok().filter(|&count: &f64| count > 0.0)?,
-        ))
+        Some((name.to_owned(), count.parse().ok().filter(|&count: &f64| count > 0.0)?))
     };
     text.lines()
         .filter(|line| !line.starts_with('#'))
@@ -88,10 +72,7 @@ fn parse(text: &str) -> Result<Counts> {
 
 /// The geometric mean of the growth, if it is acceptable.
 fn compare(baseline: &Counts, counts: &Counts) -> Result<f64> {
-    ensure!(
-        baseline.keys().eq(counts.keys()),
-        "the baseline lists other cases than the benchmark"
-    );
+    ensure!(baseline.keys().eq(counts.keys()), "the baseline lists other cases than the benchmark");
     let mut faults: Vec<String> = counts
         .iter()
         .filter(|&(name, &count)| count > baseline[name] * CASE_GROWTH + CASE_SLACK)
@@ -101,11 +82,7 @@ fn compare(baseline: &Counts, counts: &Counts) -> Result<f64> {
     if mean > MEAN_GROWTH {
         faults.push(format!("geometric mean: {:+.1}%", 100.0 * (mean - 1.0)));
     }
-    ensure!(
-        faults.is_empty(),
-        "instruction counts have grown:\n{}",
-        faults.join("\n")
-    );
+    ensure!(faults.is_empty(), "instruction counts have grown:\n{}", faults.join("\n"));
     Ok(mean)
 }
 
@@ -114,9 +91,7 @@ mod tests {
     use super::*;
 
     fn counts(first: f64, rest: f64) -> Counts {
-        (0..20)
-            .map(|i| (format!("case{i}"), if i == 0 { first } else { rest }))
-            .collect()
+        (0..20).map(|i| (format!("case{i}"), if i == 0 { first } else { rest })).collect()
     }
 
     #[test]
@@ -127,11 +102,7 @@ mod tests {
 
     #[test]
     fn one_large_or_many_small_regressions_fail() {
-        let fault = |now| {
-            compare(&counts(100.0, 100.0), &now)
-                .unwrap_err()
-                .to_string()
-        };
+        let fault = |now| compare(&counts(100.0, 100.0), &now).unwrap_err().to_string();
         assert!(fault(counts(120.0, 100.0)).contains("case0: 100.0 -> 120.0"));
         assert!(fault(counts(108.0, 108.0)).contains("geometric mean: +8.0%"));
         assert!(fault(Counts::new()).contains("other cases"));

@@ -42,12 +42,7 @@ impl Bench {
             .source("crates/conformance/c/puppet.c")
             .sources_in("crates/bench/c/verbs")?
             .build(&rdma)?;
-        Ok(Self {
-            rdma,
-            quick,
-            filters: filters.to_vec(),
-            verbs_program,
-        })
+        Ok(Self { rdma, quick, filters: filters.to_vec(), verbs_program })
     }
 
     fn selects(&self, name: &str) -> bool {
@@ -56,8 +51,5 @@ impl Bench {
 }
 
 fn measuring_program(name: &str) -> CProgram {
-    CProgram::new(name)
-        .harness()
-        .include("crates/bench/c")
-        .source("crates/bench/c/measure.c")
+    CProgram::new(name).harness().include("crates/bench/c").source("crates/bench/c/measure.c")
 }

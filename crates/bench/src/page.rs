@@ -36,10 +36,7 @@ fn replace_block(page: &str, name: &str, text: &str) -> Result<String> {
 
 fn machine(bench: &Bench) -> Result<Table> {
     let cpus = Command::new("lscpu").env("LC_ALL", "C").stdout_text()?;
-    let field = |name: &str| {
-        cpus.lines()
-            .find_map(|line| Some(line.strip_prefix(name)?.trim()))
-    };
+    let field = |name: &str| cpus.lines().find_map(|line| Some(line.strip_prefix(name)?.trim()));
     let mut processor = vec![field("Model name:").unwrap_or("unknown").to_owned()];
     processor.extend(field("CPU family:").map(|family| format!("family {family}")));
     processor.extend(field("Model:").map(|model| format!("model {model}")));
@@ -55,10 +52,7 @@ fn machine(bench: &Bench) -> Result<Table> {
     let mut table = Table::new(["Part", "Used"]).text_columns(2);
     table.row(["Processor", &processor.join(", ")]);
     table.row(["C provider", &stock]);
-    table.row([
-        "Rust provider",
-        &format!("`cargo build --release`, {}", version("rustc")?),
-    ]);
+    table.row(["Rust provider", &format!("`cargo build --release`, {}", version("rustc")?)]);
     table.row(["Benchmark", &format!("`-O2`, {}", version(&compiler)?)]);
     table.row(["Instruction counts", &version("valgrind")?]);
     Ok(table)

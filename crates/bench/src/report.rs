@@ -16,11 +16,7 @@ pub struct Report {
 
 impl Report {
     pub fn new(text: impl ToString, targets: Vec<Target>) -> Self {
-        Self {
-            text: text.to_string(),
-            targets,
-            chart: None,
-        }
+        Self { text: text.to_string(), targets, chart: None }
     }
 }
 
@@ -49,9 +45,7 @@ impl Target {
         goal: f64,
     ) -> Option<Self> {
         let timings: Vec<_> = timings.into_iter().collect();
-        let (name, least) = timings
-            .iter()
-            .min_by(|a, b| a.1.speed_up().total_cmp(&b.1.speed_up()))?;
+        let (name, least) = timings.iter().min_by(|a, b| a.1.speed_up().total_cmp(&b.1.speed_up()))?;
         let figure = format!("{:.2}× ({name})", least.speed_up());
         let mut target = Self::new(what, figure, format!("≥ {goal}×"), least.speed_up() >= goal);
         let close = |timing: &Timing| timing.speed_up() * (1.0 + timing.noise()) >= goal;
@@ -79,25 +73,18 @@ pub struct Table {
 
 impl Table {
     pub fn new(headings: impl IntoIterator<Item = impl ToString>) -> Self {
-        let mut table = Self {
-            rows: Vec::new(),
-            text_columns: 1,
-        };
+        let mut table = Self { rows: Vec::new(), text_columns: 1 };
         table.row(headings);
         table
     }
 
     /// Aligns the first `count` columns to the left.
     pub fn text_columns(self, count: usize) -> Self {
-        Self {
-            text_columns: count,
-            ..self
-        }
+        Self { text_columns: count, ..self }
     }
 
     pub fn row(&mut self, cells: impl IntoIterator<Item = impl ToString>) {
-        self.rows
-            .push(cells.into_iter().map(|cell| cell.to_string()).collect());
+        self.rows.push(cells.into_iter().map(|cell| cell.to_string()).collect());
     }
 }
 
@@ -151,9 +138,6 @@ mod tests {
         assert_eq!(table.to_string(), "");
         table.row(["a", "12.5×"]);
         table.row(["b"]);
-        assert_eq!(
-            table.to_string(),
-            "| Case |  Gain |\n|------|------:|\n| a    | 12.5× |\n| b    |       |\n"
-        );
+        assert_eq!(table.to_string(), "| Case |  Gain |\n|------|------:|\n| a    | 12.5× |\n| b    |       |\n");
     }
 }

@@ -11,11 +11,7 @@ use anyhow::Result;
 use crate::{Bench, Report};
 
 /// A section's name, its line in `--help`, and its work.
-pub struct Section(
-    pub &'static str,
-    pub &'static str,
-    pub fn(&Bench) -> Result<Report>,
-);
+pub struct Section(pub &'static str, pub &'static str, pub fn(&Bench) -> Result<Report>);
 
 /// In the order in which they run. Each has a block of its name in `docs/performance.md`.
 #[rustfmt::skip]

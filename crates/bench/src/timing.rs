@@ -56,11 +56,7 @@ impl Timing {
 
     /// The speed-up in each pair of samples.
     pub fn pairs(&self) -> Vec<f64> {
-        self.stock
-            .iter()
-            .zip(&self.ours)
-            .map(|(stock, ours)| stock / ours)
-            .collect()
+        self.stock.iter().zip(&self.ours).map(|(stock, ours)| stock / ours).collect()
     }
 
     pub fn noise(&self) -> f64 {
@@ -75,15 +71,8 @@ impl Timing {
 
 impl Bench {
     /// The names that the filters select, each with a job for its request.
-    pub(crate) fn select_jobs(
-        &self,
-        requests: &[(&'static str, Device, &str)],
-    ) -> (Vec<&'static str>, Vec<Job>) {
-        let job = |device, request: &str| Job {
-            device,
-            request: request.to_owned(),
-            floor: None,
-        };
+    pub(crate) fn select_jobs(&self, requests: &[(&'static str, Device, &str)]) -> (Vec<&'static str>, Vec<Job>) {
+        let job = |device, request: &str| Job { device, request: request.to_owned(), floor: None };
         requests
             .iter()
             .filter(|(name, ..)| self.selects(name))
@@ -102,8 +91,7 @@ impl Bench {
             let mut workers = BTreeMap::new();
             for job in jobs {
                 if let Entry::Vacant(entry) = workers.entry(job.device) {
-                    let start =
-                        |provider| Worker::start(self.verbs_command(provider, job.device, &[])?);
+                    let start = |provider| Worker::start(self.verbs_command(provider, job.device, &[])?);
                     entry.insert([start(Provider::Stock)?, start(Provider::Ours)?]);
                 }
             }
@@ -113,10 +101,7 @@ impl Bench {
                     sample(pair, job, effort.rounds, (launch + pass) % 2 == 0, timing)?;
                 }
             }
-            workers
-                .into_values()
-                .flatten()
-                .try_for_each(Worker::finish)?;
+            workers.into_values().flatten().try_for_each(Worker::finish)?;
         }
         Ok(timings)
     }
@@ -131,10 +116,7 @@ fn sample(
 ) -> Result<()> {
     let time = |worker: &mut Worker, request: &str| {
         let nanoseconds = worker.ask(&format!("{request} {rounds}"))?.figure;
-        ensure!(
-            nanoseconds > 0.0,
-            "the clock is too coarse to time `{request}`"
-        );
+        ensure!(nanoseconds > 0.0, "the clock is too coarse to time `{request}`");
         Ok(nanoseconds)
     };
     let mut turns = [(stock, &mut timing.stock), (ours, &mut timing.ours)];

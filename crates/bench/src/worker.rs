@@ -28,20 +28,13 @@ impl Device {
 
     fn profile(self) -> PathBuf {
         let Self { sub_cqs, id_bits } = self;
-        root().join(format!(
-            "crates/bench/profiles/id{id_bits}-subcq{sub_cqs}.toml"
-        ))
+        root().join(format!("crates/bench/profiles/id{id_bits}-subcq{sub_cqs}.toml"))
     }
 }
 
 impl Bench {
     /// The command for the verbs program, after the words of `wrapper`.
-    pub(crate) fn verbs_command(
-        &self,
-        provider: Provider,
-        device: Device,
-        wrapper: &[&OsStr],
-    ) -> Result<Command> {
+    pub(crate) fn verbs_command(&self, provider: Provider, device: Device, wrapper: &[&OsStr]) -> Result<Command> {
         let mut words = wrapper.to_vec();
         words.push(self.verbs_program.as_os_str());
         let mut command = Sim::new(&self.rdma, provider)
@@ -49,9 +42,7 @@ impl Bench {
             .passive()
             .time_limit(TIME_LIMIT)
             .command(words[0])?;
-        command
-            .args(&words[1..])
-            .args([device.sub_cqs, device.id_bits].map(|number| number.to_string()));
+        command.args(&words[1..]).args([device.sub_cqs, device.id_bits].map(|number| number.to_string()));
         Ok(command)
     }
 }
@@ -79,16 +70,11 @@ impl Worker {
             .spawn()
             .with_context(|| format!("cannot run {description}"))?;
         let answers = BufReader::new(child.stdout.take().expect("the output is piped"));
-        Ok(Self {
-            child,
-            answers,
-            description,
-        })
+        Ok(Self { child, answers, description })
     }
 
     pub fn ask(&mut self, request: &str) -> Result<Answer> {
-        self.exchange(request)
-            .with_context(|| format!("`{request}` failed in {}", self.description))
+        self.exchange(request).with_context(|| format!("`{request}` failed in {}", self.description))
     }
 
     fn exchange(&mut self, request: &str) -> Result<Answer> {
@@ -97,10 +83,7 @@ impl Worker {
         let mut line = String::new();
         self.answers.read_line(&mut line)?;
         let (figure, operations) = line.trim().split_once(' ').context("no answer")?;
-        Ok(Answer {
-            figure: figure.parse()?,
-            operations: operations.parse()?,
-        })
+        Ok(Answer { figure: figure.parse()?, operations: operations.parse()? })
     }
 
     pub fn finish(mut self) -> Result<()> {

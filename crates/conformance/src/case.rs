@@ -97,11 +97,7 @@ impl Case {
             _ => run.shape.set(key, value),
         }
         if value != all_values {
-            run.choices.push(if key == "shape" {
-                value.into()
-            } else {
-                format!("{key}={value}")
-            });
+            run.choices.push(if key == "shape" { value.into() } else { format!("{key}={value}") });
         }
         Ok(run)
     }
@@ -115,12 +111,7 @@ impl Case {
         command
             .arg(&self.name)
             .env("EFA_TEST_passive", self.passive.to_string())
-            .envs(
-                self.shape
-                    .settings()?
-                    .into_iter()
-                    .map(|(key, value)| (format!("EFA_TEST_{key}"), value)),
-            );
+            .envs(self.shape.settings()?.into_iter().map(|(key, value)| (format!("EFA_TEST_{key}"), value)));
         let output = command.output()?;
         let expected = match provider {
             Provider::Stock => self.on_stock,

@@ -40,10 +40,7 @@ impl Suite {
     }
 
     fn build(rdma: &RdmaCore, sources: CProgram) -> Result<Self> {
-        Ok(Self {
-            rdma: rdma.clone(),
-            program: sources.build(rdma)?,
-        })
+        Ok(Self { rdma: rdma.clone(), program: sources.build(rdma)? })
     }
 
     /// The program itself.
@@ -59,9 +56,7 @@ impl Suite {
             for case in Case::parse(line).with_context(|| format!("in the case {line}"))? {
                 if provider == Provider::Ours || case.on_stock != StockOutcome::Undefined {
                     let suite = self.clone();
-                    trials.push(trial(format!("{prefix}::{case}"), move || {
-                        case.run(&suite, provider)
-                    }));
+                    trials.push(trial(format!("{prefix}::{case}"), move || case.run(&suite, provider)));
                 }
             }
         }

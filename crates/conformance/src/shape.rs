@@ -24,10 +24,7 @@ const NAMED: [(&str, &str); 4] = [
         "request_id_64=false max_tx_batch=4 llq_offset=0x100 sq_doorbell_offset=0x40 \
                 rq_doorbell_offset=0x80 cq_doorbell_offset=0xc0",
     ),
-    (
-        "split-wide",
-        "sub_cqs=3 max_tx_batch=16 min_sq_wr=8 qp_number_reuse=false",
-    ),
+    ("split-wide", "sub_cqs=3 max_tx_batch=16 min_sq_wr=8 qp_number_reuse=false"),
     (
         "split-narrow",
         "sub_cqs=2 request_id_64=false min_sq_wr=8 llq_offset=0xfc0 \
@@ -54,10 +51,7 @@ impl Shape {
     }
 
     pub fn apply(&mut self, name: &str) -> Result<()> {
-        let (_, changes) = NAMED
-            .iter()
-            .find(|(known, _)| *known == name)
-            .context("unknown shape")?;
+        let (_, changes) = NAMED.iter().find(|(known, _)| *known == name).context("unknown shape")?;
         self.0.extend(pairs(changes.split_whitespace()));
         Ok(())
     }
@@ -99,7 +93,5 @@ impl Shape {
 }
 
 fn pairs<'a>(items: impl Iterator<Item = &'a str>) -> impl Iterator<Item = (String, String)> {
-    items
-        .filter_map(|item| item.split_once('='))
-        .map(|(key, value)| (key.trim().to_owned(), value.trim().to_owned()))
+    items.filter_map(|item| item.split_once('=')).map(|(key, value)| (key.trim().to_owned(), value.trim().to_owned()))
 }

@@ -11,16 +11,8 @@ use testbed::{Pair, Provider, RdmaCore, aarch64, or_skip};
 
 fn pingpong(rdma: &RdmaCore, server: Provider) -> Result<()> {
     let outcome = Pair::new(rdma, server, Ours)?.ud_pingpong(&["-c", "-s", "1024", "-n", "100"])?;
-    ensure!(
-        !outcome.stdout.contains("invalid data"),
-        "{}",
-        outcome.stdout
-    );
-    ensure!(
-        outcome.total("recv", "messages") == 200,
-        "{}",
-        outcome.stdout
-    );
+    ensure!(!outcome.stdout.contains("invalid data"), "{}", outcome.stdout);
+    ensure!(outcome.total("recv", "messages") == 200, "{}", outcome.stdout);
     Ok(())
 }
 
@@ -31,16 +23,10 @@ fn main() -> Result<ExitCode> {
     };
     let mut trials = Suite::with_our_header(&rdma)?.trials(Ours, "aarch64")?;
     // Only netlink reports a driver id, and qemu-user refuses that kind of netlink socket.
-    trials.retain(|trial| {
-        !trial
-            .name()
-            .ends_with("device::the_driver_id_matches_any_part")
-    });
+    trials.retain(|trial| !trial.name().ends_with("device::the_driver_id_matches_any_part"));
     trials.extend([Ours, Stock].map(|server| {
         let rdma = rdma.clone();
-        trial(format!("aarch64::ud_pingpong[{server},ours]"), move || {
-            pingpong(&rdma, server)
-        })
+        trial(format!("aarch64::ud_pingpong[{server},ours]"), move || pingpong(&rdma, server))
     }));
     Ok(libtest_mimic::run(&arguments, trials).exit_code())
 }

@@ -10,11 +10,7 @@ fn cases() -> Result<Vec<(String, String)>> {
     let mut cases = Vec::new();
     for entry in fs::read_dir(root().join("crates/conformance/c/suite"))? {
         let path = entry?.path();
-        let file = path
-            .file_stem()
-            .unwrap_or_default()
-            .to_string_lossy()
-            .into_owned();
+        let file = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         for rest in fs::read_to_string(&path)?.split("CASE(").skip(1) {
             let head = rest.split(')').next().unwrap_or_default();
             let (name, tags) = head.split_once(',').unwrap_or((head, ""));
@@ -39,10 +35,7 @@ fn every_case_that_the_page_names_exists() -> Result<()> {
 
     assert!(!named.is_empty());
     for quoted in named {
-        assert!(
-            quoted.ends_with("::") || cases.iter().any(|(name, _)| name == quoted),
-            "{quoted}"
-        );
+        assert!(quoted.ends_with("::") || cases.iter().any(|(name, _)| name == quoted), "{quoted}");
     }
     Ok(())
 }
@@ -50,9 +43,7 @@ fn every_case_that_the_page_names_exists() -> Result<()> {
 #[test]
 fn every_case_that_c_fails_is_listed_as_a_difference() -> Result<()> {
     let page = page()?;
-    let (_, differences) = page
-        .split_once("## Deliberate differences")
-        .expect("the heading");
+    let (_, differences) = page.split_once("## Deliberate differences").expect("the heading");
     let mut failed = cases()?;
     failed.retain(|(_, tags)| tags.contains("stock=") && !tags.contains("stock=undefined"));
 

@@ -9,32 +9,21 @@ use testbed::{CommandExt, Provider, RdmaCore, artefacts, debian, or_skip};
 
 fn readelf(option: &str, library: &Path) -> Result<String> {
     debian::ensure_program("readelf", "binutils")?;
-    Command::new("readelf")
-        .env("LC_ALL", "C")
-        .args(["--wide", option])
-        .arg(library)
-        .stdout_text()
+    Command::new("readelf").env("LC_ALL", "C").args(["--wide", option]).arg(library).stdout_text()
 }
 
 /// The type, binding, visibility and versioned name of each symbol that the library defines.
 fn exports(library: &Path) -> Result<BTreeSet<String>> {
     Ok(readelf("--dyn-syms", library)?
         .lines()
-        .filter_map(
-            |line| match line.split_whitespace().collect::<Vec<_>>()[..] {
-                [
-                    _,
-                    _,
-                    _,
-                    kind,
-                    binding @ ("GLOBAL" | "WEAK" | "UNIQUE"),
-                    visibility,
-                    section,
-                    name,
-                ] if section != "UND" => Some(format!("{kind} {binding} {visibility} {name}")),
-                _ => None,
-            },
-        )
+        .filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [_, _, _, kind, binding @ ("GLOBAL" | "WEAK" | "UNIQUE"), visibility, section, name]
+                if section != "UND" =>
+            {
+                Some(format!("{kind} {binding} {visibility} {name}"))
+            }
+            _ => None,
+        })
         .collect())
 }
 
@@ -66,18 +55,9 @@ fn exports_versions_and_soname_equal_the_stock_librarys() -> Result<()> {
     let (stock, ours) = (Provider::Stock.path(&rdma)?, Provider::Ours.path(&rdma)?);
 
     assert_eq!(exports(&ours)?, exports(&stock)?);
-    assert_eq!(
-        exports(&ours)?
-            .iter()
-            .filter(|s| s.starts_with("FUNC"))
-            .count(),
-        13
-    );
+    assert_eq!(exports(&ours)?.iter().filter(|s| s.starts_with("FUNC")).count(), 13);
     assert_eq!(version_chain(&ours)?, version_chain(&stock)?);
-    assert_eq!(
-        version_chain(&ours)?.last().map(String::as_str),
-        Some("Parent 1: EFA_1.6")
-    );
+    assert_eq!(version_chain(&ours)?.last().map(String::as_str), Some("Parent 1: EFA_1.6"));
     assert_eq!(dynamic("SONAME", &ours)?, dynamic("SONAME", &stock)?);
     assert_eq!(Vec::from_iter(dynamic("SONAME", &ours)?), ["libefa.so.1"]);
     Ok(())
@@ -99,11 +79,7 @@ fn needs_only_libibverbs_and_the_c_library() -> Result<()> {
 fn is_at_most_128_kib_stripped() -> Result<()> {
     debian::ensure_program("strip", "binutils")?;
     let stripped = tempfile::NamedTempFile::new()?;
-    Command::new("strip")
-        .arg("-o")
-        .arg(stripped.path())
-        .arg(artefacts::provider()?)
-        .run()?;
+    Command::new("strip").arg("-o").arg(stripped.path()).arg(artefacts::provider()?).run()?;
 
     let size = stripped.path().metadata()?.len();
     println!("{size} bytes stripped");

@@ -16,14 +16,8 @@ fn main() -> Result<ExitCode> {
     let arguments = Arguments::from_args();
     let releases = RdmaCore::all()?;
     let trials = thread::scope(|scope| {
-        let builds: Vec<_> = releases
-            .iter()
-            .map(|rdma| scope.spawn(|| trials(rdma)))
-            .collect();
-        builds
-            .into_iter()
-            .map(|build| build.join().expect("a build panicked"))
-            .collect::<Result<Vec<_>>>()
+        let builds: Vec<_> = releases.iter().map(|rdma| scope.spawn(|| trials(rdma))).collect();
+        builds.into_iter().map(|build| build.join().expect("a build panicked")).collect::<Result<Vec<_>>>()
     })?;
     Ok(libtest_mimic::run(&arguments, trials.into_iter().flatten().collect()).exit_code())
 }

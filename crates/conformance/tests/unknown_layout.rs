@@ -13,22 +13,13 @@ use testbed::{CProgram, CommandExt, RdmaCore, artefacts, describe, or_skip, time
 
 /// Builds `altered_libibverbs.c` with the real library's symbols, under private ABI number `abi`.
 fn build_library(rdma: &RdmaCore, real: &Path, abi: u32) -> Result<PathBuf> {
-    let symbols = Command::new("nm")
-        .args(["--dynamic", "--defined-only"])
-        .arg(real)
-        .stdout_text()?;
+    let symbols = Command::new("nm").args(["--dynamic", "--defined-only"]).arg(real).stdout_text()?;
     let symbols = symbols.replace(&format!("_{}", rdma.release), &format!("_{abi}"));
     let mut versions = BTreeMap::<&str, String>::new();
     let mut stubs = String::from("#include <stdio.h>\n#include <stdlib.h>\n");
-    for (name, version) in symbols
-        .lines()
-        .filter_map(|l| l.split_once(" T ")?.1.split_once("@@"))
-    {
+    for (name, version) in symbols.lines().filter_map(|l| l.split_once(" T ")?.1.split_once("@@")) {
         write!(versions.entry(version).or_default(), "{name}; ")?;
-        writeln!(
-            stubs,
-            "__attribute__((weak)) void {name}(void) {{ perror(__func__); abort(); }}"
-        )?;
+        writeln!(stubs, "__attribute__((weak)) void {name}(void) {{ perror(__func__); abort(); }}")?;
     }
     let mut script = String::new();
     for (version, names) in versions {
@@ -48,10 +39,7 @@ fn build_library(rdma: &RdmaCore, real: &Path, abi: u32) -> Result<PathBuf> {
         .flag(format!("-DREGISTER_DRIVER=verbs_register_driver_{abi}"))
         .library("-shared")
         .library("-Wl,-soname,libibverbs.so.1")
-        .library(format!(
-            "-Wl,--version-script={}",
-            dir.join("versions.map").display()
-        ))
+        .library(format!("-Wl,--version-script={}", dir.join("versions.map").display()))
         .library("-ldl")
         .build(rdma)
 }
@@ -66,11 +54,7 @@ fn load(abi: u32, alteration: &str, check: impl FnOnce(&str, &str)) -> Result<()
     let (real, provider) = (rdma.lib_dir.join("libibverbs.so.1"), artefacts::provider()?);
     let altered = build_library(&rdma, &real, abi)?;
     let output = time_limited("env", Duration::from_secs(60))
-        .arg(format!(
-            "LD_PRELOAD={}:{}",
-            altered.display(),
-            provider.display()
-        ))
+        .arg(format!("LD_PRELOAD={}:{}", altered.display(), provider.display()))
         .arg(Suite::with_stock_header(&rdma)?.program())
         .arg("device::efadv_calls_refuse_another_vendors_device")
         .env("ALTERATION", alteration)
@@ -79,10 +63,7 @@ fn load(abi: u32, alteration: &str, check: impl FnOnce(&str, &str)) -> Result<()
         .output()?;
 
     assert!(output.status.success(), "{}", describe(&output));
-    check(
-        &String::from_utf8(output.stdout)?,
-        &String::from_utf8(output.stderr)?,
-    );
+    check(&String::from_utf8(output.stdout)?, &String::from_utf8(output.stderr)?);
     Ok(())
 }
 
@@ -92,19 +73,14 @@ fn check_refused(abi: u32, alteration: &str) -> Result<()> {
         assert_eq!(stdout, "");
         assert_eq!(stderr.lines().count(), 1);
         assert!(stderr.starts_with("libefa") && stderr.contains("libibverbs"));
-        assert!(
-            stderr.contains("65"),
-            "it should say which releases are supported"
-        );
+        assert!(stderr.contains("65"), "it should say which releases are supported");
     })
 }
 
 /// Shows that the others are refused for their alteration, and not for being imitations.
 #[test]
 fn the_unaltered_layout_is_accepted_in_silence() -> Result<()> {
-    load(65, "none", |stdout, stderr| {
-        assert_eq!((stdout, stderr), ("registered efa\n", ""))
-    })
+    load(65, "none", |stdout, stderr| assert_eq!((stdout, stderr), ("registered efa\n", "")))
 }
 
 #[test]
@@ -114,13 +90,9 @@ fn a_new_abi_number_is_refused() -> Result<()> {
 
 #[test]
 fn a_moved_slot_is_refused() -> Result<()> {
-    [
-        "first_slot",
-        "slot_before_post_send",
-        "slot_after_post_send",
-    ]
-    .into_iter()
-    .try_for_each(|alteration| check_refused(65, alteration))
+    ["first_slot", "slot_before_post_send", "slot_after_post_send"]
+        .into_iter()
+        .try_for_each(|alteration| check_refused(65, alteration))
 }
 
 #[test]

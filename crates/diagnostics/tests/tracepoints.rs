@@ -9,24 +9,13 @@ use tempfile::NamedTempFile;
 use testbed::{CProgram, CommandExt, RdmaCore, artefacts, cargo, debian, or_skip, time_limited};
 
 /// Each probe, and the number of its arguments.
-const PROBES: [(&str, usize); 3] = [
-    ("post_recv", 4),
-    ("post_send", 7),
-    ("process_completion", 8),
-];
+const PROBES: [(&str, usize); 3] = [("post_recv", 4), ("post_send", 7), ("process_completion", 8)];
 
 /// The release build with the feature on, kept apart from the one that other tests use.
 fn traceable_provider() -> Result<PathBuf> {
     let folder = artefacts::target_dir().join("usdt");
     cargo()
-        .args([
-            "build",
-            "--release",
-            "--locked",
-            "--package=libefa",
-            "--features=usdt",
-            "--target-dir",
-        ])
+        .args(["build", "--release", "--locked", "--package=libefa", "--features=usdt", "--target-dir"])
         .arg(&folder)
         .stdout_text()?;
     Ok(folder.join("release/libefa.so").canonicalize()?)
@@ -37,9 +26,7 @@ fn gdb_script() -> String {
     let mut script = "set startup-with-shell off\nbreak main\nrun\n".to_owned();
     for (probe, count) in PROBES {
         let formats = " %lu".repeat(count - 1);
-        let numbers: Vec<_> = (1..count)
-            .map(|index| format!("$_probe_arg{index}"))
-            .collect();
+        let numbers: Vec<_> = (1..count).map(|index| format!("$_probe_arg{index}")).collect();
         script += &format!(
             "break -probe-stap rdma_core_efa:{probe}\n\
              commands\n\
@@ -63,10 +50,7 @@ fn each_probe_fires_once_with_the_right_values() -> Result<()> {
     }
     let provider = traceable_provider()?;
     let rdma = RdmaCore::latest_or_system()?;
-    let program = CProgram::new("traced")
-        .harness()
-        .source("crates/diagnostics/c/traced.c")
-        .build(&rdma)?;
+    let program = CProgram::new("traced").harness().source("crates/diagnostics/c/traced.c").build(&rdma)?;
     let script = NamedTempFile::new()?;
     fs::write(&script, gdb_script())?;
 
@@ -83,31 +67,18 @@ fn each_probe_fires_once_with_the_right_values() -> Result<()> {
             .env_remove("LD_LIBRARY_PATH")
             .env_remove("DEBUGINFOD_URLS")
             .stdout_text()?;
-        let lines = |prefix| -> Vec<_> {
-            output
-                .lines()
-                .filter_map(|line| line.strip_prefix(prefix))
-                .collect()
-        };
+        let lines = |prefix| -> Vec<_> { output.lines().filter_map(|line| line.strip_prefix(prefix)).collect() };
         assert_eq!(lines("finished").len(), 1, "{output}");
         assert_eq!(lines("expect ").len(), 22, "{output}");
-        assert_eq!(
-            lines("fired "),
-            lines("expect "),
-            "{profile}, {domain}:\n{output}"
-        );
+        assert_eq!(lines("fired "), lines("expect "), "{profile}, {domain}:\n{output}");
     }
     Ok(())
 }
 
 #[test]
 fn only_the_feature_adds_probes() -> Result<()> {
-    let has_probes = |path| -> Result<bool> {
-        Ok(String::from_utf8_lossy(&fs::read(path)?).contains(".note.stapsdt"))
-    };
+    let has_probes = |path| -> Result<bool> { Ok(String::from_utf8_lossy(&fs::read(path)?).contains(".note.stapsdt")) };
     assert!(has_probes(traceable_provider()?)?);
-    assert!(!has_probes(
-        artefacts::target_dir().join("release/libefa.so")
-    )?);
+    assert!(!has_probes(artefacts::target_dir().join("release/libefa.so"))?);
     Ok(())
 }

@@ -76,10 +76,7 @@ struct Counts {
 
 impl Counts {
     fn figures(&self) -> String {
-        format!(
-            "{} RQ doorbells that only C repeated\n{}",
-            self.repeated_doorbells, self.tallies
-        )
+        format!("{} RQ doorbells that only C repeated\n{}", self.repeated_doorbells, self.tallies)
     }
 }
 
@@ -89,38 +86,28 @@ impl Comparison {
             bail!(Missing("trapping doorbells needs an x86-64 machine".into()));
         }
         let rdma = RdmaCore::latest()?;
-        let program = crate::tapped_program("sequence")
-            .sources_in(crate::source("sequence"))?
-            .build(&rdma)?;
+        let program = crate::tapped_program("sequence").sources_in(crate::source("sequence"))?.build(&rdma)?;
         Ok(Self { rdma, program })
     }
 
     /// Runs a seed on each core, and stops at the first failure.
     fn run_seeds(&self, first: u64, count: u64) -> Result<Figures> {
         let (start, next) = (Instant::now(), &AtomicU64::new(first));
-        let seeds = || {
-            iter::repeat_with(|| next.fetch_add(1, Relaxed))
-                .take_while(|&seed| seed < first + count)
-        };
+        let seeds = || iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&seed| seed < first + count);
         thread::scope(|scope| {
             let (sender, outcomes) = mpsc::channel();
             for sender in iter::repeat_n(sender, thread::available_parallelism()?.get()) {
-                scope.spawn(move || {
-                    seeds().all(|seed| sender.send((seed, self.run_seed(seed, None))).is_ok())
-                });
+                scope.spawn(move || seeds().all(|seed| sender.send((seed, self.run_seed(seed, None))).is_ok()));
             }
             let (mut calls, mut figures) = (0, Figures::default());
             for ((seed, outcome), done) in outcomes.into_iter().zip(1..) {
                 let (Shape { name, .. }, style) = plan(seed);
-                let counts = outcome.with_context(|| {
-                    format!("seed {seed} (`cargo xtask differential --seed {seed} --calls 1`)")
-                })?;
+                let counts = outcome
+                    .with_context(|| format!("seed {seed} (`cargo xtask differential --seed {seed} --calls 1`)"))?;
                 calls += counts.calls;
                 figures.add(&counts.figures())?;
                 let elapsed = start.elapsed();
-                eprintln!(
-                    "[{done}/{count}] seed {seed}, {name}, {style}: {calls} calls in {elapsed:.0?}"
-                );
+                eprintln!("[{done}/{count}] seed {seed}, {name}, {style}: {calls} calls in {elapsed:.0?}");
             }
             println!("{calls} calls with no unexplained difference");
             Ok(figures)
@@ -142,11 +129,7 @@ impl Comparison {
             }
             ours.read(&mut our_line)?;
             if line != our_line {
-                bail!(Difference {
-                    context: context.into_iter().collect(),
-                    stock: line,
-                    ours: our_line,
-                });
+                bail!(Difference { context: context.into_iter().collect(), stock: line, ours: our_line });
             }
             if line.is_empty() {
                 return stock.finish().and(ours.finish()).map(|()| counts);
@@ -168,11 +151,7 @@ impl Comparison {
             .stdout(Stdio::piped())
             .spawn()?;
         let pipe = child.stdout.take().context("no pipe")?;
-        Ok(Transcript {
-            provider,
-            lines: Some(BufReader::with_capacity(1 << 16, pipe)),
-            child,
-        })
+        Ok(Transcript { provider, lines: Some(BufReader::with_capacity(1 << 16, pipe)), child })
     }
 }
 

@@ -34,8 +34,5 @@ fn program(name: &str) -> CProgram {
 
 /// One that also stands between the libraries and the kernel.
 fn tapped_program(name: &str) -> CProgram {
-    program(name)
-        .source(source("common/tap.c"))
-        .library("-rdynamic")
-        .library("-ldl")
+    program(name).source(source("common/tap.c")).library("-rdynamic").library("-ldl")
 }

@@ -80,11 +80,7 @@ impl Figures {
         let log = String::from_utf8_lossy(&output.stderr);
         let lines: Vec<_> = log.lines().collect();
         let end = lines[lines.len().saturating_sub(LAST_LINES)..].join("\n");
-        ensure!(
-            output.status.success(),
-            "{command:?}: {}\n{end}",
-            output.status
-        );
+        ensure!(output.status.success(), "{command:?}: {}\n{end}", output.status);
         self.add(&String::from_utf8_lossy(&output.stdout))
     }
 
@@ -111,10 +107,7 @@ impl Figures {
     /// Fails if there is no figure, or one is 0.
     pub fn check_all_reached(&self) -> Result<()> {
         let missed: Vec<_> = self.0.iter().filter(|(_, count)| *count == 0).collect();
-        ensure!(
-            !self.0.is_empty() && missed.is_empty(),
-            "never reached: {missed:?}"
-        );
+        ensure!(!self.0.is_empty() && missed.is_empty(), "never reached: {missed:?}");
         Ok(())
     }
 }

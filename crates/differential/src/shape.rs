@@ -16,11 +16,7 @@ pub struct Shape {
 }
 
 const fn shape(name: &'static str, sub_cqs: u32, keys: &'static str) -> Shape {
-    Shape {
-        name,
-        sub_cqs,
-        keys,
-    }
+    Shape { name, sub_cqs, keys }
 }
 
 /// The provider has a data path for each of these four.
@@ -66,10 +62,7 @@ pub fn all() -> Vec<Shape> {
 impl Shape {
     /// A simulator of this device, on which the program plays the NIC.
     pub fn sim(&self, rdma: &RdmaCore, provider: Provider) -> Result<Sim> {
-        Ok(Sim::new(rdma, provider)
-            .profile(self.write_profile()?)
-            .passive()
-            .time_limit(crate::TIME_LIMIT))
+        Ok(Sim::new(rdma, provider).profile(self.write_profile()?).passive().time_limit(crate::TIME_LIMIT))
     }
 
     fn write_profile(&self) -> Result<PathBuf> {

@@ -12,9 +12,7 @@ const ROUNDS: u64 = 20;
 /// Fails each command, mapping and allocation of a life cycle in turn.
 pub fn failures() -> Result<()> {
     // Optimised, the program's `malloc` could be taken for the C library's, or lose its caller.
-    let program = tapped_program("failure")
-        .sources_in(source("failure"))?
-        .flag("-fno-builtin");
+    let program = tapped_program("failure").sources_in(source("failure"))?.flag("-fno-builtin");
     let runner = Runner::new(&RdmaCore::latest()?, &program)?;
     let mut figures = Figures::default();
     // The two kinds of request id allocate differently.

@@ -84,10 +84,7 @@ fn run_cycles(runner: &Runner, cycles: u64) -> Result<()> {
             failed.push(mode);
         }
     }
-    ensure!(
-        failed.is_empty(),
-        "the cycles failed with the CQ {failed:?}"
-    );
+    ensure!(failed.is_empty(), "the cycles failed with the CQ {failed:?}");
     Ok(())
 }
 
@@ -139,32 +136,20 @@ fn sanitizer_runtime(short: &str) -> Result<PathBuf> {
             return Ok(path);
         }
     }
-    bail!(Missing(format!(
-        "install Rust with rustup: this one has no {short} runtime"
-    )))
+    bail!(Missing(format!("install Rust with rustup: this one has no {short} runtime")))
 }
 
 /// `core` and `alloc` need no rebuilding: what the provider shares between threads or reaches
 /// through pointers, it does with generic code, which is compiled and instrumented here.
 fn build_sanitized_provider(sanitizer: &str, short: &str) -> Result<PathBuf> {
-    let (host, dir) = (
-        ask_rustc("--print=host-tuple")?,
-        artefacts::target_dir().join(short),
-    );
+    let (host, dir) = (ask_rustc("--print=host-tuple")?, artefacts::target_dir().join(short));
     let mut flags = format!("-Zsanitizer={sanitizer} -Zexternal-clangrt -Cdebuginfo=1");
     // Newer compilers refuse to mix crates with and without a sanitizer, unless told to.
     if ask_rustc("-Chelp")?.contains("unsafe-allow-abi-mismatch") {
         flags += " -Cunsafe-allow-abi-mismatch=sanitizer";
     }
     cargo()
-        .args([
-            "build",
-            "--release",
-            "--locked",
-            "--package=libefa",
-            "--target",
-            &host,
-        ])
+        .args(["build", "--release", "--locked", "--package=libefa", "--target", &host])
         .arg("--target-dir")
         .arg(&dir)
         .env("RUSTC_BOOTSTRAP", "1")
@@ -178,9 +163,7 @@ fn build_sanitized_provider(sanitizer: &str, short: &str) -> Result<PathBuf> {
 fn check_instrumented(provider: &Path, short: &str) -> Result<()> {
     let bytes = fs::read(provider).context("no sanitized provider")?;
     let hook = format!("__{short}_init");
-    let found = bytes
-        .windows(hook.len())
-        .any(|window| window == hook.as_bytes());
+    let found = bytes.windows(hook.len()).any(|window| window == hook.as_bytes());
     ensure!(found, "{} is not instrumented", provider.display());
     Ok(())
 }

@@ -83,14 +83,7 @@ pub enum Counted {
 }
 
 impl Counted {
-    const ALL: [Self; 6] = [
-        Self::Send,
-        Self::Receive,
-        Self::Read,
-        Self::RemoteRead,
-        Self::Write,
-        Self::RemoteWrite,
-    ];
+    const ALL: [Self; 6] = [Self::Send, Self::Receive, Self::Read, Self::RemoteRead, Self::Write, Self::RemoteWrite];
 
     pub fn bit(self) -> u32 {
         1 << self as u32
@@ -107,18 +100,11 @@ impl Description {
 pub fn describe(device: &Device) -> Result<Description> {
     let (common, efa) = (device.attributes()?, device.efa_attributes()?);
     let has_events = has_events(device)?;
-    let capabilities = Capability::ALL
-        .into_iter()
-        .filter_map(|(capability, _, bit)| {
-            let present =
-                efa.device_caps & bit != 0 || (capability == Capability::Events && has_events);
-            present.then_some(capability)
-        });
-    let firmware = common
-        .fw_ver
-        .split(|&byte| byte == 0)
-        .next()
-        .unwrap_or_default();
+    let capabilities = Capability::ALL.into_iter().filter_map(|(capability, _, bit)| {
+        let present = efa.device_caps & bit != 0 || (capability == Capability::Events && has_events);
+        present.then_some(capability)
+    });
+    let firmware = common.fw_ver.split(|&byte| byte == 0).next().unwrap_or_default();
     Ok(Description {
         firmware: String::from_utf8_lossy(firmware).into_owned(),
         gid: std::net::Ipv6Addr::from(device.gid()?).to_string(),
@@ -129,11 +115,7 @@ pub fn describe(device: &Device) -> Result<Description> {
 }
 
 pub fn limits(device: &Device) -> Result<Limits> {
-    let (common, efa, port) = (
-        device.attributes()?,
-        device.efa_attributes()?,
-        device.port()?,
-    );
+    let (common, efa, port) = (device.attributes()?, device.efa_attributes()?, device.port()?);
     Ok(Limits {
         qps: common.max_qp,
         cqs: common.max_cq,

@@ -57,42 +57,27 @@ pub fn run(only: &[String], patience: Duration) -> Result<Report> {
     let sysfs = Sysfs::locate();
     let mut adapters = sysfs.adapters();
     let absentees = sysfs.absentees(&adapters);
-    let names: Vec<_> = adapters
-        .iter()
-        .map(|adapter| adapter.name.as_str())
-        .collect();
+    let names: Vec<_> = adapters.iter().map(|adapter| adapter.name.as_str()).collect();
     if let Some(unknown) = only.iter().find(|name| !names.contains(&name.as_str())) {
-        let known = if names.is_empty() {
-            "none".to_owned()
-        } else {
-            names.join(", ")
-        };
+        let known = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
         bail!("no EFA device is named {unknown} (found: {known})");
     }
     adapters.retain(|adapter| only.is_empty() || only.contains(&adapter.name));
 
-    let mut examiner = Examiner {
-        workers: Supervisor::new(patience),
-        patience,
-        findings: Vec::new(),
-    };
+    let mut examiner = Examiner { workers: Supervisor::new(patience), patience, findings: Vec::new() };
     let libraries = examiner.libraries()?;
     let memlock = Memlock::read();
     examiner.findings.extend(memlock.finding());
     if only.is_empty() {
         examiner.findings.extend(absentees);
     }
-    let devices = adapters
-        .into_iter()
-        .map(|adapter| examiner.device(adapter, &libraries));
+    let devices = adapters.into_iter().map(|adapter| examiner.device(adapter, &libraries));
     let devices = devices.collect::<Result<_>>()?;
 
     let findings = examiner.findings;
     Ok(Report {
         version: crate::JSON_VERSION,
-        healthy: findings
-            .iter()
-            .all(|finding| finding.severity != Severity::Problem),
+        healthy: findings.iter().all(|finding| finding.severity != Severity::Problem),
         libibverbs: libraries.libibverbs,
         providers: libraries.providers,
         memlock,
@@ -119,9 +104,7 @@ struct Examiner {
 impl Examiner {
     /// Several tests often fail for one reason, which is given once.
     fn note(&mut self, finding: Finding) {
-        let is_same = |known: &Finding| {
-            (&known.device, &known.summary) == (&finding.device, &finding.summary)
-        };
+        let is_same = |known: &Finding| (&known.device, &known.summary) == (&finding.device, &finding.summary);
         if !self.findings.iter().any(is_same) {
             self.findings.push(finding);
         }
@@ -137,13 +120,9 @@ impl Examiner {
             return Ok(Libraries::default());
         };
         let Some((linked, log)) = self.survey(Style::Linked)? else {
-            return Ok(Libraries {
-                libibverbs: plugin.libibverbs,
-                ..Libraries::default()
-            });
+            return Ok(Libraries { libibverbs: plugin.libibverbs, ..Libraries::default() });
         };
-        self.findings
-            .extend(libraries::diagnose(&linked, &plugin, &plugin_log));
+        self.findings.extend(libraries::diagnose(&linked, &plugin, &plugin_log));
         Ok(Libraries {
             providers: libraries::providers(&linked, &plugin),
             libibverbs: linked.libibverbs,
@@ -158,16 +137,8 @@ impl Examiner {
         if io::stderr().is_terminal() {
             eprintln!("Examining {name}...");
         }
-        let accessible = adapter
-            .check_node()
-            .map_err(|finding| self.note(finding.on(&name)))
-            .is_ok();
-        let mut report = DeviceReport {
-            adapter,
-            accessible,
-            attributes: None,
-            tests: Vec::new(),
-        };
+        let accessible = adapter.check_node().map_err(|finding| self.note(finding.on(&name))).is_ok();
+        let mut report = DeviceReport { adapter, accessible, attributes: None, tests: Vec::new() };
         // Without a provider, an earlier finding says why.
         if !accessible || libraries.providers.is_empty() {
             return Ok(report);
@@ -176,9 +147,7 @@ impl Examiner {
             self.note(unclaimed().on(&name).with_log(&libraries.log));
             return Ok(report);
         }
-        match self.workers.run(&Job::Describe {
-            device: name.clone(),
-        })? {
+        match self.workers.run(&Job::Describe { device: name.clone() })? {
             Ok((description, _)) => {
                 report.tests = self.self_tests(&name, &description)?;
                 report.attributes = Some(description);
@@ -192,11 +161,7 @@ impl Examiner {
         let mut reports = Vec::new();
         let mut hopeless = None;
         for test in Test::ALL {
-            let job = Job::Test {
-                device: device.to_owned(),
-                test,
-                patience: self.patience,
-            };
+            let job = Job::Test { device: device.to_owned(), test, patience: self.patience };
             let (result, detail) = match test.obstacle(description).or(hopeless) {
                 Some(reason) => (Verdict::Skipped, reason.to_owned()),
                 None => match self.workers.run(&job)? {
@@ -206,9 +171,7 @@ impl Examiner {
                             Id::DeviceGone => Some("the device is gone"),
                             Id::Hang => Some("an earlier test hung"),
                             // The later tests all use SRD, and would each wait as long.
-                            Id::CompletionMissing if test == Test::SendSrd => {
-                                Some("SRD does not work")
-                            }
+                            Id::CompletionMissing if test == Test::SendSrd => Some("SRD does not work"),
                             _ => None,
                         };
                         let summary = finding.summary.clone();
@@ -217,11 +180,7 @@ impl Examiner {
                     }
                 },
             };
-            reports.push(TestReport {
-                name: test,
-                result,
-                detail,
-            });
+            reports.push(TestReport { name: test, result, detail });
         }
         Ok(reports)
     }

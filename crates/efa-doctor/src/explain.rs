@@ -20,12 +20,7 @@ pub struct Status {
 impl Status {
     pub fn of(status: u8) -> Option<Self> {
         let (name, cause) = status::describe(status)?;
-        Some(Self {
-            status,
-            name,
-            cause,
-            fix: fix(status),
-        })
+        Some(Self { status, name, cause, fix: fix(status) })
     }
 
     fn all() -> impl Iterator<Item = Self> {
@@ -98,28 +93,20 @@ pub struct Glossary {
 impl Glossary {
     /// One status, or all of them.
     pub fn of(status: Option<u8>) -> Result<Self> {
-        let statuses = match status {
-            None => Status::all().collect(),
-            Some(status) => vec![Status::of(status).with_context(|| {
-                format!("status {status} is not known; `efa-doctor explain` lists those that are")
-            })?],
-        };
-        Ok(Self {
-            version: crate::JSON_VERSION,
-            statuses,
-        })
+        let statuses =
+            match status {
+                None => Status::all().collect(),
+                Some(status) => vec![Status::of(status).with_context(|| {
+                    format!("status {status} is not known; `efa-doctor explain` lists those that are")
+                })?],
+            };
+        Ok(Self { version: crate::JSON_VERSION, statuses })
     }
 }
 
 impl fmt::Display for Glossary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Status {
-            status,
-            name,
-            cause,
-            fix,
-        } in &self.statuses
-        {
+        for Status { status, name, cause, fix } in &self.statuses {
             writeln!(f, "{status} {name}\n  Cause: {cause}.\n  Fix: {fix}")?;
         }
         Ok(())

@@ -11,42 +11,18 @@ pub type Result<T> = std::result::Result<T, Failure>;
 
 #[derive(Debug)]
 pub enum Failure {
-    Call {
-        verb: &'static str,
-        errno: i32,
-    },
-    Status {
-        what: &'static str,
-        status: u32,
-    },
-    NoCompletion {
-        what: &'static str,
-        waited: Duration,
-    },
+    Call { verb: &'static str, errno: i32 },
+    Status { what: &'static str, status: u32 },
+    NoCompletion { what: &'static str, waited: Duration },
     WrongCompletion(String),
-    Data {
-        length: usize,
-        offset: usize,
-    },
-    NoEvent {
-        waited: Duration,
-    },
-    Counter {
-        what: &'static str,
-        value: u64,
-        expected: u64,
-    },
+    Data { length: usize, offset: usize },
+    NoEvent { waited: Duration },
+    Counter { what: &'static str, value: u64, expected: u64 },
 }
 
 impl Failure {
     pub fn is_unsupported(&self) -> bool {
-        matches!(
-            self,
-            Self::Call {
-                errno: libc::EOPNOTSUPP,
-                ..
-            }
-        )
+        matches!(self, Self::Call { errno: libc::EOPNOTSUPP, .. })
     }
 }
 
@@ -58,9 +34,7 @@ impl From<Failure> for Finding {
             Failure::NoCompletion { what, waited } => Self::new(
                 Id::CompletionMissing,
                 format!("{what} did not complete within {waited:?}"),
-                format!(
-                    "{SECURITY_GROUP} If that is so already, raise --timeout and look in dmesg."
-                ),
+                format!("{SECURITY_GROUP} If that is so already, raise --timeout and look in dmesg."),
             ),
             Failure::WrongCompletion(text) => Self::new(Id::CompletionWrong, text, REPORT_IT),
             Failure::Data { length, offset } => Self::new(
@@ -73,15 +47,9 @@ impl From<Failure> for Finding {
                 format!("an armed CQ got a completion, but raised no event within {waited:?}"),
                 format!("Check that the efa lines of /proc/interrupts count up. {REPORT_IT}"),
             ),
-            Failure::Counter {
-                what,
-                value,
-                expected,
-            } => Self::new(
-                Id::CounterWrong,
-                format!("{what} is {value}, not {expected}"),
-                REPORT_IT,
-            ),
+            Failure::Counter { what, value, expected } => {
+                Self::new(Id::CounterWrong, format!("{what} is {value}, not {expected}"), REPORT_IT)
+            }
         }
     }
 }

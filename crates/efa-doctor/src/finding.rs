@@ -65,27 +65,14 @@ impl Finding {
             Id::MemlockLimited => Severity::Warning,
             _ => Severity::Problem,
         };
-        Self {
-            id,
-            severity,
-            device: None,
-            summary: summary.into(),
-            fix: fix.into(),
-            log: Vec::new(),
-        }
+        Self { id, severity, device: None, summary: summary.into(), fix: fix.into(), log: Vec::new() }
     }
 
     pub fn on(self, device: &str) -> Self {
-        Self {
-            device: Some(device.to_owned()),
-            ..self
-        }
+        Self { device: Some(device.to_owned()), ..self }
     }
 
     pub fn with_log(self, log: &[String]) -> Self {
-        Self {
-            log: log.to_vec(),
-            ..self
-        }
+        Self { log: log.to_vec(), ..self }
     }
 }

@@ -39,32 +39,22 @@ impl Sysfs {
             if !is_efa(&function) && driver(&function).as_deref() != Some("efa") {
                 return None;
             }
-            let interface = interfaces
-                .iter()
-                .find(|dir| read(dir, "ibdev").as_ref() == Some(&name));
+            let interface = interfaces.iter().find(|dir| read(dir, "ibdev").as_ref() == Some(&name));
             Some(Adapter {
                 name,
                 pci_address: link_name(&function),
                 pci_device_id: hex(&function, "device"),
                 numa_node: read(&function, "numa_node").and_then(|text| text.parse().ok()),
-                node: interface
-                    .and_then(|dir| Some(Path::new("/dev/infiniband").join(dir.file_name()?))),
+                node: interface.and_then(|dir| Some(Path::new("/dev/infiniband").join(dir.file_name()?))),
                 number: interface.and_then(|dir| read(dir, "dev")),
             })
         };
-        entries(&self.0.join("class/infiniband"))
-            .into_iter()
-            .filter_map(adapter)
-            .collect()
+        entries(&self.0.join("class/infiniband")).into_iter().filter_map(adapter).collect()
     }
 
     /// The findings for EFA hardware that is not among `adapters`, or for the lack of any.
     pub fn absentees(&self, adapters: &[Adapter]) -> Vec<Finding> {
-        let is_known = |function: &PathBuf| {
-            adapters
-                .iter()
-                .any(|adapter| adapter.pci_address == file_name(function))
-        };
+        let is_known = |function: &PathBuf| adapters.iter().any(|adapter| adapter.pci_address == file_name(function));
         let mut findings: Vec<_> = entries(&self.0.join("bus/pci/devices"))
             .into_iter()
             .filter(|function| is_efa(function) && !is_known(function))
@@ -95,16 +85,11 @@ fn without_rdma_device(function: &Path) -> Finding {
             "has the efa driver, but no RDMA device here".to_owned(),
             "It may be in another network namespace: see `rdma system show` on the host, and dmesg.",
         ),
-        Some(other) => (
-            format!("is bound to {other}, not efa"),
-            "Unbind it from that driver and run `modprobe efa` on the host.",
-        ),
+        Some(other) => {
+            (format!("is bound to {other}, not efa"), "Unbind it from that driver and run `modprobe efa` on the host.")
+        }
     };
-    Finding::new(
-        Id::DriverNotBound,
-        format!("the EFA at PCI address {address} {state}"),
-        fix,
-    )
+    Finding::new(Id::DriverNotBound, format!("the EFA at PCI address {address} {state}"), fix)
 }
 
 impl Adapter {
@@ -127,10 +112,7 @@ impl Adapter {
             Ok(Some(found)) if self.number.as_ref().is_none_or(|number| *number == found) => Ok(()),
             Ok(_) => Err(Finding::new(
                 Id::NodeWrong,
-                format!(
-                    "{path} is not the character device {}",
-                    self.number.as_deref().unwrap_or("of sysfs")
-                ),
+                format!("{path} is not the character device {}", self.number.as_deref().unwrap_or("of sysfs")),
                 format!("The node is stale, or was renamed on its way into a container. {pass_it}"),
             )),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Err(Finding::new(
@@ -140,24 +122,13 @@ impl Adapter {
             )),
             Err(error) => {
                 let (id, fix) = match error.raw_os_error() {
-                    Some(libc::EACCES) => (
-                        Id::NodeDenied,
-                        format!("Install rdma-core's udev rules, or run `chmod 666 {path}`."),
-                    ),
-                    Some(libc::EPERM) => (
-                        Id::NodeDenied,
-                        format!("The device cgroup forbids it. {pass_it}"),
-                    ),
-                    _ => (
-                        Id::NodeWrong,
-                        format!("Look in dmesg for the cause. {pass_it}"),
-                    ),
+                    Some(libc::EACCES) => {
+                        (Id::NodeDenied, format!("Install rdma-core's udev rules, or run `chmod 666 {path}`."))
+                    }
+                    Some(libc::EPERM) => (Id::NodeDenied, format!("The device cgroup forbids it. {pass_it}")),
+                    _ => (Id::NodeWrong, format!("Look in dmesg for the cause. {pass_it}")),
                 };
-                Err(Finding::new(
-                    id,
-                    format!("cannot open {path}: {error}"),
-                    fix,
-                ))
+                Err(Finding::new(id, format!("cannot open {path}: {error}"), fix))
             }
         }
     }
@@ -178,8 +149,7 @@ fn character_device_number(file: &File) -> io::Result<Option<String>> {
 }
 
 fn is_efa(function: &Path) -> bool {
-    hex(function, "vendor") == Some(AMAZON)
-        && hex(function, "device").is_some_and(|id| id >> 4 == 0xefa)
+    hex(function, "vendor") == Some(AMAZON) && hex(function, "device").is_some_and(|id| id >> 4 == 0xefa)
 }
 
 fn driver(function: &Path) -> Option<String> {
@@ -194,12 +164,7 @@ fn entries(dir: &Path) -> Vec<PathBuf> {
 }
 
 fn read(dir: &Path, attribute: &str) -> Option<String> {
-    Some(
-        fs::read_to_string(dir.join(attribute))
-            .ok()?
-            .trim()
-            .to_owned(),
-    )
+    Some(fs::read_to_string(dir.join(attribute)).ok()?.trim().to_owned())
 }
 
 fn hex(dir: &Path, attribute: &str) -> Option<u16> {

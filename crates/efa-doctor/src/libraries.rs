@@ -65,10 +65,7 @@ pub fn survey(style: Style) -> Result<Survey, Finding> {
     providers.sort();
     providers.dedup();
     Ok(Survey {
-        libibverbs: verbs::libibverbs_file().map(|path| Libibverbs {
-            release: release(&path),
-            path,
-        }),
+        libibverbs: verbs::libibverbs_file().map(|path| Libibverbs { release: release(&path), path }),
         devices: devices.into_iter().map(|(name, _)| name).collect(),
         providers,
         link_error,
@@ -77,24 +74,16 @@ pub fn survey(style: Style) -> Result<Survey, Finding> {
 
 /// Also matches `libefa-rdmav34.so`, and the `libefa-1a2b3c4d.so.1` of a Python wheel.
 fn is_named_like_a_provider(file_name: &str) -> bool {
-    file_name
-        .strip_prefix("libefa")
-        .is_some_and(|rest| rest.starts_with(['.', '-']) && rest.contains(".so"))
+    file_name.strip_prefix("libefa").is_some_and(|rest| rest.starts_with(['.', '-']) && rest.contains(".so"))
 }
 
 fn mapped_files() -> Vec<PathBuf> {
     let maps = fs::read("/proc/self/maps").unwrap_or_default();
-    String::from_utf8_lossy(&maps)
-        .lines()
-        .filter_map(|line| Some(line[line.find('/')?..].into()))
-        .collect()
+    String::from_utf8_lossy(&maps).lines().filter_map(|line| Some(line[line.find('/')?..].into())).collect()
 }
 
 fn file_name(path: &Path) -> String {
-    path.file_name()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into_owned()
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 /// rdma-core names its libraries `NAME.so.1.INTERFACE.RELEASE.POINT`.
@@ -116,10 +105,7 @@ fn identify(path: &Path) -> (&'static str, Option<String>) {
 
 /// Every provider that either style of program maps.
 pub fn providers(linked: &Survey, plugin: &Survey) -> Vec<Provider> {
-    let others = plugin
-        .providers
-        .iter()
-        .filter(|path| !linked.providers.contains(path));
+    let others = plugin.providers.iter().filter(|path| !linked.providers.contains(path));
     let provider = |path: &PathBuf| {
         let (implementation, version) = identify(path);
         Provider {
@@ -130,29 +116,16 @@ pub fn providers(linked: &Survey, plugin: &Survey) -> Vec<Provider> {
             plugin: plugin.providers.contains(path),
         }
     };
-    linked
-        .providers
-        .iter()
-        .chain(others)
-        .map(provider)
-        .collect()
+    linked.providers.iter().chain(others).map(provider).collect()
 }
 
 /// `plugin_log` is what libibverbs said as it looked for its plugins.
 pub fn diagnose(linked: &Survey, plugin: &Survey, plugin_log: &[String]) -> Vec<Finding> {
-    let mut findings: Vec<_> = linked
-        .link_error
-        .as_deref()
-        .map(unlinkable)
-        .into_iter()
-        .collect();
+    let mut findings: Vec<_> = linked.link_error.as_deref().map(unlinkable).into_iter().collect();
 
     let providers = providers(linked, plugin);
     if providers.len() > 1 {
-        let paths: Vec<_> = providers
-            .iter()
-            .map(|found| found.path.display().to_string())
-            .collect();
+        let paths: Vec<_> = providers.iter().map(|found| found.path.display().to_string()).collect();
         findings.push(Finding::new(
             Id::SecondProvider,
             format!(
@@ -160,16 +133,11 @@ pub fn diagnose(linked: &Survey, plugin: &Survey, plugin_log: &[String]) -> Vec<
                  efadv calls into one fail on a device that the other drives",
                 paths.join(" and ")
             ),
-            format!(
-                "libefa.so.1 and libefa-rdmavN.so must be links to one file. {ONE_INSTALLATION}"
-            ),
+            format!("libefa.so.1 and libefa-rdmavN.so must be links to one file. {ONE_INSTALLATION}"),
         ));
     }
 
-    let only_when_linked = linked
-        .devices
-        .iter()
-        .any(|device| !plugin.devices.contains(device));
+    let only_when_linked = linked.devices.iter().any(|device| !plugin.devices.contains(device));
     if only_when_linked && plugin.providers.is_empty() {
         let finding = Finding::new(
             Id::ProviderNotConfigured,
@@ -205,22 +173,14 @@ mod tests {
     fn a_release_comes_only_from_a_full_name() {
         let of = |name: &str| release(Path::new(name));
         assert_eq!(of("/lib/libibverbs.so.1.14.44.0").as_deref(), Some("44.0"));
-        assert_eq!(
-            of("/wheel/libibverbs-0a1b2c3d.so.1.14.48.1").as_deref(),
-            Some("48.1")
-        );
+        assert_eq!(of("/wheel/libibverbs-0a1b2c3d.so.1.14.48.1").as_deref(), Some("48.1"));
         assert_eq!(of("/lib/libibverbs.so.1.0.0"), None);
         assert_eq!(of("/lib/libibverbs.so.1"), None);
     }
 
     #[test]
     fn the_simulator_is_not_a_provider() {
-        for name in [
-            "libefa.so",
-            "libefa.so.1.7.65.0",
-            "libefa-rdmav34.so",
-            "libefa-0a1b.so.1",
-        ] {
+        for name in ["libefa.so", "libefa.so.1.7.65.0", "libefa-rdmav34.so", "libefa-0a1b.so.1"] {
             assert!(is_named_like_a_provider(name), "{name}");
         }
         assert!(!is_named_like_a_provider("libefa_sim.so"));

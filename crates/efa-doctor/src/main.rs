@@ -33,10 +33,7 @@ const EXIT_ERROR: u8 = 2;
 
 /// Checks the EFA libraries, devices and limits, and runs a loopback self-test on each device.
 #[derive(Parser)]
-#[command(
-    version,
-    after_help = "Exit status: 0 if all is well, 1 on a problem, 2 if the check could not be made."
-)]
+#[command(version, after_help = "Exit status: 0 if all is well, 1 on a problem, 2 if the check could not be made.")]
 struct Arguments {
     /// Print one JSON document instead of text
     #[arg(long, global = true)]
@@ -92,9 +89,7 @@ fn run(arguments: Arguments) -> Result<bool> {
             let report = examine::run(&arguments.devices, arguments.timeout)?;
             print(&report, arguments.json).map(|()| report.healthy)
         }
-        Some(Command::Explain { status }) => {
-            print(&explain::Glossary::of(status)?, arguments.json).map(|()| true)
-        }
+        Some(Command::Explain { status }) => print(&explain::Glossary::of(status)?, arguments.json).map(|()| true),
         Some(Command::Worker { job }) => worker::serve(&job).map(|()| true),
     }
 }

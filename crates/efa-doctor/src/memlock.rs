@@ -28,29 +28,18 @@ pub struct Memlock {
 impl Memlock {
     pub fn read() -> Self {
         let limit = getrlimit(Resource::Memlock);
-        let capable =
-            capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-        Self {
-            soft: limit.current,
-            hard: limit.maximum,
-            exempt: capable && in_first_user_namespace(),
-        }
+        let capable = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+        Self { soft: limit.current, hard: limit.maximum, exempt: capable && in_first_user_namespace() }
     }
 
     pub fn finding(&self) -> Option<Finding> {
         let limit = self.soft?;
         let (id, effect) = if self.exempt {
-            (
-                Id::MemlockLimited,
-                "this process is exempt, but an unprivileged one is not",
-            )
+            (Id::MemlockLimited, "this process is exempt, but an unprivileged one is not")
         } else if limit < WORKABLE {
             (Id::MemlockLow, "too little for an application's buffers")
         } else {
-            (
-                Id::MemlockLimited,
-                "an application that registers more gets ENOMEM",
-            )
+            (Id::MemlockLimited, "an application that registers more gets ENOMEM")
         };
         let summary = format!("locked memory is limited to {}: {effect}", Bytes(limit));
         Some(Finding::new(id, summary, RAISE_IT))
@@ -59,9 +48,7 @@ impl Memlock {
 
 /// The capabilities of a rootless container do not lift the limit.
 fn in_first_user_namespace() -> bool {
-    fs::read_to_string("/proc/self/uid_map").map_or(true, |map| {
-        map.split_whitespace().eq(["0", "0", "4294967295"])
-    })
+    fs::read_to_string("/proc/self/uid_map").map_or(true, |map| map.split_whitespace().eq(["0", "0", "4294967295"]))
 }
 
 #[cfg(test)]
@@ -70,15 +57,7 @@ mod tests {
 
     #[test]
     fn only_a_small_limit_that_applies_is_a_problem() {
-        let id = |soft, exempt| {
-            Memlock {
-                soft,
-                hard: None,
-                exempt,
-            }
-            .finding()
-            .map(|found| found.id)
-        };
+        let id = |soft, exempt| Memlock { soft, hard: None, exempt }.finding().map(|found| found.id);
         assert_eq!(id(None, false), None);
         assert_eq!(id(Some(8 << 20), false), Some(Id::MemlockLimited));
         assert_eq!(id(Some((8 << 20) - 1), false), Some(Id::MemlockLow));

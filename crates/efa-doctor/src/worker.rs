@@ -25,14 +25,8 @@ const MAX_LOG_LINES: usize = 20;
 #[derive(Serialize, Deserialize)]
 pub enum Job {
     Survey(Style),
-    Describe {
-        device: String,
-    },
-    Test {
-        device: String,
-        test: Test,
-        patience: Duration,
-    },
+    Describe { device: String },
+    Test { device: String, test: Test, patience: Duration },
 }
 
 impl Job {
@@ -51,22 +45,15 @@ pub fn serve(job: &str) -> Result<()> {
     let answer = match serde_json::from_str(job).context("not a job")? {
         Job::Survey(style) => serde_json::to_string(&libraries::survey(style)),
         Job::Describe { device } => serde_json::to_string(&on_device(&device, device::describe)),
-        Job::Test {
-            device,
-            test,
-            patience,
-        } => serde_json::to_string(&on_device(&device, |open| {
-            selftest::run(open, test, patience)
-        })),
+        Job::Test { device, test, patience } => {
+            serde_json::to_string(&on_device(&device, |open| selftest::run(open, test, patience)))
+        }
     };
     println!("\n{ANSWER}{}", answer?);
     Ok(())
 }
 
-fn on_device<T>(
-    name: &str,
-    work: impl FnOnce(&verbs::Device) -> crate::failure::Result<T>,
-) -> Result<T, Finding> {
+fn on_device<T>(name: &str, work: impl FnOnce(&verbs::Device) -> crate::failure::Result<T>) -> Result<T, Finding> {
     let device = verbs::Device::open(name)?;
     let value = work(&device)?;
     device.close()?;
@@ -84,9 +71,7 @@ pub type Outcome<T> = Result<(T, Vec<String>), Finding>;
 impl Supervisor {
     /// Leaves a job that waits `patience` for the device the time to say so itself.
     pub fn new(patience: Duration) -> Self {
-        Self {
-            time_limit: 2 * patience + Duration::from_secs(5),
-        }
+        Self { time_limit: 2 * patience + Duration::from_secs(5) }
     }
 
     pub fn run<T: DeserializeOwned>(&self, job: &Job) -> Result<Outcome<T>> {
@@ -95,14 +80,8 @@ impl Supervisor {
         fcntl_setfl(&transcript, OFlags::APPEND)?;
         let mut command = Command::new(env::current_exe().context("is /proc mounted?")?);
         command.arg("worker").arg(serde_json::to_string(job)?);
-        command
-            .stdin(Stdio::null())
-            .stdout(transcript.try_clone()?)
-            .stderr(transcript.try_clone()?);
-        for (name, value) in [
-            ("VERBS_LOG_LEVEL", "1"),
-            ("VERBS_LOG_FILE", "/proc/self/fd/2"),
-        ] {
+        command.stdin(Stdio::null()).stdout(transcript.try_clone()?).stderr(transcript.try_clone()?);
+        for (name, value) in [("VERBS_LOG_LEVEL", "1"), ("VERBS_LOG_FILE", "/proc/self/fd/2")] {
             if env::var_os(name).is_none() {
                 command.env(name, value);
             }
@@ -124,11 +103,7 @@ impl Supervisor {
                     Some(_) => "crashed",
                     None => "ended early",
                 };
-                Err(Finding::new(
-                    Id::Crash,
-                    format!("{activity} {how} ({status})"),
-                    REPORT_IT,
-                ))
+                Err(Finding::new(Id::Crash, format!("{activity} {how} ({status})"), REPORT_IT))
             }
             (None, _) => {
                 let summary = format!("{activity} hung, and was ended after {:?}", self.time_limit);
@@ -158,10 +133,7 @@ fn read_transcript(transcript: &mut File) -> Result<(Option<String>, Vec<String>
     transcript.rewind()?;
     transcript.read_to_end(&mut bytes)?;
     let (mut answer, mut log) = (None, Vec::new());
-    for line in String::from_utf8_lossy(&bytes)
-        .lines()
-        .filter(|line| !line.is_empty())
-    {
+    for line in String::from_utf8_lossy(&bytes).lines().filter(|line| !line.is_empty()) {
         match line.strip_prefix(ANSWER) {
             Some(text) => answer = Some(text.to_owned()),
             None if log.len() < MAX_LOG_LINES => log.push(line.to_owned()),

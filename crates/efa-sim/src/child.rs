@@ -9,24 +9,15 @@ use std::process::{Command, ExitCode, ExitStatus};
 use libc::c_int;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 
-const PASSED_ON: [c_int; 7] = [
-    libc::SIGHUP,
-    libc::SIGINT,
-    libc::SIGQUIT,
-    libc::SIGTERM,
-    libc::SIGUSR1,
-    libc::SIGUSR2,
-    libc::SIGALRM,
-];
+const PASSED_ON: [c_int; 7] =
+    [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2, libc::SIGALRM];
 
 fn signal_set(signals: impl IntoIterator<Item = c_int>) -> libc::sigset_t {
     let mut set = MaybeUninit::uninit();
     // SAFETY: `sigemptyset` initialises the set.
     unsafe {
         libc::sigemptyset(set.as_mut_ptr());
-        signals
-            .into_iter()
-            .for_each(|signal| _ = libc::sigaddset(set.as_mut_ptr(), signal));
+        signals.into_iter().for_each(|signal| _ = libc::sigaddset(set.as_mut_ptr(), signal));
         set.assume_init()
     }
 }
@@ -48,10 +39,7 @@ pub fn catch_signals() -> io::Result<Signals> {
         libc::sigprocmask(libc::SIG_BLOCK, &set, &mut former_mask);
         match libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
             -1 => Err(io::Error::last_os_error()),
-            descriptor => Ok(Signals {
-                file: OwnedFd::from_raw_fd(descriptor),
-                former_mask,
-            }),
+            descriptor => Ok(Signals { file: OwnedFd::from_raw_fd(descriptor), former_mask }),
         }
     }
 }
@@ -68,16 +56,11 @@ impl Child {
         let prepare = move || {
             // SAFETY: the set is initialised.
             unsafe { libc::sigprocmask(libc::SIG_SETMASK, &former_mask, std::ptr::null_mut()) };
-            Ok(process::set_parent_process_death_signal(Some(
-                Signal::KILL,
-            ))?)
+            Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
         };
         // SAFETY: `prepare` only makes system calls.
         let child = unsafe { command.pre_exec(prepare) }.spawn()?;
-        Ok(Self {
-            pid: Pid::from_child(&child),
-            signals: file,
-        })
+        Ok(Self { pid: Pid::from_child(&child), signals: file })
     }
 
     /// Readable when `handle_signals` has work.
@@ -90,11 +73,8 @@ impl Child {
         while let Some(signal) = self.next_signal() {
             let number = signal.ssi_signo as c_int;
             // A terminal signals the whole process group, so the command has those already.
-            let from_terminal = signal.ssi_code == libc::SI_KERNEL
-                && matches!(number, libc::SIGINT | libc::SIGQUIT);
-            if let Some(signal) =
-                Signal::from_named_raw(number).filter(|_| number != libc::SIGCHLD && !from_terminal)
-            {
+            let from_terminal = signal.ssi_code == libc::SI_KERNEL && matches!(number, libc::SIGINT | libc::SIGQUIT);
+            if let Some(signal) = Signal::from_named_raw(number).filter(|_| number != libc::SIGCHLD && !from_terminal) {
                 let _ = process::kill_process(self.pid, signal);
             }
         }
@@ -111,11 +91,7 @@ impl Child {
         let mut signal = MaybeUninit::<libc::signalfd_siginfo>::uninit();
         // SAFETY: the buffer has the size given, and a successful read fills it.
         unsafe {
-            (libc::read(
-                self.signals.as_raw_fd(),
-                signal.as_mut_ptr().cast(),
-                size_of_val(&signal),
-            ) > 0)
+            (libc::read(self.signals.as_raw_fd(), signal.as_mut_ptr().cast(), size_of_val(&signal)) > 0)
                 .then(|| signal.assume_init())
         }
     }
@@ -128,21 +104,11 @@ impl Child {
 /// Ends this process by the signal that ended the command.
 pub fn die_of(signal: c_int) -> ExitCode {
     // The command's core dump is the one that matters.
-    let _ = process::setrlimit(
-        Resource::Core,
-        Rlimit {
-            current: Some(0),
-            maximum: Some(0),
-        },
-    );
+    let _ = process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
     // SAFETY: the set is initialised, and no handler is installed.
     unsafe {
         libc::signal(signal, libc::SIG_DFL);
-        libc::sigprocmask(
-            libc::SIG_UNBLOCK,
-            &signal_set([signal]),
-            std::ptr::null_mut(),
-        );
+        libc::sigprocmask(libc::SIG_UNBLOCK, &signal_set([signal]), std::ptr::null_mut());
         libc::raise(signal);
     }
     ExitCode::from(128 + signal as u8)

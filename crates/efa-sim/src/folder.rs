@@ -25,16 +25,10 @@ pub struct Folder {
 impl Folder {
     pub fn create(config: &Config) -> Result<Self> {
         let usable = |path: &PathBuf| path.as_os_str().len() <= LONGEST_PARENT && is_loadable(path);
-        let parent = std::env::temp_dir()
-            .canonicalize()
-            .ok()
-            .filter(usable)
-            .unwrap_or_else(|| "/tmp".into());
+        let parent = std::env::temp_dir().canonicalize().ok().filter(usable).unwrap_or_else(|| "/tmp".into());
         remove_stale(&parent);
-        let root = tempfile::Builder::new()
-            .prefix(PREFIX)
-            .permissions(Permissions::from_mode(0o700))
-            .tempdir_in(&parent);
+        let root =
+            tempfile::Builder::new().prefix(PREFIX).permissions(Permissions::from_mode(0o700)).tempdir_in(&parent);
         let root = root.with_context(|| format!("cannot make a folder in {}", parent.display()))?;
         let lock = fs::File::open(root.path())?;
         flock(&lock, FlockOperation::LockExclusive)?;
@@ -42,9 +36,7 @@ impl Folder {
         folder.write(PROFILE_FILE, &config.profile.to_string())?;
         folder.write("sys/class/infiniband_verbs/abi_version", "6")?;
         for index in 0..config.devices {
-            folder
-                .add_device(DeviceId(index), &config.profile)
-                .context("cannot write the device's files")?;
+            folder.add_device(DeviceId(index), &config.profile).context("cannot write the device's files")?;
         }
         Ok(folder)
     }
@@ -83,12 +75,8 @@ impl Folder {
         let (name, node, part) = (id.name(), id.node_name(), profile.part_id);
         let slot = format!("{}:00.0", id.pci_bus());
         let pci = format!("sys/devices/pci{}/{slot}", id.pci_bus());
-        let (ib, verbs) = (
-            format!("{pci}/infiniband/{name}"),
-            format!("{pci}/infiniband_verbs/{node}"),
-        );
-        let modalias =
-            format!("pci:v{VENDOR_ID:08X}d{part:08X}sv{VENDOR_ID:08X}sd{part:08X}bc02sc00i00");
+        let (ib, verbs) = (format!("{pci}/infiniband/{name}"), format!("{pci}/infiniband_verbs/{node}"));
+        let modalias = format!("pci:v{VENDOR_ID:08X}d{part:08X}sv{VENDOR_ID:08X}sd{part:08X}bc02sc00i00");
         let files = [
             (&pci, "vendor", format!("{VENDOR_ID:#06x}")),
             (&pci, "device", format!("{part:#06x}")),
@@ -96,11 +84,7 @@ impl Folder {
             (&pci, "modalias", modalias),
             (&pci, "numa_node", "-1".into()),
             (&ib, "node_type", format!("{NODE_TYPE}: unspecified")),
-            (
-                &ib,
-                "node_desc",
-                format!("efa-sim: {}", profile.description),
-            ),
+            (&ib, "node_desc", format!("efa-sim: {}", profile.description)),
             (&ib, "node_guid", grouped(&id.guid())),
             (&ib, "sys_image_guid", grouped(&[0; 8])),
             (&ib, "fw_ver", "0.0.0.0".into()),
@@ -149,11 +133,7 @@ fn entrances(id: DeviceId) -> [String; 3] {
 }
 
 fn grouped(bytes: &[u8]) -> String {
-    bytes
-        .chunks(2)
-        .map(|pair| format!("{:02x}{:02x}", pair[0], pair[1]))
-        .collect::<Vec<_>>()
-        .join(":")
+    bytes.chunks(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1])).collect::<Vec<_>>().join(":")
 }
 
 /// The dynamic linker splits its lists at spaces and colons, and expands dollars.
@@ -166,13 +146,11 @@ fn remove_stale(parent: &Path) {
     let entries = fs::read_dir(parent).into_iter().flatten().flatten();
     for entry in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX)) {
         let path = entry.path();
-        let ours = entry.metadata().is_ok_and(|status| {
-            status.is_dir() && status.uid() == rustix::process::geteuid().as_raw()
-        });
+        let ours =
+            entry.metadata().is_ok_and(|status| status.is_dir() && status.uid() == rustix::process::geteuid().as_raw());
         // The socket appears only once the lock is held.
         let unlocked = || {
-            fs::File::open(&path)
-                .is_ok_and(|folder| flock(folder, FlockOperation::NonBlockingLockExclusive).is_ok())
+            fs::File::open(&path).is_ok_and(|folder| flock(folder, FlockOperation::NonBlockingLockExclusive).is_ok())
         };
         if ours && path.join(SOCKET_FILE).exists() && unlocked() {
             let _ = fs::remove_dir_all(&path);

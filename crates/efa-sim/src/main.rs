@@ -42,10 +42,7 @@ fn load_profile(source: &Path) -> Result<Profile> {
     }
     let shown = source.display();
     if !source.exists() {
-        bail!(
-            "the profile {shown} is neither a file nor one of {}",
-            BUILT_IN.map(|(name, _)| name).join(", ")
-        );
+        bail!("the profile {shown} is neither a file nor one of {}", BUILT_IN.map(|(name, _)| name).join(", "));
     }
     let text = std::fs::read_to_string(source).with_context(|| format!("cannot read {shown}"))?;
     Profile::parse(&text).with_context(|| shown.to_string())
@@ -69,12 +66,8 @@ fn print_profiles(source: Option<&Path>) -> Result<ExitCode> {
 
 fn main() -> ExitCode {
     let result = match Arguments::try_parse() {
-        Ok(Arguments {
-            action: Action::Run(options),
-        }) => run::run(*options),
-        Ok(Arguments {
-            action: Action::Profiles { profile },
-        }) => print_profiles(profile.as_deref()),
+        Ok(Arguments { action: Action::Run(options) }) => run::run(*options),
+        Ok(Arguments { action: Action::Profiles { profile } }) => print_profiles(profile.as_deref()),
         Err(error) => {
             let _ = error.print();
             return ExitCode::from(if error.use_stderr() { OWN_FAILURE } else { 0 });

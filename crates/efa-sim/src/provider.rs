@@ -12,20 +12,12 @@ pub fn locate(path: &Path) -> Result<PathBuf> {
     let mut magic = Vec::new();
     let read = std::fs::File::open(path).and_then(|file| file.take(4).read_to_end(&mut magic));
     read.with_context(|| format!("cannot read the provider {}", path.display()))?;
-    ensure!(
-        magic == b"\x7fELF",
-        "the provider {} is not a shared library",
-        path.display()
-    );
+    ensure!(magic == b"\x7fELF", "the provider {} is not a shared library", path.display());
     Ok(path.canonicalize()?)
 }
 
 pub fn is_same_file(left: &Path, right: &Path) -> bool {
-    let identity = |path: &Path| {
-        path.metadata()
-            .ok()
-            .map(|status| (status.dev(), status.ino()))
-    };
+    let identity = |path: &Path| path.metadata().ok().map(|status| (status.dev(), status.ino()));
     left == right || identity(left).is_some_and(|left| Some(left) == identity(right))
 }
 

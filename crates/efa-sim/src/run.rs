@@ -87,10 +87,9 @@ impl Options {
         let devices = self.devices.into();
         for fault in &self.faults {
             match fault {
-                Fault::Vanish(device, _) if device.0 >= devices => bail!(
-                    "there is no device {} to vanish: they count from 0",
-                    device.0
-                ),
+                Fault::Vanish(device, _) if device.0 >= devices => {
+                    bail!("there is no device {} to vanish: they count from 0", device.0)
+                }
                 Fault::Status(..) | Fault::UdLoss(_) | Fault::Delay(..) if self.passive => {
                     bail!("--passive runs no work requests for a fault to hit")
                 }
@@ -117,18 +116,9 @@ impl Options {
     fn command(&self, folder: &Folder, provider: Option<&Path>) -> Result<Command> {
         let library = find_library(self.library.as_deref())?;
         let mut command = Command::new(&self.command[0]);
-        command
-            .args(&self.command[1..])
-            .env(FOLDER_VARIABLE, folder.path());
-        command
-            .env_remove("SYSFS_PATH")
-            .env_remove(IN_PROCESS_VARIABLE)
-            .env_remove(PROVIDER_VARIABLE);
-        append(
-            &mut command,
-            "LD_PRELOAD",
-            folder.loadable_name(&library)?.as_os_str(),
-        );
+        command.args(&self.command[1..]).env(FOLDER_VARIABLE, folder.path());
+        command.env_remove("SYSFS_PATH").env_remove(IN_PROCESS_VARIABLE).env_remove(PROVIDER_VARIABLE);
+        append(&mut command, "LD_PRELOAD", folder.loadable_name(&library)?.as_os_str());
         if self.in_process() {
             command.env(IN_PROCESS_VARIABLE, self.devices.to_string());
         }
@@ -136,11 +126,7 @@ impl Options {
             command.env(PROVIDER_VARIABLE, provider);
             let auditor = library.with_file_name(AUDITOR);
             ensure!(auditor.is_file(), "--provider needs {}", auditor.display());
-            append(
-                &mut command,
-                "LD_AUDIT",
-                folder.loadable_name(&auditor)?.as_os_str(),
-            );
+            append(&mut command, "LD_AUDIT", folder.loadable_name(&auditor)?.as_os_str());
             make_room_for_auditor(&mut command, &self.command);
             // libibverbs asks for a provider only if it is named here or in an efa.driver file.
             append(&mut command, "RDMAV_DRIVERS", "efa".as_ref());
@@ -158,25 +144,15 @@ fn make_room_for_auditor(command: &mut Command, words: &[OsString]) {
     // It sizes thread-local storage before it has seen the libraries. Every thread's stack pays for
     // the reserve, so only programs that need it get it.
     if words.iter().any(|word| needs_large_tls(word.as_ref())) {
-        append(
-            command,
-            "GLIBC_TUNABLES",
-            "glibc.rtld.optional_static_tls=1048576".as_ref(),
-        );
+        append(command, "GLIBC_TUNABLES", "glibc.rtld.optional_static_tls=1048576".as_ref());
     }
 }
 
 fn needs_large_tls(path: &Path) -> bool {
     let mut start = Vec::new();
-    let is_read = path.is_file()
-        && File::open(path)
-            .and_then(|file| file.take(1 << 20).read_to_end(&mut start))
-            .is_ok();
-    let names = |library: &[u8]| {
-        start
-            .split(|&byte| byte == 0)
-            .any(|string| string.starts_with(library))
-    };
+    let is_read =
+        path.is_file() && File::open(path).and_then(|file| file.take(1 << 20).read_to_end(&mut start)).is_ok();
+    let names = |library: &[u8]| start.split(|&byte| byte == 0).any(|string| string.starts_with(library));
     is_read && (names(b"libtsan.so") || names(b"liblsan.so"))
 }
 
@@ -192,79 +168,43 @@ fn append(command: &mut Command, variable: &str, item: &OsStr) {
 
 fn find_library(named: Option<&Path>) -> Result<PathBuf> {
     if let Some(path) = named {
-        ensure!(
-            path.is_file(),
-            "the library {} is not a file",
-            path.display()
-        );
+        ensure!(path.is_file(), "the library {} is not a file", path.display());
         return Ok(path.canonicalize()?);
     }
     let program = std::env::current_exe().context("cannot find this program's own file")?;
     let beside = program.parent().unwrap_or(&program);
     let multiarch = format!("../lib/{}-linux-gnu/efa-sim", std::env::consts::ARCH);
     let places = [".", "../lib/efa-sim", "../lib64/efa-sim", &multiarch];
-    let found = places
-        .iter()
-        .find_map(|place| beside.join(place).join(LIBRARY).canonicalize().ok());
+    let found = places.iter().find_map(|place| beside.join(place).join(LIBRARY).canonicalize().ok());
     found.with_context(|| {
-        format!(
-            "{LIBRARY} is neither in {} nor in ../lib/efa-sim; name it with --library",
-            beside.display()
-        )
+        format!("{LIBRARY} is neither in {} nor in ../lib/efa-sim; name it with --library", beside.display())
     })
 }
 
 /// The file that an option names, or else standard error.
 fn sink(path: Option<&PathBuf>) -> Result<Box<dyn Write>> {
     Ok(match path {
-        Some(path) => Box::new(
-            File::create(path).with_context(|| format!("cannot write {}", path.display()))?,
-        ),
+        Some(path) => Box::new(File::create(path).with_context(|| format!("cannot write {}", path.display()))?),
         None => Box::new(std::io::stderr()),
     })
 }
 
 pub fn run(options: Options) -> Result<ExitCode> {
     let config = options.config()?;
-    let provider = options
-        .provider
-        .as_deref()
-        .map(provider::locate)
-        .transpose()?;
-    let trace = options
-        .trace
-        .as_ref()
-        .map(|path| sink(path.as_ref()))
-        .transpose()?;
-    let stats_sink = options
-        .stats
-        .as_ref()
-        .map(|path| sink(path.as_ref()))
-        .transpose()?;
+    let provider = options.provider.as_deref().map(provider::locate).transpose()?;
+    let trace = options.trace.as_ref().map(|path| sink(path.as_ref())).transpose()?;
+    let stats_sink = options.stats.as_ref().map(|path| sink(path.as_ref())).transpose()?;
 
     // From here on a signal must not end us before the folder is removed.
     let signals = child::catch_signals()?;
     let folder = Folder::create(&config)?;
     let command = options.command(&folder, provider.as_deref())?;
-    let mut server = Server::new(
-        Machine::new(config, trace),
-        folder,
-        provider,
-        !options.in_process(),
-    )?;
+    let mut server = Server::new(Machine::new(config, trace), folder, provider, !options.in_process())?;
     let child = match Child::spawn(command, signals) {
         Ok(child) => child,
         Err(error) => {
-            eprintln!(
-                "efa-sim: cannot run {}: {error}",
-                options.command[0].to_string_lossy()
-            );
-            return Ok(if error.kind() == ErrorKind::NotFound {
-                NOT_FOUND
-            } else {
-                CANNOT_EXECUTE
-            }
-            .into());
+            eprintln!("efa-sim: cannot run {}: {error}", options.command[0].to_string_lossy());
+            return Ok(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE }.into());
         }
     };
     let status = server.run(&child, options.keep_going)?;
@@ -275,8 +215,7 @@ pub fn run(options: Options) -> Result<ExitCode> {
             Some(Some(_)) => serde_json::to_string_pretty(&stats)? + "\n",
             _ => stats.to_string(),
         };
-        sink.write_all(text.as_bytes())
-            .context("cannot write the statistics")?;
+        sink.write_all(text.as_bytes()).context("cannot write the statistics")?;
     }
     if !stats.violations.is_empty() {
         eprintln!("efa-sim: the run failed, because of the violations above");
@@ -284,8 +223,6 @@ pub fn run(options: Options) -> Result<ExitCode> {
     }
     Ok(match status.signal() {
         Some(signal) => child::die_of(signal),
-        None => status
-            .code()
-            .map_or(ExitCode::FAILURE, |code| (code as u8).into()),
+        None => status.code().map_or(ExitCode::FAILURE, |code| (code as u8).into()),
     })
 }

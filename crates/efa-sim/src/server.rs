@@ -15,8 +15,8 @@ use efa_sim_model::report::Stats;
 use efa_sim_model::{Activity, Errno, Machine, Process};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{
-    self, AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-    SocketAddrUnix, SocketFlags, SocketType,
+    self, AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags,
+    SocketType,
 };
 use rustix::process::{self, Pid, PidfdFlags, Resource, Rlimit, Signal};
 use zerocopy::{IntoBytes, TryFromBytes};
@@ -50,19 +50,11 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(
-        machine: Machine,
-        folder: Folder,
-        provider: Option<PathBuf>,
-        needs_memory: bool,
-    ) -> Result<Self> {
+    pub fn new(machine: Machine, folder: Folder, provider: Option<PathBuf>, needs_memory: bool) -> Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let listener = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
-        net::bind(
-            &listener,
-            &SocketAddrUnix::new(folder.path().join(SOCKET_FILE))?,
-        )
-        .context("cannot make the run's socket")?;
+        net::bind(&listener, &SocketAddrUnix::new(folder.path().join(SOCKET_FILE))?)
+            .context("cannot make the run's socket")?;
         net::listen(&listener, 1024)?;
         let listed_devices = machine.present_devices().collect();
         Ok(Self {
@@ -132,23 +124,14 @@ impl Server {
 
     fn wait(&self, child: &Child, nap: Option<Duration>) -> Result<Events> {
         let sockets = [&self.listener].into_iter().chain(&self.connections);
-        let files = [child.events()]
-            .into_iter()
-            .chain(self.processes.values().chain(sockets).map(AsFd::as_fd));
-        let mut watched: Vec<_> = files
-            .map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN))
-            .collect();
+        let files = [child.events()].into_iter().chain(self.processes.values().chain(sockets).map(AsFd::as_fd));
+        let mut watched: Vec<_> = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)).collect();
         let timeout = nap.map(Timespec::try_from).transpose()?;
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, timeout.as_ref()))?;
         let mut ready = watched.iter().map(|file| !file.revents().is_empty());
         Ok(Events {
             signals: ready.next() == Some(true),
-            exited: self
-                .processes
-                .keys()
-                .copied()
-                .filter(|_| ready.next() == Some(true))
-                .collect(),
+            exited: self.processes.keys().copied().filter(|_| ready.next() == Some(true)).collect(),
             requests: ready.any(|ready| ready),
         })
     }
@@ -156,18 +139,13 @@ impl Server {
     fn unlist_vanished(&mut self) {
         if self.machine.present_devices().count() != self.listed_devices.len() {
             let present: Vec<_> = self.machine.present_devices().collect();
-            self.listed_devices
-                .iter()
-                .filter(|id| !present.contains(id))
-                .for_each(|&id| self.folder.remove_device(id));
+            self.listed_devices.iter().filter(|id| !present.contains(id)).for_each(|&id| self.folder.remove_device(id));
             self.listed_devices = present;
         }
     }
 
     fn answer_requests(&mut self) {
-        while let Ok(connection) =
-            net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
-        {
+        while let Ok(connection) = net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
             self.connections.push(connection);
         }
         for connection in std::mem::take(&mut self.connections) {
@@ -191,20 +169,14 @@ impl Server {
         if !descriptors.is_empty() {
             control.push(SendAncillaryMessage::ScmRights(&descriptors));
         }
-        let parts = [
-            IoSlice::new(reply.outcome.as_bytes()),
-            IoSlice::new(&reply.echoes),
-        ];
+        let parts = [IoSlice::new(reply.outcome.as_bytes()), IoSlice::new(&reply.echoes)];
         net::sendmsg(connection, &parts, &mut control, SendFlags::NOSIGNAL).map(drop)
     }
 
     fn serve(&mut self, process: Pid, request: Request) -> Result<Reply, Errno> {
         let pid = process.as_raw_nonzero().get();
-        if matches!(request.call, Call::Introduce | Call::Open | Call::Ioctl)
-            && !self.processes.contains_key(&pid)
-        {
-            self.processes
-                .insert(pid, process::pidfd_open(process, PidfdFlags::empty())?);
+        if matches!(request.call, Call::Introduce | Call::Open | Call::Ioctl) && !self.processes.contains_key(&pid) {
+            self.processes.insert(pid, process::pidfd_open(process, PidfdFlags::empty())?);
         }
         if request.call == Call::Introduce {
             self.admit(pid, request.arguments[0])?;
@@ -217,14 +189,9 @@ impl Server {
         let forced = self.provider.as_deref();
         let mapped = provider::mapped(pid, forced);
         if let Some(forced) = forced {
-            if let Some(other) = mapped
-                .iter()
-                .find(|path| !provider::is_same_file(path, forced))
-            {
+            if let Some(other) = mapped.iter().find(|path| !provider::is_same_file(path, forced)) {
                 let (other, forced) = (other.display(), forced.display());
-                self.machine.report_violation(format!(
-                    "pid {pid} loaded the provider {other}, not only {forced}"
-                ));
+                self.machine.report_violation(format!("pid {pid} loaded the provider {other}, not only {forced}"));
                 return Err(Errno::PERM);
             }
         }
@@ -234,13 +201,7 @@ impl Server {
             );
             return Err(Errno::PERM);
         }
-        self.machine.introduce(
-            pid,
-            mapped
-                .iter()
-                .map(|path| path.display().to_string())
-                .collect(),
-        );
+        self.machine.introduce(pid, mapped.iter().map(|path| path.display().to_string()).collect());
         Ok(())
     }
 }
@@ -256,13 +217,7 @@ fn tune_this_thread() {
     let _ = rustix::thread::set_current_timer_slack(std::num::NonZero::new(1));
     ask_for_short_slices();
     let files = process::getrlimit(Resource::Nofile);
-    let _ = process::setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: files.maximum,
-            ..files
-        },
-    );
+    let _ = process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 }
 
 /// From Linux 6.12, a thread with a shorter time slice preempts one with a longer when it wakes.

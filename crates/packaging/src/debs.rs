@@ -12,20 +12,14 @@ use crate::{ScratchRoot, VERSION, entries};
 
 /// Whether this host has the build dependencies; if not, what it lacks.
 pub fn check_host() -> Result<()> {
-    Command::new("dpkg-checkbuilddeps")
-        .current_dir(root())
-        .stdout_text()
-        .map(drop)
+    Command::new("dpkg-checkbuilddeps").current_dir(root()).stdout_text().map(drop)
 }
 
 /// Builds with the host's tools, and returns the files that it added to `out`.
 pub fn build_on_host(tarball: &Path, out: &Path) -> Result<Vec<PathBuf>> {
     let work = tempfile::tempdir_in(out)?;
     let script = prepare(tarball, work.path())?;
-    Command::new("sh")
-        .args(["-euc", &script])
-        .current_dir(work.path())
-        .run()?;
+    Command::new("sh").args(["-euc", &script]).current_dir(work.path()).run()?;
     collect(work.path(), out)
 }
 
@@ -51,10 +45,7 @@ pub fn build_in_scratch_root(tarball: &Path, out: &Path) -> Result<Vec<PathBuf>>
 fn prepare(tarball: &Path, work: &Path) -> Result<String> {
     let original = format!("libefa-rs_{VERSION}.orig.tar.gz");
     fs::copy(tarball, work.join(&original))?;
-    Ok(format!(
-        "tar xf {original}; cd {}; dpkg-buildpackage --no-sign",
-        top_folder()
-    ))
+    Ok(format!("tar xf {original}; cd {}; dpkg-buildpackage --no-sign", top_folder()))
 }
 
 fn collect(work: &Path, out: &Path) -> Result<Vec<PathBuf>> {

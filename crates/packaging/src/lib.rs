@@ -27,9 +27,7 @@ pub fn library_name() -> String {
 /// What a folder holds, in order.
 pub fn entries(dir: &Path) -> Result<Vec<PathBuf>> {
     let listing = fs::read_dir(dir).with_context(|| format!("cannot list {}", dir.display()))?;
-    let mut paths = listing
-        .map(|entry| Ok(entry?.path()))
-        .collect::<Result<Vec<_>>>()?;
+    let mut paths = listing.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     paths.sort();
     Ok(paths)
 }

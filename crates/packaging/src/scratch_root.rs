@@ -44,9 +44,7 @@ impl ScratchRoot {
 
     fn copy_of(image: &Path) -> Result<Self> {
         // Not in /tmp, which may forbid device nodes.
-        let dir = tempfile::Builder::new()
-            .prefix("scratch-")
-            .tempdir_in(cache::dir()?)?;
+        let dir = tempfile::Builder::new().prefix("scratch-").tempdir_in(cache::dir()?)?;
         copy_tree(image, dir.path())?;
         Ok(Self(dir))
     }
@@ -68,10 +66,7 @@ impl ScratchRoot {
 }
 
 fn minimal_image() -> Result<PathBuf> {
-    ensure!(
-        rustix::process::geteuid().is_root(),
-        Missing("a scratch Debian root needs root".into())
-    );
+    ensure!(rustix::process::geteuid().is_root(), Missing("a scratch Debian root needs root".into()));
     cache::entry("debian-12", |image| {
         debian::ensure_program("debootstrap", "debootstrap")?;
         eprintln!("Installing Debian 12 into {}", image.display());
@@ -96,10 +91,7 @@ fn hosts_mirror() -> Option<String> {
 }
 
 fn copy_tree(from: &Path, to: &Path) -> Result<()> {
-    Command::new("cp")
-        .args(["--archive", "--reflink=auto", "--no-target-directory"])
-        .args([from, to])
-        .run()?;
+    Command::new("cp").args(["--archive", "--reflink=auto", "--no-target-directory"]).args([from, to]).run()?;
     // The cache's mark of a finished entry, and the resolver of the day on which it was made.
     fs::remove_file(to.join(".complete"))?;
     if let Ok(resolver) = fs::read("/etc/resolv.conf") {

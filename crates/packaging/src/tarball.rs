@@ -88,10 +88,7 @@ fn vendor(tree: &Path) -> Result<()> {
     fs::write(vendor.join("THIRD-PARTY-LICENSES"), notices)?;
 
     let config = tree.join(".cargo/config.toml");
-    Ok(fs::write(
-        &config,
-        fs::read_to_string(&config)? + USE_VENDOR,
-    )?)
+    Ok(fs::write(&config, fs::read_to_string(&config)? + USE_VENDOR)?)
 }
 
 /// The `name-version` of each crate in a dependency tree.
@@ -115,9 +112,7 @@ fn add_notices(notices: &mut String, name: &str, dir: &Path) -> Result<()> {
     writeln!(notices, "==== {name}: {licence}\n")?;
     for path in entries(dir)? {
         let file = path.file_name().unwrap_or_default().to_string_lossy();
-        let is_notice = ["LICEN", "COPY", "NOTICE"]
-            .iter()
-            .any(|start| file.to_uppercase().starts_with(start));
+        let is_notice = ["LICEN", "COPY", "NOTICE"].iter().any(|start| file.to_uppercase().starts_with(start));
         if is_notice && path.is_file() {
             let text = String::from_utf8_lossy(&fs::read(&path)?).into_owned();
             writeln!(notices, "---- {file}\n\n{text}")?;
@@ -131,10 +126,8 @@ fn add_notices(notices: &mut String, name: &str, dir: &Path) -> Result<()> {
 fn hollow_out(dir: &Path) -> Result<()> {
     let manifest = fs::read(dir.join("Cargo.toml"))?;
     let checksums = fs::read_to_string(dir.join(".cargo-checksum.json"))?;
-    let package = checksums
-        .rsplit_once(r#""package":""#)
-        .and_then(|(_, rest)| rest.split('"').next())
-        .unwrap_or_default();
+    let package =
+        checksums.rsplit_once(r#""package":""#).and_then(|(_, rest)| rest.split('"').next()).unwrap_or_default();
     ensure!(package.len() == 64, "no checksum in {}", dir.display());
 
     fs::remove_dir_all(dir)?;

@@ -14,13 +14,8 @@ use testbed::{CommandExt, RdmaCore, artefacts, debian, describe, or_skip, root, 
 const EXAMPLE: &str = "examples/counter.c";
 
 fn prerequisites(what: &str) -> Result<Option<RdmaCore>> {
-    let programs = [
-        ("cmake", "cmake"),
-        ("make", "make"),
-        ("pkg-config", "pkgconf"),
-    ];
-    let installed = (programs.iter())
-        .try_for_each(|(program, package)| debian::ensure_program(program, package));
+    let programs = [("cmake", "cmake"), ("make", "make"), ("pkg-config", "pkgconf")];
+    let installed = (programs.iter()).try_for_each(|(program, package)| debian::ensure_program(program, package));
     or_skip(what, installed.and_then(|()| RdmaCore::latest()))
 }
 
@@ -30,8 +25,7 @@ struct Build(PathBuf);
 impl Build {
     fn new(source: &Path, folder: PathBuf, settings: &[(&str, &Path)]) -> Result<Self> {
         let build = Self(folder);
-        let settings =
-            (settings.iter()).map(|(name, value)| format!("-D{name}={}", value.display()));
+        let settings = (settings.iter()).map(|(name, value)| format!("-D{name}={}", value.display()));
         let mut configure = build.cmake("-B");
         configure.arg("-S").arg(source).args(settings);
         configure.stdout_text()?;
@@ -89,24 +83,14 @@ fn run_example(program: &Path, prefix: &Path, provider: &Path) -> Result<()> {
         .env_remove("LD_LIBRARY_PATH")
         .output()?;
     let [stdout, stderr] = [&output.stdout, &output.stderr].map(|b| String::from_utf8_lossy(b));
-    ensure!(
-        output.status.success() && stdout.contains("message 7"),
-        "{}",
-        describe(&output)
-    );
+    ensure!(output.status.success() && stdout.contains("message 7"), "{}", describe(&output));
     let loaded = loaded_providers(&stderr).into_iter().map(fs::canonicalize);
-    assert_eq!(
-        loaded.collect::<Result<Vec<_>, _>>()?,
-        [provider.canonicalize()?]
-    );
+    assert_eq!(loaded.collect::<Result<Vec<_>, _>>()?, [provider.canonicalize()?]);
     Ok(())
 }
 
 fn cmake_consumer(folder: PathBuf, settings: &[(&str, &Path)]) -> Result<Build> {
-    let (source, example) = (
-        root().join("crates/packaging/consumer"),
-        root().join(EXAMPLE),
-    );
+    let (source, example) = (root().join("crates/packaging/consumer"), root().join(EXAMPLE));
     let settings = [settings, &[("EXAMPLE", &example)]].concat();
     Build::new(&source, folder, &settings)
 }
@@ -130,10 +114,7 @@ fn use_installation(prefix: &Path, libdir: &str, rdma: &RdmaCore) -> Result<()> 
         .arg(root().join(EXAMPLE))
         .current_dir(dir.path())
         .env("LD_RUN_PATH", std::env::join_paths(libdirs)?)
-        .env(
-            "PKG_CONFIG_PATH",
-            std::env::join_paths(libdirs.map(|dir| dir.join("pkgconfig")))?,
-        )
+        .env("PKG_CONFIG_PATH", std::env::join_paths(libdirs.map(|dir| dir.join("pkgconfig")))?)
         .stdout_text()?;
     assert_our_header("example.d")?;
     run_example(&dir.path().join("example"), prefix, &provider)?;
@@ -158,10 +139,7 @@ fn destdir_gets_exactly_these_files() -> Result<()> {
     let dir = tempfile::tempdir()?;
     let stage = dir.path().join("a stage");
     let build = Build::of_checkout(dir.path(), "/usr".as_ref(), "lib64")?;
-    build
-        .cmake("--install")
-        .env("DESTDIR", &stage)
-        .stdout_text()?;
+    build.cmake("--install").env("DESTDIR", &stage).stdout_text()?;
 
     let library = library_name();
     let mut expected = BTreeSet::from(
@@ -183,19 +161,15 @@ fn destdir_gets_exactly_these_files() -> Result<()> {
         ]
         .map(String::from),
     );
-    expected
-        .extend(ABIS.map(|n| format!("usr/lib64/libibverbs/libefa-rdmav{n}.so -> ../{library}")));
+    expected.extend(ABIS.map(|n| format!("usr/lib64/libibverbs/libefa-rdmav{n}.so -> ../{library}")));
     for page in entries(&root().join("man"))? {
-        let [name, section] = [page.file_name(), page.extension()]
-            .map(|part| part.unwrap_or_default().to_string_lossy());
+        let [name, section] =
+            [page.file_name(), page.extension()].map(|part| part.unwrap_or_default().to_string_lossy());
         expected.insert(format!("usr/share/man/man{section}/{name}"));
     }
     assert_eq!(listing(&stage)?, expected);
     let pc = fs::read_to_string(stage.join("usr/lib64/pkgconfig/libefa.pc"))?;
-    assert!(
-        pc.starts_with("prefix=/usr\nlibdir=${prefix}/lib64\n"),
-        "{pc}"
-    );
+    assert!(pc.starts_with("prefix=/usr\nlibdir=${prefix}/lib64\n"), "{pc}");
 
     build.uninstall().env("DESTDIR", &stage).stdout_text()?;
     assert_eq!(listing(&stage)?, BTreeSet::new());
@@ -224,11 +198,7 @@ fn uninstall_gives_rdma_core_its_prefix_back() -> Result<()> {
     let copy = r#"mkdir "$0"
         find . \( -name 'efa*' -o -name 'libefa*' \) ! -type d -exec cp -a --parents -t "$0" {} +
         cp -al "$0" "$1""#;
-    Command::new("sh")
-        .args(["-euc", copy])
-        .args([&before, &prefix])
-        .current_dir(&rdma.prefix)
-        .run()?;
+    Command::new("sh").args(["-euc", copy]).args([&before, &prefix]).current_dir(&rdma.prefix).run()?;
     let header = "include/infiniband/efadv.h";
     let libdir = rdma.lib_dir.strip_prefix(&rdma.prefix)?;
 
@@ -255,11 +225,7 @@ fn the_tarball_builds_without_a_registry() -> Result<()> {
         return Ok(());
     };
     let dir = tempfile::tempdir()?;
-    Command::new("tar")
-        .arg("xf")
-        .arg(tarball::make(dir.path())?)
-        .current_dir(dir.path())
-        .run()?;
+    Command::new("tar").arg("xf").arg(tarball::make(dir.path())?).current_dir(dir.path()).run()?;
     let script = r#"cmake -S "$0" -B build -DCMAKE_INSTALL_PREFIX="$PWD/prefix" -DCMAKE_INSTALL_LIBDIR=lib
         cmake --build build
         cmake --install build"#;
@@ -280,10 +246,7 @@ fn a_git_url_builds_with_tracepoints() -> Result<()> {
     };
     let dir = tempfile::tempdir()?;
     let url = format!("file://{}", root().display());
-    let commit = Command::new("git")
-        .args(["rev-parse", "HEAD"])
-        .current_dir(root())
-        .stdout_text()?;
+    let commit = Command::new("git").args(["rev-parse", "HEAD"]).current_dir(root()).stdout_text()?;
     let settings = [
         ("GIT_URL", url.as_ref()),
         ("GIT_COMMIT", commit.trim().as_ref()),
@@ -299,10 +262,7 @@ fn a_git_url_builds_with_tracepoints() -> Result<()> {
     run_example(&consumer.0.join("example"), &prefix, &built)?;
     use_installation(&prefix, "lib", &rdma)?;
 
-    let notes = Command::new("readelf")
-        .arg("--notes")
-        .arg(built)
-        .stdout_text()?;
+    let notes = Command::new("readelf").arg("--notes").arg(built).stdout_text()?;
     assert!(notes.contains("Provider: rdma_core_efa"), "{notes}");
     Ok(())
 }

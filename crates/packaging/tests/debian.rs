@@ -5,9 +5,7 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 use anyhow::Result;
-use packaging::{
-    ABIS, ScratchRoot, VERSION, debs, entries, library_name, loaded_providers, tarball,
-};
+use packaging::{ABIS, ScratchRoot, VERSION, debs, entries, library_name, loaded_providers, tarball};
 use testbed::{CommandExt, artefacts, or_skip, root};
 
 /// Names a folder of packages to test, in place of building them.
@@ -90,8 +88,7 @@ impl System {
     }
 
     fn assert_stock(&self) -> Result<()> {
-        let files =
-            self.run(r"dpkg --listfiles ibverbs-providers | grep -o 'libefa\.so\.1\..*'")?;
+        let files = self.run(r"dpkg --listfiles ibverbs-providers | grep -o 'libefa\.so\.1\..*'")?;
         self.assert_provider(files.trim())?;
         assert_eq!(self.run("dpkg-divert --list '*efa*'")?, "");
         Ok(())
@@ -225,10 +222,7 @@ fn the_control_files_are_up_to_date() -> Result<()> {
     assert!(read("debian/control")?.contains(&format!("libibverbs1 (<< {next_release}~)")));
 
     let mut exported = BTreeSet::new();
-    for line in read("libefa.map")?
-        .lines()
-        .filter(|l| l.starts_with("EFA_"))
-    {
+    for line in read("libefa.map")?.lines().filter(|l| l.starts_with("EFA_")) {
         let mut words = line.split([' ', ';']);
         let node = words.next().unwrap_or_default();
         let functions = words.filter(|word| word.starts_with("efadv_"));

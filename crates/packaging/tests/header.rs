@@ -17,10 +17,7 @@ enum Language {
 }
 
 fn prerequisites(what: &str, rdma: fn() -> Result<RdmaCore>) -> Result<Option<RdmaCore>> {
-    or_skip(
-        what,
-        debian::ensure_program("g++", "g++").and_then(|()| rdma()),
-    )
+    or_skip(what, debian::ensure_program("g++", "g++").and_then(|()| rdma()))
 }
 
 /// A compiler that finds `efadv.h` in `include_dir`, and the rest of rdma-core in `rdma`.
@@ -30,9 +27,7 @@ fn compiler(language: Language, include_dir: &Path, rdma: &RdmaCore) -> Command 
         Language::Cpp => ("g++", ["-xc++", "-std=c++11"]),
     };
     let mut command = Command::new(program);
-    command
-        .args(flags)
-        .args(["-pedantic", "-Wall", "-Wextra", "-Werror"]);
+    command.args(flags).args(["-pedantic", "-Wall", "-Wextra", "-Werror"]);
     search(&mut command, include_dir, rdma);
     command
 }
@@ -78,8 +73,8 @@ fn describer(names: &Names) -> Result<String> {
             SHOW(offsetof(struct {tag}, {path})) SHOW(sizeof({member}))"
         )?;
         // A nested struct has a tag in our header only. Its members are compared.
-        let is_nested_struct = (names.members.iter())
-            .any(|(other, inner)| other == tag && inner.starts_with(&format!("{path}.")));
+        let is_nested_struct =
+            (names.members.iter()).any(|(other, inner)| other == tag && inner.starts_with(&format!("{path}.")));
         if !is_nested_struct {
             writeln!(code, "TYPE({member})")?;
         }
@@ -87,20 +82,11 @@ fn describer(names: &Names) -> Result<String> {
     Ok(code + "return 0; }\n")
 }
 
-fn describe(
-    names: &Names,
-    language: Language,
-    include_dir: &Path,
-    rdma: &RdmaCore,
-) -> Result<String> {
+fn describe(names: &Names, language: Language, include_dir: &Path, rdma: &RdmaCore) -> Result<String> {
     let dir = tempfile::tempdir()?;
     let (source, program) = (dir.path().join("source"), dir.path().join("program"));
     fs::write(&source, describer(names)?)?;
-    compiler(language, include_dir, rdma)
-        .arg(source)
-        .arg("-o")
-        .arg(&program)
-        .stdout_text()?;
+    compiler(language, include_dir, rdma).arg(source).arg("-o").arg(&program).stdout_text()?;
     Command::new(program).stdout_text()
 }
 
@@ -123,11 +109,7 @@ fn every_size_offset_constant_and_prototype_is_stock() -> Result<()> {
     };
     let stock = Names::read(&stock_include_dir(&rdma))?;
     // The parser missed nothing: these are the counts in release 65.
-    let counts = (
-        stock.functions.len(),
-        stock.constants.len(),
-        stock.members.len(),
-    );
+    let counts = (stock.functions.len(), stock.constants.len(), stock.members.len());
     assert_eq!(counts, (16, 24, 69));
 
     let ours = Names::read(&our_include_dir())?;

@@ -8,17 +8,11 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use packaging::entries;
 use packaging::header::{Names, our_include_dir, tokens};
-use testbed::{
-    CProgram, CommandExt, Provider, RdmaCore, Sim, artefacts, debian, describe, or_skip, root,
-};
+use testbed::{CProgram, CommandExt, Provider, RdmaCore, Sim, artefacts, debian, describe, or_skip, root};
 
 fn pages(sections: &[&str]) -> Result<Vec<PathBuf>> {
     let mut pages = entries(&root().join("man"))?;
-    pages.retain(|page| {
-        sections
-            .iter()
-            .any(|&s| page.extension() == Some(s.as_ref()))
-    });
+    pages.retain(|page| sections.iter().any(|&s| page.extension() == Some(s.as_ref())));
     Ok(pages)
 }
 
@@ -57,16 +51,13 @@ fn code<'a>(page: &'a str, heading: &str) -> Option<&'a str> {
 
 #[test]
 fn they_render_without_warnings() -> Result<()> {
-    let tools = debian::ensure_program("mandoc", "mandoc")
-        .and_then(|()| debian::ensure_program("groff", "groff-base"));
+    let tools = debian::ensure_program("mandoc", "mandoc").and_then(|()| debian::ensure_program("groff", "groff-base"));
     if or_skip("rendering the manual pages", tools)?.is_none() {
         return Ok(());
     }
     for page in pages(&["1", "3", "7"])? {
-        let renderers: [(_, &[_]); 2] = [
-            ("mandoc", &["-Tlint", "-Wwarning"]),
-            ("groff", &["-mandoc", "-Tutf8", "-ww", "-z"]),
-        ];
+        let renderers: [(_, &[_]); 2] =
+            [("mandoc", &["-Tlint", "-Wwarning"]), ("groff", &["-mandoc", "-Tutf8", "-ww", "-z"])];
         for (program, flags) in renderers {
             let output = Command::new(program).args(flags).arg(&page).output()?;
             let silent = output.stdout.is_empty() && output.stderr.is_empty();
@@ -87,10 +78,7 @@ fn they_cover_the_header() -> Result<()> {
         assert!(section(&page, "ERRORS").is_some(), "{function}: no ERRORS");
         for heading in ["SYNOPSIS", "EXAMPLES"] {
             let code = code(&page, heading).unwrap_or_default();
-            assert!(
-                code.contains(&format!("{function}(")),
-                "{function}: {heading}"
-            );
+            assert!(code.contains(&format!("{function}(")), "{function}: {heading}");
         }
         assert!(overview.contains(function), "efadv(7) omits {function}");
         text += &page;
@@ -107,10 +95,7 @@ fn they_cover_the_header() -> Result<()> {
 
 #[test]
 fn the_tools_pages_have_every_option() -> Result<()> {
-    let tools: [(_, &[&[_]]); 2] = [
-        ("efa-sim", &[&[], &["run"], &["profiles"]]),
-        ("efa-doctor", &[&[], &["explain"]]),
-    ];
+    let tools: [(_, &[&[_]]); 2] = [("efa-sim", &[&[], &["run"], &["profiles"]]), ("efa-doctor", &[&[], &["explain"]])];
     for (tool, subcommands) in tools {
         let page = page(&format!("{tool}.1"))?;
         for &subcommand in subcommands {
@@ -137,8 +122,7 @@ fn synopses_and_examples_compile() -> Result<()> {
     for path in pages(&["3"])? {
         let page = read(&path)?;
         let name = path.strip_prefix(root().join("man"))?.with_extension("c");
-        let [synopsis, example] =
-            ["SYNOPSIS", "EXAMPLES"].map(|heading| code(&page, heading).unwrap_or_default());
+        let [synopsis, example] = ["SYNOPSIS", "EXAMPLES"].map(|heading| code(&page, heading).unwrap_or_default());
         fs::write(dir.path().join(&name), format!("{example}{synopsis}"))?;
         Command::new("gcc")
             .current_dir(dir.path())
@@ -162,9 +146,7 @@ fn the_overviews_example_runs() -> Result<()> {
     let page = page("efadv.7")?;
     fs::write(&source, code(&page, "EXAMPLES").context("no example")?)?;
     let program = CProgram::new("hello").our_efadv().source(source);
-    let output = Sim::new(&rdma, Provider::Ours)
-        .command(program.build(&rdma)?)?
-        .stdout_text()?;
+    let output = Sim::new(&rdma, Provider::Ours).command(program.build(&rdma)?)?.stdout_text()?;
     assert_eq!(output, "received hello\n");
     Ok(())
 }

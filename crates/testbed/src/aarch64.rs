@@ -18,15 +18,8 @@ const PACKAGES: [&str; 3] = ["ibverbs-utils", "libibverbs-dev", "ibverbs-provide
 
 /// `cargo SUBCOMMAND` for aarch64. It runs tests under qemu-user.
 pub fn cargo(subcommand: &str) -> Result<Command> {
-    debian::ensure(&[
-        "gcc-aarch64-linux-gnu",
-        "libc6-dev-arm64-cross",
-        "qemu-user-static",
-    ])?;
-    let prefix = conda::environment(&[
-        &format!("rust={RUST}"),
-        &format!("rust-std-{TRIPLE}={RUST}"),
-    ])?;
+    debian::ensure(&["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "qemu-user-static"])?;
+    let prefix = conda::environment(&[&format!("rust={RUST}"), &format!("rust-std-{TRIPLE}={RUST}")])?;
     let mut command = conda::cargo(&prefix)?;
     command
         .args([subcommand, "--locked", "--target", TRIPLE, "--target-dir"])
@@ -39,25 +32,18 @@ pub fn cargo(subcommand: &str) -> Result<Command> {
 
 /// Makes the release build of the provider, and returns its path.
 pub fn build_provider() -> Result<PathBuf> {
-    cargo("build")?
-        .args(["--release", "--package=libefa"])
-        .run()?;
+    cargo("build")?.args(["--release", "--package=libefa"]).run()?;
     provider()
 }
 
 pub(crate) fn provider() -> Result<PathBuf> {
-    Ok(target_dir()
-        .join(TRIPLE)
-        .join("release/libefa.so")
-        .canonicalize()?)
+    Ok(target_dir().join(TRIPLE).join("release/libefa.so").canonicalize()?)
 }
 
 /// What `efa-sim run` must be told if `rdma` is emulated.
 pub(crate) fn sim_options(rdma: &RdmaCore) -> Vec<OsString> {
     let library = target_dir().join(TRIPLE).join("debug/libefa_sim.so");
-    rdma.sysroot
-        .as_ref()
-        .map_or_else(Vec::new, |_| vec!["--library".into(), library.into()])
+    rdma.sysroot.as_ref().map_or_else(Vec::new, |_| vec!["--library".into(), library.into()])
 }
 
 /// The words that start `program`, under the emulator if `rdma` needs it.
@@ -74,9 +60,7 @@ pub(crate) fn command_line(rdma: &RdmaCore, program: &OsStr) -> Vec<OsString> {
 /// This also builds our provider and `efa-sim`'s library for it.
 pub fn rdma_core() -> Result<RdmaCore> {
     build_provider()?;
-    cargo("build")?
-        .args(["--package=efa-sim-preload", "--package=efa-sim-audit"])
-        .run()?;
+    cargo("build")?.args(["--package=efa-sim-preload", "--package=efa-sim-audit"]).run()?;
     RdmaCore::emulated(&sysroot()?)
 }
 
@@ -91,14 +75,9 @@ fn target_dir() -> PathBuf {
 /// Downloads the packages and all that they need, with an apt state of its own, and unpacks them.
 fn unpack_packages(sysroot: &Path) -> Result<()> {
     if find_program("apt-get").is_none() {
-        bail!(Missing(
-            "Debian's arm64 packages can be fetched only where there is apt".into()
-        ));
+        bail!(Missing("Debian's arm64 packages can be fetched only where there is apt".into()));
     }
-    eprintln!(
-        "Getting Debian's arm64 rdma-core into {}",
-        sysroot.display()
-    );
+    eprintln!("Getting Debian's arm64 rdma-core into {}", sysroot.display());
     let state = tempfile::tempdir()?;
     let (lists, archives) = (state.path().join("lists"), state.path().join("archives"));
     for dir in [&lists, &archives] {
@@ -121,23 +100,11 @@ fn unpack_packages(sysroot: &Path) -> Result<()> {
         command
     };
     debian::update(apt_get());
-    apt_get()
-        .args([
-            "install",
-            "--yes",
-            "--download-only",
-            "--no-install-recommends",
-        ])
-        .args(PACKAGES)
-        .stdout_text()?;
+    apt_get().args(["install", "--yes", "--download-only", "--no-install-recommends"]).args(PACKAGES).stdout_text()?;
     for entry in fs::read_dir(&archives)? {
         let path = entry?.path();
         if path.extension().is_some_and(|extension| extension == "deb") {
-            Command::new("dpkg-deb")
-                .arg("--extract")
-                .arg(path)
-                .arg(sysroot)
-                .run()?;
+            Command::new("dpkg-deb").arg("--extract").arg(path).arg(sysroot).run()?;
         }
     }
     Ok(())

@@ -32,10 +32,6 @@ fn locate(variable: &str, name: &str) -> Result<PathBuf> {
         Some(path) => root().join(path),
         None => target_dir().join("release").join(name),
     };
-    path.canonicalize().with_context(|| {
-        format!(
-            "no {}: run `cargo build --release`, or set {variable}",
-            path.display()
-        )
-    })
+    path.canonicalize()
+        .with_context(|| format!("no {}: run `cargo build --release`, or set {variable}", path.display()))
 }

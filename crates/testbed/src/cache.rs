@@ -8,11 +8,7 @@ use rustix::fs::{FlockOperation, flock};
 
 /// `$LIBEFA_CACHE`, or `libefa-rs` in the user's cache folder.
 pub fn dir() -> Result<PathBuf> {
-    let variable = |name| {
-        env::var_os(name)
-            .filter(|v| !v.is_empty())
-            .map(PathBuf::from)
-    };
+    let variable = |name| env::var_os(name).filter(|v| !v.is_empty()).map(PathBuf::from);
     let dir = variable("LIBEFA_CACHE")
         .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("libefa-rs")))
         .or_else(|| Some(variable("HOME")?.join(".cache/libefa-rs")))
@@ -24,8 +20,7 @@ pub fn dir() -> Result<PathBuf> {
 /// Excludes other threads and processes that lock `name`, until the file is dropped.
 pub fn lock(name: &str) -> Result<fs::File> {
     let path = dir()?.join(format!("{name}.lock"));
-    let file =
-        fs::File::create(&path).with_context(|| format!("cannot create {}", path.display()))?;
+    let file = fs::File::create(&path).with_context(|| format!("cannot create {}", path.display()))?;
     flock(&file, FlockOperation::LockExclusive)?;
     Ok(file)
 }

@@ -11,16 +11,7 @@ use anyhow::{Context, Result};
 
 use crate::{CommandExt, RdmaCore, aarch64, artefacts, cache, debian, root};
 
-const FLAGS: [&str; 8] = [
-    "-std=gnu11",
-    "-D_GNU_SOURCE",
-    "-Wall",
-    "-Wextra",
-    "-Werror",
-    "-O2",
-    "-g",
-    "-pthread",
-];
+const FLAGS: [&str; 8] = ["-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror", "-O2", "-g", "-pthread"];
 const HARNESS_DIR: &str = "crates/conformance/c";
 
 /// A C program that links libibverbs and libefa. Relative paths start at the top of the checkout.
@@ -41,10 +32,7 @@ pub struct CProgram {
 impl CProgram {
     /// A program whose file is called `name`.
     pub fn new(name: &str) -> Self {
-        Self {
-            name: name.to_owned(),
-            ..Self::default()
-        }
+        Self { name: name.to_owned(), ..Self::default() }
     }
 
     /// Adds a source file.
@@ -67,8 +55,7 @@ impl CProgram {
 
     /// Adds the checks and helpers of `harness.h`. The program has its own `main`.
     pub fn harness(self) -> Self {
-        self.include(HARNESS_DIR)
-            .source(format!("{HARNESS_DIR}/harness.c"))
+        self.include(HARNESS_DIR).source(format!("{HARNESS_DIR}/harness.c"))
     }
 
     /// Adds the harness, and the `main` that runs the named cases of `cases.h`.
@@ -117,31 +104,23 @@ impl CProgram {
         let mut link = cc();
         for source in &self.sources {
             let mut compile = cc();
-            compile
-                .args(self.preprocessor_flags(rdma))
-                .arg("-c")
-                .arg(source);
+            compile.args(self.preprocessor_flags(rdma)).arg("-c").arg(source);
             let text = fs::read(source).with_context(|| format!("no {}", source.display()))?;
             link.arg(produce(compile, (&headers, text), "object.o")?);
         }
         link.args(&self.libraries);
         if !self.standalone {
             // An RPATH, unlike a RUNPATH, also serves the libraries that the program loads.
-            link.args([
-                "-Wl,--no-as-needed,--disable-new-dtags",
-                "-Xlinker",
-                "-rpath",
-                "-Xlinker",
-            ])
-            .arg(&rdma.lib_dir)
-            // Its own dependencies may be in another root.
-            .arg("-Wl,--allow-shlib-undefined")
-            .arg(rdma.lib_dir.join("libibverbs.so.1"))
-            .arg(match self.our_efadv {
-                true if rdma.sysroot.is_some() => aarch64::provider()?,
-                true => artefacts::target_dir().join("release/libefa.so"),
-                false => rdma.stock_provider()?,
-            });
+            link.args(["-Wl,--no-as-needed,--disable-new-dtags", "-Xlinker", "-rpath", "-Xlinker"])
+                .arg(&rdma.lib_dir)
+                // Its own dependencies may be in another root.
+                .arg("-Wl,--allow-shlib-undefined")
+                .arg(rdma.lib_dir.join("libibverbs.so.1"))
+                .arg(match self.our_efadv {
+                    true if rdma.sysroot.is_some() => aarch64::provider()?,
+                    true => artefacts::target_dir().join("release/libefa.so"),
+                    false => rdma.stock_provider()?,
+                });
         }
         produce(link, (), &self.name)
     }
@@ -164,20 +143,13 @@ impl CProgram {
     /// The contents of the headers whose change calls for compiling again.
     fn headers(&self, rdma: &RdmaCore) -> Result<Vec<Vec<u8>>> {
         let mut dirs: BTreeSet<PathBuf> = self.include_dirs.iter().cloned().collect();
-        dirs.extend(
-            self.sources
-                .iter()
-                .filter_map(|s| s.parent().map(Path::to_owned)),
-        );
+        dirs.extend(self.sources.iter().filter_map(|s| s.parent().map(Path::to_owned)));
         dirs.extend(self.our_efadv.then(|| root().join("include/infiniband")));
         let mut files = vec![rdma.prefix.join("include/infiniband/verbs.h")];
         for dir in dirs {
             files.extend(files_in(&dir, "h")?);
         }
-        files
-            .iter()
-            .map(|file| fs::read(file).with_context(|| format!("no {}", file.display())))
-            .collect()
+        files.iter().map(|file| fs::read(file).with_context(|| format!("no {}", file.display()))).collect()
     }
 }
 

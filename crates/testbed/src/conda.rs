@@ -12,24 +12,14 @@ use crate::{CommandExt, Missing, cache, find_program, process};
 ///
 /// Its files are hard links into conda's own cache: never write to one.
 pub fn environment(specs: &[&str]) -> Result<PathBuf> {
-    let name = specs.join("+").replace(
-        |c: char| !c.is_ascii_alphanumeric() && !"+._".contains(c),
-        "-",
-    );
+    let name = specs.join("+").replace(|c: char| !c.is_ascii_alphanumeric() && !"+._".contains(c), "-");
     cache::entry(&name, |prefix| {
         let wanted = specs.join(" ");
         let tool = ["micromamba", "mamba", "conda"]
             .into_iter()
             .find_map(find_program)
-            .ok_or_else(|| {
-                Missing(format!(
-                    "install micromamba, mamba or conda to get {wanted} from conda-forge"
-                ))
-            })?;
-        eprintln!(
-            "Getting {wanted} from conda-forge into {}",
-            prefix.display()
-        );
+            .ok_or_else(|| Missing(format!("install micromamba, mamba or conda to get {wanted} from conda-forge")))?;
+        eprintln!("Getting {wanted} from conda-forge into {}", prefix.display());
         // Two transactions at once can trip over each other in the package cache.
         let _lock = cache::lock("conda")?;
         Command::new(tool)
@@ -48,10 +38,7 @@ pub fn cargo(prefix: &Path) -> Result<Command> {
     let mut command = process::cargo_at(bin.join("cargo"));
     command
         .env("RUSTC", bin.join("rustc"))
-        .env(
-            "PATH",
-            env::join_paths(iter::once(bin).chain(env::split_paths(&path)))?,
-        )
+        .env("PATH", env::join_paths(iter::once(bin).chain(env::split_paths(&path)))?)
         .env_remove("LD_LIBRARY_PATH");
     Ok(command)
 }

@@ -10,27 +10,17 @@ use crate::{CommandExt, Missing, cache, find_program, in_ci};
 /// [`Missing`] error with the command to run.
 pub fn ensure(packages: &[&str]) -> Result<()> {
     let _lock = cache::lock("apt")?;
-    let absent: Vec<&str> = packages
-        .iter()
-        .copied()
-        .filter(|p| !is_installed(p))
-        .collect();
+    let absent: Vec<&str> = packages.iter().copied().filter(|p| !is_installed(p)).collect();
     if absent.is_empty() {
         return Ok(());
     }
     let names = absent.join(" ");
     if !(in_ci() && rustix::process::geteuid().is_root() && find_program("apt-get").is_some()) {
-        bail!(Missing(format!(
-            "run `sudo apt-get install {names}`, or install your distribution's equivalent"
-        )));
+        bail!(Missing(format!("run `sudo apt-get install {names}`, or install your distribution's equivalent")));
     }
     eprintln!("Installing {names}");
     update(apt_get());
-    apt_get()
-        .args(["install", "--yes", "--no-install-recommends"])
-        .args(absent)
-        .stdout_text()
-        .map(drop)
+    apt_get().args(["install", "--yes", "--no-install-recommends"]).args(absent).stdout_text().map(drop)
 }
 
 /// Makes sure that `program` is on the `PATH`, from `package` if need be.
@@ -50,9 +40,7 @@ pub(crate) fn update(mut apt_get: Command) {
 
 fn apt_get() -> Command {
     let mut command = Command::new("apt-get");
-    command
-        .env("DEBIAN_FRONTEND", "noninteractive")
-        .args(["-o", "DPkg::Lock::Timeout=300"]);
+    command.env("DEBIAN_FRONTEND", "noninteractive").args(["-o", "DPkg::Lock::Timeout=300"]);
     command
 }
 

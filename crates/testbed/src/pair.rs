@@ -28,14 +28,8 @@ pub struct Outcome {
 
 impl Pair {
     pub fn new(rdma: &RdmaCore, server: Provider, client: Provider) -> Result<Self> {
-        let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
-            .local_addr()?
-            .port();
-        Ok(Self {
-            rdma: rdma.clone(),
-            port: port.to_string(),
-            providers: [server, client],
-        })
+        let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
+        Ok(Self { rdma: rdma.clone(), port: port.to_string(), providers: [server, client] })
     }
 
     /// Runs `program` once with each list of arguments. Both must succeed, on their own provider.
@@ -45,10 +39,7 @@ impl Pair {
             words.extend(arguments.iter().map(OsString::from));
             words
         });
-        let mut expected = [
-            self.providers[0].path(&self.rdma)?,
-            self.providers[1].path(&self.rdma)?,
-        ];
+        let mut expected = [self.providers[0].path(&self.rdma)?, self.providers[1].path(&self.rdma)?];
         let loopback = CProgram::new("loopback.so")
             .standalone()
             .source("crates/testbed/c/loopback.c")
@@ -69,18 +60,12 @@ impl Pair {
             .args(server)
             .args(client)
             .stdout_text()?;
-        let outcome = Outcome {
-            stdout,
-            stats: serde_json::from_slice(&fs::read(stats)?)?,
-        };
+        let outcome = Outcome { stdout, stats: serde_json::from_slice(&fs::read(stats)?)? };
 
         let mut mapped = outcome.providers()?;
         expected.sort();
         mapped.sort();
-        ensure!(
-            mapped == expected,
-            "the providers were {mapped:?}, not {expected:?}"
-        );
+        ensure!(mapped == expected, "the providers were {mapped:?}, not {expected:?}");
         Ok(outcome)
     }
 
@@ -93,14 +78,8 @@ impl Pair {
 
     /// `examples/counter.c`, with the server as the waiter.
     pub fn counter_example(&self) -> Result<Outcome> {
-        let program = CProgram::new("counter")
-            .source("examples/counter.c")
-            .build(&self.rdma)?;
-        self.run(
-            &program,
-            &["wait", "127.0.0.1", &self.port],
-            &["write", "127.0.0.1", &self.port],
-        )
+        let program = CProgram::new("counter").source("examples/counter.c").build(&self.rdma)?;
+        self.run(&program, &["wait", "127.0.0.1", &self.port], &["write", "127.0.0.1", &self.port])
     }
 }
 
@@ -112,16 +91,8 @@ impl Outcome {
     }
 
     fn providers(&self) -> Result<Vec<PathBuf>> {
-        let processes = self.stats["processes"]
-            .as_array()
-            .context("no processes in the stats")?;
-        let lists = processes
-            .iter()
-            .filter_map(|process| process["providers"].as_array());
-        Ok(lists
-            .flatten()
-            .filter_map(Value::as_str)
-            .map(PathBuf::from)
-            .collect())
+        let processes = self.stats["processes"].as_array().context("no processes in the stats")?;
+        let lists = processes.iter().filter_map(|process| process["providers"].as_array());
+        Ok(lists.flatten().filter_map(Value::as_str).map(PathBuf::from).collect())
     }
 }

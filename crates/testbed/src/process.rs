@@ -22,23 +22,14 @@ pub trait CommandExt {
 
 impl CommandExt for Command {
     fn run(&mut self) -> Result<()> {
-        let status = self
-            .status()
-            .with_context(|| format!("cannot run {}", words(self)))?;
+        let status = self.status().with_context(|| format!("cannot run {}", words(self)))?;
         ensure!(status.success(), "{}: {status}", words(self));
         Ok(())
     }
 
     fn stdout_text(&mut self) -> Result<String> {
-        let output = self
-            .output()
-            .with_context(|| format!("cannot run {}", words(self)))?;
-        ensure!(
-            output.status.success(),
-            "{}: {}",
-            words(self),
-            describe(&output)
-        );
+        let output = self.output().with_context(|| format!("cannot run {}", words(self)))?;
+        ensure!(output.status.success(), "{}: {}", words(self), describe(&output));
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 }
@@ -46,10 +37,7 @@ impl CommandExt for Command {
 /// The command without its environment, which would bury it.
 fn words(command: &Command) -> String {
     let words = iter::once(command.get_program()).chain(command.get_args());
-    words
-        .map(OsStr::to_string_lossy)
-        .collect::<Vec<_>>()
-        .join(" ")
+    words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ")
 }
 
 /// How a program ended and what it printed, for a failure message.
@@ -65,10 +53,7 @@ pub fn describe(output: &Output) -> String {
 /// A command for `program` that is ended, with all its children, after `limit`.
 pub fn time_limited(program: impl AsRef<OsStr>, limit: Duration) -> Command {
     let mut command = Command::new("timeout");
-    command
-        .arg("--kill-after=5")
-        .arg(limit.as_secs_f64().to_string())
-        .arg(program);
+    command.arg("--kill-after=5").arg(limit.as_secs_f64().to_string()).arg(program);
     command
 }
 
@@ -92,7 +77,5 @@ pub(crate) fn cargo_at(program: impl AsRef<OsStr>) -> Command {
 
 /// Looks for a program on the `PATH`.
 pub fn find_program(name: &str) -> Option<PathBuf> {
-    env::split_paths(&env::var_os("PATH")?)
-        .map(|dir| dir.join(name))
-        .find(|path| path.is_file())
+    env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())
 }

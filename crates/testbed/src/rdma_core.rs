@@ -29,12 +29,8 @@ impl RdmaCore {
     /// Release 65, from `$RDMA_CORE_PREFIX` or else from conda-forge.
     pub fn latest() -> Result<Self> {
         let Some(prefix) = env::var_os(PREFIX_VARIABLE).filter(|value| !value.is_empty()) else {
-            return Self::conda(Self::LATEST).with_context(|| {
-                format!(
-                    "no rdma-core {} ({PREFIX_VARIABLE} can name one)",
-                    Self::LATEST
-                )
-            });
+            return Self::conda(Self::LATEST)
+                .with_context(|| format!("no rdma-core {} ({PREFIX_VARIABLE} can name one)", Self::LATEST));
         };
         let found = Self::at(Path::new(&prefix)).context(PREFIX_VARIABLE)?;
         ensure!(
@@ -48,8 +44,7 @@ impl RdmaCore {
 
     /// Release 65 if it can be had. Otherwise the system's, which is reported as a skip.
     pub fn latest_or_system() -> Result<Self> {
-        or_skip("rdma-core 65 for the system's libibverbs", Self::latest())?
-            .map_or_else(Self::system, Ok)
+        or_skip("rdma-core 65 for the system's libibverbs", Self::latest())?.map_or_else(Self::system, Ok)
     }
 
     /// The system's, and one release of each later private layout. Each that cannot be had is
@@ -57,10 +52,7 @@ impl RdmaCore {
     pub fn all() -> Result<Vec<Self>> {
         let mut all = Vec::from_iter(or_skip("the system's libibverbs", Self::system())?);
         for release in [56, 57, 59, 63, 64] {
-            all.extend(or_skip(
-                &format!("rdma-core {release}"),
-                Self::conda(release),
-            )?);
+            all.extend(or_skip(&format!("rdma-core {release}"), Self::conda(release))?);
         }
         all.extend(or_skip("rdma-core 65", Self::latest())?);
         Ok(all)
@@ -92,10 +84,7 @@ impl RdmaCore {
 
     pub(crate) fn emulated(sysroot: &Path) -> Result<Self> {
         let found = Self::find(&sysroot.join("usr"), "aarch64")?;
-        Ok(Self {
-            sysroot: Some(sysroot.to_owned()),
-            ..found
-        })
+        Ok(Self { sysroot: Some(sysroot.to_owned()), ..found })
     }
 
     fn find(prefix: &Path, architecture: &str) -> Result<Self> {
@@ -104,24 +93,14 @@ impl RdmaCore {
         let (lib_dir, library) = [multiarch.as_str(), "lib64", "lib"]
             .into_iter()
             .map(|dir| prefix.join(dir))
-            .find_map(|dir| {
-                Some((
-                    dir.clone(),
-                    dir.join("libibverbs.so.1").canonicalize().ok()?,
-                ))
-            })
+            .find_map(|dir| Some((dir.clone(), dir.join("libibverbs.so.1").canonicalize().ok()?)))
             .with_context(|| format!("no libibverbs.so.1 under {}", prefix.display()))?;
         // The file is named libibverbs.so.1.<interface>.<release>.<point release>.
         let release = library
             .file_name()
             .and_then(|name| name.to_str()?.split('.').nth(4)?.parse().ok())
             .with_context(|| format!("no release number in the name {}", library.display()))?;
-        Ok(Self {
-            release,
-            prefix,
-            lib_dir,
-            sysroot: None,
-        })
+        Ok(Self { release, prefix, lib_dir, sysroot: None })
     }
 
     /// One of its programs, such as `ibv_devinfo`.
@@ -132,7 +111,6 @@ impl RdmaCore {
     /// Its C provider.
     pub fn stock_provider(&self) -> Result<PathBuf> {
         let link = self.lib_dir.join("libefa.so.1");
-        link.canonicalize()
-            .with_context(|| format!("no {}", link.display()))
+        link.canonicalize().with_context(|| format!("no {}", link.display()))
     }
 }

@@ -54,12 +54,7 @@ pub struct Sim {
 impl Sim {
     /// The default profile and a limit of one minute.
     pub fn new(rdma: &RdmaCore, provider: Provider) -> Self {
-        Self {
-            rdma: rdma.clone(),
-            provider,
-            options: Vec::new(),
-            time_limit: Duration::from_secs(60),
-        }
+        Self { rdma: rdma.clone(), provider, options: Vec::new(), time_limit: Duration::from_secs(60) }
     }
 
     /// A device profile, by name or file.

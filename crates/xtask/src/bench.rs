@@ -57,10 +57,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
     ensure!(!reports.is_empty(), "no case was measured");
     println!("{}", summary(reports.iter().map(|(_, report)| report)));
-    eprintln!(
-        "Measured on a software device, in {:.0} s",
-        start.elapsed().as_secs_f64()
-    );
+    eprintln!("Measured on a software device, in {:.0} s", start.elapsed().as_secs_f64());
 
     if args.write_docs {
         page::write(&bench, &reports)?;

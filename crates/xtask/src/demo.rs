@@ -11,27 +11,17 @@ pub fn run() -> Result<()> {
     println!("Device: efa-sim, in software");
 
     println!("\n== ibv_devinfo");
-    Sim::new(&rdma, Provider::Ours)
-        .command(rdma.program("ibv_devinfo"))?
-        .run()?;
+    Sim::new(&rdma, Provider::Ours).command(rdma.program("ibv_devinfo"))?.run()?;
 
     let pair = || Pair::new(&rdma, Provider::Ours, Provider::Ours);
     println!("\n== ibv_ud_pingpong, server and client");
-    print!(
-        "{}",
-        pair()?
-            .ud_pingpong(&["-c", "-s", "1024", "-n", "1000"])?
-            .stdout
-    );
+    print!("{}", pair()?.ud_pingpong(&["-c", "-s", "1024", "-n", "1000"])?.stdout);
 
     println!("\n== examples/counter.c: waiting on a completion counter for RDMA writes");
     if rdma.release == RdmaCore::LATEST {
         print!("{}", pair()?.counter_example()?.stdout);
     } else {
-        println!(
-            "skipped: completion counters need rdma-core {}",
-            RdmaCore::LATEST
-        );
+        println!("skipped: completion counters need rdma-core {}", RdmaCore::LATEST);
     }
     Ok(())
 }

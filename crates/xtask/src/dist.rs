@@ -31,9 +31,8 @@ pub fn run(args: &Args) -> Result<()> {
         debs::build_in_scratch_root(&tarball, &out)?
     } else if let Err(lack) = debs::check_host() {
         eprintln!("This host cannot build the packages, so a scratch root will: {lack:#}");
-        debs::build_in_scratch_root(&tarball, &out).context(
-            "the scratch root's build failed; to build on this host, run `sudo apt-get build-dep ./`",
-        )?
+        debs::build_in_scratch_root(&tarball, &out)
+            .context("the scratch root's build failed; to build on this host, run `sudo apt-get build-dep ./`")?
     } else {
         debs::build_on_host(&tarball, &out)?
     };

@@ -20,11 +20,7 @@ pub fn clippy() -> Result<()> {
     // The provider is alone, since another member may turn on `std` in a crate that it uses.
     let selections: [&[&str]; 2] = [&["--package=libefa"], &["--workspace", "--exclude=libefa"]];
     selections.into_iter().try_for_each(|packages| {
-        cargo()
-            .args(["clippy", "--locked", "--all-targets"])
-            .args(packages)
-            .args(["--", "-D", "warnings"])
-            .run()
+        cargo().args(["clippy", "--locked", "--all-targets"]).args(packages).args(["--", "-D", "warnings"]).run()
     })
 }
 
@@ -32,10 +28,7 @@ pub fn shellcheck() -> Result<()> {
     debian::ensure_program("shellcheck", "shellcheck")?;
     let mut scripts = Vec::new();
     find_scripts(root(), &mut scripts)?;
-    ensure!(
-        !scripts.is_empty(),
-        "found no shell script, not even .ci/run"
-    );
+    ensure!(!scripts.is_empty(), "found no shell script, not even .ci/run");
     Command::new("shellcheck").args(scripts).run()
 }
 
@@ -43,9 +36,7 @@ fn find_scripts(dir: &Path, scripts: &mut Vec<PathBuf>) -> Result<()> {
     for entry in fs::read_dir(dir)? {
         let entry = entry?;
         let (path, kind) = (entry.path(), entry.file_type()?);
-        let generated = ["target", ".git", "vendor"]
-            .iter()
-            .any(|name| path.ends_with(name));
+        let generated = ["target", ".git", "vendor"].iter().any(|name| path.ends_with(name));
         if kind.is_dir() && !generated {
             find_scripts(&path, scripts)?;
         } else if kind.is_file() && is_script(&path) {
@@ -56,12 +47,8 @@ fn find_scripts(dir: &Path, scripts: &mut Vec<PathBuf>) -> Result<()> {
 }
 
 fn is_script(path: &Path) -> bool {
-    let runs_a_shell = |line: &str| {
-        line.starts_with("#!")
-            && line
-                .split(['/', ' '])
-                .any(|word| word == "sh" || word == "bash")
-    };
+    let runs_a_shell =
+        |line: &str| line.starts_with("#!") && line.split(['/', ' ']).any(|word| word == "sh" || word == "bash");
     path.extension().is_some_and(|extension| extension == "sh")
         || fs::read_to_string(path).is_ok_and(|text| text.lines().next().is_some_and(runs_a_shell))
 }

@@ -34,30 +34,16 @@ pub fn run(args: &Args) -> Result<()> {
         .env("PROPTEST_MAX_SHRINK_ITERS", "0")
         .env("CARGO_PROFILE_DEV_DEBUG", "0")
         .status()?;
-    ensure!(
-        matches!(status.code(), Some(0 | 2 | 3)),
-        "cargo-mutants failed: {status}"
-    );
+    ensure!(matches!(status.code(), Some(0 | 2 | 3)), "cargo-mutants failed: {status}");
 
     let count = |list: &str| -> Result<usize> {
         let path = output.join("mutants.out").join(list);
-        let text =
-            fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let text = fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
         Ok(text.lines().count())
     };
-    let (caught, hung, missed) = (
-        count("caught.txt")?,
-        count("timeout.txt")?,
-        count("missed.txt")?,
-    );
+    let (caught, hung, missed) = (count("caught.txt")?, count("timeout.txt")?, count("missed.txt")?);
     let viable = caught + hung + missed;
-    println!(
-        "{} of {viable} viable mutants caught, {hung} of them by hanging a test",
-        caught + hung
-    );
-    ensure!(
-        100 * (caught + hung) >= REQUIRED_PERCENT * viable,
-        "fewer than {REQUIRED_PERCENT}% were caught"
-    );
+    println!("{} of {viable} viable mutants caught, {hung} of them by hanging a test", caught + hung);
+    ensure!(100 * (caught + hung) >= REQUIRED_PERCENT * viable, "fewer than {REQUIRED_PERCENT}% were caught");
     Ok(())
 }

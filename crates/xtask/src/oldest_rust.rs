@@ -11,35 +11,20 @@ pub fn check() -> Result<()> {
     let bin = prefix.join("bin");
     // conda's compiler has a sysroot of its own, which stands for a machine without rdma-core.
     let cc = bin.join(format!("{}-conda-linux-gnu-gcc", env::consts::ARCH));
-    let found = Command::new(&cc)
-        .arg("-print-file-name=libibverbs.so")
-        .stdout_text()?;
-    ensure!(
-        found.trim() == "libibverbs.so",
-        "{} can find {found}",
-        cc.display()
-    );
+    let found = Command::new(&cc).arg("-print-file-name=libibverbs.so").stdout_text()?;
+    ensure!(found.trim() == "libibverbs.so", "{} can find {found}", cc.display());
 
     let target_dir = artefacts::target_dir().join("oldest-rust");
     let triple = format!("{}_UNKNOWN_LINUX_GNU", env::consts::ARCH.to_uppercase());
     conda::cargo(&prefix)?
-        .args([
-            "build",
-            "--release",
-            "--locked",
-            "--package=libefa",
-            "--target-dir",
-        ])
+        .args(["build", "--release", "--locked", "--package=libefa", "--target-dir"])
         .arg(&target_dir)
         .env(format!("CARGO_TARGET_{triple}_LINKER"), cc)
         .run()?;
 
     // What another compiler and linker made must be the same library.
     let built = target_dir.join("release/libefa.so");
-    let tests: [&[&str]; 2] = [
-        &["--test=library"],
-        &["--test=suite", "--", "--quiet", "ours::"],
-    ];
+    let tests: [&[&str]; 2] = [&["--test=library"], &["--test=suite", "--", "--quiet", "ours::"]];
     tests.into_iter().try_for_each(|selection| {
         cargo()
             .args(["test", "--locked", "--quiet", "--package=conformance"])

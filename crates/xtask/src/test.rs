@@ -50,19 +50,12 @@ pub struct Args {
 }
 
 fn step_names() -> PossibleValuesParser {
-    PossibleValuesParser::new(
-        STEPS
-            .iter()
-            .map(|Step(name, help, _)| PossibleValue::new(name).help(help)),
-    )
+    PossibleValuesParser::new(STEPS.iter().map(|Step(name, help, _)| PossibleValue::new(name).help(help)))
 }
 
 /// Runs `cargo test` with `arguments`.
 pub fn cargo_test(arguments: &[&str]) -> Result<()> {
-    cargo()
-        .args(["test", "--locked", "--quiet"])
-        .args(arguments)
-        .run()
+    cargo().args(["test", "--locked", "--quiet"]).args(arguments).run()
 }
 
 fn unit() -> Result<()> {
@@ -73,11 +66,7 @@ fn unit() -> Result<()> {
 
 fn conformance(tests: &[&str]) -> Result<()> {
     // Cargo hands its own `--quiet` only to the standard harness, which refuses a second one.
-    cargo()
-        .args(["test", "--locked", "--package=conformance"])
-        .args(tests)
-        .args(["--", "--quiet"])
-        .run()
+    cargo().args(["test", "--locked", "--package=conformance"]).args(tests).args(["--", "--quiet"]).run()
 }
 
 fn aarch64() -> Result<()> {
@@ -117,24 +106,13 @@ pub fn run(args: &Args) -> Result<()> {
         summary.push(summary_line(name, outcome, step_start));
     }
 
-    summary.push(summary_line(
-        "total",
-        if failed.is_empty() { "ok" } else { "FAILED" },
-        start,
-    ));
+    summary.push(summary_line("total", if failed.is_empty() { "ok" } else { "FAILED" }, start));
     eprintln!("\n{}", summary.join("\n"));
     eprint!("{}", fs::read_to_string(skip_log)?);
-    ensure!(
-        failed.is_empty(),
-        "to repeat what failed: cargo xtask test {}",
-        failed.join(" ")
-    );
+    ensure!(failed.is_empty(), "to repeat what failed: cargo xtask test {}", failed.join(" "));
     Ok(())
 }
 
 fn summary_line(name: &str, outcome: &str, start: Instant) -> String {
-    format!(
-        "{name:<16} {outcome:<8} {:>6.1} s",
-        start.elapsed().as_secs_f64()
-    )
+    format!("{name:<16} {outcome:<8} {:>6.1} s", start.elapsed().as_secs_f64())
 }

@@ -11,15 +11,10 @@ use testbed::{RdmaCore, SKIP_LOG_VARIABLE, describe, or_skip};
 fn xtask(arguments: &[&str], ci: bool) -> Result<Output> {
     let (bin, cache) = (tempfile::tempdir()?, tempfile::tempdir()?);
     let path = env::var_os("PATH").unwrap_or_default();
-    for entry in env::split_paths(&path)
-        .filter_map(|dir| fs::read_dir(dir).ok())
-        .flatten()
-    {
+    for entry in env::split_paths(&path).filter_map(|dir| fs::read_dir(dir).ok()).flatten() {
         let entry = entry?;
         let link = bin.path().join(entry.file_name());
-        let is_conda = ["micromamba", "mamba", "conda"]
-            .iter()
-            .any(|tool| link.ends_with(tool));
+        let is_conda = ["micromamba", "mamba", "conda"].iter().any(|tool| link.ends_with(tool));
         if !is_conda && !link.is_symlink() {
             symlink(entry.path(), link)?;
         }
@@ -46,28 +41,13 @@ fn check_prints(arguments: &[&str], expected: &[&str]) -> Result<()> {
 
 #[test]
 fn demo_uses_the_systems_libibverbs() -> Result<()> {
-    check_prints(
-        &["demo"],
-        &[
-            "skipped rdma-core 65",
-            "install micromamba",
-            ": /usr\n",
-            "iters in",
-        ],
-    )
+    check_prints(&["demo"], &["skipped rdma-core 65", "install micromamba", ": /usr\n", "iters in"])
 }
 
 #[test]
 fn test_names_what_it_skips() -> Result<()> {
-    let expected = [
-        "skipped rdma-core 65",
-        "skipped the counter example",
-        "skipped oldest-rust",
-    ];
-    check_prints(
-        &["test", "conformance", "programs", "oldest-rust"],
-        &expected,
-    )
+    let expected = ["skipped rdma-core 65", "skipped the counter example", "skipped oldest-rust"];
+    check_prints(&["test", "conformance", "programs", "oldest-rust"], &expected)
 }
 
 #[test]
@@ -75,10 +55,6 @@ fn a_skip_fails_in_ci() -> Result<()> {
     let output = xtask(&["test", "oldest-rust"], true)?;
 
     assert!(!output.status.success());
-    assert!(
-        describe(&output).contains("CI may not skip oldest-rust"),
-        "{}",
-        describe(&output)
-    );
+    assert!(describe(&output).contains("CI may not skip oldest-rust"), "{}", describe(&output));
     Ok(())
 }

@@ -26,9 +26,7 @@ impl Library {
     }
 
     fn prepare(self, rdma: &RdmaCore, job: Job) -> Job {
-        let job = job
-            .env("FI_EFA_ENABLE_SHM_TRANSFER", "0")
-            .env("FI_EFA_USE_DEVICE_RDMA", "1");
+        let job = job.env("FI_EFA_ENABLE_SHM_TRANSFER", "0").env("FI_EFA_USE_DEVICE_RDMA", "1");
         match self {
             Self::Old => job,
             Self::New { direct } => job
@@ -39,12 +37,11 @@ impl Library {
 
     fn info(self, version: &str) -> Result<()> {
         with(self.stack(), |rdma| {
-            self.prepare(rdma, Job::new("fi_info", "-p efa"))
-                .check(rdma, |outcome| {
-                    outcome.printed(&format!("version: {version}"))?;
-                    outcome.printed(&format!("domain: {DEVICE}-rdm"))?;
-                    outcome.printed(&format!("domain: {DEVICE}-dgrm"))
-                })
+            self.prepare(rdma, Job::new("fi_info", "-p efa")).check(rdma, |outcome| {
+                outcome.printed(&format!("version: {version}"))?;
+                outcome.printed(&format!("domain: {DEVICE}-rdm"))?;
+                outcome.printed(&format!("domain: {DEVICE}-dgrm"))
+            })
         })
     }
 
@@ -62,36 +59,26 @@ impl Library {
             (large, "srd", "read", MIB / 2),
         ];
         with(self.stack(), |rdma| {
-            cases
-                .into_iter()
-                .try_for_each(|(arguments, transport, operation, size)| {
-                    let job = Job::pair(
-                        "fi_pingpong",
-                        &format!("-p efa {arguments} -I {ITERATIONS}"),
-                    );
-                    self.prepare(rdma, job).check(rdma, |outcome| {
-                        outcome.carried(transport, &[operation], 2 * size * ITERATIONS)
-                    })
-                })
+            cases.into_iter().try_for_each(|(arguments, transport, operation, size)| {
+                let job = Job::pair("fi_pingpong", &format!("-p efa {arguments} -I {ITERATIONS}"));
+                self.prepare(rdma, job)
+                    .check(rdma, |outcome| outcome.carried(transport, &[operation], 2 * size * ITERATIONS))
+            })
         })
     }
 
     fn fork(self) -> Result<()> {
-        with(
-            debian::ensure(&["libfabric-dev"]).and_then(|()| self.stack()),
-            |rdma| {
-                let program = CProgram::new("fabric-fork")
-                    .standalone()
-                    .source("crates/applications/c/fork.c")
-                    .library("-lfabric")
-                    .build(&RdmaCore::system()?)?;
-                self.prepare(rdma, Job::new(program, ""))
-                    .check(rdma, |outcome| {
-                        outcome.printed("the message arrived")?;
-                        outcome.carried("srd", &["read"], MIB)
-                    })
-            },
-        )
+        with(debian::ensure(&["libfabric-dev"]).and_then(|()| self.stack()), |rdma| {
+            let program = CProgram::new("fabric-fork")
+                .standalone()
+                .source("crates/applications/c/fork.c")
+                .library("-lfabric")
+                .build(&RdmaCore::system()?)?;
+            self.prepare(rdma, Job::new(program, "")).check(rdma, |outcome| {
+                outcome.printed("the message arrived")?;
+                outcome.carried("srd", &["read"], MIB)
+            })
+        })
     }
 }
 

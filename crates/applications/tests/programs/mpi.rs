@@ -17,9 +17,7 @@ fn exchange(transport_options: &str, prepare: impl Fn(Job) -> Job) -> Result<()>
             .library(format!("-Wl,-rpath,{}", rdma.lib_dir.display()))
             .build(rdma)?;
         // Inside the test's user namespace everybody is root.
-        let options = format!(
-            "--allow-run-as-root --oversubscribe -n {RANKS} --mca btl self {transport_options}"
-        );
+        let options = format!("--allow-run-as-root --oversubscribe -n {RANKS} --mca btl self {transport_options}");
         prepare(Job::new(rdma.program("mpirun"), &options).arg(program)).check(rdma, |outcome| {
             outcome.printed("4 ranks checked every byte")?;
             outcome.carried("srd", &["recv", "read", "write"], RANKS * BYTES_PER_RANK)
@@ -27,13 +25,11 @@ fn exchange(transport_options: &str, prepare: impl Fn(Job) -> Job) -> Result<()>
     })
 }
 
-const LIBFABRIC: &str =
-    "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include efa --mca osc ^ucx";
+const LIBFABRIC: &str = "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include efa --mca osc ^ucx";
 const UCX: &str = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any";
 
 fn through_libfabric(job: Job) -> Job {
-    job.env("FI_EFA_ENABLE_SHM_TRANSFER", "0")
-        .env("FI_EFA_USE_DATA_PATH_DIRECT", "0")
+    job.env("FI_EFA_ENABLE_SHM_TRANSFER", "0").env("FI_EFA_USE_DATA_PATH_DIRECT", "0")
 }
 
 #[test]

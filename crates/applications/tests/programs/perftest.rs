@@ -5,13 +5,7 @@ use applications::{DEVICE, Job, debian_stack, with};
 
 const ITERATIONS: u64 = 200;
 
-fn perftest(
-    program: &str,
-    transport: &str,
-    size: u64,
-    operation: &str,
-    directions: u64,
-) -> Result<()> {
+fn perftest(program: &str, transport: &str, size: u64, operation: &str, directions: u64) -> Result<()> {
     let connection = transport.to_uppercase();
     let mut arguments = format!("-d {DEVICE} -c {connection} -x 0 -F -s {size} -n {ITERATIONS}");
     if program.ends_with("_bw") {

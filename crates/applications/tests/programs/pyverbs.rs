@@ -32,38 +32,19 @@ unittest.main(module='tests', testRunner=unittest.TextTestRunner(resultclass=Res
 fn what_passes_on_the_c_provider_passes_on_ours() -> Result<()> {
     with(debian_stack(&["python3-pyverbs"]), |rdma| {
         let copy = tempfile::tempdir()?;
-        Command::new("cp")
-            .args(["-R", SUITE])
-            .arg(copy.path())
-            .run()?;
+        Command::new("cp").args(["-R", SUITE]).arg(copy.path()).run()?;
         Command::new("gunzip").arg("-r").arg(copy.path()).run()?;
-        let job = Job::new("/usr/bin/python3", "-c")
-            .arg(RUNNER)
-            .arg(copy.path())
-            .arg("--dev")
-            .arg(DEVICE);
+        let job = Job::new("/usr/bin/python3", "-c").arg(RUNNER).arg(copy.path()).arg("--dev").arg(DEVICE);
         let [stock, ours] = Provider::BOTH.map(|provider| -> Result<BTreeSet<String>> {
             let outcome = job.run(rdma, provider)?;
             outcome.carried("ud", &["recv"], 1)?;
             outcome.carried("srd", &["read"], 1)?;
-            Ok(outcome
-                .text
-                .lines()
-                .filter_map(|line| line.strip_prefix("passed "))
-                .map(str::to_owned)
-                .collect())
+            Ok(outcome.text.lines().filter_map(|line| line.strip_prefix("passed ")).map(str::to_owned).collect())
         });
         let (stock, ours) = (stock?, ours?);
-        ensure!(
-            stock.len() >= LEAST_PASSED,
-            "only {} tests passed on the C provider: {stock:#?}",
-            stock.len()
-        );
+        ensure!(stock.len() >= LEAST_PASSED, "only {} tests passed on the C provider: {stock:#?}", stock.len());
         let missing: Vec<_> = stock.difference(&ours).collect();
-        ensure!(
-            missing.is_empty(),
-            "passed on the C provider alone: {missing:#?}"
-        );
+        ensure!(missing.is_empty(), "passed on the C provider alone: {missing:#?}");
         Ok(())
     })
 }

@@ -6,16 +6,13 @@ const SIZE: u64 = 8192;
 
 fn perftest(test: &str, layer: &str, transport: &str, operations: &[&str]) -> Result<()> {
     with(conda_stack(), |rdma| {
-        Job::pair(
-            rdma.program("ucx_perftest"),
-            &format!("{test} -s {SIZE} -n {ITERATIONS} -w 10"),
-        )
-        .env("UCX_TLS", layer)
-        .env("UCX_NET_DEVICES", format!("{DEVICE}:1"))
-        .check(rdma, |outcome| {
-            outcome.printed("Final:")?;
-            outcome.carried(transport, operations, SIZE * ITERATIONS)
-        })
+        Job::pair(rdma.program("ucx_perftest"), &format!("{test} -s {SIZE} -n {ITERATIONS} -w 10"))
+            .env("UCX_TLS", layer)
+            .env("UCX_NET_DEVICES", format!("{DEVICE}:1"))
+            .check(rdma, |outcome| {
+                outcome.printed("Final:")?;
+                outcome.carried(transport, operations, SIZE * ITERATIONS)
+            })
     })
 }
 
@@ -31,20 +28,10 @@ fn tagged_over_ud() -> Result<()> {
 
 #[test]
 fn put_over_srd() -> Result<()> {
-    perftest(
-        &format!("-x srd -d {DEVICE}:1 -t put_bw -D zcopy"),
-        "srd",
-        "srd",
-        &["remote_write"],
-    )
+    perftest(&format!("-x srd -d {DEVICE}:1 -t put_bw -D zcopy"), "srd", "srd", &["remote_write"])
 }
 
 #[test]
 fn get_over_srd() -> Result<()> {
-    perftest(
-        &format!("-x srd -d {DEVICE}:1 -t get -D zcopy"),
-        "srd",
-        "srd",
-        &["remote_read"],
-    )
+    perftest(&format!("-x srd -d {DEVICE}:1 -t get -D zcopy"), "srd", "srd", &["remote_read"])
 }

@@ -15,17 +15,12 @@ use crate::{Bench, Report, Table, Target};
 pub fn time(bench: &Bench) -> Result<Report> {
     let cases = bench.cases(1);
     let jobs: Vec<_> = cases.iter().map(Case::job).collect();
-    let effort = Effort {
-        launches: 15,
-        passes: 4,
-        rounds: 32,
-    };
+    let effort = Effort { launches: 15, passes: 4, rounds: 32 };
     let timings = bench.time(&jobs, effort)?;
 
     let mut table = Table::new(["Case", "C, ns", "Rust, ns", "Floor, ns", "Speed-up"]);
     for (case, timing) in cases.iter().zip(&timings) {
-        let [stock, ours, floor] =
-            [timing.stock(), timing.ours(), timing.floor()].map(|ns| number(ns, 2));
+        let [stock, ours, floor] = [timing.stock(), timing.ours(), timing.floor()].map(|ns| number(ns, 2));
         table.row([case.to_string(), stock, ours, floor, timing.verdict()]);
     }
     let all = || cases.iter().zip(&timings);
@@ -35,9 +30,7 @@ pub fn time(bench: &Bench) -> Result<Report> {
         report.targets.push(mean_speed_up(&headline));
         report.chart = Some(draw(&headline));
     }
-    report
-        .targets
-        .extend(Target::least_speed_up("Speed-up, worst case", all(), 1.0));
+    report.targets.extend(Target::least_speed_up("Speed-up, worst case", all(), 1.0));
     Ok(report)
 }
 
@@ -49,9 +42,7 @@ fn mean_speed_up(timings: &[(&Case, &Timing)]) -> Target {
     let mean = mean_of(timings, Timing::speed_up);
     let floor = mean_of(timings, |timing| timing.stock() / timing.floor());
     let passes = 0..timings[0].1.pairs().len();
-    let by_pass: Vec<f64> = passes
-        .map(|pass| mean_of(timings, |timing| timing.pairs()[pass]))
-        .collect();
+    let by_pass: Vec<f64> = passes.map(|pass| mean_of(timings, |timing| timing.pairs()[pass])).collect();
     let [low, high] = [0.05, 0.95].map(|fraction| quantile(by_pass.iter().copied(), fraction));
     Target::new(
         format!("Speed-up, geometric mean of {} cases", timings.len()),
@@ -81,44 +72,24 @@ pub fn instructions(bench: &Bench) -> Result<Report> {
     let ours = bench.count(&jobs, Side::Provider(Provider::Ours))?;
     let floor = bench.count(&jobs, Side::Floor)?;
 
-    let variants: Vec<String> = Case::variants(OPERATIONS[0], 1)
-        .map(|case| case.variant())
-        .collect();
+    let variants: Vec<String> = Case::variants(OPERATIONS[0], 1).map(|case| case.variant()).collect();
     let mut table = Table::new(["C / Rust / floor".to_owned()].iter().chain(&variants));
     let indices: Vec<usize> = (0..cases.len()).collect();
     for row in indices.chunk_by(|&a, &b| cases[a].operation == cases[b].operation) {
         let cell = |variant: &String| {
             let found = row.iter().find(|&&i| cases[i].variant() == *variant);
-            let counts = found
-                .into_iter()
-                .flat_map(|&i| [stock[i], ours[i], floor[i]]);
-            counts
-                .filter(|count| !count.is_nan())
-                .map(|count| number(count, 0))
-                .collect::<Vec<_>>()
-                .join(" / ")
+            let counts = found.into_iter().flat_map(|&i| [stock[i], ours[i], floor[i]]);
+            counts.filter(|count| !count.is_nan()).map(|count| number(count, 0)).collect::<Vec<_>>().join(" / ")
         };
-        table.row(
-            [cases[row[0]].operation.name.to_owned()]
-                .into_iter()
-                .chain(variants.iter().map(cell)),
-        );
+        table.row([cases[row[0]].operation.name.to_owned()].into_iter().chain(variants.iter().map(cell)));
     }
 
-    let headline: Vec<usize> = indices
-        .into_iter()
-        .filter(|&i| cases[i].is_headline())
-        .collect();
-    let percent =
-        |counts: &[f64]| 100.0 * geometric_mean(headline.iter().map(|&i| counts[i] / stock[i]));
+    let headline: Vec<usize> = indices.into_iter().filter(|&i| cases[i].is_headline()).collect();
+    let percent = |counts: &[f64]| 100.0 * geometric_mean(headline.iter().map(|&i| counts[i] / stock[i]));
     let target = (!headline.is_empty()).then(|| {
         Target::new(
             format!("Instructions, geometric mean of {} cases", headline.len()),
-            format!(
-                "**{:.1}%** of C's (floor {:.1}%)",
-                percent(&ours),
-                percent(&floor)
-            ),
+            format!("**{:.1}%** of C's (floor {:.1}%)", percent(&ours), percent(&floor)),
             "≤ 40%",
             percent(&ours) <= 40.0,
         )
@@ -134,26 +105,13 @@ pub fn lone(bench: &Bench) -> Result<Report> {
         ("poll_ex_recv/locked", device, "lone 1 0"),
         ("poll_ex_recv/td", device, "lone 1 1"),
     ]);
-    let effort = Effort {
-        launches: 8,
-        passes: 3,
-        rounds: 128,
-    };
+    let effort = Effort { launches: 8, passes: 3, rounds: 128 };
     let timings = bench.time(&jobs, effort)?;
 
     let mut table = Table::new(["Case", "C, ns", "Rust, ns", "Speed-up"]);
     for (&name, timing) in names.iter().zip(&timings) {
-        table.row([
-            name,
-            &number(timing.stock(), 1),
-            &number(timing.ours(), 1),
-            &timing.verdict(),
-        ]);
+        table.row([name, &number(timing.stock(), 1), &number(timing.ours(), 1), &timing.verdict()]);
     }
-    let target = Target::least_speed_up(
-        "Speed-up for a lone completion, worst case",
-        names.iter().zip(&timings),
-        1.0,
-    );
+    let target = Target::least_speed_up("Speed-up for a lone completion, worst case", names.iter().zip(&timings), 1.0);
     Ok(Report::new(table, target.into_iter().collect()))
 }

@@ -24,19 +24,10 @@ pub fn speed(bench: &Bench) -> Result<Report> {
     if !bench.selects("device") {
         return Ok(Report::default());
     }
-    let program = CProgram::new("bench-device")
-        .harness()
-        .source("crates/bench/c/device.c")
-        .build(&bench.rdma)?;
+    let program = CProgram::new("bench-device").harness().source("crates/bench/c/device.c").build(&bench.rdma)?;
     let seconds_each = if bench.quick { "0.1" } else { "2" };
-    let output = Sim::new(&bench.rdma, Provider::Ours)
-        .command(program)?
-        .arg(seconds_each)
-        .stdout_text()?;
-    let values = output
-        .lines()
-        .map(str::parse)
-        .collect::<Result<Vec<f64>, _>>()?;
+    let output = Sim::new(&bench.rdma, Provider::Ours).command(program)?.arg(seconds_each).stdout_text()?;
+    let values = output.lines().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
     ensure!(values.len() == FIGURES.len(), "unexpected output: {output}");
 
     let (mut table, mut targets) = (Table::new(["Measure", "Result"]), Vec::new());

@@ -23,10 +23,7 @@ enum DataPath {
 }
 
 pub fn instructions(bench: &Bench) -> Result<Report> {
-    let fabrics: Vec<&str> = ["efa-direct", "efa"]
-        .into_iter()
-        .filter(|name| bench.selects(name))
-        .collect();
+    let fabrics: Vec<&str> = ["efa-direct", "efa"].into_iter().filter(|name| bench.selects(name)).collect();
     if fabrics.is_empty() {
         return Ok(Report::default());
     }
@@ -49,31 +46,20 @@ pub fn instructions(bench: &Bench) -> Result<Report> {
         ];
         for (row, window) in WINDOWS.iter().enumerate() {
             let cells = columns.iter().map(|column| format!("{:.0}", column[row]));
-            table.row(
-                [fabric.to_owned(), window.to_string()]
-                    .into_iter()
-                    .chain(cells),
-            );
+            table.row([fabric.to_owned(), window.to_string()].into_iter().chain(cells));
         }
     }
     Ok(Report::new(table, Vec::new()))
 }
 
 /// Instructions per message for each of the [`WINDOWS`].
-fn count_messages(
-    rdma: &RdmaCore,
-    program: &Path,
-    fabric: &str,
-    path: DataPath,
-) -> Result<Vec<f64>> {
+fn count_messages(rdma: &RdmaCore, program: &Path, fabric: &str, path: DataPath) -> Result<Vec<f64>> {
     let (provider, direct) = match path {
         DataPath::Verbs(provider) => (provider, "0"),
         DataPath::Direct => (Provider::Stock, "1"),
     };
     let mut counter = Counter::start(|wrapper| {
-        let mut command = Sim::new(rdma, provider)
-            .time_limit(TIME_LIMIT)
-            .command(wrapper[0])?;
+        let mut command = Sim::new(rdma, provider).time_limit(TIME_LIMIT).command(wrapper[0])?;
         command
             .args(&wrapper[1..])
             .arg(program)
@@ -90,10 +76,7 @@ fn count_messages(
                 clean += 1;
             } else {
                 microseconds += microseconds / 2;
-                ensure!(
-                    microseconds < 2_000_000,
-                    "libfabric needs more than one read for a window"
-                );
+                ensure!(microseconds < 2_000_000, "libfabric needs more than one read for a window");
             }
         }
     }
@@ -104,13 +87,8 @@ fn count_messages(
         .filter_map(|(answer, count)| (answer.figure == 1.0).then_some(count))
         .collect();
     ensure!(
-        clean
-            .iter()
-            .all(|count| (count.in_provider == 0.0) == (path == DataPath::Direct)),
+        clean.iter().all(|count| (count.in_provider == 0.0) == (path == DataPath::Direct)),
         "libfabric ignored FI_EFA_USE_DATA_PATH_DIRECT={direct}"
     );
-    Ok(clean
-        .chunks(WINDOWS_COUNTED)
-        .map(|counts| mean(counts.iter().map(|count| count.total)))
-        .collect())
+    Ok(clean.chunks(WINDOWS_COUNTED).map(|counts| mean(counts.iter().map(|count| count.total))).collect())
 }

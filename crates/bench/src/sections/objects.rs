@@ -39,12 +39,8 @@ impl Shape {
 
     /// Bytes per QP. Each figure has a process of its own, whose heap holds nothing to reuse.
     fn weigh(&self, bench: &Bench, provider: Provider, depth: u32) -> Result<f64> {
-        let device = Device {
-            sub_cqs: 1,
-            id_bits: self.id_bits,
-        };
-        let [sends, receives] =
-            [self.deep_sends, self.deep_receives].map(|deep| if deep { depth } else { 1 });
+        let device = Device { sub_cqs: 1, id_bits: self.id_bits };
+        let [sends, receives] = [self.deep_sends, self.deep_receives].map(|deep| if deep { depth } else { 1 });
         let mut worker = Worker::start(bench.verbs_command(provider, device, &[])?)?;
         let answer = worker.ask(&format!("weigh {sends} {receives} {}", self.inline_bytes))?;
         worker.finish()?;
@@ -53,19 +49,11 @@ impl Shape {
 }
 
 pub fn memory(bench: &Bench) -> Result<Report> {
-    let shapes: Vec<&Shape> = SHAPES
-        .iter()
-        .filter(|shape| bench.selects(shape.name))
-        .collect();
+    let shapes: Vec<&Shape> = SHAPES.iter().filter(|shape| bench.selects(shape.name)).collect();
     let Some(greatest_depth) = shapes.iter().map(|shape| shape.greatest_depth()).max() else {
         return Ok(Report::default());
     };
-    let mut table = Table::new(
-        ["Depth"]
-            .into_iter()
-            .chain(shapes.iter().map(|shape| shape.name)),
-    )
-    .text_columns(0);
+    let mut table = Table::new(["Depth"].into_iter().chain(shapes.iter().map(|shape| shape.name))).text_columns(0);
     let mut worst = (0.0, String::new());
     let powers = (0..=greatest_depth.ilog2()).step_by(if bench.quick { 3 } else { 1 });
     for depth in powers.map(|power| 1 << power) {
@@ -86,15 +74,7 @@ pub fn memory(bench: &Bench) -> Result<Report> {
     }
     let (share, place) = worst;
     let figure = format!("{:.1}% of C's ({place})", 100.0 * share);
-    Ok(Report::new(
-        table,
-        vec![Target::new(
-            "Memory per QP, worst case",
-            figure,
-            "≤ 100%",
-            share <= 1.0,
-        )],
-    ))
+    Ok(Report::new(table, vec![Target::new("Memory per QP, worst case", figure, "≤ 100%", share <= 1.0)]))
 }
 
 pub fn creation(bench: &Bench) -> Result<Report> {
@@ -106,40 +86,17 @@ pub fn creation(bench: &Bench) -> Result<Report> {
         ("create_qp/256", device, "create qp 256"),
         ("create_qp/4096", device, "create qp 4096"),
     ]);
-    let effort = Effort {
-        launches: 10,
-        passes: 4,
-        rounds: 16,
-    };
+    let effort = Effort { launches: 10, passes: 4, rounds: 16 };
     let timings = bench.time(&jobs, effort)?;
     let stock_counts = bench.count(&jobs, Side::Provider(Provider::Stock))?;
     let our_counts = bench.count(&jobs, Side::Provider(Provider::Ours))?;
 
-    let mut table = Table::new([
-        "Case",
-        "C, µs",
-        "Rust, µs",
-        "Speed-up",
-        "C, instructions",
-        "Rust, instructions",
-    ]);
+    let mut table = Table::new(["Case", "C, µs", "Rust, µs", "Speed-up", "C, instructions", "Rust, instructions"]);
     for (i, timing) in timings.iter().enumerate() {
         let [stock, ours] = [timing.stock(), timing.ours()].map(|ns| number(ns / 1e3, 1));
-        let [stock_count, our_count] =
-            [stock_counts[i], our_counts[i]].map(|count| number(count, 0));
-        table.row([
-            names[i].to_owned(),
-            stock,
-            ours,
-            timing.verdict(),
-            stock_count,
-            our_count,
-        ]);
+        let [stock_count, our_count] = [stock_counts[i], our_counts[i]].map(|count| number(count, 0));
+        table.row([names[i].to_owned(), stock, ours, timing.verdict(), stock_count, our_count]);
     }
-    let target = Target::least_speed_up(
-        "Opening and creating, worst case",
-        names.iter().zip(&timings),
-        1.0,
-    );
+    let target = Target::least_speed_up("Opening and creating, worst case", names.iter().zip(&timings), 1.0);
     Ok(Report::new(table, target.into_iter().collect()))
 }

@@ -13,10 +13,7 @@ use crate::worker::Device;
 use crate::{Bench, Report, Table, Target};
 
 fn job_without_floor(case: &Case) -> Job {
-    Job {
-        floor: None,
-        ..case.job()
-    }
+    Job { floor: None, ..case.job() }
 }
 
 fn both_times(timing: &Timing) -> String {
@@ -32,39 +29,20 @@ pub fn sub_cqs(bench: &Bench) -> Result<Report> {
         .flat_map(|case| [1, 2].map(|qps| Case { qps, ..case }))
         .collect();
     let jobs: Vec<_> = cases.iter().map(job_without_floor).collect();
-    let effort = Effort {
-        launches: 8,
-        passes: 3,
-        rounds: 32,
-    };
+    let effort = Effort { launches: 8, passes: 3, rounds: 32 };
     let timings = bench.time(&jobs, effort)?;
 
-    let mut table = Table::new([
-        "Case",
-        "1 QP: C / Rust, ns",
-        "Speed-up",
-        "2 QPs: C / Rust, ns",
-        "Speed-up",
-    ]);
+    let mut table = Table::new(["Case", "1 QP: C / Rust, ns", "Speed-up", "2 QPs: C / Rust, ns", "Speed-up"]);
     for (cases, timings) in cases.chunks(2).zip(timings.chunks(2)) {
-        let cells = timings
-            .iter()
-            .flat_map(|timing| [both_times(timing), timing.verdict()]);
+        let cells = timings.iter().flat_map(|timing| [both_times(timing), timing.verdict()]);
         table.row([cases[0].to_string()].into_iter().chain(cells));
     }
-    let target = Target::least_speed_up(
-        "Speed-up with two sub-CQs, worst case",
-        cases.iter().zip(&timings),
-        1.0,
-    );
+    let target = Target::least_speed_up("Speed-up with two sub-CQs, worst case", cases.iter().zip(&timings), 1.0);
     Ok(Report::new(table, target.into_iter().collect()))
 }
 
 pub fn threads(bench: &Bench) -> Result<Report> {
-    ensure!(
-        available_parallelism()?.get() >= 2,
-        Missing("it needs two CPUs".to_owned())
-    );
+    ensure!(available_parallelism()?.get() >= 2, Missing("it needs two CPUs".to_owned()));
     let [id16, id64] = Device::both_widths(1);
     let (names, jobs) = bench.select_jobs(&[
         ("wr_send/1/locked/id16", id16, "duplex wr_send/1"),
@@ -72,28 +50,15 @@ pub fn threads(bench: &Bench) -> Result<Report> {
         ("wr_send/16/locked/id16", id16, "duplex wr_send/16"),
         ("wr_send/16/locked/id64", id64, "duplex wr_send/16"),
     ]);
-    let effort = Effort {
-        launches: 10,
-        passes: 4,
-        rounds: 24,
-    };
+    let effort = Effort { launches: 10, passes: 4, rounds: 24 };
     let timings = bench.time(&jobs, effort)?;
 
-    let mut table = Table::new([
-        "Poster",
-        "C, million messages/s",
-        "Rust, million messages/s",
-        "Speed-up",
-    ]);
+    let mut table = Table::new(["Poster", "C, million messages/s", "Rust, million messages/s", "Speed-up"]);
     for (name, timing) in names.iter().zip(&timings) {
         let [stock, ours] = [timing.stock(), timing.ours()].map(|ns| number(1e3 / ns, 1));
         table.row([name.to_string(), stock, ours, timing.verdict()]);
     }
-    let target = Target::least_speed_up(
-        "Posting and polling threads, worst case",
-        names.iter().zip(&timings),
-        2.0,
-    );
+    let target = Target::least_speed_up("Posting and polling threads, worst case", names.iter().zip(&timings), 2.0);
     Ok(Report::new(table, target.into_iter().collect()))
 }
 
@@ -111,11 +76,7 @@ pub fn scaling(bench: &Bench) -> Result<Report> {
         .flat_map(|case| QPS.map(|qps| Case { qps, ..case }))
         .collect();
     let jobs: Vec<_> = cases.iter().map(job_without_floor).collect();
-    let effort = Effort {
-        launches: 5,
-        passes: 2,
-        rounds: 32,
-    };
+    let effort = Effort { launches: 5, passes: 2, rounds: 32 };
     let timings = bench.time(&jobs, effort)?;
 
     let extremes = |cases: &[Case]| [&cases[0], &cases[QPS.len() - 1]].map(job_without_floor);
@@ -130,18 +91,10 @@ pub fn scaling(bench: &Bench) -> Result<Report> {
     for (row, timings) in timings.chunks(QPS.len()).enumerate() {
         let mut cells = vec![cases[row * QPS.len()].to_string()];
         cells.extend(timings.iter().map(both_times));
-        cells.push(format!(
-            "{:.0} → {:.0}",
-            counts[2 * row],
-            counts[2 * row + 1]
-        ));
+        cells.push(format!("{:.0} → {:.0}", counts[2 * row], counts[2 * row + 1]));
         table.row(cells);
         let (one, most) = (&timings[0], &timings[QPS.len() - 1]);
-        growths.push((
-            most.ours() / one.ours(),
-            most.ours() - one.ours(),
-            most.stock() - one.stock(),
-        ));
+        growths.push((most.ours() / one.ours(), most.ours() - one.ours(), most.stock() - one.stock()));
     }
     let worst = growths.into_iter().max_by(|a, b| a.0.total_cmp(&b.0));
     let target = worst.map(|(growth, ours, stock)| {

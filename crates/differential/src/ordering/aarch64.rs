@@ -12,11 +12,7 @@ use super::rules::{Call, Event, Rules};
 use super::{numbers, parse};
 use crate::shape::Shape;
 
-pub const RULES: Rules = Rules {
-    store_bytes: 64,
-    atomic_opens_batch: false,
-    descriptors_need_fence: true,
-};
+pub const RULES: Rules = Rules { store_bytes: 64, atomic_opens_batch: false, descriptors_need_fence: true };
 
 /// X0 to X30, and the stack pointer.
 type Registers = [u64; 32];
@@ -38,17 +34,11 @@ impl Tracer {
             let (offset, text) = line.trim_start().split_once(":\t")?;
             Some((u64::from_str_radix(offset, 16).ok()?, text.to_owned()))
         });
-        Ok(Self {
-            rdma: rdma.clone(),
-            program,
-            code: code.collect(),
-        })
+        Ok(Self { rdma: rdma.clone(), program, code: code.collect() })
     }
 
     pub fn trace(&self, shape: Shape) -> Result<Vec<Call>> {
-        let mut command = shape
-            .sim(&self.rdma, Provider::Ours)?
-            .command(&self.program)?;
+        let mut command = shape.sim(&self.rdma, Provider::Ours)?.command(&self.program)?;
         command.arg(shape.sub_cqs.to_string());
         // qemu loads the provider at the same place each time, so a first run says what to log.
         let [base, marker] = provider_addresses(&command.stdout_text()?)?;
@@ -64,51 +54,31 @@ impl Tracer {
             .stdout_text()?;
         let log = fs::read_to_string(&log_file)?;
         fs::remove_file(log_file)?;
-        ensure!(
-            provider_addresses(&output)? == [base, marker],
-            "the provider moved"
-        );
+        ensure!(provider_addresses(&output)? == [base, marker], "the provider moved");
 
         let (mut calls, mut marks) = (parse(&output)?, 0);
         for step in log.split("PC=").skip(1) {
-            let (address, registers) =
-                read_step(step).with_context(|| format!("a bad step: {step}"))?;
+            let (address, registers) = read_step(step).with_context(|| format!("a bad step: {step}"))?;
             marks += usize::from(address == marker);
             if marks % 2 == 1 {
-                let text = self
-                    .code
-                    .get(&(address - base))
-                    .context("a step outside the code")?;
-                let event =
-                    decode(text, &registers).with_context(|| format!("cannot decode {text}"))?;
-                calls
-                    .get_mut(marks / 2)
-                    .context("too many marks")?
-                    .events
-                    .extend(event);
+                let text = self.code.get(&(address - base)).context("a step outside the code")?;
+                let event = decode(text, &registers).with_context(|| format!("cannot decode {text}"))?;
+                calls.get_mut(marks / 2).context("too many marks")?.events.extend(event);
             }
         }
-        ensure!(
-            marks == 2 * calls.len(),
-            "{marks} marks for {} calls",
-            calls.len()
-        );
+        ensure!(marks == 2 * calls.len(), "{marks} marks for {} calls", calls.len());
         Ok(calls)
     }
 }
 
 fn provider_addresses(output: &str) -> Result<[u64; 2]> {
-    let line = output
-        .lines()
-        .find_map(|line| line.strip_prefix("provider "));
+    let line = output.lines().find_map(|line| line.strip_prefix("provider "));
     numbers(line.context("the program did not locate the provider")?)
 }
 
 /// Reads `ADDRESS X00=VALUE ... SP=VALUE`.
 fn read_step(step: &str) -> Option<(u64, Registers)> {
-    let mut values = step
-        .split_ascii_whitespace()
-        .map(|word| u64::from_str_radix(word.rsplit('=').next()?, 16).ok());
+    let mut values = step.split_ascii_whitespace().map(|word| u64::from_str_radix(word.rsplit('=').next()?, 16).ok());
     let address = values.next()??;
     let registers: Vec<u64> = values.take(32).collect::<Option<_>>()?;
     Some((address, registers.try_into().ok()?))
@@ -123,9 +93,7 @@ fn decode(text: &str, registers: &Registers) -> Option<Option<Event>> {
         ("dsb", "st") => Some(Event::WriteFence),
         ("dmb", "oshst") => Some(Event::DescriptorFence),
         ("dmb", "oshld") => Some(Event::ReadFence),
-        _ if is(&["swp", "cas", "ldadd", "ldset", "ldclr", "stxr", "stlxr"]) => {
-            Some(Event::Atomic(address()?))
-        }
+        _ if is(&["swp", "cas", "ldadd", "ldset", "ldclr", "stxr", "stlxr"]) => Some(Event::Atomic(address()?)),
         _ if is(&["ld"]) => Some(Event::Load(address()?, size(mnemonic, operands)?)),
         _ if is(&["st"]) => Some(Event::Store(address()?, size(mnemonic, operands)?)),
         _ => None,
@@ -138,23 +106,15 @@ fn address(operands: &str, registers: &Registers) -> Option<u64> {
         ("#", number) => number.parse::<i64>().ok().map(|number| number as u64),
         ("s", "p") => Some(registers[31]),
         ("x", number) => registers.get(number.parse::<usize>().ok()?).copied(),
-        ("w", number) => registers
-            .get(number.parse::<usize>().ok()?)
-            .map(|value| value & 0xffff_ffff),
+        ("w", number) => registers.get(number.parse::<usize>().ok()?).map(|value| value & 0xffff_ffff),
         _ => None,
     };
     let mut parts = operands.rsplit_once('[')?.1.split_once(']')?.0.split(", ");
     let base = value(parts.next()?)?;
     let offset = parts.next().map_or(Some(0), value)?;
     let extension = parts.next().unwrap_or("");
-    let offset = if extension.starts_with("sxtw") {
-        offset as i32 as u64
-    } else {
-        offset
-    };
-    let shift = extension
-        .split_once(' ')
-        .map_or(Some(0), |(_, shift)| value(shift))?;
+    let offset = if extension.starts_with("sxtw") { offset as i32 as u64 } else { offset };
+    let shift = extension.split_once(' ').map_or(Some(0), |(_, shift)| value(shift))?;
     Some(base.wrapping_add(offset << shift))
 }
 
@@ -175,9 +135,5 @@ fn size(mnemonic: &str, operands: &str) -> Option<u64> {
         "x" => 8,
         letter => width(letter)?,
     };
-    Some(if mnemonic.trim_end_matches("sw").ends_with('p') {
-        2 * each
-    } else {
-        each
-    })
+    Some(if mnemonic.trim_end_matches("sw").ends_with('p') { 2 * each } else { each })
 }

@@ -25,15 +25,10 @@ pub fn on_x86_64() -> Result<()> {
         let mut calls = Vec::new();
         for shape in &ORDERING[..devices] {
             let mut command = shape.sim(&rdma, provider)?.command(&program)?;
-            calls.extend(parse(
-                &command.arg(shape.sub_cqs.to_string()).stdout_text()?,
-            )?);
+            calls.extend(parse(&command.arg(shape.sub_cqs.to_string()).stdout_text()?)?);
         }
         judge(&calls, &x86_64::RULES).with_context(|| format!("on {provider}"))?;
-        println!(
-            "x86-64, {provider}: {} traced calls are in order",
-            calls.len()
-        );
+        println!("x86-64, {provider}: {} traced calls are in order", calls.len());
     }
     Ok(())
 }
@@ -52,21 +47,14 @@ pub fn on_aarch64() -> Result<()> {
 }
 
 fn ordering_program() -> CProgram {
-    program("ordering")
-        .source(source("ordering.c"))
-        .library("-ldl")
+    program("ordering").source(source("ordering.c")).library("-ldl")
 }
 
 /// The hexadecimal numbers at the start of `words`.
 fn numbers<const COUNT: usize>(words: &str) -> Result<[u64; COUNT]> {
-    let parsed = words
-        .split(' ')
-        .map_while(|word| u64::from_str_radix(word.trim_start_matches("0x"), 16).ok());
+    let parsed = words.split(' ').map_while(|word| u64::from_str_radix(word.trim_start_matches("0x"), 16).ok());
     let parsed: Vec<_> = parsed.take(COUNT).collect();
-    parsed
-        .try_into()
-        .ok()
-        .with_context(|| format!("expected {COUNT} numbers in `{words}`"))
+    parsed.try_into().ok().with_context(|| format!("expected {COUNT} numbers in `{words}`"))
 }
 
 /// Reads what `ordering.c` printed.
@@ -123,29 +111,21 @@ fn remove_fence(call: &mut Call, nth: usize) {
 }
 
 fn first_ring_store(call: &Call) -> Option<usize> {
-    let in_ring =
-        |event: &Event| matches!(event, Event::Store(at, _) if call.queue.send_ring.contains(at));
+    let in_ring = |event: &Event| matches!(event, Event::Store(at, _) if call.queue.send_ring.contains(at));
     call.events.iter().position(in_ring)
 }
 
 /// The calls must keep the rules, and must break them once a fault is put in their trace.
 fn judge(calls: &[Call], rules: &Rules) -> Result<()> {
     for call in calls {
-        rules
-            .check(call)
-            .with_context(|| format!("in {} on {:x?}", call.text, call.queue))?;
+        rules.check(call).with_context(|| format!("in {} on {:x?}", call.text, call.queue))?;
     }
     for (plant, complaint) in FAULTS {
         let noticed = calls.iter().cloned().any(|mut call| {
             plant(&mut call);
-            rules
-                .check(&call)
-                .is_err_and(|error| error.to_string().contains(complaint))
+            rules.check(&call).is_err_and(|error| error.to_string().contains(complaint))
         });
-        ensure!(
-            noticed,
-            "a planted fault drew no complaint of `{complaint}`"
-        );
+        ensure!(noticed, "a planted fault drew no complaint of `{complaint}`");
     }
     Ok(())
 }

@@ -57,13 +57,9 @@ impl Queue {
     }
 
     fn doorbell_in(&self, at: u64, size: u64) -> Option<u64> {
-        [
-            self.send_doorbell,
-            self.receive_doorbell,
-            self.completion_doorbell,
-        ]
-        .into_iter()
-        .find(|&doorbell| overlaps(&(doorbell..doorbell + 4), at, size))
+        [self.send_doorbell, self.receive_doorbell, self.completion_doorbell]
+            .into_iter()
+            .find(|&doorbell| overlaps(&(doorbell..doorbell + 4), at, size))
     }
 }
 
@@ -97,24 +93,10 @@ impl Rules {
         for &event in &call.events {
             state.follow(self, &call.queue, event)?;
         }
-        let did = [
-            state.announced_bytes,
-            state.announced_descriptor_bytes,
-            state.entries_read.len() as u64,
-        ];
-        let due = [
-            call.wqes * call.queue.wqe_bytes,
-            call.descriptors * DESCRIPTOR_BYTES,
-            call.completions,
-        ];
-        ensure!(
-            did == due,
-            "send bytes, receive bytes and completions are {did:?}, not {due:?}"
-        );
-        ensure!(
-            state.batch_bytes + state.descriptor_bytes == 0,
-            "stores that no doorbell followed"
-        );
+        let did = [state.announced_bytes, state.announced_descriptor_bytes, state.entries_read.len() as u64];
+        let due = [call.wqes * call.queue.wqe_bytes, call.descriptors * DESCRIPTOR_BYTES, call.completions];
+        ensure!(did == due, "send bytes, receive bytes and completions are {did:?}, not {due:?}");
+        ensure!(state.batch_bytes + state.descriptor_bytes == 0, "stores that no doorbell followed");
         Ok(())
     }
 }
@@ -155,14 +137,8 @@ impl State {
     }
 
     fn load(&mut self, queue: &Queue, at: u64, size: u64) -> Result<()> {
-        ensure!(
-            !overlaps(&queue.send_ring, at, size),
-            "a load from the send ring"
-        );
-        ensure!(
-            queue.doorbell_in(at, size).is_none(),
-            "a load from a doorbell"
-        );
+        ensure!(!overlaps(&queue.send_ring, at, size), "a load from the send ring");
+        ensure!(queue.doorbell_in(at, size).is_none(), "a load from a doorbell");
         if !queue.completion_ring.contains(&at) {
             return Ok(());
         }
@@ -182,10 +158,7 @@ impl State {
 
     fn store(&mut self, rules: &Rules, queue: &Queue, at: u64, size: u64) -> Result<()> {
         if let Some(doorbell) = queue.doorbell_in(at, size) {
-            ensure!(
-                (at, size) == (doorbell, 4),
-                "a doorbell needs one 32-bit store"
-            );
+            ensure!((at, size) == (doorbell, 4), "a doorbell needs one 32-bit store");
             return self.ring(rules, queue, doorbell);
         }
         if overlaps(&queue.send_ring, at, size) {
@@ -201,21 +174,11 @@ impl State {
 
     fn store_wqe(&mut self, rules: &Rules, queue: &Queue, at: u64, size: u64) -> Result<()> {
         let ring = &queue.send_ring;
-        ensure!(
-            size == rules.store_bytes && at % size == 0,
-            "a ring store of the wrong size or alignment"
-        );
+        ensure!(size == rules.store_bytes && at % size == 0, "a ring store of the wrong size or alignment");
         let starts_wqe = at.wrapping_sub(ring.start) % queue.wqe_bytes == 0;
-        ensure!(
-            self.next_store.map_or(starts_wqe, |next| next == at),
-            "the ring stores are not ascending"
-        );
+        ensure!(self.next_store.map_or(starts_wqe, |next| next == at), "the ring stores are not ascending");
         ensure!(self.batch_open, "no fence before the batch's first store");
-        self.next_store = Some(if at + size == ring.end {
-            ring.start
-        } else {
-            at + size
-        });
+        self.next_store = Some(if at + size == ring.end { ring.start } else { at + size });
         self.batch_bytes += size;
         self.batch_fenced = false;
         Ok(())
@@ -225,31 +188,16 @@ impl State {
         if doorbell == queue.completion_doorbell {
             return Ok(());
         }
-        ensure!(
-            !queue.locked || self.lock.is_some(),
-            "a doorbell outside the lock"
-        );
+        ensure!(!queue.locked || self.lock.is_some(), "a doorbell outside the lock");
         if doorbell == queue.receive_doorbell {
             let fenced = self.descriptors_fenced || !rules.descriptors_need_fence;
-            ensure!(
-                fenced,
-                "no fence between the descriptors and their doorbell"
-            );
+            ensure!(fenced, "no fence between the descriptors and their doorbell");
             self.announced_descriptor_bytes += std::mem::take(&mut self.descriptor_bytes);
             return Ok(());
         }
-        ensure!(
-            self.batch_fenced,
-            "no fence between the ring and its doorbell"
-        );
-        ensure!(
-            self.batch_bytes % queue.wqe_bytes == 0,
-            "a doorbell inside a WQE"
-        );
-        ensure!(
-            self.batch_bytes <= queue.max_batch * queue.wqe_bytes,
-            "a batch above the device's limit"
-        );
+        ensure!(self.batch_fenced, "no fence between the ring and its doorbell");
+        ensure!(self.batch_bytes % queue.wqe_bytes == 0, "a doorbell inside a WQE");
+        ensure!(self.batch_bytes <= queue.max_batch * queue.wqe_bytes, "a batch above the device's limit");
         self.announced_bytes += std::mem::take(&mut self.batch_bytes);
         self.batch_open = false;
         Ok(())

@@ -5,11 +5,7 @@ use iced_x86::{DecoderOptions, InstructionInfoFactory, Mnemonic, OpAccess, Regis
 
 use super::rules::{Event, Rules};
 
-pub const RULES: Rules = Rules {
-    store_bytes: 8,
-    atomic_opens_batch: true,
-    descriptors_need_fence: false,
-};
+pub const RULES: Rules = Rules { store_bytes: 8, atomic_opens_batch: true, descriptors_need_fence: false };
 
 pub struct Decoder(InstructionInfoFactory);
 
@@ -24,8 +20,7 @@ impl Decoder {
     pub fn decode(&mut self, step: [u64; 19], events: &mut Vec<Event>) -> Result<()> {
         let [address, low, high, registers @ ..] = step;
         let code = [low.to_le_bytes(), high.to_le_bytes()].concat();
-        let instruction =
-            iced_x86::Decoder::with_ip(64, &code, address, DecoderOptions::NONE).decode();
+        let instruction = iced_x86::Decoder::with_ip(64, &code, address, DecoderOptions::NONE).decode();
         ensure!(!instruction.is_invalid(), "cannot decode {code:x?}");
         match instruction.mnemonic() {
             Mnemonic::Sfence => events.push(Event::WriteFence),
@@ -34,11 +29,7 @@ impl Decoder {
         }
         // Segments count as 0: thread-local storage is not device memory.
         let value = |register: Register, _, _| {
-            Some(if register.is_gpr() {
-                registers[register.full_register().number()]
-            } else {
-                0
-            })
+            Some(if register.is_gpr() { registers[register.full_register().number()] } else { 0 })
         };
         let atomic = instruction.has_lock_prefix() || instruction.mnemonic() == Mnemonic::Xchg;
         for memory in self.0.info(&instruction).used_memory() {

@@ -6,9 +6,7 @@ use std::time::Duration;
 use super::wait_for;
 use crate::device;
 use crate::failure::{Failure, Result};
-use crate::verbs::{
-    Ah, Channel, Completion, Cq, Device, Operation, Qp, QpShape, Region, Request, Transport,
-};
+use crate::verbs::{Ah, Channel, Completion, Cq, Device, Operation, Qp, QpShape, Region, Request, Transport};
 
 /// The transfers in flight at once.
 pub const BATCH: usize = 4;
@@ -65,12 +63,7 @@ impl<'d> Link<'d> {
         };
         let pd = device.create_pd()?;
         let (initiator_cq, target_cq) = (create_cq(None)?, create_cq(channel)?);
-        let shape = QpShape {
-            transport,
-            operation,
-            depth,
-            inline_bytes,
-        };
+        let shape = QpShape { transport, operation, depth, inline_bytes };
         Ok(Self {
             initiator: pd.create_qp(initiator_cq, &shape)?,
             target: pd.create_qp(target_cq, &shape)?,
@@ -121,63 +114,34 @@ impl<'d> Link<'d> {
         // SRD keeps no order, so the immediate data says which transfer took which receive.
         let mut awaited = Awaited::batch(round);
         for (slot, receive) in self.collect(self.target_cq, round, "a receive")? {
-            let immediate = receive
-                .immediate
-                .ok_or_else(|| wrong("has no immediate data"))?;
+            let immediate = receive.immediate.ok_or_else(|| wrong("has no immediate data"))?;
             let index = awaited.take(ID_BASE | u64::from(immediate));
-            let index =
-                index.ok_or_else(|| wrong(&format!("has immediate data {immediate:#x}")))?;
+            let index = index.ok_or_else(|| wrong(&format!("has immediate data {immediate:#x}")))?;
             self.check_receive(&receive, index)?;
-            self.check_data(
-                round,
-                index,
-                if self.operation == Operation::Send {
-                    slot
-                } else {
-                    index
-                },
-            )?;
+            self.check_data(round, index, if self.operation == Operation::Send { slot } else { index })?;
         }
         Ok(())
     }
 
     fn prepare(&self, round: usize, index: usize) -> Request<'d> {
         let (offset, length) = (index * self.slot_bytes, self.lengths[index]);
-        let (source, sink) = (
-            self.source.part(offset, length),
-            self.sink.part(offset, length),
-        );
+        let (source, sink) = (self.source.part(offset, length), self.sink.part(offset, length));
         source.write(&pattern(round, index, length));
         let (local, remote) = match self.operation {
             Operation::Read => (sink, source),
             _ => (source, sink),
         };
         let wr_id = id(round, index);
-        let inline =
-            self.operation == Operation::Send && length <= self.inline_bytes && round % 2 == 1;
-        Request {
-            wr_id,
-            immediate: wr_id as u32,
-            local,
-            remote,
-            inline,
-        }
+        let inline = self.operation == Operation::Send && length <= self.inline_bytes && round % 2 == 1;
+        Request { wr_id, immediate: wr_id as u32, local, remote, inline }
     }
 
     /// The completions of a batch, each with its request's place in the batch.
-    fn collect(
-        &self,
-        cq: Cq,
-        round: usize,
-        what: &'static str,
-    ) -> Result<Vec<(usize, Completion)>> {
+    fn collect(&self, cq: Cq, round: usize, what: &'static str) -> Result<Vec<(usize, Completion)>> {
         let mut awaited = Awaited::batch(round);
         let next = |_| {
             let completion =
-                wait_for(self.patience, || cq.poll())?.ok_or(Failure::NoCompletion {
-                    what,
-                    waited: self.patience,
-                })?;
+                wait_for(self.patience, || cq.poll())?.ok_or(Failure::NoCompletion { what, waited: self.patience })?;
             let Completion { wr_id, error, .. } = completion;
             match (error, awaited.take(wr_id)) {
                 (Some(status), _) => Err(Failure::Status { what, status }),
@@ -193,32 +157,19 @@ impl<'d> Link<'d> {
     fn check_receive(&self, receive: &Completion, index: usize) -> Result<()> {
         let (length, sender) = (self.prefix + self.lengths[index], self.initiator.number());
         if receive.length as usize != length {
-            return Err(wrong(&format!(
-                "has length {}, not {length}",
-                receive.length
-            )));
+            return Err(wrong(&format!("has length {}, not {length}", receive.length)));
         }
         if receive.source_qp != sender {
-            return Err(wrong(&format!(
-                "is from QP {}, not {sender}",
-                receive.source_qp
-            )));
+            return Err(wrong(&format!("is from QP {}, not {sender}", receive.source_qp)));
         }
         Ok(())
     }
 
     fn check_data(&self, round: usize, index: usize, slot: usize) -> Result<()> {
         let length = self.lengths[index];
-        let found = self
-            .sink
-            .part(slot * self.slot_bytes + self.prefix, length + GUARD)
-            .read();
+        let found = self.sink.part(slot * self.slot_bytes + self.prefix, length + GUARD).read();
         let expected = pattern(round, index, length).into_iter().chain([0; GUARD]);
-        match found
-            .into_iter()
-            .zip(expected)
-            .position(|(found, expected)| found != expected)
-        {
+        match found.into_iter().zip(expected).position(|(found, expected)| found != expected) {
             Some(offset) => Err(Failure::Data { length, offset }),
             None => Ok(()),
         }

@@ -30,14 +30,8 @@ pub enum Test {
 }
 
 impl Test {
-    pub const ALL: [Self; 6] = [
-        Self::SendUd,
-        Self::SendSrd,
-        Self::RdmaRead,
-        Self::RdmaWrite,
-        Self::Events,
-        Self::Counters,
-    ];
+    pub const ALL: [Self; 6] =
+        [Self::SendUd, Self::SendSrd, Self::RdmaRead, Self::RdmaWrite, Self::Events, Self::Counters];
 
     /// Why the test cannot run on such a device.
     pub fn obstacle(self, device: &Description) -> Option<&'static str> {
@@ -80,21 +74,12 @@ fn transfers(link: Link) -> Result<String> {
         link.exchange(round)?;
     }
     let longest = Bytes(link.longest() as u64);
-    Ok(format!(
-        "{} transfers of up to {longest}, data checked",
-        ROUNDS * BATCH
-    ))
+    Ok(format!("{} transfers of up to {longest}, data checked", ROUNDS * BATCH))
 }
 
 fn events(device: &Device, patience: Duration) -> Result<String> {
     let channel = device.create_channel()?;
-    let link = Link::new(
-        device,
-        Transport::Srd,
-        Operation::Send,
-        Some(channel),
-        patience,
-    )?;
+    let link = Link::new(device, Transport::Srd, Operation::Send, Some(channel), patience)?;
     link.make_ready()?;
     for round in 0..EVENTS {
         link.target_cq.arm()?;
@@ -107,24 +92,14 @@ fn events(device: &Device, patience: Duration) -> Result<String> {
 }
 
 fn counters(device: &Device, patience: Duration) -> Result<String> {
-    let unsupported = Failure::Call {
-        verb: "ibv_query_comp_cntr_caps",
-        errno: libc::EOPNOTSUPP,
-    };
+    let unsupported = Failure::Call { verb: "ibv_query_comp_cntr_caps", errno: libc::EOPNOTSUPP };
     let caps = device::counters(device)?.ok_or(unsupported)?;
     let expect = |what, read: &dyn Fn() -> Result<u64>, count: u64| {
-        let expected = caps
-            .max_value
-            .checked_add(1)
-            .map_or(count, |modulus| count % modulus);
+        let expected = caps.max_value.checked_add(1).map_or(count, |modulus| count % modulus);
         // A counter may lag behind its completions and commands.
         match wait_for(patience, || Ok((read()? == expected).then_some(())))? {
             Some(()) => Ok(()),
-            None => Err(Failure::Counter {
-                what,
-                value: read()?,
-                expected,
-            }),
+            None => Err(Failure::Counter { what, value: read()?, expected }),
         }
     };
 
@@ -142,10 +117,7 @@ fn counters(device: &Device, patience: Duration) -> Result<String> {
             Err(failure) if failure.is_unsupported() => continue,
             link => link?,
         };
-        for (qp, counted) in [
-            (link.initiator, Some(at_initiator)),
-            (link.target, at_target),
-        ] {
+        for (qp, counted) in [(link.initiator, Some(at_initiator)), (link.target, at_target)] {
             if let Some(counted) = counted.filter(|counted| caps.operations.contains(counted)) {
                 counter.attach(qp, counted.bit())?;
                 checked.push(render::name(counted));

@@ -45,8 +45,7 @@ type Post<W> = unsafe extern "C" fn(*mut ibv_qp, *mut W, *mut *mut W) -> c_int;
 /// The members of `verbs_context` just before its `ibv_context`. It grows at the front.
 #[repr(C)]
 pub struct extended_ops {
-    pub create_cq_ex:
-        Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_cq_init_attr_ex) -> *mut ibv_cq_ex>,
+    pub create_cq_ex: Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_cq_init_attr_ex) -> *mut ibv_cq_ex>,
     _rest: [usize; 14],
 }
 

@@ -95,9 +95,7 @@ functions! {
 fn load(name: &str) -> Result<(), String> {
     // SAFETY: its constructors run in a worker process, which is there to take that risk.
     let library = unsafe { Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL) };
-    library
-        .map(std::mem::forget)
-        .map_err(|error| error.to_string())
+    library.map(std::mem::forget).map_err(|error| error.to_string())
 }
 
 /// Whether the dynamic linker found no `library` at all, rather than one that it cannot use.
@@ -114,10 +112,7 @@ fn loaded_file(soname: &str, function: &str) -> Option<PathBuf> {
     // SAFETY: nothing new is loaded, and `dladdr` fills its struct when it succeeds.
     let name = unsafe {
         let library = Library::open(Some(soname), RTLD_NOW | libc::RTLD_NOLOAD).ok()?;
-        let address = library
-            .get::<*mut c_void>(function.as_bytes())
-            .ok()?
-            .into_raw();
+        let address = library.get::<*mut c_void>(function.as_bytes()).ok()?.into_raw();
         let mut place: libc::Dl_info = std::mem::zeroed();
         (libc::dladdr(address, &mut place) != 0).then(|| CStr::from_ptr(place.dli_fname))?
     };
@@ -150,18 +145,12 @@ impl Ibverbs {
         let mut count = 0;
         // SAFETY: the list has `count` devices, and each has a name.
         unsafe {
-            let list = created(
-                "ibv_get_device_list",
-                (self.ibv_get_device_list)(&mut count),
-            )?;
+            let list = created("ibv_get_device_list", (self.ibv_get_device_list)(&mut count))?;
             let named = |&device| {
                 let name = CStr::from_ptr((self.ibv_get_device_name)(device));
                 (name.to_string_lossy().into_owned(), device)
             };
-            Ok(std::slice::from_raw_parts(list, count as usize)
-                .iter()
-                .map(named)
-                .collect())
+            Ok(std::slice::from_raw_parts(list, count as usize).iter().map(named).collect())
         }
     }
 }

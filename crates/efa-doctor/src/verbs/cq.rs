@@ -40,15 +40,8 @@ impl Device {
         let verbs = &self.ibverbs;
         // SAFETY: the context is open, and the channel's CQs will be newer.
         unsafe {
-            let raw = created(
-                "ibv_create_comp_channel",
-                (verbs.ibv_create_comp_channel)(self.context),
-            )?;
-            self.own(
-                raw,
-                "ibv_destroy_comp_channel",
-                verbs.ibv_destroy_comp_channel,
-            );
+            let raw = created("ibv_create_comp_channel", (verbs.ibv_create_comp_channel)(self.context))?;
+            self.own(raw, "ibv_destroy_comp_channel", verbs.ibv_destroy_comp_channel);
             Ok(Channel { device: self, raw })
         }
     }
@@ -57,18 +50,9 @@ impl Device {
         let channel = channel.map_or(null_mut(), |channel| channel.raw);
         // SAFETY: the context and the channel are live, and the CQ's QPs will be newer.
         unsafe {
-            let raw =
-                (self.ibverbs.ibv_create_cq)(self.context, depth as i32, null_mut(), channel, 0);
-            self.own(
-                created("ibv_create_cq", raw)?,
-                "ibv_destroy_cq",
-                self.ibverbs.ibv_destroy_cq,
-            );
-            Ok(Cq {
-                device: self,
-                raw,
-                extended: false,
-            })
+            let raw = (self.ibverbs.ibv_create_cq)(self.context, depth as i32, null_mut(), channel, 0);
+            self.own(created("ibv_create_cq", raw)?, "ibv_destroy_cq", self.ibverbs.ibv_destroy_cq);
+            Ok(Cq { device: self, raw, extended: false })
         }
     }
 
@@ -77,19 +61,12 @@ impl Device {
         // SAFETY: every provider's context has these members before it. Zeroes are valid
         // attributes, and an extended CQ starts with a plain one.
         unsafe {
-            let create = offered(
-                VERB,
-                (*self.context.cast::<extended_ops>().sub(1)).create_cq_ex,
-            )?;
+            let create = offered(VERB, (*self.context.cast::<extended_ops>().sub(1)).create_cq_ex)?;
             let mut attr: ibv_cq_init_attr_ex = zeroed();
             (attr.cqe, attr.wc_flags) = (depth, IBV_WC_STANDARD_FLAGS.into());
             let raw = created(VERB, create(self.context, &mut attr))?.cast();
             self.own(raw, "ibv_destroy_cq", self.ibverbs.ibv_destroy_cq);
-            Ok(Cq {
-                device: self,
-                raw,
-                extended: true,
-            })
+            Ok(Cq { device: self, raw, extended: true })
         }
     }
 }
@@ -100,21 +77,13 @@ impl Channel<'_> {
         // SAFETY: the channel and its descriptor are live.
         let fd = unsafe { BorrowedFd::borrow_raw((*self.raw).fd) };
         let timeout = Timespec::try_from(patience).ok();
-        let ready =
-            poll(&mut [PollFd::new(&fd, PollFlags::IN)], timeout.as_ref()).map_err(|errno| {
-                Failure::Call {
-                    verb: "poll",
-                    errno: errno.raw_os_error(),
-                }
-            })?;
+        let ready = poll(&mut [PollFd::new(&fd, PollFlags::IN)], timeout.as_ref())
+            .map_err(|errno| Failure::Call { verb: "poll", errno: errno.raw_os_error() })?;
         if ready != 0 {
             let (verbs, mut cq, mut cq_context) = (&self.device.ibverbs, null_mut(), null_mut());
             // SAFETY: the channel is live, and so is the CQ that it names.
             unsafe {
-                check(
-                    "ibv_get_cq_event",
-                    (verbs.ibv_get_cq_event)(self.raw, &mut cq, &mut cq_context),
-                )?;
+                check("ibv_get_cq_event", (verbs.ibv_get_cq_event)(self.raw, &mut cq, &mut cq_context))?;
                 (verbs.ibv_ack_cq_events)(cq, 1);
             }
         }
@@ -125,17 +94,11 @@ impl Channel<'_> {
 impl Cq<'_> {
     pub fn arm(self) -> Result<()> {
         // SAFETY: the CQ is live.
-        check("ibv_req_notify_cq", unsafe {
-            (self.device.ops().req_notify_cq)(self.raw, 0)
-        })
+        check("ibv_req_notify_cq", unsafe { (self.device.ops().req_notify_cq)(self.raw, 0) })
     }
 
     pub fn poll(self) -> Result<Option<Completion>> {
-        let wc = if self.extended {
-            self.poll_extended()
-        } else {
-            self.poll_plain()
-        };
+        let wc = if self.extended { self.poll_extended() } else { self.poll_plain() };
         Ok(wc?.map(|wc| Completion {
             wr_id: wc.wr_id,
             error: (wc.status != IBV_WC_SUCCESS).then_some(wc.vendor_err),
@@ -152,10 +115,7 @@ impl Cq<'_> {
             match (self.device.ops().poll_cq)(self.raw, 1, &mut wc) {
                 0 => Ok(None),
                 1 => Ok(Some(wc)),
-                code => Err(Failure::Call {
-                    verb: "ibv_poll_cq",
-                    errno: -code,
-                }),
+                code => Err(Failure::Call { verb: "ibv_poll_cq", errno: -code }),
             }
         }
     }

@@ -52,36 +52,15 @@ impl Device {
         let linked = load_libefa();
         let devices = ibverbs.devices()?;
         // If that failed, libibverbs may by now have loaded a provider of the same SONAME.
-        let efadv = linked
-            .or_else(|_| load_libefa())
-            .and_then(|()| Efadv::find())
-            .map_err(|error| {
-                Finding::new(
-                    Id::ProviderBroken,
-                    format!("libefa.so.1 is unusable: {error}"),
-                    REINSTALL,
-                )
-            })?;
-        let gone = Failure::Call {
-            verb: "ibv_open_device",
-            errno: libc::ENODEV,
-        };
-        let (_, device) = devices
-            .into_iter()
-            .find(|(found, _)| found == name)
-            .ok_or(gone)?;
-        // SAFETY: the device is from the list.
-        let context = created("ibv_open_device", unsafe {
-            (ibverbs.ibv_open_device)(device)
+        let efadv = linked.or_else(|_| load_libefa()).and_then(|()| Efadv::find()).map_err(|error| {
+            Finding::new(Id::ProviderBroken, format!("libefa.so.1 is unusable: {error}"), REINSTALL)
         })?;
+        let gone = Failure::Call { verb: "ibv_open_device", errno: libc::ENODEV };
+        let (_, device) = devices.into_iter().find(|(found, _)| found == name).ok_or(gone)?;
+        // SAFETY: the device is from the list.
+        let context = created("ibv_open_device", unsafe { (ibverbs.ibv_open_device)(device) })?;
         let counter_verbs = CounterVerbs::find().ok();
-        let device = Self {
-            ibverbs,
-            efadv,
-            counter_verbs,
-            context,
-            teardown: RefCell::default(),
-        };
+        let device = Self { ibverbs, efadv, counter_verbs, context, teardown: RefCell::default() };
         // SAFETY: that is how a context is destroyed.
         unsafe { device.own(context, "ibv_close_device", device.ibverbs.ibv_close_device) };
         Ok(device)
@@ -89,11 +68,7 @@ impl Device {
 
     /// Destroys every object, the newest first.
     pub fn close(self) -> Result<()> {
-        self.teardown
-            .into_inner()
-            .into_iter()
-            .rev()
-            .try_for_each(|destroy| destroy())
+        self.teardown.into_inner().into_iter().rev().try_for_each(|destroy| destroy())
     }
 
     /// # Safety
@@ -116,10 +91,7 @@ impl Device {
 
     /// # Safety
     /// Zeroes are a valid `T`, and so is whatever `fill` leaves.
-    pub(super) unsafe fn query<T>(
-        verb: &'static str,
-        fill: impl FnOnce(*mut T) -> c_int,
-    ) -> Result<T> {
+    pub(super) unsafe fn query<T>(verb: &'static str, fill: impl FnOnce(*mut T) -> c_int) -> Result<T> {
         // SAFETY: as the caller promised.
         let mut value = unsafe { zeroed() };
         check(verb, fill(&raw mut value)).map(|()| value)
@@ -127,39 +99,24 @@ impl Device {
 
     pub fn attributes(&self) -> Result<device_attr> {
         // SAFETY: the struct holds only integers, and is the one that the verb fills.
-        unsafe {
-            Self::query("ibv_query_device", |attr| {
-                (self.ibverbs.ibv_query_device)(self.context, attr)
-            })
-        }
+        unsafe { Self::query("ibv_query_device", |attr| (self.ibverbs.ibv_query_device)(self.context, attr)) }
     }
 
     pub fn efa_attributes(&self) -> Result<efadv_device_attr> {
         let size = size_of::<efadv_device_attr>() as u32;
         // SAFETY: as in `attributes`.
-        unsafe {
-            Self::query("efadv_query_device", |attr| {
-                (self.efadv.efadv_query_device)(self.context, attr, size)
-            })
-        }
+        unsafe { Self::query("efadv_query_device", |attr| (self.efadv.efadv_query_device)(self.context, attr, size)) }
     }
 
     pub fn port(&self) -> Result<port_attr> {
         // SAFETY: as in `attributes`.
-        unsafe {
-            Self::query("ibv_query_port", |attr| {
-                (self.ibverbs.ibv_query_port)(self.context, PORT, attr)
-            })
-        }
+        unsafe { Self::query("ibv_query_port", |attr| (self.ibverbs.ibv_query_port)(self.context, PORT, attr)) }
     }
 
     pub fn gid(&self) -> Result<[u8; 16]> {
         // SAFETY: as in `attributes`.
-        let gid = unsafe {
-            Self::query("ibv_query_gid", |gid| {
-                (self.ibverbs.ibv_query_gid)(self.context, PORT, 0, gid)
-            })
-        };
+        let gid =
+            unsafe { Self::query("ibv_query_gid", |gid| (self.ibverbs.ibv_query_gid)(self.context, PORT, 0, gid)) };
         Ok(gid?.raw)
     }
 
@@ -181,10 +138,7 @@ impl<'d> Pd<'d> {
         unsafe {
             let mut attr: ah_attr = zeroed();
             (attr.dgid, attr.is_global, attr.port_num) = (device.gid()?, 1, PORT);
-            let raw = created(
-                "ibv_create_ah",
-                (device.ibverbs.ibv_create_ah)(pd, &mut attr),
-            )?;
+            let raw = created("ibv_create_ah", (device.ibverbs.ibv_create_ah)(pd, &mut attr))?;
             device.own(raw, "ibv_destroy_ah", device.ibverbs.ibv_destroy_ah);
             Ok(Ah(raw, PhantomData))
         }
@@ -203,18 +157,9 @@ impl<'d> Pd<'d> {
         let start = vec![0; length].leak().as_mut_ptr();
         // SAFETY: the PD and the memory are live.
         unsafe {
-            let raw = created(
-                "ibv_reg_mr",
-                (device.ibverbs.ibv_reg_mr)(pd, start, length, access),
-            )?;
+            let raw = created("ibv_reg_mr", (device.ibverbs.ibv_reg_mr)(pd, start, length, access))?;
             device.own(raw, "ibv_dereg_mr", device.ibverbs.ibv_dereg_mr);
-            Ok(Region {
-                start,
-                length,
-                lkey: (*raw).lkey,
-                rkey: (*raw).rkey,
-                device: PhantomData,
-            })
+            Ok(Region { start, length, lkey: (*raw).lkey, rkey: (*raw).rkey, device: PhantomData })
         }
     }
 }
@@ -222,11 +167,7 @@ impl<'d> Pd<'d> {
 impl Region<'_> {
     pub fn part(self, offset: usize, length: usize) -> Self {
         assert!(offset + length <= self.length);
-        Self {
-            start: self.start.wrapping_add(offset),
-            length,
-            ..self
-        }
+        Self { start: self.start.wrapping_add(offset), length, ..self }
     }
 
     pub fn write(self, bytes: &[u8]) {
@@ -237,16 +178,10 @@ impl Region<'_> {
 
     pub fn read(self) -> Vec<u8> {
         // SAFETY: as in `write`.
-        (0..self.length)
-            .map(|offset| unsafe { self.start.add(offset).read_volatile() })
-            .collect()
+        (0..self.length).map(|offset| unsafe { self.start.add(offset).read_volatile() }).collect()
     }
 
     pub(super) fn sge(self) -> ibv_sge {
-        ibv_sge {
-            addr: self.start as u64,
-            length: self.length as u32,
-            lkey: self.lkey,
-        }
+        ibv_sge { addr: self.start as u64, length: self.length as u32, lkey: self.lkey }
     }
 }

@@ -38,18 +38,10 @@ fn created<T>(verb: &'static str, object: *mut T) -> Result<*mut T> {
 }
 
 fn from_errno(verb: &'static str) -> Failure {
-    Failure::Call {
-        verb,
-        errno: io::Error::last_os_error()
-            .raw_os_error()
-            .unwrap_or_default(),
-    }
+    Failure::Call { verb, errno: io::Error::last_os_error().raw_os_error().unwrap_or_default() }
 }
 
 /// For a function that this libibverbs or provider may lack.
 fn offered<F>(verb: &'static str, function: Option<F>) -> Result<F> {
-    function.ok_or(Failure::Call {
-        verb,
-        errno: libc::EOPNOTSUPP,
-    })
+    function.ok_or(Failure::Call { verb, errno: libc::EOPNOTSUPP })
 }

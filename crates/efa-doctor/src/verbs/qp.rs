@@ -52,12 +52,7 @@ pub struct Qp<'d> {
 impl<'d> Pd<'d> {
     /// A QP in the RESET state.
     pub fn create_qp(self, cq: Cq, shape: &QpShape) -> Result<Qp<'d>> {
-        let &QpShape {
-            transport,
-            operation,
-            depth,
-            inline_bytes,
-        } = shape;
+        let &QpShape { transport, operation, depth, inline_bytes } = shape;
         let device = self.device;
         // SAFETY: zeroes are valid attributes, of which the extended ones start with the plain.
         // The PD and the CQ are live, and older than the QP.
@@ -74,10 +69,7 @@ impl<'d> Pd<'d> {
             let raw = match transport {
                 Transport::Ud => {
                     attr.qp_type = IBV_QPT_UD;
-                    created(
-                        "ibv_create_qp",
-                        (device.ibverbs.ibv_create_qp)(self.raw, (&raw mut attr).cast()),
-                    )?
+                    created("ibv_create_qp", (device.ibverbs.ibv_create_qp)(self.raw, (&raw mut attr).cast()))?
                 }
                 Transport::Srd => {
                     (attr.qp_type, attr.pd) = (IBV_QPT_DRIVER, self.raw);
@@ -89,19 +81,11 @@ impl<'d> Pd<'d> {
                     });
                     let (mut srd, size) = (zeroed(), size_of::<efadv_qp_init_attr>() as u32);
                     let create = device.efadv.efadv_create_qp_ex;
-                    created(
-                        "efadv_create_qp_ex",
-                        create(device.context, &mut attr, &mut srd, size),
-                    )?
+                    created("efadv_create_qp_ex", create(device.context, &mut attr, &mut srd, size))?
                 }
             };
             device.own(raw, "ibv_destroy_qp", device.ibverbs.ibv_destroy_qp);
-            Ok(Qp {
-                device,
-                raw,
-                transport,
-                operation,
-            })
+            Ok(Qp { device, raw, transport, operation })
         }
     }
 }
@@ -123,33 +107,21 @@ impl Qp<'_> {
         steps.into_iter().try_for_each(|(state, mask)| unsafe {
             let mut attr: qp_attr = zeroed();
             (attr.qp_state, attr.qkey, attr.port_num) = (state, QKEY, PORT);
-            check(
-                "ibv_modify_qp",
-                (self.device.ibverbs.ibv_modify_qp)(self.raw, &mut attr, IBV_QP_STATE | mask),
-            )
+            check("ibv_modify_qp", (self.device.ibverbs.ibv_modify_qp)(self.raw, &mut attr, IBV_QP_STATE | mask))
         })
     }
 
     pub fn post_receive(self, wr_id: u64, buffer: Region) -> Result<()> {
         let mut sge = buffer.sge();
-        let mut wr = ibv_recv_wr {
-            wr_id,
-            next: null_mut(),
-            sg_list: &mut sge,
-            num_sge: 1,
-        };
+        let mut wr = ibv_recv_wr { wr_id, next: null_mut(), sg_list: &mut sge, num_sge: 1 };
         // SAFETY: the QP is live, and registered memory is never freed.
-        check("ibv_post_recv", unsafe {
-            (self.device.ops().post_recv)(self.raw, &mut wr, &mut null_mut())
-        })
+        check("ibv_post_recv", unsafe { (self.device.ops().post_recv)(self.raw, &mut wr, &mut null_mut()) })
     }
 
     /// Posts requests of the QP's operation.
     pub fn post(self, requests: &[Request], ah: Ah, peer: Qp) -> Result<()> {
         match self.transport {
-            Transport::Ud => requests
-                .iter()
-                .try_for_each(|request| self.post_send(request, ah, peer)),
+            Transport::Ud => requests.iter().try_for_each(|request| self.post_send(request, ah, peer)),
             Transport::Srd => self.post_batch(requests, ah, peer),
         }
     }
@@ -174,60 +146,34 @@ impl Qp<'_> {
         };
         let mut wr = Whole(head, [0; 9]);
         // SAFETY: the QP and the address handle are live, and registered memory is never freed.
-        let code = unsafe {
-            (self.device.ops().post_send)(self.raw, (&raw mut wr).cast(), &mut null_mut())
-        };
+        let code = unsafe { (self.device.ops().post_send)(self.raw, (&raw mut wr).cast(), &mut null_mut()) };
         check("ibv_post_send", code)
     }
 
     fn post_batch(self, requests: &[Request], ah: Ah, peer: Qp) -> Result<()> {
         // SAFETY: as in `post_send`; and each request is built in the order that the verbs ask for.
         unsafe {
-            let qp = created(
-                "ibv_qp_to_qp_ex",
-                (self.device.ibverbs.ibv_qp_to_qp_ex)(self.raw),
-            )?;
+            let qp = created("ibv_qp_to_qp_ex", (self.device.ibverbs.ibv_qp_to_qp_ex)(self.raw))?;
             offered("ibv_wr_start", (*qp).wr_start)?(qp);
-            for &Request {
-                wr_id,
-                immediate,
-                local,
-                remote,
-                inline,
-            } in requests
-            {
+            for &Request { wr_id, immediate, local, remote, inline } in requests {
                 ((*qp).wr_id, (*qp).wr_flags) = (wr_id, IBV_SEND_SIGNALED);
-                let (rkey, address, immediate) =
-                    (remote.rkey, remote.start as u64, immediate.to_be());
+                let (rkey, address, immediate) = (remote.rkey, remote.start as u64, immediate.to_be());
                 match self.operation {
-                    Operation::Send => {
-                        offered("ibv_wr_send_imm", (*qp).wr_send_imm)?(qp, immediate)
-                    }
-                    Operation::Read => {
-                        offered("ibv_wr_rdma_read", (*qp).wr_rdma_read)?(qp, rkey, address)
-                    }
+                    Operation::Send => offered("ibv_wr_send_imm", (*qp).wr_send_imm)?(qp, immediate),
+                    Operation::Read => offered("ibv_wr_rdma_read", (*qp).wr_rdma_read)?(qp, rkey, address),
                     Operation::Write => {
-                        offered("ibv_wr_rdma_write_imm", (*qp).wr_rdma_write_imm)?(
-                            qp, rkey, address, immediate,
-                        );
+                        offered("ibv_wr_rdma_write_imm", (*qp).wr_rdma_write_imm)?(qp, rkey, address, immediate);
                     }
                 }
                 if inline {
-                    offered("ibv_wr_set_inline_data", (*qp).wr_set_inline_data)?(
-                        qp,
-                        local.start.cast(),
-                        local.length,
-                    );
+                    offered("ibv_wr_set_inline_data", (*qp).wr_set_inline_data)?(qp, local.start.cast(), local.length);
                 } else {
                     let ibv_sge { addr, length, lkey } = local.sge();
                     offered("ibv_wr_set_sge", (*qp).wr_set_sge)?(qp, lkey, addr, length);
                 }
                 offered("ibv_wr_set_ud_addr", (*qp).wr_set_ud_addr)?(qp, ah.0, peer.number(), QKEY);
             }
-            check(
-                "ibv_wr_complete",
-                offered("ibv_wr_complete", (*qp).wr_complete)?(qp),
-            )
+            check("ibv_wr_complete", offered("ibv_wr_complete", (*qp).wr_complete)?(qp))
         }
     }
 }

@@ -9,20 +9,13 @@ use testbed::CommandExt;
 use crate::patient::{DOCTOR, Patient, list};
 
 fn explain(arguments: &[&str]) -> Result<String> {
-    Command::new(DOCTOR)
-        .arg("explain")
-        .args(arguments)
-        .stdout_text()
+    Command::new(DOCTOR).arg("explain").args(arguments).stdout_text()
 }
 
 #[track_caller]
 fn assert_refused(output: &Output, expected: &str) {
     let message = String::from_utf8_lossy(&output.stderr);
-    assert_eq!(
-        (output.status.code(), output.stdout.len()),
-        (Some(2), 0),
-        "{message}"
-    );
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(2), 0), "{message}");
     assert!(message.contains(expected), "{message}");
 }
 
@@ -31,12 +24,7 @@ fn a_status_is_explained_by_number_or_name() -> Result<()> {
     let expected = "14 REMOTE_ERROR_UNKNOWN_PEER\n  \
         Cause: the RDMA target has no address handle for this sender.\n  \
         Fix: Have the target create an address handle for the initiator before any RDMA.\n";
-    for status in [
-        "14",
-        "0xe",
-        "remote_error_unknown_peer",
-        "EFA_IO_COMP_STATUS_REMOTE_ERROR_UNKNOWN_PEER",
-    ] {
+    for status in ["14", "0xe", "remote_error_unknown_peer", "EFA_IO_COMP_STATUS_REMOTE_ERROR_UNKNOWN_PEER"] {
         assert_eq!(explain(&[status])?, expected);
     }
     Ok(())
@@ -45,10 +33,7 @@ fn a_status_is_explained_by_number_or_name() -> Result<()> {
 #[test]
 fn all_statuses_are_listed() -> Result<()> {
     let glossary: Value = serde_json::from_str(&explain(&["--json"])?)?;
-    let numbers: Vec<_> = list(&glossary["statuses"])
-        .iter()
-        .map(|entry| entry["status"].clone())
-        .collect();
+    let numbers: Vec<_> = list(&glossary["statuses"]).iter().map(|entry| entry["status"].clone()).collect();
     assert_eq!(numbers, (0..=15).chain([18]).collect::<Vec<_>>());
     assert_eq!(glossary["statuses"][10]["name"], "REMOTE_ERROR_RNR");
     Ok(())
@@ -73,10 +58,7 @@ fn mistakes_are_refused() -> Result<()> {
 
 #[test]
 fn devices_can_be_chosen() -> Result<()> {
-    let report = Patient::new()?
-        .sim("--devices=3")
-        .argument("--device=rdmap80s0")
-        .examine()?;
+    let report = Patient::new()?.sim("--devices=3").argument("--device=rdmap80s0").examine()?;
     report.assert_healthy();
     assert_eq!(list(&report.json["devices"]).len(), 1);
     let qps = list(&report.stats["qps"]);

@@ -12,17 +12,10 @@ fn a_refused_command() -> Result<()> {
         ("query-port", "EINVAL", "ibv_query_port", "report it"),
         ("alloc-pd", "EAGAIN", "ibv_alloc_pd", "rdma resource show"),
         ("reg-mr", "ENOMEM", "ibv_reg_mr", "ulimit -l unlimited"),
-        (
-            "create-ah",
-            "EOPNOTSUPP",
-            "ibv_create_ah",
-            "update the efa module",
-        ),
+        ("create-ah", "EOPNOTSUPP", "ibv_create_ah", "update the efa module"),
         ("destroy-qp", "EBUSY", "ibv_destroy_qp", "report it"),
     ] {
-        let report = Patient::new()?
-            .fault(&format!("command:name={command},errno={errno}"))
-            .examine()?;
+        let report = Patient::new()?.fault(&format!("command:name={command},errno={errno}")).examine()?;
         let finding = report.assert_finds("call-failed", &format!("{verb} failed"), fix);
         assert!(text(&finding["log"][0]).contains(verb), "{finding:#}");
         assert_eq!(report.problems().len(), 1, "one cause is one finding");
@@ -33,11 +26,7 @@ fn a_refused_command() -> Result<()> {
 #[test]
 fn a_device_whose_qps_are_used_up() -> Result<()> {
     let report = Patient::new()?.profile("max_qp = 1")?.examine()?;
-    report.assert_finds(
-        "call-failed",
-        "ibv_create_qp failed: Cannot allocate memory",
-        "run out",
-    );
+    report.assert_finds("call-failed", "ibv_create_qp failed: Cannot allocate memory", "run out");
     Ok(())
 }
 
@@ -47,28 +36,11 @@ fn a_failed_completion_on_either_provider() -> Result<()> {
     for provider in Provider::BOTH {
         // The first two tests make 96 requests each.
         for (fault, summary, fix, test) in [
-            (
-                "code=15,nth=1",
-                "a send failed with status 15 (LOCAL_ERROR_UNREACH",
-                "security group",
-                "send-ud",
-            ),
-            (
-                "code=99,nth=100",
-                "a send failed with status 99",
-                "report it",
-                "send-srd",
-            ),
-            (
-                "code=14,nth=200",
-                "an RDMA read failed with status 14 (REMOTE_ERROR",
-                "report it",
-                "rdma-read",
-            ),
+            ("code=15,nth=1", "a send failed with status 15 (LOCAL_ERROR_UNREACH", "security group", "send-ud"),
+            ("code=99,nth=100", "a send failed with status 99", "report it", "send-srd"),
+            ("code=14,nth=200", "an RDMA read failed with status 14 (REMOTE_ERROR", "report it", "rdma-read"),
         ] {
-            let report = Patient::on(&rdma, Some(provider))?
-                .fault(&format!("status:{fault}"))
-                .examine()?;
+            let report = Patient::on(&rdma, Some(provider))?.fault(&format!("status:{fault}")).examine()?;
             report.assert_finds("completion-failed", summary, fix);
             assert_eq!(report.tests(0, "failed"), test);
         }
@@ -78,27 +50,13 @@ fn a_failed_completion_on_either_provider() -> Result<()> {
 
 #[test]
 fn a_completion_that_never_comes() -> Result<()> {
-    let silent = Patient::new()?
-        .sim("--passive")
-        .argument("--timeout=0.05")
-        .examine()?;
-    silent.assert_finds(
-        "completion-missing",
-        "a send did not complete within 50ms",
-        "security group",
-    );
+    let silent = Patient::new()?.sim("--passive").argument("--timeout=0.05").examine()?;
+    silent.assert_finds("completion-missing", "a send did not complete within 50ms", "security group");
     assert_eq!(silent.tests(0, "failed"), "send-ud send-srd");
     assert_eq!(silent.tests(0, "passed"), "");
 
-    let lossy = Patient::new()?
-        .fault("ud-loss")
-        .argument("--timeout=3")
-        .examine()?;
-    lossy.assert_finds(
-        "completion-missing",
-        "a receive did not complete",
-        "security group",
-    );
+    let lossy = Patient::new()?.fault("ud-loss").argument("--timeout=3").examine()?;
+    lossy.assert_finds("completion-missing", "a receive did not complete", "security group");
     assert_eq!(lossy.tests(0, "failed"), "send-ud");
     Ok(())
 }
@@ -111,11 +69,7 @@ fn a_completion_with_a_wrong_field() -> Result<()> {
         ("wrong-sender", "is from QP"),
         ("wrong-immediate", "has immediate data 0x1000000"),
     ] {
-        Patient::new()?.sabotage(fault)?.examine()?.assert_finds(
-            "completion-wrong",
-            summary,
-            "report it",
-        );
+        Patient::new()?.sabotage(fault)?.examine()?.assert_finds("completion-wrong", summary, "report it");
     }
     Ok(())
 }
@@ -124,20 +78,13 @@ fn a_completion_with_a_wrong_field() -> Result<()> {
 fn data_that_goes_astray() -> Result<()> {
     let report = Patient::new()?.sabotage("other-pages")?.examine()?;
     report.assert_finds("data-corrupt", "byte 0 is wrong", "report it");
-    assert!(
-        report
-            .tests(0, "failed")
-            .starts_with("send-ud send-srd rdma-read rdma-write events")
-    );
+    assert!(report.tests(0, "failed").starts_with("send-ud send-srd rdma-read rdma-write events"));
     Ok(())
 }
 
 #[test]
 fn an_event_that_never_comes() -> Result<()> {
-    let report = Patient::new()?
-        .sabotage("no-event")?
-        .argument("--timeout=3")
-        .examine()?;
+    let report = Patient::new()?.sabotage("no-event")?.argument("--timeout=3").examine()?;
     report.assert_finds("event-missing", "no event within 3s", "/proc/interrupts");
     assert_eq!(report.tests(0, "failed"), "events");
     Ok(())
@@ -157,43 +104,19 @@ fn a_counter_that_does_not_count() -> Result<()> {
 
 #[test]
 fn a_device_that_vanishes_spares_the_others() -> Result<()> {
-    let patient = Patient::new()?
-        .sim("--devices=2")
-        .fault("vanish:request=1,device=0");
+    let patient = Patient::new()?.sim("--devices=2").fault("vanish:request=1,device=0");
     let report = patient.argument("--timeout=3").examine()?;
     let problems = report.problems();
-    assert!(
-        problems
-            .iter()
-            .all(|finding| finding["device"] == "rdmap79s0"),
-        "{:#}",
-        report.json
-    );
-    assert!(
-        problems
-            .iter()
-            .any(|finding| finding["id"] == "device-gone"),
-        "{:#}",
-        report.json
-    );
-    assert_eq!(
-        list(&report.json["devices"][0]["tests"])[2]["detail"],
-        "the device is gone"
-    );
-    assert!(
-        report
-            .tests(1, "passed")
-            .starts_with("send-ud send-srd rdma-read rdma-write events")
-    );
+    assert!(problems.iter().all(|finding| finding["device"] == "rdmap79s0"), "{:#}", report.json);
+    assert!(problems.iter().any(|finding| finding["id"] == "device-gone"), "{:#}", report.json);
+    assert_eq!(list(&report.json["devices"][0]["tests"])[2]["detail"], "the device is gone");
+    assert!(report.tests(1, "passed").starts_with("send-ud send-srd rdma-read rdma-write events"));
     Ok(())
 }
 
 #[test]
 fn a_self_test_that_dies_spares_the_others() -> Result<()> {
-    for (fault, summary) in [
-        ("crash", "send-ud crashed (signal: 11"),
-        ("exit", "send-ud ended early"),
-    ] {
+    for (fault, summary) in [("crash", "send-ud crashed (signal: 11"), ("exit", "send-ud ended early")] {
         let report = Patient::new()?.sabotage(fault)?.examine()?;
         report.assert_finds("crash", summary, "report it");
         assert_eq!(report.tests(0, "failed"), "send-ud");
@@ -203,14 +126,8 @@ fn a_self_test_that_dies_spares_the_others() -> Result<()> {
 
 #[test]
 fn a_self_test_that_hangs() -> Result<()> {
-    let report = Patient::new()?
-        .sabotage("hang")?
-        .argument("--timeout=0.5")
-        .examine()?;
+    let report = Patient::new()?.sabotage("hang")?.argument("--timeout=0.5").examine()?;
     report.assert_finds("hang", "send-ud hung, and was ended after 6s", "report it");
-    assert_eq!(
-        report.tests(0, "skipped"),
-        "send-srd rdma-read rdma-write events counters"
-    );
+    assert_eq!(report.tests(0, "skipped"), "send-srd rdma-read rdma-write events counters");
     Ok(())
 }

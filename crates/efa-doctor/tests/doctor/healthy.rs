@@ -19,12 +19,7 @@ fn every_release_passes_on_both_providers() -> Result<()> {
                 (Provider::Stock, ..46) => "rdma-write counters",
                 _ => "counters",
             };
-            assert_eq!(
-                report.tests(0, "skipped"),
-                skipped,
-                "{provider} on {}",
-                rdma.release
-            );
+            assert_eq!(report.tests(0, "skipped"), skipped, "{provider} on {}", rdma.release);
 
             let library = &report.json["libibverbs"];
             let path = rdma.lib_dir.join("libibverbs.so.1").canonicalize()?;
@@ -49,20 +44,12 @@ fn the_traffic_goes_through_the_device_and_nothing_is_left_behind() -> Result<()
     let report = Patient::new()?.sim("--reorder").examine()?;
     report.assert_healthy();
     let qps = list(&report.stats["qps"]);
-    for (transport, kind, longest) in [
-        ("ud", "send", 4096),
-        ("srd", "send", 8928),
-        ("srd", "read", 16384),
-        ("srd", "write", 16384),
-    ] {
+    for (transport, kind, longest) in
+        [("ud", "send", 4096), ("srd", "send", 8928), ("srd", "read", 16384), ("srd", "write", 16384)]
+    {
         let bytes = 24 * (1 + 32 + 1001 + longest);
-        let did_it =
-            |qp: &serde_json::Value| qp["transport"] == transport && qp[kind]["bytes"] == bytes;
-        assert!(
-            qps.iter().any(did_it),
-            "{transport} {kind}: {:#}",
-            report.stats
-        );
+        let did_it = |qp: &serde_json::Value| qp["transport"] == transport && qp[kind]["bytes"] == bytes;
+        assert!(qps.iter().any(did_it), "{transport} {kind}: {:#}", report.stats);
     }
     for process in list(&report.stats["processes"]) {
         assert_eq!(process["undestroyed"], json!({}), "{process:#}");
@@ -80,9 +67,7 @@ fn each_limit_and_capability_is_the_device_s() -> Result<()> {
         max_rdma_size = 6000\nmax_mr_size = 7000000000\nrnr_retry = false\nmax_counters = 9\n\
         max_counter_value = 15\ncounter_ops = 0x17";
     for provider in Provider::BOTH {
-        let report = Patient::on(&rdma, Some(provider))?
-            .profile(keys)?
-            .examine()?;
+        let report = Patient::on(&rdma, Some(provider))?.profile(keys)?.examine()?;
         report.assert_healthy();
         assert_eq!(report.tests(0, "passed"), ALL_TESTS);
         let device = &report.json["devices"][0];
@@ -126,10 +111,7 @@ fn what_a_device_lacks_is_skipped() -> Result<()> {
     let keys = "rdma_read = false\nrdma_write = false\ncq_notifications = false";
     let bare = Patient::new()?.profile(keys)?.examine()?;
     bare.assert_healthy();
-    assert!(
-        bare.tests(0, "skipped")
-            .starts_with("rdma-read rdma-write events")
-    );
+    assert!(bare.tests(0, "skipped").starts_with("rdma-read rdma-write events"));
     Ok(())
 }
 
@@ -151,24 +133,17 @@ fn counters_may_lag() -> Result<()> {
     let Some(rdma) = or_skip("lagging counters", RdmaCore::latest())? else {
         return Ok(());
     };
-    let report = Patient::on(&rdma, Some(Provider::Ours))?
-        .fault("counter-lag:time=20ms")
-        .examine()?;
+    let report = Patient::on(&rdma, Some(Provider::Ours))?.fault("counter-lag:time=20ms").examine()?;
     assert_eq!(report.tests(0, "passed"), ALL_TESTS);
     Ok(())
 }
 
 #[test]
 fn the_text_says_it_in_words() -> Result<()> {
-    let patient = Patient::new()?
-        .sim("--profile=efa0")
-        .fault("status:code=15,nth=1");
+    let patient = Patient::new()?.sim("--profile=efa0").fault("status:code=15,nth=1");
     let output = patient.output(&[])?;
     assert_eq!(output.status.code(), Some(1));
-    let words = String::from_utf8(output.stdout)?
-        .split_whitespace()
-        .collect::<Vec<_>>()
-        .join(" ");
+    let words = String::from_utf8(output.stdout)?.split_whitespace().collect::<Vec<_>>().join(" ");
     for expected in [
         &format!("libibverbs release {}.", patient.rdma.release),
         concat!("Provider libefa-rs ", env!("CARGO_PKG_VERSION")),

@@ -21,25 +21,18 @@ fn no_libibverbs() -> Result<()> {
 
 #[test]
 fn a_truncated_library() -> Result<()> {
-    for (name, id) in [
-        ("libibverbs.so.1", "libibverbs-broken"),
-        ("libefa.so.1", "provider-broken"),
-    ] {
+    for (name, id) in [("libibverbs.so.1", "libibverbs-broken"), ("libefa.so.1", "provider-broken")] {
         let patient = Patient::unforced()?;
         let file = patient.folder().join(name);
         fs::write(&file, "\x7fELF")?;
-        patient
-            .examine()?
-            .assert_finds(id, &file.to_string_lossy(), "Reinstall");
+        patient.examine()?.assert_finds(id, &file.to_string_lossy(), "Reinstall");
     }
     Ok(())
 }
 
 #[test]
 fn no_provider() -> Result<()> {
-    let report = Patient::unforced()?
-        .without("libefa.so libefa-rdmav")?
-        .examine()?;
+    let report = Patient::unforced()?.without("libefa.so libefa-rdmav")?.examine()?;
     report.assert_finds("provider-missing", "libefa.so.1", "ibverbs-providers");
     assert_eq!(report.json["providers"], json!([]));
     Ok(())
@@ -49,11 +42,7 @@ fn no_provider() -> Result<()> {
 fn no_plugin_link() -> Result<()> {
     let report = Patient::unforced()?.without("libefa-rdmav")?.examine()?;
     let finding = report.assert_finds("provider-not-configured", "link libefa", "libefa-rdmavN.so");
-    assert!(
-        list(&finding["log"])
-            .iter()
-            .any(|line| text(line).contains("couldn't load driver"))
-    );
+    assert!(list(&finding["log"]).iter().any(|line| text(line).contains("couldn't load driver")));
     assert_eq!(report.tests(0, "failed"), "");
     Ok(())
 }
@@ -66,11 +55,7 @@ fn a_provider_of_another_release() -> Result<()> {
     };
     let patient = Patient::on(&new, None)?;
     symlink(old.stock_provider()?, patient.folder().join("libefa.so.1"))?;
-    patient.examine()?.assert_finds(
-        "provider-mismatch",
-        "IBVERBS_PRIVATE_34",
-        "one installation",
-    );
+    patient.examine()?.assert_finds("provider-mismatch", "IBVERBS_PRIVATE_34", "one installation");
     Ok(())
 }
 
@@ -82,21 +67,14 @@ fn two_providers() -> Result<()> {
     let report = patient.examine()?;
     let both = format!("{} and {}", ours.display(), stock.display());
     report.assert_finds("second-provider", &both, "links to one file");
-    let roles = list(&report.json["providers"])
-        .iter()
-        .map(|found| json!([found["linked"], found["plugin"]]));
-    assert_eq!(
-        roles.collect::<Vec<_>>(),
-        [json!([true, false]), json!([false, true])]
-    );
+    let roles = list(&report.json["providers"]).iter().map(|found| json!([found["linked"], found["plugin"]]));
+    assert_eq!(roles.collect::<Vec<_>>(), [json!([true, false]), json!([false, true])]);
     Ok(())
 }
 
 #[test]
 fn a_part_that_the_provider_does_not_know() -> Result<()> {
-    let report = Patient::new()?
-        .profile("netlink = false\npart_id = 0xefaf")?
-        .examine()?;
+    let report = Patient::new()?.profile("netlink = false\npart_id = 0xefaf")?.examine()?;
     report.assert_finds("device-unclaimed", "does not list it", "update it");
     Ok(())
 }

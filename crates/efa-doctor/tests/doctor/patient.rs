@@ -76,8 +76,7 @@ impl Patient {
 
     /// Runs `commands` in a copy of the simulated sysfs, and has the doctor examine that.
     pub fn with_sysfs_changed(self, commands: &str) -> Self {
-        self.after(r#"cp -a "$EFA_SIM_FOLDER/sys" sys; export SYSFS_PATH="$PWD/sys"; cd sys"#)
-            .after(commands)
+        self.after(r#"cp -a "$EFA_SIM_FOLDER/sys" sys; export SYSFS_PATH="$PWD/sys"; cd sys"#).after(commands)
     }
 
     /// One of the faults of `saboteur.c`.
@@ -90,12 +89,7 @@ impl Patient {
         self.with_library("hider", "LD_AUDIT", ("HIDE", libraries))
     }
 
-    fn with_library(
-        mut self,
-        name: &str,
-        hook: &'static str,
-        setting: (&'static str, &str),
-    ) -> Result<Self> {
+    fn with_library(mut self, name: &str, hook: &'static str, setting: (&'static str, &str)) -> Result<Self> {
         let library = CProgram::new(&format!("{name}.so"))
             .source(format!("crates/efa-doctor/tests/doctor/c/{name}.c"))
             .flag("-shared")
@@ -105,17 +99,14 @@ impl Patient {
         // The dynamic linker would split the checkout's path at a space.
         let copy = self.folder().join(format!("{name}.so"));
         fs::copy(library, &copy)?;
-        self.environment
-            .extend([(hook, copy.into()), (setting.0, setting.1.into())]);
+        self.environment.extend([(hook, copy.into()), (setting.0, setting.1.into())]);
         Ok(self)
     }
 
     /// A library in [`Self::folder`].
     pub fn preloading(self, name: &str) -> Self {
         let directory = self.rdma.lib_dir.display().to_string();
-        self.after(&format!(
-            r#"export LD_LIBRARY_PATH="{directory}" LD_PRELOAD="$LD_PRELOAD:$PWD/{name}""#
-        ))
+        self.after(&format!(r#"export LD_LIBRARY_PATH="{directory}" LD_PRELOAD="$LD_PRELOAD:$PWD/{name}""#))
     }
 
     pub fn argument(mut self, argument: &'static str) -> Self {
@@ -125,9 +116,7 @@ impl Patient {
 
     pub fn output(&self, arguments: &[&str]) -> Result<Output> {
         let mut command = time_limited(artefacts::efa_sim()?, Duration::from_secs(120));
-        command
-            .args(["run", "--stats=stats.json"])
-            .args(&self.sim_options);
+        command.args(["run", "--stats=stats.json"]).args(&self.sim_options);
         if let Some(provider) = &self.provider {
             command.arg("--provider").arg(provider);
         }
@@ -151,45 +140,22 @@ impl Patient {
     /// Also checks what must hold of every report.
     pub fn examine(&self) -> Result<Report> {
         let output = self.output(&["--json"])?;
-        let json: Value =
-            serde_json::from_slice(&output.stdout).with_context(|| describe(&output))?;
+        let json: Value = serde_json::from_slice(&output.stdout).with_context(|| describe(&output))?;
         let stats: Value = serde_json::from_slice(&fs::read(self.folder().join("stats.json"))?)?;
 
         let findings = list(&json["findings"]);
-        let healthy = findings
-            .iter()
-            .all(|finding| finding["severity"] == "warning");
+        let healthy = findings.iter().all(|finding| finding["severity"] == "warning");
         assert_eq!(json["healthy"], healthy, "{json:#}");
-        assert_eq!(
-            output.status.code(),
-            Some(i32::from(!healthy)),
-            "{}",
-            describe(&output)
-        );
+        assert_eq!(output.status.code(), Some(i32::from(!healthy)), "{}", describe(&output));
         assert_eq!(String::from_utf8_lossy(&output.stderr), "");
         for finding in findings {
             assert!(text(&finding["fix"]).ends_with('.'), "no fix: {finding:#}");
-            assert!(
-                MANUAL.contains(&format!("`{}`", text(&finding["id"]))),
-                "undocumented: {finding:#}"
-            );
+            assert!(MANUAL.contains(&format!("`{}`", text(&finding["id"]))), "undocumented: {finding:#}");
         }
         // The simulator's own view of which provider opened a device.
-        for mapped in list(&stats["processes"])
-            .iter()
-            .flat_map(|process| list(&process["providers"]))
-        {
-            assert!(
-                list(&json["providers"])
-                    .iter()
-                    .any(|found| found["path"] == *mapped),
-                "{mapped}: {json:#}"
-            );
-            assert!(
-                self.provider
-                    .as_ref()
-                    .is_none_or(|forced| forced == Path::new(text(mapped)))
-            );
+        for mapped in list(&stats["processes"]).iter().flat_map(|process| list(&process["providers"])) {
+            assert!(list(&json["providers"]).iter().any(|found| found["path"] == *mapped), "{mapped}: {json:#}");
+            assert!(self.provider.as_ref().is_none_or(|forced| forced == Path::new(text(mapped))));
         }
         Ok(Report { json, stats })
     }
@@ -205,10 +171,7 @@ impl Report {
     /// All findings but those on locked memory, which depend on who runs the tests.
     pub fn problems(&self) -> Vec<&Value> {
         let is_wanted = |finding: &&Value| !text(&finding["id"]).starts_with("memlock-");
-        list(&self.json["findings"])
-            .iter()
-            .filter(is_wanted)
-            .collect()
+        list(&self.json["findings"]).iter().filter(is_wanted).collect()
     }
 
     #[track_caller]
@@ -221,43 +184,27 @@ impl Report {
     pub fn assert_finds(&self, id: &str, in_summary: &str, in_fix: &str) -> &Value {
         let problems = self.problems();
         let is_of_kind = |finding: &&Value| finding["id"] == id && finding["severity"] == "problem";
-        assert!(
-            !problems.is_empty() && problems.iter().all(is_of_kind),
-            "not just {id}: {:#}",
-            self.json
-        );
+        assert!(!problems.is_empty() && problems.iter().all(is_of_kind), "not just {id}: {:#}", self.json);
         let first = problems[0];
-        assert!(
-            text(&first["summary"]).contains(in_summary),
-            "no {in_summary:?} in {first:#}"
-        );
-        assert!(
-            text(&first["fix"]).contains(in_fix),
-            "no {in_fix:?} in {first:#}"
-        );
+        assert!(text(&first["summary"]).contains(in_summary), "no {in_summary:?} in {first:#}");
+        assert!(text(&first["fix"]).contains(in_fix), "no {in_fix:?} in {first:#}");
         first
     }
 
     /// The names of a device's tests with this result, separated by spaces.
     pub fn tests(&self, device: usize, result: &str) -> String {
         let tests = list(&self.json["devices"][device]["tests"]).iter();
-        let names = tests
-            .filter(|test| test["result"] == result)
-            .map(|test| text(&test["name"]));
+        let names = tests.filter(|test| test["result"] == result).map(|test| text(&test["name"]));
         names.collect::<Vec<_>>().join(" ")
     }
 }
 
 #[track_caller]
 pub fn list(value: &Value) -> &[Value] {
-    value
-        .as_array()
-        .unwrap_or_else(|| panic!("not a list: {value}"))
+    value.as_array().unwrap_or_else(|| panic!("not a list: {value}"))
 }
 
 #[track_caller]
 pub fn text(value: &Value) -> &str {
-    value
-        .as_str()
-        .unwrap_or_else(|| panic!("not a string: {value}"))
+    value.as_str().unwrap_or_else(|| panic!("not a string: {value}"))
 }

@@ -67,11 +67,7 @@ extern "C" fn la_version(version: c_uint) -> c_uint {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn la_objsearch(
-    path: *const u8,
-    _cookie: *mut usize,
-    stage: c_uint,
-) -> *const u8 {
+unsafe extern "C" fn la_objsearch(path: *const u8, _cookie: *mut usize, stage: c_uint) -> *const u8 {
     const AS_REQUESTED: c_uint = 1;
     let provider = PROVIDER.load(Relaxed);
     // SAFETY: the dynamic linker passes a C string.
@@ -79,11 +75,7 @@ unsafe extern "C" fn la_objsearch(
         let name = file_name(path);
         after(name, b"libefa.so.1\0").is_some() || after(name, b"libefa-rdmav").is_some()
     };
-    if stage == AS_REQUESTED && is_provider && !provider.is_null() {
-        provider
-    } else {
-        path
-    }
+    if stage == AS_REQUESTED && is_provider && !provider.is_null() { provider } else { path }
 }
 
 #[panic_handler]

@@ -31,11 +31,7 @@ pub struct Arena {
 
 /// Opens a file again, with flags and locks of its own.
 pub fn reopen(file: &OwnedFd, flags: OFlags) -> Result<OwnedFd> {
-    fs::open(
-        format!("/proc/self/fd/{}", file.as_raw_fd()),
-        flags | OFlags::CLOEXEC,
-        Mode::empty(),
-    )
+    fs::open(format!("/proc/self/fd/{}", file.as_raw_fd()), flags | OFlags::CLOEXEC, Mode::empty())
 }
 
 impl Arena {
@@ -46,21 +42,12 @@ impl Arena {
         fs::fchmod(&theirs, Mode::RUSR | Mode::WUSR)?;
         fs::ftruncate(&theirs, device.context_file_size())?;
         // A program that could shrink the file could fault the NIC.
-        fs::fcntl_add_seals(
-            &theirs,
-            SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL,
-        )?;
+        fs::fcntl_add_seals(&theirs, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         fs::flock(&theirs, FlockOperation::LockShared)?;
         let file = reopen(&theirs, OFlags::RDWR)?;
         let inode = fs::fstat(&file)?.st_ino;
-        let arena = Self {
-            file,
-            inode,
-            page_size,
-            watched,
-            regions: RefCell::default(),
-            next_key: Cell::new(KEYS.start),
-        };
+        let arena =
+            Self { file, inode, page_size, watched, regions: RefCell::default(), next_key: Cell::new(KEYS.start) };
         Ok((Rc::new(arena), theirs))
     }
 
@@ -71,11 +58,7 @@ impl Arena {
 
     pub fn check_mmap(&self, key: u64, length: u64) -> Result<()> {
         match self.regions.borrow().get(&key) {
-            Some(&expected)
-                if length.checked_next_multiple_of(self.page_size) == Some(expected) =>
-            {
-                Ok(())
-            }
+            Some(&expected) if length.checked_next_multiple_of(self.page_size) == Some(expected) => Ok(()),
             _ => Err(Errno::INVAL),
         }
     }
@@ -83,38 +66,20 @@ impl Arena {
     /// Makes a zeroed region whose `bytes` of content start `offset` bytes into its first page.
     #[allow(unsafe_code)]
     pub fn allocate(self: &Rc<Self>, offset: u32, bytes: u64) -> Result<Region> {
-        let length = (u64::from(offset) + bytes)
-            .max(1)
-            .next_multiple_of(self.page_size);
-        let key = self
-            .find_gap(self.next_key.get(), length)
-            .or_else(|| self.find_gap(KEYS.start, length));
+        let length = (u64::from(offset) + bytes).max(1).next_multiple_of(self.page_size);
+        let key = self.find_gap(self.next_key.get(), length).or_else(|| self.find_gap(KEYS.start, length));
         let key = key.ok_or(Errno::NOMEM)?;
         let mut mapping = None;
         if self.watched {
             let rights = ProtFlags::READ | ProtFlags::WRITE;
             // SAFETY: a new mapping at an address of the kernel's choice aliases nothing.
-            let base = unsafe {
-                mm::mmap(
-                    std::ptr::null_mut(),
-                    length as usize,
-                    rights,
-                    MapFlags::SHARED,
-                    &self.file,
-                    key,
-                )
-            }?;
+            let base =
+                unsafe { mm::mmap(std::ptr::null_mut(), length as usize, rights, MapFlags::SHARED, &self.file, key) }?;
             mapping = NonNull::new(base.cast());
         }
         self.regions.borrow_mut().insert(key, length);
         self.next_key.set(key + length);
-        Ok(Region {
-            arena: Rc::clone(self),
-            key,
-            length,
-            offset,
-            mapping,
-        })
+        Ok(Region { arena: Rc::clone(self), key, length, offset, mapping })
     }
 
     fn find_gap(&self, mut key: u64, length: u64) -> Option<u64> {

@@ -59,12 +59,8 @@ impl Device {
     }
 
     pub fn take_qp_number(&mut self, profile: &Profile) -> Result<(u16, Ticket)> {
-        let slot = self.qp_slots.take().or_else(|_| {
-            self.abandoned
-                .pop_front()
-                .map(|(_, slot)| slot)
-                .ok_or(Errno::NOMEM)
-        })?;
+        let slot =
+            self.qp_slots.take().or_else(|_| self.abandoned.pop_front().map(|(_, slot)| slot).ok_or(Errno::NOMEM))?;
         let mut number = slot.number();
         if !profile.qp_number_reuse {
             let generation = self.qp_generations.entry(number).or_default();
@@ -85,11 +81,7 @@ impl Device {
             }
         };
         pd.regions.borrow_mut().insert(key, region);
-        Ok(Mr {
-            pd,
-            key,
-            _quota: quota,
-        })
+        Ok(Mr { pd, key, _quota: quota })
     }
 
     /// Handles to one GID in one PD share a number, which is how a receiver can name the sender.
@@ -97,19 +89,10 @@ impl Device {
         let quota = self.ah_quota.take()?;
         let route = match pd.route_to(&gid) {
             Some(route) => route,
-            None => Rc::new(Route {
-                ticket: self.ah_numbers.take()?,
-                gid,
-            }),
+            None => Rc::new(Route { ticket: self.ah_numbers.take()?, gid }),
         };
-        pd.routes
-            .borrow_mut()
-            .insert(route.number(), Rc::downgrade(&route));
-        Ok(Ah {
-            pd,
-            route,
-            _quota: quota,
-        })
+        pd.routes.borrow_mut().insert(route.number(), Rc::downgrade(&route));
+        Ok(Ah { pd, route, _quota: quota })
     }
 }
 
@@ -121,22 +104,14 @@ pub struct Pd {
 
 impl Pd {
     pub fn new(ticket: Ticket) -> Self {
-        Self {
-            ticket,
-            regions: RefCell::default(),
-            routes: RefCell::default(),
-        }
+        Self { ticket, regions: RefCell::default(), routes: RefCell::default() }
     }
 
     /// The only way from a key and an address to memory.
     pub fn translate(&self, key: u32, address: u64, length: u32, rights: u32) -> Option<Window> {
         let regions = self.regions.borrow();
-        let region = regions
-            .get(&key)
-            .filter(|region| region.access & rights == rights)?;
-        region
-            .window
-            .part(address.checked_sub(region.iova)?, length.into())
+        let region = regions.get(&key).filter(|region| region.access & rights == rights)?;
+        region.window.part(address.checked_sub(region.iova)?, length.into())
     }
 
     pub fn route(&self, number: u16) -> Option<Weak<Route>> {
@@ -144,11 +119,7 @@ impl Pd {
     }
 
     pub fn route_to(&self, gid: &Gid) -> Option<Rc<Route>> {
-        self.routes
-            .borrow()
-            .values()
-            .filter_map(Weak::upgrade)
-            .find(|route| route.gid == *gid)
+        self.routes.borrow().values().filter_map(Weak::upgrade).find(|route| route.gid == *gid)
     }
 }
 

@@ -56,9 +56,7 @@ impl<'a> Settings<'a> {
     fn parse(text: &'a str) -> Result<Self, String> {
         let mut pairs = BTreeMap::new();
         for pair in text.split(',').filter(|pair| !pair.is_empty()) {
-            let (key, value) = pair
-                .split_once('=')
-                .ok_or_else(|| format!("`{pair}` is not KEY=VALUE"))?;
+            let (key, value) = pair.split_once('=').ok_or_else(|| format!("`{pair}` is not KEY=VALUE"))?;
             if pairs.insert(key, value).is_some() {
                 return Err(format!("`{key}` is given twice"));
             }
@@ -66,45 +64,27 @@ impl<'a> Settings<'a> {
         Ok(Self(pairs))
     }
 
-    fn take<T>(
-        &mut self,
-        key: &str,
-        expected: &str,
-        parse: impl Fn(&str) -> Option<T>,
-    ) -> Result<Option<T>, String> {
-        let parse = |value| {
-            parse(value).ok_or_else(|| format!("`{key}` must be {expected}, not `{value}`"))
-        };
+    fn take<T>(&mut self, key: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>, String> {
+        let parse = |value| parse(value).ok_or_else(|| format!("`{key}` must be {expected}, not `{value}`"));
         self.0.remove(key).map(parse).transpose()
     }
 
     fn ordinal(&mut self, key: &str) -> Result<Option<u64>, String> {
-        self.take(key, "a count from 1", |value| {
-            value.parse().ok().filter(|&count| count > 0)
-        })
+        self.take(key, "a count from 1", |value| value.parse().ok().filter(|&count| count > 0))
     }
 
     fn duration(&mut self, key: &str) -> Result<Option<Duration>, String> {
-        let parse = |value: &str| {
-            humantime::parse_duration(value)
-                .ok()
-                .filter(|time| time.as_secs() <= 86_400)
-        };
+        let parse = |value: &str| humantime::parse_duration(value).ok().filter(|time| time.as_secs() <= 86_400);
         self.take(key, "a time of up to a day, such as 5ms", parse)
     }
 
     fn time(&mut self) -> Result<Duration, String> {
-        self.duration("time")?
-            .ok_or_else(|| "`time` is missing".to_owned())
+        self.duration("time")?.ok_or_else(|| "`time` is missing".to_owned())
     }
 
     fn choice(&mut self) -> Result<Choice, String> {
-        let share = self.take("share", "from 0 to 1", |value| {
-            value
-                .parse()
-                .ok()
-                .filter(|share| (0.0..=1.0).contains(share))
-        })?;
+        let share =
+            self.take("share", "from 0 to 1", |value| value.parse().ok().filter(|share| (0.0..=1.0).contains(share)))?;
         match (self.ordinal("nth")?, share) {
             (Some(_), Some(_)) => Err("give `nth` or `share`, not both".to_owned()),
             (Some(nth), None) => Ok(Choice::Nth(nth)),
@@ -113,41 +93,21 @@ impl<'a> Settings<'a> {
     }
 
     fn command(&mut self) -> Result<Fault, String> {
-        let errnos = format!(
-            "a number or one of {}",
-            ERRNOS.map(|(name, _)| name).join(", ")
-        );
+        let errnos = format!("a number or one of {}", ERRNOS.map(|(name, _)| name).join(", "));
         let errno = self.take("errno", &errnos, |value| {
-            let named = ERRNOS
-                .iter()
-                .find(|(name, _)| *name == value)
-                .map(|&(_, errno)| errno);
-            named.or_else(|| {
-                value
-                    .parse()
-                    .ok()
-                    .filter(|code| (1..4096).contains(code))
-                    .map(Errno::from_raw_os_error)
-            })
+            let named = ERRNOS.iter().find(|(name, _)| *name == value).map(|&(_, errno)| errno);
+            named.or_else(|| value.parse().ok().filter(|code| (1..4096).contains(code)).map(Errno::from_raw_os_error))
         })?;
         let names: Vec<_> = kernel::command_names().collect();
         let name = self.take("name", &format!("one of {}", names.join(", ")), |value| {
             names.contains(&value).then(|| value.to_owned())
         })?;
-        Ok(Fault::Command(
-            errno.unwrap_or(Errno::NOMEM),
-            name,
-            self.choice()?,
-        ))
+        Ok(Fault::Command(errno.unwrap_or(Errno::NOMEM), name, self.choice()?))
     }
 
     fn vanish(&mut self) -> Result<Fault, String> {
         let device = self.take("device", "a device's index", |value| value.parse().ok())?;
-        let moment = match (
-            self.ordinal("request")?,
-            self.ordinal("command")?,
-            self.duration("after")?,
-        ) {
+        let moment = match (self.ordinal("request")?, self.ordinal("command")?, self.duration("after")?) {
             (Some(nth), None, None) => Moment::Request(nth),
             (None, Some(nth), None) => Moment::Command(nth),
             (None, None, Some(time)) => Moment::After(time),
@@ -165,8 +125,7 @@ impl FromStr for Fault {
         let mut settings = Settings::parse(settings)?;
         let fault = match kind {
             "status" => {
-                let parse =
-                    |value: &str| Status::parse(value).filter(|&status| status != Status::OK);
+                let parse = |value: &str| Status::parse(value).filter(|&status| status != Status::OK);
                 let status = settings.take("code", "from 1 to 255, or a status's name", parse)?;
                 Self::Status(status.ok_or("`code` is missing")?, settings.choice()?)
             }
@@ -214,11 +173,7 @@ fn hits(choice: Choice, seen: &mut u64, rng: &mut Rng) -> bool {
 impl Injector {
     pub fn new(faults: &[Fault], seed: u64) -> Self {
         let faults = faults.iter().map(|fault| (fault.clone(), 0)).collect();
-        Self {
-            faults,
-            command_rng: Rng::with_seed(seed),
-            vanishing: Vec::new(),
-        }
+        Self { faults, command_rng: Rng::with_seed(seed), vanishing: Vec::new() }
     }
 
     /// Each QP brings its own generator, so that its fate does not depend on how QPs interleave.
@@ -226,14 +181,10 @@ impl Injector {
         let mut fate = Fate::default();
         for (fault, seen) in &mut self.faults {
             match *fault {
-                Fault::Status(status, choice) if hits(choice, seen, rng) => {
-                    fate.status = Some(status)
-                }
+                Fault::Status(status, choice) if hits(choice, seen, rng) => fate.status = Some(status),
                 Fault::UdLoss(choice) if datagram && hits(choice, seen, rng) => fate.lost = true,
                 Fault::Delay(time, choice) if hits(choice, seen, rng) => fate.delay += time,
-                Fault::Vanish(device, Moment::Request(nth))
-                    if hits(Choice::Nth(nth), seen, rng) =>
-                {
+                Fault::Vanish(device, Moment::Request(nth)) if hits(Choice::Nth(nth), seen, rng) => {
                     self.vanishing.push(device)
                 }
                 _ => {}
@@ -247,14 +198,11 @@ impl Injector {
         for (fault, seen) in &mut self.faults {
             match fault {
                 Fault::Command(errno, only, choice)
-                    if only.as_ref().is_none_or(|only| only == name)
-                        && hits(*choice, seen, rng) =>
+                    if only.as_ref().is_none_or(|only| only == name) && hits(*choice, seen, rng) =>
                 {
                     failure = Some(*errno);
                 }
-                Fault::Vanish(device, Moment::Command(nth))
-                    if hits(Choice::Nth(*nth), seen, rng) =>
-                {
+                Fault::Vanish(device, Moment::Command(nth)) if hits(Choice::Nth(*nth), seen, rng) => {
                     self.vanishing.push(*device)
                 }
                 _ => {}
@@ -282,11 +230,7 @@ impl Injector {
 
     pub fn counter_lag(&self) -> Duration {
         let lag = |(fault, _): &(Fault, u64)| {
-            if let Fault::CounterLag(time) = fault {
-                Some(*time)
-            } else {
-                None
-            }
+            if let Fault::CounterLag(time) = fault { Some(*time) } else { None }
         };
         self.faults.iter().filter_map(lag).sum()
     }

@@ -51,9 +51,7 @@ impl Machine {
     pub fn new(config: Config, trace: Option<Box<dyn Write>>) -> Self {
         let injector = Injector::new(&config.faults, config.seed);
         Self {
-            devices: (0..config.devices)
-                .map(|index| Device::new(DeviceId(index), &config.profile))
-                .collect(),
+            devices: (0..config.devices).map(|index| Device::new(DeviceId(index), &config.profile)).collect(),
             contexts: BTreeMap::new(),
             nic: Nic::new(injector.counter_lag()),
             injector,
@@ -83,16 +81,14 @@ impl Machine {
                 self.poll();
                 result
             }
-            Call::Mmap => self
-                .mmap(request.context, first, second)
-                .map(|()| Reply::default()),
+            Call::Mmap => self.mmap(request.context, first, second).map(|()| Reply::default()),
             Call::Closed => {
                 self.release_closed();
                 Ok(Reply::default())
             }
-            Call::ListDevices if self.config.profile.netlink => Ok(Reply::with_value(
-                self.present_devices().map(|id| 1 << id.0).sum(),
-            )),
+            Call::ListDevices if self.config.profile.netlink => {
+                Ok(Reply::with_value(self.present_devices().map(|id| 1 << id.0).sum()))
+            }
             Call::ListDevices => Err(Errno::PROTONOSUPPORT),
             Call::Introduce | Call::Armed => Ok(Reply::default()),
         };
@@ -102,48 +98,28 @@ impl Machine {
     /// Lets the NICs look at every doorbell once, and do a bounded amount of work.
     pub fn poll(&mut self) -> Activity {
         let now = Instant::now();
-        let fault_waits = self
-            .first_use
-            .is_some_and(|start| self.injector.on_time(now - start));
+        let fault_waits = self.first_use.is_some_and(|start| self.injector.on_time(now - start));
         self.remove_vanishing();
-        let activity = if self.config.passive {
-            Activity::Off
-        } else {
-            self.run_nics(now)
-        };
+        let activity = if self.config.passive { Activity::Off } else { self.run_nics(now) };
         self.remove_vanishing();
         let counter_waits = self.nic.counters.publish_due(now);
-        if fault_waits || counter_waits {
-            activity.max(Activity::Idle)
-        } else {
-            activity
-        }
+        if fault_waits || counter_waits { activity.max(Activity::Idle) } else { activity }
     }
 
     pub fn present_devices(&self) -> impl Iterator<Item = DeviceId> {
-        self.devices
-            .iter()
-            .filter(|device| !device.vanished)
-            .map(|device| device.id)
+        self.devices.iter().filter(|device| !device.vanished).map(|device| device.id)
     }
 
     pub(crate) fn remove_vanishing(&mut self) {
         while let Some(id) = self.injector.vanishing.pop() {
             self.log.trace(format_args!("{} vanished", id.name()));
             self.devices[id.0].vanished = true;
-            self.contexts
-                .values_mut()
-                .filter(|context| context.device == id)
-                .for_each(Context::disassociate);
+            self.contexts.values_mut().filter(|context| context.device == id).for_each(Context::disassociate);
         }
     }
 
     fn process(&mut self, pid: i32) -> Rc<Process> {
-        Rc::clone(
-            self.processes
-                .entry(pid)
-                .or_insert_with(|| Rc::new(Process::new(pid))),
-        )
+        Rc::clone(self.processes.entry(pid).or_insert_with(|| Rc::new(Process::new(pid))))
     }
 
     fn open(&mut self, pid: i32, device: DeviceId, page_size: u64) -> Result<Reply> {
@@ -157,19 +133,12 @@ impl Machine {
         self.first_use.get_or_insert_with(Instant::now);
         let (arena, descriptor) = Arena::new(device, page_size, !self.config.passive)?;
         let owner = self.process(pid);
-        self.contexts
-            .insert(arena.inode, Context::new(device, owner, arena));
-        Ok(Reply {
-            descriptor: Some(descriptor),
-            ..Reply::default()
-        })
+        self.contexts.insert(arena.inode, Context::new(device, owner, arena));
+        Ok(Reply { descriptor: Some(descriptor), ..Reply::default() })
     }
 
     fn mmap(&self, context: u64, key: u64, length: u64) -> Result<()> {
-        let context = self
-            .contexts
-            .get(&context)
-            .filter(|context| !self.devices[context.device.0].vanished);
+        let context = self.contexts.get(&context).filter(|context| !self.devices[context.device.0].vanished);
         context.ok_or(Errno::IO)?.arena.check_mmap(key, length)
     }
 
@@ -180,10 +149,7 @@ impl Machine {
         }
         if !self.processes.contains_key(&pid) || self.stats_of(pid).is_none() {
             self.process(pid);
-            self.process_stats.push(ProcessStats {
-                pid,
-                ..ProcessStats::default()
-            });
+            self.process_stats.push(ProcessStats { pid, ..ProcessStats::default() });
         }
         let command = maps::read_file(format!("/proc/{pid}/comm")).unwrap_or_default();
         if let Some(stats) = self.stats_of(pid) {
@@ -193,9 +159,7 @@ impl Machine {
     }
 
     fn stats_of(&mut self, pid: i32) -> Option<&mut ProcessStats> {
-        self.process_stats
-            .iter_mut()
-            .rfind(|stats| stats.pid == pid)
+        self.process_stats.iter_mut().rfind(|stats| stats.pid == pid)
     }
 
     pub fn process_exited(&mut self, pid: i32) {
@@ -207,13 +171,8 @@ impl Machine {
 
     /// Frees the contexts and channels that their programs no longer hold.
     pub fn release_closed(&mut self) {
-        self.contexts
-            .values_mut()
-            .for_each(Context::release_closed_channels);
-        let closed = self
-            .contexts
-            .iter()
-            .filter(|(_, context)| context.arena.is_closed());
+        self.contexts.values_mut().for_each(Context::release_closed_channels);
+        let closed = self.contexts.iter().filter(|(_, context)| context.arena.is_closed());
         for inode in closed.map(|(&inode, _)| inode).collect::<Vec<_>>() {
             self.release(inode);
         }
@@ -230,9 +189,7 @@ impl Machine {
             if let Object::Qp(qp) = &object {
                 let mut qp = qp.borrow_mut();
                 let number = qp.number;
-                self.devices[context.device.0]
-                    .abandoned
-                    .extend(qp.slot.take().map(|slot| (number, slot)));
+                self.devices[context.device.0].abandoned.extend(qp.slot.take().map(|slot| (number, slot)));
             }
             self.retire(context.device, object);
         }
@@ -263,11 +220,6 @@ impl Machine {
             self.release(inode);
         }
         self.qp_stats.sort_by_key(|qp| qp.pid);
-        Stats {
-            version: 1,
-            processes: self.process_stats,
-            qps: self.qp_stats,
-            violations: self.log.violations,
-        }
+        Stats { version: 1, processes: self.process_stats, qps: self.qp_stats, violations: self.log.violations }
     }
 }

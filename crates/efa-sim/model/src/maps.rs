@@ -50,18 +50,10 @@ fn parse(line: &[u8]) -> Option<Line<'_>> {
     let hex = |digits| u64::from_str_radix(digits, 16).ok();
     let (start, end) = text()?.split_once('-')?;
     let rights = text()?;
-    let area = Area {
-        addresses: hex(start)?..hex(end)?,
-        readable: rights.contains('r'),
-        writable: rights.contains('w'),
-    };
+    let area =
+        Area { addresses: hex(start)?..hex(end)?, readable: rights.contains('r'), writable: rights.contains('w') };
     let (offset, _device, inode) = (hex(text()?)?, text()?, text()?.parse().ok()?);
-    Some(Line {
-        area,
-        offset,
-        inode,
-        path: fields.next().unwrap_or_default().trim_ascii(),
-    })
+    Some(Line { area, offset, inode, path: fields.next().unwrap_or_default().trim_ascii() })
 }
 
 fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -71,13 +63,9 @@ fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 /// The files that a process has mapped.
 pub fn files(pid: i32) -> Result<Vec<PathBuf>> {
     let text = read_file(format!("/proc/{pid}/maps"))?;
-    let paths = lines(&text)
-        .filter_map(parse)
-        .map(|line| line.path)
-        .filter(|path| path.starts_with(b"/"));
-    let mut files: Vec<PathBuf> = paths
-        .map(|path| OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)).into())
-        .collect();
+    let paths = lines(&text).filter_map(parse).map(|line| line.path).filter(|path| path.starts_with(b"/"));
+    let mut files: Vec<PathBuf> =
+        paths.map(|path| OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)).into()).collect();
     files.sort();
     files.dedup();
     Ok(files)
@@ -93,10 +81,7 @@ pub(crate) fn never_touched(pid: i32, inode: u64, offset: u64) -> bool {
         if let Some(header) = parse(line) {
             inside = (header.inode, header.offset) == (inode, offset);
             found |= inside;
-        } else if inside
-            && (line.starts_with(b"Rss:") || line.starts_with(b"Swap:"))
-            && !line.ends_with(b" 0 kB")
-        {
+        } else if inside && (line.starts_with(b"Rss:") || line.starts_with(b"Swap:")) && !line.ends_with(b" 0 kB") {
             return false;
         }
     }
@@ -113,19 +98,9 @@ pub(crate) fn check_pinnable(pid: i32, addresses: Range<u64>, write: bool) -> Re
             Some(area) => area,
             None => {
                 if listed.is_none() {
-                    listed = Some(
-                        lines(&read_to_end(&maps)?)
-                            .filter_map(parse)
-                            .map(|line| line.area)
-                            .collect(),
-                    );
+                    listed = Some(lines(&read_to_end(&maps)?).filter_map(parse).map(|line| line.area).collect());
                 }
-                listed
-                    .iter()
-                    .flatten()
-                    .find(|area| area.addresses.contains(&next))
-                    .ok_or(Errno::FAULT)?
-                    .clone()
+                listed.iter().flatten().find(|area| area.addresses.contains(&next)).ok_or(Errno::FAULT)?.clone()
             }
         };
         if !(area.writable || (area.readable && !write)) {
@@ -143,18 +118,7 @@ fn query(maps: &OwnedFd, address: u64) -> Option<Area> {
     let mut words = [0_u64; 13];
     (words[0], words[2]) = (size_of_val(&words) as u64, address);
     // SAFETY: `words` has the size of `struct procmap_query`, and names no further buffer.
-    let result = unsafe {
-        libc::syscall(
-            libc::SYS_ioctl,
-            maps.as_raw_fd(),
-            PROCMAP_QUERY,
-            words.as_mut_ptr(),
-        )
-    };
+    let result = unsafe { libc::syscall(libc::SYS_ioctl, maps.as_raw_fd(), PROCMAP_QUERY, words.as_mut_ptr()) };
     let [_, _, _, start, end, rights, ..] = words;
-    (result == 0).then_some(Area {
-        addresses: start..end,
-        readable: rights & 1 != 0,
-        writable: rights & 2 != 0,
-    })
+    (result == 0).then_some(Area { addresses: start..end, readable: rights & 1 != 0, writable: rights & 2 != 0 })
 }

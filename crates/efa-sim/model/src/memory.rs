@@ -21,10 +21,7 @@ pub struct Process {
 
 impl Process {
     pub fn new(pid: i32) -> Self {
-        Self {
-            pid,
-            alive: Cell::new(true),
-        }
+        Self { pid, alive: Cell::new(true) }
     }
 
     pub fn read_value<T: FromBytes + IntoBytes>(&self, address: u64) -> Result<T> {
@@ -44,39 +41,19 @@ impl Process {
     #[allow(unsafe_code)]
     fn read_ranges(&self, theirs: &[libc::iovec], bytes: &mut [u8]) -> Result<()> {
         // SAFETY: `bytes` is writable for its length.
-        unsafe {
-            self.transfer(
-                libc::SYS_process_vm_readv,
-                bytes.as_mut_ptr(),
-                bytes.len(),
-                theirs,
-            )
-        }
+        unsafe { self.transfer(libc::SYS_process_vm_readv, bytes.as_mut_ptr(), bytes.len(), theirs) }
     }
 
     #[allow(unsafe_code)]
     fn write_ranges(&self, theirs: &[libc::iovec], bytes: &[u8]) -> Result<()> {
         // SAFETY: `bytes` is readable for its length, and this call only reads it.
-        unsafe {
-            self.transfer(
-                libc::SYS_process_vm_writev,
-                bytes.as_ptr().cast_mut(),
-                bytes.len(),
-                theirs,
-            )
-        }
+        unsafe { self.transfer(libc::SYS_process_vm_writev, bytes.as_ptr().cast_mut(), bytes.len(), theirs) }
     }
 
     /// # Safety
     /// `ours` must be valid for `length` bytes in the direction that `call` copies.
     #[allow(unsafe_code)]
-    unsafe fn transfer(
-        &self,
-        call: libc::c_long,
-        ours: *mut u8,
-        length: usize,
-        theirs: &[libc::iovec],
-    ) -> Result<()> {
+    unsafe fn transfer(&self, call: libc::c_long, ours: *mut u8, length: usize, theirs: &[libc::iovec]) -> Result<()> {
         if !self.alive.get() {
             return Err(Errno::SRCH);
         }
@@ -85,17 +62,7 @@ impl Process {
         }
         let local = range(ours as u64, length);
         // SAFETY: the caller vouches for `local`, and the kernel checks `theirs`.
-        let copied = unsafe {
-            libc::syscall(
-                call,
-                self.pid,
-                &local,
-                1_usize,
-                theirs.as_ptr(),
-                theirs.len(),
-                0_usize,
-            )
-        };
+        let copied = unsafe { libc::syscall(call, self.pid, &local, 1_usize, theirs.as_ptr(), theirs.len(), 0_usize) };
         if copied >= 0 {
             return whole(copied as usize, length);
         }
@@ -108,11 +75,7 @@ impl Process {
             [only] if !only.iov_base.is_null() && only.iov_len == length => only.iov_base.cast(),
             _ => return Err(Errno::FAULT),
         };
-        let (from, to) = if call == libc::SYS_process_vm_readv {
-            (theirs, ours)
-        } else {
-            (ours, theirs)
-        };
+        let (from, to) = if call == libc::SYS_process_vm_readv { (theirs, ours) } else { (ours, theirs) };
         // SAFETY: the caller vouches for `ours`, and the program for the buffer that it named.
         unsafe { std::ptr::copy(from, to, length) };
         Ok(())
@@ -142,11 +105,7 @@ impl Window {
     pub fn pin(process: &Rc<Process>, start: u64, length: u64, write: bool) -> Result<Self> {
         let end = start.checked_add(length).ok_or(Errno::INVAL)?;
         maps::check_pinnable(process.pid, start..end, write)?;
-        Ok(Self {
-            backing: Backing::Process(Rc::clone(process)),
-            start,
-            length,
-        })
+        Ok(Self { backing: Backing::Process(Rc::clone(process)), start, length })
     }
 
     pub fn dmabuf(process: &Process, descriptor: i32, start: u64, length: u64) -> Result<Self> {
@@ -160,11 +119,7 @@ impl Window {
         if start.checked_add(length).is_none_or(|end| end > size) {
             return Err(Errno::INVAL);
         }
-        Ok(Self {
-            backing: Backing::File(Rc::new(file)),
-            start,
-            length,
-        })
+        Ok(Self { backing: Backing::File(Rc::new(file)), start, length })
     }
 
     pub fn length(&self) -> u64 {
@@ -173,11 +128,7 @@ impl Window {
 
     pub fn part(&self, offset: u64, length: u64) -> Option<Self> {
         let start = self.locate(offset, length).ok()?;
-        Some(Self {
-            backing: self.backing.clone(),
-            start,
-            length,
-        })
+        Some(Self { backing: self.backing.clone(), start, length })
     }
 
     fn locate(&self, offset: u64, length: u64) -> Result<u64> {
@@ -219,9 +170,7 @@ impl Window {
             return None;
         };
         let ranges = windows.iter().map(|window| match &window.backing {
-            Backing::Process(same) if Rc::ptr_eq(same, process) => {
-                Some(range(window.start, window.length as usize))
-            }
+            Backing::Process(same) if Rc::ptr_eq(same, process) => Some(range(window.start, window.length as usize)),
             _ => None,
         });
         Some((process, ranges.collect::<Option<_>>()?))
@@ -229,16 +178,9 @@ impl Window {
 }
 
 fn range(address: u64, length: usize) -> libc::iovec {
-    libc::iovec {
-        iov_base: address as *mut libc::c_void,
-        iov_len: length,
-    }
+    libc::iovec { iov_base: address as *mut libc::c_void, iov_len: length }
 }
 
 fn whole(copied: usize, wanted: usize) -> Result<()> {
-    if copied == wanted {
-        Ok(())
-    } else {
-        Err(Errno::FAULT)
-    }
+    if copied == wanted { Ok(()) } else { Err(Errno::FAULT) }
 }

@@ -22,11 +22,7 @@ pub struct Ticket {
 
 impl Pool {
     pub fn new(limit: u32) -> Self {
-        Self(Rc::new(RefCell::new(Numbers {
-            limit,
-            never_used: 0,
-            returned: BTreeSet::new(),
-        })))
+        Self(Rc::new(RefCell::new(Numbers { limit, never_used: 0, returned: BTreeSet::new() })))
     }
 
     pub fn take(&self) -> Result<Ticket> {
@@ -39,10 +35,7 @@ impl Pool {
                 numbers.never_used - 1
             }
         };
-        Ok(Ticket {
-            number,
-            pool: Rc::clone(&self.0),
-        })
+        Ok(Ticket { number, pool: Rc::clone(&self.0) })
     }
 }
 

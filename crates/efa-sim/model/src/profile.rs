@@ -26,19 +26,15 @@ pub struct Error {
 impl Error {
     fn at(text: &str, span: Option<Range<usize>>, message: impl Into<String>) -> Self {
         let before = text.bytes().take(span.map_or(0, |span| span.start));
-        Self {
-            line: 1 + before.filter(|&byte| byte == b'\n').count(),
-            message: message.into(),
-        }
+        Self { line: 1 + before.filter(|&byte| byte == b'\n').count(), message: message.into() }
     }
 
     fn from_toml(text: &str, error: &toml::de::Error) -> Self {
         // The full list of keys would bury the point.
         let message = match error.message().split_once(", expected one of") {
-            Some((unknown, _)) => format!(
-                "{}; `efa-sim profiles full` prints every key",
-                unknown.replace("field", "key")
-            ),
+            Some((unknown, _)) => {
+                format!("{}; `efa-sim profiles full` prints every key", unknown.replace("field", "key"))
+            }
             None => error.message().to_owned(),
         };
         Self::at(text, error.span(), message)
@@ -173,22 +169,15 @@ impl Profile {
 
     fn parse_over(text: &str, root: Option<Self>) -> Result<Self, Error> {
         check_version(text)?;
-        let overrides: Overrides =
-            toml::from_str(text).map_err(|error| Error::from_toml(text, &error))?;
+        let overrides: Overrides = toml::from_str(text).map_err(|error| Error::from_toml(text, &error))?;
         let base = overrides.base.as_ref();
         let base_name = base.map_or("full", |name| name.get_ref());
-        let mut profile = root.or_else(|| Self::built_in(base_name)).ok_or_else(|| {
-            Error::at(
-                text,
-                base.map(Spanned::span),
-                "base must be \"efa0\", \"efa1\" or \"full\"",
-            )
-        })?;
+        let mut profile = root
+            .or_else(|| Self::built_in(base_name))
+            .ok_or_else(|| Error::at(text, base.map(Spanned::span), "base must be \"efa0\", \"efa1\" or \"full\""))?;
         overrides.apply(text, &mut profile)?;
-        profile.description = overrides
-            .description
-            .clone()
-            .unwrap_or_else(|| format!("Synthetic: based on {base_name}"));
+        profile.description =
+            overrides.description.clone().unwrap_or_else(|| format!("Synthetic: based on {base_name}"));
         match profile.broken_rule() {
             Some((keys, rule)) => {
                 let span = keys.iter().find_map(|key| overrides.span_of(key));
@@ -235,16 +224,9 @@ fn check_version(text: &str) -> Result<(), Error> {
     match header.version {
         Some(version) if *version.get_ref() == VERSION => Ok(()),
         Some(version) => {
-            let message = format!(
-                "this efa-sim reads profile version {VERSION}, not {}",
-                version.get_ref()
-            );
+            let message = format!("this efa-sim reads profile version {VERSION}, not {}", version.get_ref());
             Err(Error::at(text, Some(version.span()), message))
         }
-        None => Err(Error::at(
-            text,
-            None,
-            format!("a profile must start with `version = {VERSION}`"),
-        )),
+        None => Err(Error::at(text, None, format!("a profile must start with `version = {VERSION}`"))),
     }
 }

@@ -68,20 +68,12 @@ pub struct Reply {
 
 impl Reply {
     pub fn with_value(value: u64) -> Self {
-        Self {
-            outcome: Outcome {
-                value,
-                ..Outcome::default()
-            },
-            ..Self::default()
-        }
+        Self { outcome: Outcome { value, ..Outcome::default() }, ..Self::default() }
     }
 
     pub(crate) fn echo(&mut self, address: u64, bytes: &[u8]) {
         let record = [address, bytes.len() as u64];
-        if size_of::<Outcome>() + self.echoes.len() + size_of_val(&record) + bytes.len()
-            <= MAX_REPLY
-        {
+        if size_of::<Outcome>() + self.echoes.len() + size_of_val(&record) + bytes.len() <= MAX_REPLY {
             self.echoes.extend_from_slice(record.as_bytes());
             self.echoes.extend_from_slice(bytes);
         }
@@ -90,13 +82,7 @@ impl Reply {
 
 impl From<Errno> for Reply {
     fn from(errno: Errno) -> Self {
-        Self {
-            outcome: Outcome {
-                errno: errno.raw_os_error(),
-                ..Outcome::default()
-            },
-            ..Self::default()
-        }
+        Self { outcome: Outcome { errno: errno.raw_os_error(), ..Outcome::default() }, ..Self::default() }
     }
 }
 

@@ -57,11 +57,7 @@ pub struct Traffic {
 impl fmt::Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for qp in &self.qps {
-            writeln!(
-                f,
-                "pid {} {} QP {} ({})",
-                qp.pid, qp.device, qp.qp, qp.transport
-            )?;
+            writeln!(f, "pid {} {} QP {} ({})", qp.pid, qp.device, qp.qp, qp.transport)?;
             let kinds = [
                 ("send", qp.send),
                 ("recv", qp.recv),
@@ -70,21 +66,10 @@ impl fmt::Display for Stats {
                 ("write", qp.write),
                 ("remote write", qp.remote_write),
             ];
-            for (
-                name,
-                Traffic {
-                    messages,
-                    packets,
-                    bytes,
-                },
-            ) in kinds
-                .into_iter()
-                .filter(|(_, traffic)| traffic.messages > 0)
+            for (name, Traffic { messages, packets, bytes }) in
+                kinds.into_iter().filter(|(_, traffic)| traffic.messages > 0)
             {
-                writeln!(
-                    f,
-                    "  {name:<13}{messages:>10} messages {packets:>10} packets {bytes:>14} bytes"
-                )?;
+                writeln!(f, "  {name:<13}{messages:>10} messages {packets:>10} packets {bytes:>14} bytes")?;
             }
             for (name, count) in [("dropped", qp.dropped), ("RNR waits", qp.rnr_waits)] {
                 if count > 0 {
@@ -96,21 +81,9 @@ impl fmt::Display for Stats {
             }
         }
         for process in &self.processes {
-            let left: Vec<_> = process
-                .undestroyed
-                .iter()
-                .map(|(kind, count)| format!("{count} {kind}"))
-                .collect();
-            let left = if left.is_empty() {
-                "nothing".to_owned()
-            } else {
-                left.join(", ")
-            };
-            writeln!(
-                f,
-                "pid {} ({}) left undestroyed: {left}",
-                process.pid, process.command
-            )?;
+            let left: Vec<_> = process.undestroyed.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
+            let left = if left.is_empty() { "nothing".to_owned() } else { left.join(", ") };
+            writeln!(f, "pid {} ({}) left undestroyed: {left}", process.pid, process.command)?;
         }
         Ok(())
     }
@@ -126,10 +99,7 @@ pub(crate) struct Log {
 
 impl Log {
     pub fn new(trace: Option<Box<dyn Write>>) -> Self {
-        Self {
-            trace: trace.map(|sink| (sink, Instant::now())),
-            violations: Vec::new(),
-        }
+        Self { trace: trace.map(|sink| (sink, Instant::now())), violations: Vec::new() }
     }
 
     pub fn is_tracing(&self) -> bool {
@@ -139,15 +109,13 @@ impl Log {
     pub fn trace(&mut self, line: fmt::Arguments<'_>) {
         if let Some((sink, start)) = &mut self.trace {
             // One write, so that the program's own output cannot split the line.
-            let _ =
-                sink.write_all(format!("{:.6} {line}\n", start.elapsed().as_secs_f64()).as_bytes());
+            let _ = sink.write_all(format!("{:.6} {line}\n", start.elapsed().as_secs_f64()).as_bytes());
         }
     }
 
     pub fn violation(&mut self, message: String) {
         if self.violations.len() < MAX_VIOLATIONS {
-            let _ =
-                std::io::stderr().write_all(format!("efa-sim: violation: {message}\n").as_bytes());
+            let _ = std::io::stderr().write_all(format!("efa-sim: violation: {message}\n").as_bytes());
             self.violations.push(message);
         }
     }

@@ -11,8 +11,8 @@ use efa_sim_model::protocol::{self, Call, MAX_REPLY, Outcome, Request};
 use efa_sim_model::{Errno, Result};
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags,
-    SocketAddrUnix, SocketFlags, SocketType,
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags,
+    SocketType,
 };
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -29,17 +29,13 @@ pub fn settings() -> &'static Settings {
     static SETTINGS: OnceLock<Settings> = OnceLock::new();
     SETTINGS.get_or_init(|| Settings {
         folder: variable(protocol::FOLDER_VARIABLE),
-        in_process_devices: variable(protocol::IN_PROCESS_VARIABLE)
-            .and_then(|count| count.to_str().ok()?.parse().ok()),
+        in_process_devices: variable(protocol::IN_PROCESS_VARIABLE).and_then(|count| count.to_str().ok()?.parse().ok()),
     })
 }
 
 /// The path of a file in the run's folder.
 pub fn run_file<'a>(buffer: &'a mut PathBuffer, name: &str) -> Result<&'a CStr> {
-    settings()
-        .folder
-        .and_then(|folder| buffer.join(&[folder.to_bytes(), b"/", name.as_bytes()]))
-        .ok_or(Errno::NODEV)
+    settings().folder.and_then(|folder| buffer.join(&[folder.to_bytes(), b"/", name.as_bytes()])).ok_or(Errno::NODEV)
 }
 
 pub struct Answer {
@@ -48,28 +44,15 @@ pub struct Answer {
 }
 
 pub fn ask(call: Call, context: u64, arguments: [u64; 2]) -> Result<Answer> {
-    let request = Request {
-        call,
-        context,
-        arguments,
-    };
+    let request = Request { call, context, arguments };
     let answer = match settings().in_process_devices {
         Some(devices) if !matches!(call, Call::Introduce | Call::ListDevices) => {
             let reply = in_process::serve(devices, request)?;
             repeat_writes(&reply.echoes);
-            Answer {
-                outcome: reply.outcome,
-                descriptor: reply.descriptor,
-            }
+            Answer { outcome: reply.outcome, descriptor: reply.descriptor }
         }
         // Once the run is over, the device is gone.
-        _ => exchange(&request).map_err(|errno| {
-            if errno == Errno::MFILE {
-                errno
-            } else {
-                Errno::IO
-            }
-        })?,
+        _ => exchange(&request).map_err(|errno| if errno == Errno::MFILE { errno } else { Errno::IO })?,
     };
     match answer.outcome.errno {
         0 => Ok(answer),
@@ -79,12 +62,7 @@ pub fn ask(call: Call, context: u64, arguments: [u64; 2]) -> Result<Answer> {
 
 fn exchange(request: &Request) -> Result<Answer> {
     let address = SocketAddrUnix::new(run_file(&mut PathBuffer::new(), protocol::SOCKET_FILE)?)?;
-    let socket = net::socket_with(
-        AddressFamily::UNIX,
-        SocketType::SEQPACKET,
-        SocketFlags::CLOEXEC,
-        None,
-    )?;
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
     retry_on_intr(|| net::connect(&socket, &address))?;
     retry_on_intr(|| net::send(&socket, request.as_bytes(), SendFlags::NOSIGNAL))?;
 
@@ -92,28 +70,18 @@ fn exchange(request: &Request) -> Result<Answer> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = retry_on_intr(|| {
-        net::recvmsg(
-            &socket,
-            &mut [IoSliceMut::new(&mut bytes)],
-            &mut control,
-            RecvFlags::CMSG_CLOEXEC,
-        )
+        net::recvmsg(&socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)
     })?;
     let descriptor = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,
     });
-    let (outcome, echoes) =
-        Outcome::read_from_prefix(&bytes[..received.bytes]).map_err(|_| Errno::IO)?;
+    let (outcome, echoes) = Outcome::read_from_prefix(&bytes[..received.bytes]).map_err(|_| Errno::IO)?;
     repeat_writes(echoes);
     // Frees the lower number first, which is the one that a real `open` would have returned.
     drop(socket);
-    let descriptor =
-        descriptor.map(|file| rustix::io::fcntl_dupfd_cloexec(&file, 0).unwrap_or(file));
-    Ok(Answer {
-        outcome,
-        descriptor,
-    })
+    let descriptor = descriptor.map(|file| rustix::io::fcntl_dupfd_cloexec(&file, 0).unwrap_or(file));
+    Ok(Answer { outcome, descriptor })
 }
 
 fn repeat_writes(echoes: &[u8]) {

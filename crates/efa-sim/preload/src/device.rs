@@ -20,8 +20,7 @@ const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
 static EVER_OPENED: AtomicBool = AtomicBool::new(false);
 
 pub fn identify(mode: u32, unlinked: bool, size: i64) -> Option<DeviceId> {
-    DeviceId::from_context_file_size(size as u64)
-        .filter(|_| unlinked && mode & libc::S_IFMT == libc::S_IFREG)
+    DeviceId::from_context_file_size(size as u64).filter(|_| unlinked && mode & libc::S_IFMT == libc::S_IFREG)
 }
 
 /// How the machine knows the open device behind a descriptor, if that is what it is.
@@ -46,9 +45,7 @@ fn try_open(id: DeviceId, flags: c_int) -> Result<c_int> {
     ask(Call::Introduce, 0, [address as u64, 0])?;
     // SAFETY: no preconditions.
     let page_size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
-    let file = ask(Call::Open, 0, [id.0 as u64, page_size as u64])?
-        .descriptor
-        .ok_or(Errno::MFILE)?;
+    let file = ask(Call::Open, 0, [id.0 as u64, page_size as u64])?.descriptor.ok_or(Errno::MFILE)?;
     if flags & libc::O_CLOEXEC == 0 {
         rustix::io::fcntl_setfd(&file, FdFlags::empty())?;
     }
@@ -69,22 +66,11 @@ pub unsafe extern "C" fn close(descriptor: c_int) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ioctl(
-    descriptor: c_int,
-    request: c_ulong,
-    argument: *mut c_void,
-) -> c_int {
-    match (request as u32 == RDMA_VERBS_IOCTL)
-        .then(|| context_of(descriptor))
-        .flatten()
-    {
-        Some(context) => {
-            command(context, descriptor, argument).map_or_else(|errno| fail(errno, -1), |()| 0)
-        }
+pub unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+    match (request as u32 == RDMA_VERBS_IOCTL).then(|| context_of(descriptor)).flatten() {
+        Some(context) => command(context, descriptor, argument).map_or_else(|errno| fail(errno, -1), |()| 0),
         // SAFETY: the arguments go to the function that the caller meant them for.
-        None => unsafe {
-            next!(ioctl: fn(c_int, c_ulong, *mut c_void) -> c_int)(descriptor, request, argument)
-        },
+        None => unsafe { next!(ioctl: fn(c_int, c_ulong, *mut c_void) -> c_int)(descriptor, request, argument) },
     }
 }
 
@@ -125,10 +111,7 @@ unsafe extern "C" fn map(
     descriptor: c_int,
     offset: i64,
 ) -> *mut c_void {
-    if let Some(context) = (flags & libc::MAP_ANONYMOUS == 0)
-        .then(|| context_of(descriptor))
-        .flatten()
-    {
+    if let Some(context) = (flags & libc::MAP_ANONYMOUS == 0).then(|| context_of(descriptor)).flatten() {
         if flags & libc::MAP_SHARED == 0 {
             return fail(Errno::INVAL, libc::MAP_FAILED);
         }
@@ -143,15 +126,7 @@ unsafe extern "C" fn map(
             Some(real) => real(address, length, rights, flags, descriptor, offset),
             None => {
                 let [rights, flags, descriptor] = [rights, flags, descriptor].map(i64::from);
-                libc::syscall(
-                    libc::SYS_mmap,
-                    address,
-                    length,
-                    rights,
-                    flags,
-                    descriptor,
-                    offset,
-                ) as *mut c_void
+                libc::syscall(libc::SYS_mmap, address, length, rights, flags, descriptor, offset) as *mut c_void
             }
         }
     }

@@ -80,9 +80,7 @@ open! {
 
 /// Makes a device's node, or an open device, look like the character device that it stands for.
 fn disguise(status: &mut libc::stat, node: Option<DeviceId>) {
-    if let Some(id) =
-        node.or_else(|| device::identify(status.st_mode, status.st_nlink == 0, status.st_size))
-    {
+    if let Some(id) = node.or_else(|| device::identify(status.st_mode, status.st_nlink == 0, status.st_size)) {
         status.st_mode = libc::S_IFCHR | 0o600;
         status.st_rdev = libc::makedev(CHAR_MAJOR, id.char_minor());
         status.st_size = 0;
@@ -133,22 +131,11 @@ pub unsafe extern "C" fn statx(
     // SAFETY: as for `stat`.
     unsafe {
         let real = next!(statx: fn(c_int, Path, c_int, c_uint, *mut libc::statx) -> c_int);
-        let result = real(
-            folder,
-            PathBuffer::new().redirect(path),
-            flags,
-            mask,
-            status,
-        );
+        let result = real(folder, PathBuffer::new().redirect(path), flags, mask, status);
         if result == 0 {
             let status = &mut *status;
-            let open_device = || {
-                device::identify(
-                    status.stx_mode.into(),
-                    status.stx_nlink == 0,
-                    status.stx_size as i64,
-                )
-            };
+            let open_device =
+                || device::identify(status.stx_mode.into(), status.stx_nlink == 0, status.stx_size as i64);
             if let Some(id) = paths::device_node(path).or_else(open_device) {
                 (status.stx_mode, status.stx_size) = (libc::S_IFCHR as u16 | 0o600, 0);
                 (status.stx_rdev_major, status.stx_rdev_minor) = (CHAR_MAJOR, id.char_minor());

@@ -21,10 +21,8 @@ struct Kernel {
 // SAFETY: the machine is reached only under the lock, and none of its `Rc`s leaves it.
 unsafe impl Sync for Kernel {}
 
-static KERNEL: Kernel = Kernel {
-    lock: UnsafeCell::new(libc::PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP),
-    machine: UnsafeCell::new(None),
-};
+static KERNEL: Kernel =
+    Kernel { lock: UnsafeCell::new(libc::PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP), machine: UnsafeCell::new(None) };
 
 pub fn serve(devices: usize, request: Request) -> Result<Reply> {
     // The kernel's own `close` calls come back here, and are turned away.
@@ -37,28 +35,17 @@ pub fn serve(devices: usize, request: Request) -> Result<Reply> {
     if machine.is_none() {
         *machine = boot(devices);
     }
-    let reply = machine
-        .as_mut()
-        .map(|machine| machine.serve(std::process::id() as i32, request));
+    let reply = machine.as_mut().map(|machine| machine.serve(std::process::id() as i32, request));
     unlock();
     reply.ok_or(Errno::IO)
 }
 
 fn boot(devices: usize) -> Option<Machine> {
-    let text =
-        maps::read_file(client::run_file(&mut PathBuffer::new(), PROFILE_FILE).ok()?).ok()?;
+    let text = maps::read_file(client::run_file(&mut PathBuffer::new(), PROFILE_FILE).ok()?).ok()?;
     let profile = Profile::parse(std::str::from_utf8(&text).ok()?).ok()?;
     // SAFETY: the handlers only work the mutex.
     unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(renew_lock)) };
-    Some(Machine::new(
-        Config {
-            profile,
-            devices,
-            passive: true,
-            ..Config::default()
-        },
-        None,
-    ))
+    Some(Machine::new(Config { profile, devices, passive: true, ..Config::default() }, None))
 }
 
 extern "C" fn lock() {

@@ -38,13 +38,7 @@ static CONSTRUCTOR: extern "C" fn() = {
 /// Looks a variable up without allocating.
 fn variable(name: &str) -> Option<&'static CStr> {
     let mut terminated = [0_u8; 32];
-    terminated
-        .get_mut(..name.len())?
-        .copy_from_slice(name.as_bytes());
+    terminated.get_mut(..name.len())?.copy_from_slice(name.as_bytes());
     // SAFETY: the name is terminated, and glibc never frees the strings of the environment.
-    unsafe {
-        libc::getenv(terminated.as_ptr().cast())
-            .as_ref()
-            .map(|value| CStr::from_ptr(value))
-    }
+    unsafe { libc::getenv(terminated.as_ptr().cast()).as_ref().map(|value| CStr::from_ptr(value)) }
 }

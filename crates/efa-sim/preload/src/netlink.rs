@@ -6,9 +6,7 @@
 use std::ffi::{c_int, c_void};
 
 use efa_sim_model::Errno;
-use efa_sim_model::identity::{
-    CHAR_MAJOR, DRIVER_ABI, DRIVER_ID, DeviceId, MAX_DEVICES, NODE_TYPE,
-};
+use efa_sim_model::identity::{CHAR_MAJOR, DRIVER_ABI, DRIVER_ID, DeviceId, MAX_DEVICES, NODE_TYPE};
 use efa_sim_model::protocol::Call;
 use libc::{sockaddr, sockaddr_nl, socklen_t};
 use zerocopy::{FromBytes, IntoBytes};
@@ -36,9 +34,7 @@ const COPY_ON_FORK: u16 = 93;
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn socket(family: c_int, kind: c_int, mut protocol: c_int) -> c_int {
-    if (family, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA)
-        && client::settings().folder.is_some()
-    {
+    if (family, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA) && client::settings().folder.is_some() {
         if ask(Call::ListDevices, 0, [0; 2]).is_err() {
             return fail(Errno::PROTONOSUPPORT, -1);
         }
@@ -49,22 +45,14 @@ pub unsafe extern "C" fn socket(family: c_int, kind: c_int, mut protocol: c_int)
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sendmsg(
-    socket: c_int,
-    message: *const libc::msghdr,
-    flags: c_int,
-) -> isize {
+pub unsafe extern "C" fn sendmsg(socket: c_int, message: *const libc::msghdr, flags: c_int) -> isize {
     // SAFETY: the arguments go to the function that the caller meant them for. If that found
     // nobody to deliver to, it has shown the message to be readable.
     unsafe {
-        let result =
-            next!(sendmsg: fn(c_int, *const libc::msghdr, c_int) -> isize)(socket, message, flags);
+        let result = next!(sendmsg: fn(c_int, *const libc::msghdr, c_int) -> isize)(socket, message, flags);
         if was_for_the_kernel(socket, result) && (*message).msg_iovlen == 1 {
             let part = *(*message).msg_iov;
-            return answer(
-                socket,
-                std::slice::from_raw_parts(part.iov_base.cast(), part.iov_len),
-            );
+            return answer(socket, std::slice::from_raw_parts(part.iov_base.cast(), part.iov_len));
         }
         result
     }
@@ -95,26 +83,16 @@ fn was_for_the_kernel(socket: c_int, result: isize) -> bool {
     let option = |name| {
         let (mut value, mut size): (c_int, socklen_t) = (-1, 4);
         // SAFETY: the value has the size given.
-        unsafe {
-            libc::getsockopt(
-                socket,
-                libc::SOL_SOCKET,
-                name,
-                (&raw mut value).cast(),
-                &mut size,
-            )
-        };
+        unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, name, (&raw mut value).cast(), &mut size) };
         value
     };
     result < 0
         && std::io::Error::last_os_error().raw_os_error() == Some(libc::ECONNREFUSED)
-        && (option(libc::SO_DOMAIN), option(libc::SO_PROTOCOL))
-            == (libc::AF_NETLINK, libc::NETLINK_USERSOCK)
+        && (option(libc::SO_DOMAIN), option(libc::SO_PROTOCOL)) == (libc::AF_NETLINK, libc::NETLINK_USERSOCK)
 }
 
 fn answer(socket: c_int, request: &[u8]) -> isize {
-    let Ok(([_, kind_and_flags, sequence, _], attributes)) = <[u32; 4]>::read_from_prefix(request)
-    else {
+    let Ok(([_, kind_and_flags, sequence, _], attributes)) = <[u32; 4]>::read_from_prefix(request) else {
         return -1;
     };
     let kind = kind_and_flags as u16;
@@ -123,32 +101,16 @@ fn answer(socket: c_int, request: &[u8]) -> isize {
     }
     // SAFETY: all zeros are a valid address, and the size given is its own.
     let (address, size) = unsafe {
-        let (mut address, mut size) = (
-            std::mem::zeroed::<sockaddr_nl>(),
-            size_of::<sockaddr_nl>() as socklen_t,
-        );
+        let (mut address, mut size) = (std::mem::zeroed::<sockaddr_nl>(), size_of::<sockaddr_nl>() as socklen_t);
         libc::getsockname(socket, (&raw mut address).cast(), &mut size);
         (address, size)
     };
     for (kind, flags, payload) in replies(kind, attributes, &request[..HEADER_SIZE]) {
-        let header = [
-            (HEADER_SIZE + payload.len()) as u32,
-            u32::from(kind) | ((flags as u32) << 16),
-            sequence,
-            address.nl_pid,
-        ];
+        let header =
+            [(HEADER_SIZE + payload.len()) as u32, u32::from(kind) | ((flags as u32) << 16), sequence, address.nl_pid];
         let message = [header.as_bytes(), &payload].concat();
         // SAFETY: the message and the address have the sizes given.
-        unsafe {
-            libc::sendto(
-                socket,
-                message.as_ptr().cast(),
-                message.len(),
-                0,
-                (&raw const address).cast(),
-                size,
-            )
-        };
+        unsafe { libc::sendto(socket, message.as_ptr().cast(), message.len(), 0, (&raw const address).cast(), size) };
     }
     request.len() as isize
 }
@@ -156,23 +118,12 @@ fn answer(socket: c_int, request: &[u8]) -> isize {
 /// Each reply's type, flags and payload.
 fn replies(kind: u16, attributes: &[u8], header: &[u8]) -> Vec<(u16, c_int, Vec<u8>)> {
     let present = ask(Call::ListDevices, 0, [0; 2]).map_or(0, |answer| answer.outcome.value);
-    let mut devices = (0..MAX_DEVICES)
-        .filter(|index| present & (1 << index) != 0)
-        .map(DeviceId);
-    let error = |errno: c_int| {
-        vec![(
-            libc::NLMSG_ERROR as u16,
-            0,
-            [(-errno).as_bytes(), header].concat(),
-        )]
-    };
+    let mut devices = (0..MAX_DEVICES).filter(|index| present & (1 << index) != 0).map(DeviceId);
+    let error = |errno: c_int| vec![(libc::NLMSG_ERROR as u16, 0, [(-errno).as_bytes(), header].concat())];
     match kind {
         GET_DEVICES => {
             let done = (libc::NLMSG_DONE as u16, libc::NLM_F_MULTI, vec![0; 4]);
-            devices
-                .map(|id| (kind, libc::NLM_F_MULTI, describe_device(id)))
-                .chain([done])
-                .collect()
+            devices.map(|id| (kind, libc::NLM_F_MULTI, describe_device(id))).chain([done]).collect()
         }
         GET_SYSTEM => vec![(kind, 0, encode(&[(COPY_ON_FORK, &[1])]))],
         GET_CHARDEV if find(attributes, CHARDEV_TYPE) == Some(b"uverbs\0") => {
@@ -197,10 +148,7 @@ fn describe_device(id: DeviceId) -> Vec<u8> {
 
 fn describe_node(id: DeviceId) -> Vec<u8> {
     encode(&[
-        (
-            CHARDEV,
-            u64::from((CHAR_MAJOR << 8) | id.char_minor()).as_bytes(),
-        ),
+        (CHARDEV, u64::from((CHAR_MAJOR << 8) | id.char_minor()).as_bytes()),
         (CHARDEV_ABI, u64::from(DRIVER_ABI).as_bytes()),
         (CHARDEV_NAME, (id.node_name() + "\0").as_bytes()),
         (DRIVER, DRIVER_ID.as_bytes()),

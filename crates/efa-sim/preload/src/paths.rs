@@ -8,12 +8,8 @@ use efa_sim_model::identity::{DeviceId, MAX_DEVICES};
 use crate::client;
 
 /// The host's own RDMA devices are hidden along with these.
-const PREFIXES: [&[u8]; 4] = [
-    b"/sys/class/infiniband",
-    b"/dev/infiniband",
-    b"/sys/bus/pci/devices/0efa:",
-    b"/sys/devices/pci0efa:",
-];
+const PREFIXES: [&[u8]; 4] =
+    [b"/sys/class/infiniband", b"/dev/infiniband", b"/sys/bus/pci/devices/0efa:", b"/sys/devices/pci0efa:"];
 
 /// A path built on the stack, since `open` may be called where `malloc` may not.
 pub struct PathBuffer([MaybeUninit<u8>; 512]);
@@ -42,9 +38,7 @@ impl PathBuffer {
         if !PREFIXES.iter().any(|prefix| bytes.starts_with(prefix)) {
             return path;
         }
-        let moved = client::settings()
-            .folder
-            .and_then(|folder| self.join(&[folder.to_bytes(), bytes]));
+        let moved = client::settings().folder.and_then(|folder| self.join(&[folder.to_bytes(), bytes]));
         moved.map_or(path, CStr::as_ptr)
     }
 }
@@ -67,12 +61,7 @@ pub unsafe fn device_node(path: *const c_char) -> Option<DeviceId> {
     // SAFETY: passed on from the caller.
     let index = unsafe { bytes(path) }.strip_prefix(b"/dev/infiniband/uverbs")?;
     client::settings().folder?;
-    std::str::from_utf8(index)
-        .ok()?
-        .parse()
-        .ok()
-        .filter(|&index| index < MAX_DEVICES)
-        .map(DeviceId)
+    std::str::from_utf8(index).ok()?.parse().ok().filter(|&index| index < MAX_DEVICES).map(DeviceId)
 }
 
 /// Takes the run's folder off the front of a resolved path, in place.
@@ -85,10 +74,7 @@ pub unsafe fn hide_folder(path: *mut c_char) {
     };
     // SAFETY: passed on from the caller.
     let rest = unsafe { bytes(path) }.strip_prefix(folder.to_bytes());
-    if let Some(length) = rest
-        .filter(|rest| PREFIXES.iter().any(|prefix| rest.starts_with(prefix)))
-        .map(<[u8]>::len)
-    {
+    if let Some(length) = rest.filter(|rest| PREFIXES.iter().any(|prefix| rest.starts_with(prefix))).map(<[u8]>::len) {
         // SAFETY: the tail and its terminator move within the one string.
         unsafe { std::ptr::copy(path.add(folder.count_bytes()), path, length + 1) };
     }

@@ -12,36 +12,17 @@ use crate::with_cases;
 const RULE_BROKEN: i32 = 123;
 
 fn run_case(rdma: &RdmaCore, program: &Path, name: &str, tags: &str) -> Result<()> {
-    let (settings, violation) = tags
-        .split_once("=> ")
-        .map_or((tags, None), |(settings, rule)| (settings, Some(rule)));
-    let (options, keys): (Vec<_>, Vec<_>) = settings
-        .split_whitespace()
-        .partition(|word| word.starts_with("--"));
+    let (settings, violation) = tags.split_once("=> ").map_or((tags, None), |(settings, rule)| (settings, Some(rule)));
+    let (options, keys): (Vec<_>, Vec<_>) = settings.split_whitespace().partition(|word| word.starts_with("--"));
     let profile = tempfile::NamedTempFile::new()?;
     std::fs::write(&profile, format!("version = 1\n{}", keys.join("\n")))?;
-    let sim = Sim::new(rdma, Provider::Stock)
-        .profile(profile.path())
-        .time_limit(Duration::from_secs(180));
+    let sim = Sim::new(rdma, Provider::Stock).profile(profile.path()).time_limit(Duration::from_secs(180));
     // A run that fails for its violation hides the program's status, so the shell prints it.
     let output = match violation {
-        None => options
-            .into_iter()
-            .fold(sim, Sim::option)
-            .command(program)?
-            .arg(name)
-            .output()?,
+        None => options.into_iter().fold(sim, Sim::option).command(program)?.arg(name).output()?,
         Some(_) => {
-            let mut command = options
-                .into_iter()
-                .chain(["--keep-going"])
-                .fold(sim, Sim::option)
-                .command("sh")?;
-            command
-                .args(["-c", r#""$@" && echo passed"#, "sh"])
-                .arg(program)
-                .arg(name)
-                .output()?
+            let mut command = options.into_iter().chain(["--keep-going"]).fold(sim, Sim::option).command("sh")?;
+            command.args(["-c", r#""$@" && echo passed"#, "sh"]).arg(program).arg(name).output()?
         }
     };
     let as_expected = match violation {
@@ -60,17 +41,10 @@ fn run_file(file: &str) -> Result<()> {
     with_cases(|rdma, program| {
         let list = Command::new(&program).arg("--list").stdout_text()?;
         let cases = list.lines().filter_map(|line| line.split_once(' '));
-        let chosen = cases
-            .filter(|(name, tags)| name.starts_with(&format!("{file}::")) && *tags != "manual");
-        let results: Vec<_> = chosen
-            .map(|(name, tags)| run_case(rdma, &program, name, tags))
-            .collect();
+        let chosen = cases.filter(|(name, tags)| name.starts_with(&format!("{file}::")) && *tags != "manual");
+        let results: Vec<_> = chosen.map(|(name, tags)| run_case(rdma, &program, name, tags)).collect();
         ensure!(!results.is_empty(), "{file}.c has no cases");
-        let failures: Vec<_> = results
-            .into_iter()
-            .filter_map(Result::err)
-            .map(|error| error.to_string())
-            .collect();
+        let failures: Vec<_> = results.into_iter().filter_map(Result::err).map(|error| error.to_string()).collect();
         ensure!(failures.is_empty(), "{}", failures.join("\n"));
         Ok(())
     })
@@ -90,15 +64,8 @@ files!(faults garbage kernel peers rules statuses traffic);
 #[test]
 fn a_program_left_waiting_after_a_violation_is_ended() -> Result<()> {
     with_cases(|rdma, program| {
-        let output = Sim::new(rdma, Provider::Stock)
-            .command(program)?
-            .arg("rules::left_waiting")
-            .output()?;
-        ensure!(
-            output.status.code() == Some(RULE_BROKEN),
-            "{}",
-            describe(&output)
-        );
+        let output = Sim::new(rdma, Provider::Stock).command(program)?.arg("rules::left_waiting").output()?;
+        ensure!(output.status.code() == Some(RULE_BROKEN), "{}", describe(&output));
         Ok(())
     })
 }
@@ -111,9 +78,7 @@ fn a_seed_repeats_its_faults_and_another_does_not() -> Result<()> {
                 .option("--fault=status:code=77,share=0.25")
                 .option("--seed")
                 .option(seed);
-            sim.command(&program)?
-                .arg("faults::status_on_a_share")
-                .stdout_text()
+            sim.command(&program)?.arg("faults::status_on_a_share").stdout_text()
         });
         let first = first?;
         assert_eq!(first, again?);

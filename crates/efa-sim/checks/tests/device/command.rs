@@ -17,20 +17,8 @@ fn shell(script: &str) -> Result<Command> {
 fn the_status_is_the_commands() -> Result<()> {
     assert_eq!(shell("exit 42")?.status()?.code(), Some(42));
     assert_eq!(shell("kill -USR1 $$")?.status()?.signal(), Some(10));
-    assert_eq!(
-        efa_sim(&["run", "--", "no-such-program"])?
-            .output()?
-            .status
-            .code(),
-        Some(127)
-    );
-    assert_eq!(
-        efa_sim(&["run", "--", "./Cargo.toml"])?
-            .output()?
-            .status
-            .code(),
-        Some(126)
-    );
+    assert_eq!(efa_sim(&["run", "--", "no-such-program"])?.output()?.status.code(), Some(127));
+    assert_eq!(efa_sim(&["run", "--", "./Cargo.toml"])?.output()?.status.code(), Some(126));
     Ok(())
 }
 
@@ -45,43 +33,29 @@ fn signals_reach_the_command() -> Result<()> {
 fn its_files_are_private_and_removed_even_after_a_kill() -> Result<()> {
     let parent = tempfile::tempdir_in("/tmp")?;
     let entries = || fs::read_dir(&parent).map(Iterator::count);
-    shell("kill -KILL $PPID")?
-        .env("TMPDIR", parent.path())
-        .output()?;
+    shell("kill -KILL $PPID")?.env("TMPDIR", parent.path()).output()?;
     assert_eq!(entries()?, 1);
-    let mode = shell("stat -c %a \"$TMPDIR\"/*")?
-        .env("TMPDIR", parent.path())
-        .stdout_text()?;
+    let mode = shell("stat -c %a \"$TMPDIR\"/*")?.env("TMPDIR", parent.path()).stdout_text()?;
     assert_eq!((mode.as_str(), entries()?), ("700\n", 0));
     Ok(())
 }
 
 #[test]
 fn its_only_sockets_are_local() -> Result<()> {
-    let script =
-        "readlink /proc/$PPID/fd/* | sed -n 's/socket:.\\(.*\\)./\\1/p'; echo; cat /proc/net/unix";
+    let script = "readlink /proc/$PPID/fd/* | sed -n 's/socket:.\\(.*\\)./\\1/p'; echo; cat /proc/net/unix";
     let output = shell(script)?.stdout_text()?;
     let (inodes, local) = output.split_once("\n\n").expect("a socket, then the table");
-    assert!(
-        inodes
-            .lines()
-            .all(|inode| local.split_whitespace().any(|word| word == inode))
-    );
+    assert!(inodes.lines().all(|inode| local.split_whitespace().any(|word| word == inode)));
     Ok(())
 }
 
 #[test]
 fn it_finds_its_libraries_when_installed_under_an_awkward_prefix() -> Result<()> {
     with_cases(|rdma, _| {
-        let (prefix, built) = (
-            tempfile::Builder::new().prefix("a b:c").tempdir()?,
-            artefacts::efa_sim()?,
-        );
-        for (folder, name) in [
-            ("bin", "efa-sim"),
-            ("lib/efa-sim", "libefa_sim.so"),
-            ("lib/efa-sim", "libefa_sim_audit.so"),
-        ] {
+        let (prefix, built) = (tempfile::Builder::new().prefix("a b:c").tempdir()?, artefacts::efa_sim()?);
+        for (folder, name) in
+            [("bin", "efa-sim"), ("lib/efa-sim", "libefa_sim.so"), ("lib/efa-sim", "libefa_sim_audit.so")]
+        {
             // By another process, so that no thread here forks with the program open for writing.
             Command::new("install")
                 .arg("-D")
@@ -90,10 +64,7 @@ fn it_finds_its_libraries_when_installed_under_an_awkward_prefix() -> Result<()>
                 .run()?;
         }
         let mut command = Command::new(prefix.path().join("bin/efa-sim"));
-        command
-            .args(["run", "--devices=2", "--provider"])
-            .arg(rdma.stock_provider()?)
-            .arg(rdma.program("ibv_devices"));
+        command.args(["run", "--devices=2", "--provider"]).arg(rdma.stock_provider()?).arg(rdma.program("ibv_devices"));
         assert!(command.stdout_text()?.contains("rdmap80s0"));
         Ok(())
     })
@@ -108,23 +79,14 @@ fn the_named_provider_beats_an_rpath_and_any_other_fails_the_run() -> Result<()>
         let forced = || -> Result<Command> {
             let mut command = efa_sim(&["run", "--provider"])?;
             // The case checks that this file, and no other provider, is mapped.
-            command
-                .arg(&copy)
-                .arg("env")
-                .env("EFA_TEST_PROVIDER", &copy);
+            command.arg(&copy).arg("env").env("EFA_TEST_PROVIDER", &copy);
             Ok(command)
         };
         forced()?.arg(&program).arg("traffic::sample").run()?;
 
-        let output = forced()?
-            .arg("LD_AUDIT=")
-            .arg(rdma.program("ibv_devinfo"))
-            .output()?;
+        let output = forced()?.arg("LD_AUDIT=").arg(rdma.program("ibv_devinfo")).output()?;
         let report = describe(&output);
-        assert!(
-            output.status.code() == Some(123) && report.contains("loaded the provider"),
-            "{report}"
-        );
+        assert!(output.status.code() == Some(123) && report.contains("loaded the provider"), "{report}");
         Ok(())
     })
 }
@@ -134,35 +96,19 @@ fn it_serves_the_systems_libibverbs() -> Result<()> {
     let Some(rdma) = or_skip("efa-sim under the system's libibverbs", RdmaCore::system())? else {
         return Ok(());
     };
-    let text = Sim::new(&rdma, Provider::Stock)
-        .profile("efa0")
-        .command(rdma.program("ibv_devinfo"))?
-        .stdout_text()?;
-    assert!(
-        text.contains("rdmap79s0") && text.contains(&0xefa0.to_string()),
-        "{text}"
-    );
+    let text = Sim::new(&rdma, Provider::Stock).profile("efa0").command(rdma.program("ibv_devinfo"))?.stdout_text()?;
+    assert!(text.contains("rdmap79s0") && text.contains(&0xefa0.to_string()), "{text}");
     Ok(())
 }
 
 #[test]
 fn valgrind_sees_replies_as_written() -> Result<()> {
-    if or_skip(
-        "efa-sim under valgrind",
-        debian::ensure_program("valgrind", "valgrind"),
-    )?
-    .is_none()
-    {
+    if or_skip("efa-sim under valgrind", debian::ensure_program("valgrind", "valgrind"))?.is_none() {
         return Ok(());
     }
     with_cases(|rdma, program| {
         let mut command = Sim::new(rdma, Provider::Stock).command("valgrind")?;
-        command
-            .args(["--quiet", "--error-exitcode=9"])
-            .arg(program)
-            .arg("traffic::sample")
-            .stdout_text()
-            .map(drop)
+        command.args(["--quiet", "--error-exitcode=9"]).arg(program).arg("traffic::sample").stdout_text().map(drop)
     })
 }
 
@@ -170,16 +116,9 @@ fn valgrind_sees_replies_as_written() -> Result<()> {
 fn sanitized_programs_run() -> Result<()> {
     with_cases(|rdma, _| {
         ["address", "thread"].into_iter().try_for_each(|sanitizer| {
-            let program = cases_program()?
-                .flag("-O0")
-                .flag(format!("-fsanitize={sanitizer}"))
-                .build(rdma)?;
+            let program = cases_program()?.flag("-O0").flag(format!("-fsanitize={sanitizer}")).build(rdma)?;
             let mut command = Sim::new(rdma, Provider::Stock).command(program)?;
-            command
-                .env("ASAN_OPTIONS", "detect_leaks=0")
-                .arg("traffic::sample")
-                .stdout_text()
-                .map(drop)
+            command.env("ASAN_OPTIONS", "detect_leaks=0").arg("traffic::sample").stdout_text().map(drop)
         })
     })
 }

@@ -21,9 +21,7 @@ fn efa_sim(arguments: &[&str]) -> Result<Command> {
 }
 
 fn cases_program() -> Result<CProgram> {
-    CProgram::new("device-cases")
-        .cases()
-        .sources_in("crates/efa-sim/checks/c")
+    CProgram::new("device-cases").cases().sources_in("crates/efa-sim/checks/c")
 }
 
 /// Gives `test` rdma-core 65 and the program that holds the C cases.

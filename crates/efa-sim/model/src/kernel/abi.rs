@@ -85,7 +85,5 @@ structures! {
 
 /// Packs booleans into a mask, the first as bit 0.
 pub fn mask<const N: usize>(bits: [bool; N]) -> u32 {
-    bits.iter()
-        .rev()
-        .fold(0, |mask, &bit| (mask << 1) | u32::from(bit))
+    bits.iter().rev().fold(0, |mask, &bit| (mask << 1) | u32::from(bit))
 }

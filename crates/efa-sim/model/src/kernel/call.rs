@@ -49,45 +49,21 @@ pub struct Call {
 impl Call {
     pub fn read_header(process: &Process, address: u64, page_size: u64) -> Result<Header> {
         let header: Header = process.read_value(address)?;
-        let expected =
-            size_of::<Header>() + usize::from(header.attributes) * size_of::<Attribute>();
-        require(
-            usize::from(header.length) == expected && u64::from(header.length) <= page_size,
-            Errno::INVAL,
-        )?;
-        require(
-            header.reserved1 == 0 && header.reserved2 == 0,
-            Errno::PROTONOSUPPORT,
-        )?;
+        let expected = size_of::<Header>() + usize::from(header.attributes) * size_of::<Attribute>();
+        require(usize::from(header.length) == expected && u64::from(header.length) <= page_size, Errno::INVAL)?;
+        require(header.reserved1 == 0 && header.reserved2 == 0, Errno::PROTONOSUPPORT)?;
         Ok(header)
     }
 
-    pub fn read(
-        process: &Rc<Process>,
-        descriptor: i32,
-        address: u64,
-        header: &Header,
-        specs: &[Spec],
-    ) -> Result<Self> {
+    pub fn read(process: &Rc<Process>, descriptor: i32, address: u64, header: &Header, specs: &[Spec]) -> Result<Self> {
         let first = address + size_of::<Header>() as u64;
         let mut given = vec![Attribute::default(); header.attributes.into()];
         process.read(first, given.as_mut_bytes())?;
         let process = Rc::clone(process);
-        let mut call = Self {
-            process,
-            descriptor,
-            attributes: Vec::new(),
-            writes: Vec::new(),
-            reply: Reply::default(),
-        };
-        for (attribute, address) in given
-            .into_iter()
-            .zip((first..).step_by(size_of::<Attribute>()))
-        {
-            require(
-                attribute.flags & !(MANDATORY | VALID_OUTPUT) == 0,
-                Errno::INVAL,
-            )?;
+        let mut call =
+            Self { process, descriptor, attributes: Vec::new(), writes: Vec::new(), reply: Reply::default() };
+        for (attribute, address) in given.into_iter().zip((first..).step_by(size_of::<Attribute>())) {
+            require(attribute.flags & !(MANDATORY | VALID_OUTPUT) == 0, Errno::INVAL)?;
             match specs.iter().find(|spec| spec.id == attribute.id) {
                 Some(_) if call.has(attribute.id) => return Err(Errno::INVAL),
                 Some(spec) => {
@@ -97,10 +73,7 @@ impl Call {
                 None => require(attribute.flags & MANDATORY == 0, Errno::PROTONOSUPPORT)?,
             }
         }
-        require(
-            specs.iter().all(|spec| !spec.required || call.has(spec.id)),
-            Errno::INVAL,
-        )?;
+        require(specs.iter().all(|spec| !spec.required || call.has(spec.id)), Errno::INVAL)?;
         Ok(call)
     }
 
@@ -108,8 +81,7 @@ impl Call {
         let fits = match shape {
             Shape::Exactly(size) => attribute.length == size,
             Shape::Extensible(size)
-                if attribute.length > size
-                    && !is_zero(&self.bytes(attribute.id)?[size.into()..]) =>
+                if attribute.length > size && !is_zero(&self.bytes(attribute.id)?[size.into()..]) =>
             {
                 return Err(Errno::OPNOTSUPP);
             }
@@ -120,10 +92,7 @@ impl Call {
     }
 
     fn find(&self, id: u16) -> Option<(Attribute, u64)> {
-        self.attributes
-            .iter()
-            .find(|(attribute, _)| attribute.id == id)
-            .copied()
+        self.attributes.iter().find(|(attribute, _)| attribute.id == id).copied()
     }
 
     pub fn has(&self, id: u16) -> bool {
@@ -131,15 +100,12 @@ impl Call {
     }
 
     pub fn length(&self, id: u16) -> usize {
-        self.find(id)
-            .map_or(0, |(attribute, _)| attribute.length.into())
+        self.find(id).map_or(0, |(attribute, _)| attribute.length.into())
     }
 
     /// The data word of an object attribute.
     pub fn object(&self, id: u16) -> Result<u64> {
-        self.find(id)
-            .map(|(attribute, _)| attribute.data)
-            .ok_or(Errno::INVAL)
+        self.find(id).map(|(attribute, _)| attribute.data).ok_or(Errno::INVAL)
     }
 
     /// An input's bytes; none if it is absent.
@@ -158,11 +124,7 @@ impl Call {
     /// An input, cut or padded with zeros to the size of `T`.
     pub fn input<T: FromBytes + IntoBytes>(&self, id: u16) -> Result<T> {
         let mut value = T::new_zeroed();
-        value
-            .as_mut_bytes()
-            .iter_mut()
-            .zip(self.bytes(id)?)
-            .for_each(|(to, from)| *to = from);
+        value.as_mut_bytes().iter_mut().zip(self.bytes(id)?).for_each(|(to, from)| *to = from);
         Ok(value)
     }
 
@@ -195,24 +157,16 @@ impl Call {
         if let Some((attribute, address)) = self.find(id) {
             self.writes.push((attribute.data, bytes));
             let flags = attribute.flags | VALID_OUTPUT;
-            self.writes.push((
-                address + offset_of!(Attribute, flags) as u64,
-                flags.as_bytes().to_vec(),
-            ));
+            self.writes.push((address + offset_of!(Attribute, flags) as u64, flags.as_bytes().to_vec()));
         }
     }
 
     fn data_address(&self, id: u16) -> Result<u64> {
-        self.find(id)
-            .map(|(_, address)| address + offset_of!(Attribute, data) as u64)
-            .ok_or(Errno::INVAL)
+        self.find(id).map(|(_, address)| address + offset_of!(Attribute, data) as u64).ok_or(Errno::INVAL)
     }
 
     pub fn output_handle(&mut self, id: u16, handle: u32) -> Result<()> {
-        self.writes.push((
-            self.data_address(id)?,
-            u64::from(handle).as_bytes().to_vec(),
-        ));
+        self.writes.push((self.data_address(id)?, u64::from(handle).as_bytes().to_vec()));
         Ok(())
     }
 

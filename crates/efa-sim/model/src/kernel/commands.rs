@@ -44,56 +44,20 @@ enum Address {
     },
 }
 
-const fn method(
-    name: &'static str,
-    handler: Handler,
-    object: u16,
-    method: u16,
-    specs: &'static [Spec],
-) -> Entry {
-    Entry {
-        name,
-        handler,
-        address: Address::Method {
-            object,
-            method,
-            specs,
-        },
-    }
+const fn method(name: &'static str, handler: Handler, object: u16, method: u16, specs: &'static [Spec]) -> Entry {
+    Entry { name, handler, address: Address::Method { object, method, specs } }
 }
 
-const fn write(
-    name: &'static str,
-    handler: Handler,
-    number: u64,
-    request: usize,
-    response: usize,
-) -> Entry {
-    Entry {
-        name,
-        handler,
-        address: Address::Write {
-            number,
-            request,
-            response,
-        },
-    }
+const fn write(name: &'static str, handler: Handler, number: u64, request: usize, response: usize) -> Entry {
+    Entry { name, handler, address: Address::Write { number, request, response } }
 }
 
 const fn must(id: u16, shape: Shape) -> Spec {
-    Spec {
-        id,
-        shape,
-        required: true,
-    }
+    Spec { id, shape, required: true }
 }
 
 const fn may(id: u16, shape: Shape) -> Spec {
-    Spec {
-        id,
-        shape,
-        required: false,
-    }
+    Spec { id, shape, required: false }
 }
 
 const U16: Shape = Exactly(2);
@@ -104,13 +68,8 @@ const HANDLE: Spec = must(0, Object);
 const UDATA_IN: Spec = may(DRIVER_IN, AtLeast(0));
 const UDATA_OUT: Spec = may(DRIVER_OUT, AtLeast(0));
 
-const INVOKE_WRITE: &[Spec] = &[
-    may(CORE_IN, AtLeast(4)),
-    may(CORE_OUT, AtLeast(0)),
-    must(WRITE_COMMAND, U64),
-    UDATA_IN,
-    UDATA_OUT,
-];
+const INVOKE_WRITE: &[Spec] =
+    &[may(CORE_IN, AtLeast(4)), may(CORE_OUT, AtLeast(0)), must(WRITE_COMMAND, U64), UDATA_IN, UDATA_OUT];
 
 // The handlers name the attributes; here they go by number, in the kernel's order.
 #[rustfmt::skip]
@@ -192,12 +151,7 @@ pub fn decode(
         return decode_write(read(INVOKE_WRITE)?);
     }
     for entry in COMMANDS {
-        if let Address::Method {
-            object,
-            method,
-            specs,
-        } = entry.address
-        {
+        if let Address::Method { object, method, specs } = entry.address {
             if (object, method) == (header.object, header.method) && is_known(profile, entry.name) {
                 return Ok((entry, read(specs)?));
             }
@@ -210,15 +164,8 @@ fn decode_write(call: Call) -> Result<(&'static Entry, Call)> {
     let wanted: u64 = call.input(WRITE_COMMAND)?;
     for entry in COMMANDS {
         match entry.address {
-            Address::Write {
-                number,
-                request,
-                response,
-            } if number == wanted => {
-                require(
-                    call.length(CORE_IN) >= request && call.length(CORE_OUT) >= response,
-                    Errno::NOSPC,
-                )?;
+            Address::Write { number, request, response } if number == wanted => {
+                require(call.length(CORE_IN) >= request && call.length(CORE_OUT) >= response, Errno::NOSPC)?;
                 return Ok((entry, call));
             }
             _ => {}

@@ -90,10 +90,7 @@ impl Context {
     }
 
     pub fn object(&self, handle: u64) -> Result<&Object> {
-        self.objects
-            .get(&handle)
-            .map(|(object, _)| object)
-            .ok_or(Errno::NOENT)
+        self.objects.get(&handle).map(|(object, _)| object).ok_or(Errno::NOENT)
     }
 
     lookup! {
@@ -116,14 +113,11 @@ impl Context {
     }
 
     pub fn take_objects(&mut self) -> impl Iterator<Item = Object> + use<> {
-        std::mem::take(&mut self.objects)
-            .into_values()
-            .map(|(object, _)| object)
+        std::mem::take(&mut self.objects).into_values().map(|(object, _)| object)
     }
 
     pub fn release_closed_channels(&mut self) {
-        self.completion_channels
-            .retain(|channel| !channel.is_closed());
+        self.completion_channels.retain(|channel| !channel.is_closed());
         self.async_channels.retain(|channel| !channel.is_closed());
     }
 
@@ -133,9 +127,6 @@ impl Context {
         for channel in &self.async_channels {
             channel.post([0, 0, DEVICE_FATAL, 0].as_bytes());
         }
-        self.async_channels
-            .iter()
-            .chain(&self.completion_channels)
-            .for_each(|channel| channel.hang_up());
+        self.async_channels.iter().chain(&self.completion_channels).for_each(|channel| channel.hang_up());
     }
 }

@@ -75,33 +75,22 @@ fn require(condition: bool, otherwise: Errno) -> Result<()> {
     if condition { Ok(()) } else { Err(otherwise) }
 }
 
-pub fn ioctl(
-    machine: &mut Machine,
-    process: &Rc<Process>,
-    inode: u64,
-    address: u64,
-    descriptor: i32,
-) -> Result<Reply> {
+pub fn ioctl(machine: &mut Machine, process: &Rc<Process>, inode: u64, address: u64, descriptor: i32) -> Result<Reply> {
     let context = machine.contexts.get(&inode).ok_or(Errno::IO)?;
     let device = context.device;
     let (mut name, mut notes) = ("ioctl", None);
-    let result =
-        decode(machine, context, process, address, descriptor).and_then(|(entry, call)| {
-            name = entry.name;
-            let injected = machine.injector.on_command(name);
-            machine.remove_vanishing();
-            require(!machine.devices[device.0].vanished, Errno::IO)?;
-            injected.map_or(Ok(()), Err)?;
-            execute(machine, inode, entry, call, &mut notes)
-        });
+    let result = decode(machine, context, process, address, descriptor).and_then(|(entry, call)| {
+        name = entry.name;
+        let injected = machine.injector.on_command(name);
+        machine.remove_vanishing();
+        require(!machine.devices[device.0].vanished, Errno::IO)?;
+        injected.map_or(Ok(()), Err)?;
+        execute(machine, inode, entry, call, &mut notes)
+    });
     if machine.log.is_tracing() {
-        let outcome = result
-            .as_ref()
-            .map_or_else(Errno::to_string, |_| "ok".to_owned());
+        let outcome = result.as_ref().map_or_else(Errno::to_string, |_| "ok".to_owned());
         let (pid, device, notes) = (process.pid, device.name(), notes.unwrap_or_default());
-        machine.log.trace(format_args!(
-            "pid {pid} {device} command {name}{notes}: {outcome}"
-        ));
+        machine.log.trace(format_args!("pid {pid} {device} command {name}{notes}: {outcome}"));
     }
     result
 }
@@ -116,24 +105,13 @@ fn decode(
     let header = Call::read_header(process, address, context.arena.page_size)?;
     require(!machine.devices[context.device.0].vanished, Errno::IO)?;
     require(header.driver == DRIVER_ID, Errno::INVAL)?;
-    commands::decode(&machine.config.profile, &header, |specs| {
-        Call::read(process, descriptor, address, &header, specs)
-    })
+    commands::decode(&machine.config.profile, &header, |specs| Call::read(process, descriptor, address, &header, specs))
 }
 
-fn execute(
-    machine: &mut Machine,
-    inode: u64,
-    entry: &Entry,
-    call: Call,
-    notes: &mut Option<String>,
-) -> Result<Reply> {
+fn execute(machine: &mut Machine, inode: u64, entry: &Entry, call: Call, notes: &mut Option<String>) -> Result<Reply> {
     let context = machine.contexts.get_mut(&inode).ok_or(Errno::IO)?;
     let device = context.device;
-    require(
-        context.initialised != (entry.name == "get-context"),
-        Errno::INVAL,
-    )?;
+    require(context.initialised != (entry.name == "get-context"), Errno::INVAL)?;
     let mut command = Command {
         call,
         config: &machine.config,
@@ -147,11 +125,7 @@ fn execute(
     };
     let result = (entry.handler)(&mut command).and_then(|()| command.call.commit());
     *notes = command.notes;
-    let gone = if result.is_ok() {
-        command.destroyed
-    } else {
-        command.created
-    };
+    let gone = if result.is_ok() { command.destroyed } else { command.created };
     if let Some(object) = gone.and_then(|handle| command.context.remove(handle)) {
         machine.retire(device, object);
     }

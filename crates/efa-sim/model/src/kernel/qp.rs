@@ -37,10 +37,7 @@ const CAP: u32 = 1 << 19;
 fn shape(profile: &Profile, kind: u64, caps: &QpCaps, request: &EfaCreateQp) -> Result<QpShape> {
     const UD: u64 = 4;
     const DRIVER: u64 = 0xff;
-    require(
-        request.comp_mask == 0 && is_zero(&request.reserved),
-        Errno::INVAL,
-    )?;
+    require(request.comp_mask == 0 && is_zero(&request.reserved), Errno::INVAL)?;
     let within_limits = caps.send_wr <= profile.max_sq_depth
         && caps.recv_wr <= profile.max_rq_depth
         && caps.send_sge <= profile.max_sq_sge.into()
@@ -49,10 +46,7 @@ fn shape(profile: &Profile, kind: u64, caps: &QpCaps, request: &EfaCreateQp) -> 
         && request.sq_ring_size <= profile.max_llq_size;
     require(within_limits, Errno::INVAL)?;
     let supported_flags = mask([profile.unsolicited_write_recv, profile.request_id_64]);
-    require(
-        u32::from(request.flags) & !supported_flags == 0,
-        Errno::OPNOTSUPP,
-    )?;
+    require(u32::from(request.flags) & !supported_flags == 0, Errno::OPNOTSUPP)?;
     let transport = match (kind, request.driver_type) {
         (UD, _) => Transport::Ud,
         (DRIVER, 0) => Transport::Srd,
@@ -62,11 +56,9 @@ fn shape(profile: &Profile, kind: u64, caps: &QpCaps, request: &EfaCreateQp) -> 
     // From here on it is the device that judges.
     let wqe_size = request.sq_ring_size.checked_div(caps.send_wr).unwrap_or(64);
     let descriptors = request.rq_ring_size / RECEIVE_DESCRIPTOR_SIZE;
-    let rings_fit = (caps.send_wr == 0
-        || (caps.send_wr.is_power_of_two() && caps.send_wr >= profile.min_sq_wr.into()))
+    let rings_fit = (caps.send_wr == 0 || (caps.send_wr.is_power_of_two() && caps.send_wr >= profile.min_sq_wr.into()))
         && request.sq_ring_size == caps.send_wr * wqe_size
-        && ((wqe_size == 64 && caps.inline <= 32)
-            || (wqe_size == 128 && profile.max_inline() > 32))
+        && ((wqe_size == 64 && caps.inline <= 32) || (wqe_size == 128 && profile.max_inline() > 32))
         && (descriptors == 0 || descriptors.is_power_of_two())
         && request.rq_ring_size % RECEIVE_DESCRIPTOR_SIZE == 0
         && (caps.recv_wr..=profile.max_rq_depth).contains(&descriptors);
@@ -84,34 +76,19 @@ pub fn create(command: &mut Command<'_>) -> Result<()> {
     const SIGNAL_ALL: u64 = 1 << 12;
     let (profile, call, context) = (command.profile, &command.call, &*command.context);
     let (kind, caps): (u64, QpCaps) = (call.input(TYPE)?, call.input(CAPS)?);
-    require(
-        !UNSUPPORTED.iter().any(|&id| call.has(id)),
-        Errno::OPNOTSUPP,
-    )?;
+    require(!UNSUPPORTED.iter().any(|&id| call.has(id)), Errno::OPNOTSUPP)?;
     let pd = context.pd(call.object(PD)?)?;
-    let (send_cq, recv_cq) = (
-        context.cq(call.object(SEND_CQ)?)?,
-        context.cq(call.object(RECV_CQ)?)?,
-    );
-    require(
-        call.input::<u64>(FLAGS)? & !SIGNAL_ALL == 0,
-        Errno::OPNOTSUPP,
-    )?;
+    let (send_cq, recv_cq) = (context.cq(call.object(SEND_CQ)?)?, context.cq(call.object(RECV_CQ)?)?);
+    require(call.input::<u64>(FLAGS)? & !SIGNAL_ALL == 0, Errno::OPNOTSUPP)?;
     let request: EfaCreateQp = call.driver_input(offset_of!(EfaCreateQp, flags))?;
     let arena = Rc::clone(&context.arena);
-    command.note(format_args!(
-        "type={kind} send_wr={} recv_wr={} inline={}",
-        caps.send_wr, caps.recv_wr, caps.inline
-    ));
+    command.note(format_args!("type={kind} send_wr={} recv_wr={} inline={}", caps.send_wr, caps.recv_wr, caps.inline));
     command.note(format_args!(
         "sq_bytes={} rq_bytes={} flags={:#x} sl={}",
         request.sq_ring_size, request.rq_ring_size, request.flags, request.service_level
     ));
     let shape = shape(profile, kind, &caps, &request)?;
-    require(
-        !shape.wide_ids || send_cq.borrow().shape.wide_ids,
-        Errno::INVAL,
-    )?;
+    require(!shape.wide_ids || send_cq.borrow().shape.wide_ids, Errno::INVAL)?;
 
     let number = command.device.take_qp_number(profile)?;
     let sq = Ring::new(
@@ -164,16 +141,10 @@ pub fn destroy(command: &mut Command<'_>) -> Result<()> {
 
 pub fn query(command: &mut Command<'_>) -> Result<()> {
     let request: QueryQp = command.call.input(CORE_IN)?;
-    let qp = command
-        .context
-        .qp(request.qp.into())
-        .map_err(|_| Errno::INVAL)?;
+    let qp = command.context.qp(request.qp.into()).map_err(|_| Errno::INVAL)?;
     let qp = qp.borrow();
     command.note(format_args!("qp={} mask={:#x}", qp.number, request.mask));
-    require(
-        request.mask & !(STATE | PKEY_INDEX | PORT | QKEY | SQ_PSN | CAP | RNR_RETRY) == 0,
-        Errno::OPNOTSUPP,
-    )?;
+    require(request.mask & !(STATE | PKEY_INDEX | PORT | QKEY | SQ_PSN | CAP | RNR_RETRY) == 0, Errno::OPNOTSUPP)?;
     let attributes = QpAttributes {
         caps: zerocopy::transmute!(qp.shape.caps),
         qkey: qp.qkey,
@@ -209,19 +180,12 @@ fn transition(transport: Transport, from: State, to: State) -> Option<(u32, u32)
 pub fn modify(command: &mut Command<'_>) -> Result<()> {
     let request: ModifyQp = command.call.input(CORE_IN)?;
     let has = |bits: u32| request.mask & bits != 0;
-    let qp = command
-        .context
-        .qp(request.qp.into())
-        .map_err(|_| Errno::INVAL)?;
+    let qp = command.context.qp(request.qp.into()).map_err(|_| Errno::INVAL)?;
     let mut qp = qp.borrow_mut();
     command.note(format_args!("qp={} mask={:#x}", qp.number, request.mask));
     require(!has(PORT) || request.port == 1, Errno::INVAL)?;
     let state_if = |bit, code, otherwise| {
-        if has(bit) {
-            State::from_code(code).ok_or(Errno::INVAL)
-        } else {
-            Ok(otherwise)
-        }
+        if has(bit) { State::from_code(code).ok_or(Errno::INVAL) } else { Ok(otherwise) }
     };
     let from = state_if(CURRENT_STATE, request.current_state, qp.state)?;
     let to = state_if(STATE, request.state, from)?;
@@ -234,18 +198,9 @@ pub fn modify(command: &mut Command<'_>) -> Result<()> {
         Errno::OPNOTSUPP,
     )?;
     let (required, optional) = transition(qp.shape.transport, from, to).ok_or(Errno::INVAL)?;
-    require(
-        request.mask & required == required && !has(!(required | optional | STATE)),
-        Errno::INVAL,
-    )?;
-    require(
-        !has(PKEY_INDEX) || request.pkey_index == 0,
-        Errno::OPNOTSUPP,
-    )?;
-    require(
-        !has(RNR_RETRY) || (command.profile.rnr_retry && request.rnr_retry <= 7),
-        Errno::INVAL,
-    )?;
+    require(request.mask & required == required && !has(!(required | optional | STATE)), Errno::INVAL)?;
+    require(!has(PKEY_INDEX) || request.pkey_index == 0, Errno::OPNOTSUPP)?;
+    require(!has(RNR_RETRY) || (command.profile.rnr_retry && request.rnr_retry <= 7), Errno::INVAL)?;
 
     qp.enter(to);
     if has(QKEY) {

@@ -1,8 +1,7 @@
 //! Setting up a context, and questions about the device and its port.
 
 use super::abi::{
-    DeviceAttributes, DeviceAttributesEx, EfaContextReply, EfaDeviceReply, GidEntry,
-    PortAttributes, mask,
+    DeviceAttributes, DeviceAttributesEx, EfaContextReply, EfaDeviceReply, GidEntry, PortAttributes, mask,
 };
 use super::call::{DRIVER_IN, DRIVER_OUT};
 use super::commands::{CORE_IN, CORE_OUT};
@@ -59,9 +58,7 @@ fn device_attributes(command: &Command<'_>) -> DeviceAttributes {
 }
 
 pub fn device(command: &mut Command<'_>) -> Result<()> {
-    command
-        .call
-        .output_padded(CORE_OUT, device_attributes(command));
+    command.call.output_padded(CORE_OUT, device_attributes(command));
     Ok(())
 }
 
@@ -69,15 +66,9 @@ pub fn device_ex(command: &mut Command<'_>) -> Result<()> {
     let profile = command.profile;
     require(command.call.input::<u64>(CORE_IN)? == 0, Errno::INVAL)?;
     command.refuse_driver_input()?;
-    let response_length = command
-        .call
-        .length(CORE_OUT)
-        .min(size_of::<DeviceAttributesEx>()) as u32;
-    let attributes = DeviceAttributesEx {
-        base: device_attributes(command),
-        response_length,
-        ..DeviceAttributesEx::default()
-    };
+    let response_length = command.call.length(CORE_OUT).min(size_of::<DeviceAttributesEx>()) as u32;
+    let attributes =
+        DeviceAttributesEx { base: device_attributes(command), response_length, ..DeviceAttributesEx::default() };
     command.call.output_padded(CORE_OUT, attributes);
     let reply = EfaDeviceReply {
         comp_mask: 0,
@@ -156,43 +147,27 @@ pub fn port(command: &mut Command<'_>) -> Result<()> {
 pub fn port_speed(command: &mut Command<'_>) -> Result<()> {
     const HUNDREDS_OF_MEGABITS: u16 = 1;
     check_port(command)?;
-    command.call.output(
-        HUNDREDS_OF_MEGABITS,
-        u64::from(command.profile.link_gbps) * 10,
-    );
+    command.call.output(HUNDREDS_OF_MEGABITS, u64::from(command.profile.link_gbps) * 10);
     Ok(())
 }
 
 fn gid_entry(command: &Command<'_>) -> GidEntry {
-    GidEntry {
-        gid: command.device.id.gid(),
-        port: 1,
-        ..GidEntry::default()
-    }
+    GidEntry { gid: command.device.id.gid(), port: 1, ..GidEntry::default() }
 }
 
 pub fn gid(command: &mut Command<'_>) -> Result<()> {
     let [index, flags, entry] = [1, 2, 3];
     check_port(command)?;
-    require(
-        command.call.input::<u64>(index)? == 0 && command.call.input::<u64>(flags)? == 0,
-        Errno::INVAL,
-    )?;
+    require(command.call.input::<u64>(index)? == 0 && command.call.input::<u64>(flags)? == 0, Errno::INVAL)?;
     command.call.output_padded(entry, gid_entry(command));
     Ok(())
 }
 
 pub fn gid_table(command: &mut Command<'_>) -> Result<()> {
     let [entry_size, flags, entries, count] = [0, 1, 2, 3];
-    let (entry_size, room) = (
-        command.call.input::<u64>(entry_size)?,
-        command.call.length(entries) as u64,
-    );
+    let (entry_size, room) = (command.call.input::<u64>(entry_size)?, command.call.length(entries) as u64);
     require(command.call.input::<u64>(flags)? == 0, Errno::INVAL)?;
-    require(
-        room != 0 && room.checked_rem(entry_size) == Some(0),
-        Errno::INVAL,
-    )?;
+    require(room != 0 && room.checked_rem(entry_size) == Some(0), Errno::INVAL)?;
     command.call.output_padded(entries, gid_entry(command));
     command.call.output(count, 1_u64);
     Ok(())

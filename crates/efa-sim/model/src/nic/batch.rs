@@ -28,20 +28,14 @@ struct Plan {
 impl Pass<'_> {
     /// Delivers the payloads of the first requests, up to `most` of them, as far as each is sure to
     /// succeed. Anything unusual, a failed copy included, is left to the request's own turn.
-    pub(super) fn deliver_ahead(
-        &mut self,
-        qp: &Shared<Qp>,
-        requests: &mut VecDeque<Request>,
-        most: u32,
-    ) {
+    pub(super) fn deliver_ahead(&mut self, qp: &Shared<Qp>, requests: &mut VecDeque<Request>, most: u32) {
         if requests.len() < 2 || requests[0].delivered {
             return;
         }
         let (qp, first, mut plan) = (qp.borrow(), &requests[0].wqe, Plan::default());
         for request in requests.iter().take(MOST_MESSAGES.min(most as usize)) {
             let wqe = &request.wqe;
-            let alike =
-                wqe.flow() == first.flow() && wqe.inline().is_some() == first.inline().is_some();
+            let alike = wqe.flow() == first.flow() && wqe.inline().is_some() == first.inline().is_some();
             if !alike || self.plan(&qp, request, &mut plan).is_none() {
                 break;
             }
@@ -55,10 +49,7 @@ impl Pass<'_> {
             None => return,
         };
         if Window::write_all(&plan.targets, payloads).is_ok() {
-            requests
-                .iter_mut()
-                .take(plan.messages)
-                .for_each(|request| request.delivered = true);
+            requests.iter_mut().take(plan.messages).for_each(|request| request.delivered = true);
         }
     }
 
@@ -70,23 +61,14 @@ impl Pass<'_> {
         let device = self.device_at(&gid).filter(|device| !device.vanished)?;
         let peer = device.qps.get(&wqe.destination())?.borrow();
         accepts(&peer, &sender, request).then_some(())?;
-        let receive = peer
-            .peek_receive(plan.descriptors, self.config.profile.max_rq_sge)
-            .ok()??;
-        let buffers = translate(
-            &peer.pd,
-            receive.buffers.iter().copied(),
-            access::LOCAL_WRITE,
-        )?;
-        let target = buffers
-            .first()?
-            .part(peer.shape.transport.prefix().into(), wqe.length())?;
+        let receive = peer.peek_receive(plan.descriptors, self.config.profile.max_rq_sge).ok()??;
+        let buffers = translate(&peer.pd, receive.buffers.iter().copied(), access::LOCAL_WRITE)?;
+        let target = buffers.first()?.part(peer.shape.transport.prefix().into(), wqe.length())?;
 
         plan.messages += 1;
         plan.descriptors += receive.buffers.len() as u32;
         plan.sources.extend(sender.local);
-        plan.inline
-            .extend_from_slice(wqe.inline().unwrap_or_default());
+        plan.inline.extend_from_slice(wqe.inline().unwrap_or_default());
         plan.targets.push(target);
         Some(())
     }

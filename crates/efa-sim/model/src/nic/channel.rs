@@ -22,30 +22,17 @@ impl Channel {
         let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
         rustix::fs::fcntl_setfl(&writer, OFlags::NONBLOCK)?;
         let inode = rustix::fs::fstat(&writer)?.st_ino;
-        Ok((
-            Rc::new(Self {
-                writer: RefCell::new(Some(writer)),
-                inode,
-            }),
-            reader,
-        ))
+        Ok((Rc::new(Self { writer: RefCell::new(Some(writer)), inode }), reader))
     }
 
     /// Returns whether the event was queued.
     pub fn post(&self, event: &[u8]) -> bool {
-        self.writer
-            .borrow()
-            .as_ref()
-            .is_some_and(|writer| rustix::io::write(writer, event).is_ok())
+        self.writer.borrow().as_ref().is_some_and(|writer| rustix::io::write(writer, event).is_ok())
     }
 
     /// Takes back the unread completion events of one CQ, and returns how many there were.
     pub fn withdraw(&self, user_handle: u64) -> u32 {
-        let reader = self
-            .writer
-            .borrow()
-            .as_ref()
-            .map(|writer| reopen(writer, OFlags::RDONLY | OFlags::NONBLOCK));
+        let reader = self.writer.borrow().as_ref().map(|writer| reopen(writer, OFlags::RDONLY | OFlags::NONBLOCK));
         let Some(Ok(reader)) = reader else { return 0 };
         let (mut event, mut others, mut withdrawn) = ([0; 8], Vec::new(), 0);
         while rustix::io::read(&reader, &mut event) == Ok(8) {

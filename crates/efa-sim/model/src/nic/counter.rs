@@ -32,12 +32,7 @@ pub struct Counter {
 impl Counter {
     pub fn new(ticket: Ticket, words: [Window; 2], max_value: u64) -> Result<Self> {
         words.iter().try_for_each(|word| word.write(0, &[0; 8]))?;
-        Ok(Self {
-            _ticket: ticket,
-            words,
-            values: [0; 2],
-            max_value,
-        })
+        Ok(Self { _ticket: ticket, words, values: [0; 2], max_value })
     }
 
     fn publish(&self, entry: Entry, value: u64) {
@@ -54,10 +49,7 @@ pub struct Publisher {
 
 impl Publisher {
     pub fn new(lag: Duration) -> Self {
-        Self {
-            lag,
-            delayed: VecDeque::new(),
-        }
+        Self { lag, delayed: VecDeque::new() }
     }
 
     pub fn change(&mut self, shared: &Shared<Counter>, entry: Entry, change: Change) {
@@ -73,20 +65,13 @@ impl Publisher {
         if self.lag.is_zero() {
             counter.publish(entry, value);
         } else {
-            self.delayed.push_back((
-                Instant::now() + self.lag,
-                Rc::downgrade(shared),
-                entry,
-                value,
-            ));
+            self.delayed.push_back((Instant::now() + self.lag, Rc::downgrade(shared), entry, value));
         }
     }
 
     /// Returns whether any value is still held back.
     pub fn publish_due(&mut self, now: Instant) -> bool {
-        while let Some((_, counter, entry, value)) =
-            self.delayed.front().filter(|(due, ..)| *due <= now)
-        {
+        while let Some((_, counter, entry, value)) = self.delayed.front().filter(|(due, ..)| *due <= now) {
             if let Some(counter) = counter.upgrade() {
                 counter.borrow().publish(*entry, *value);
             }

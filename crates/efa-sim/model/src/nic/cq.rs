@@ -111,18 +111,14 @@ impl Cq {
         let position = &mut self.sub_cqs[usize::from(sub_cq)].written;
         let words = completion.encode(*position / depth % 2 == 0, self.shape.with_sgid);
         let words = &words[..self.shape.entry_size as usize / 4];
-        let offset =
-            (u64::from(sub_cq) * depth + *position % depth) * u64::from(self.shape.entry_size);
+        let offset = (u64::from(sub_cq) * depth + *position % depth) * u64::from(self.shape.entry_size);
         *position += 1;
         self.written += 1;
         // The phase bit is in the first word's last byte, and must be the last thing to change.
         match &self.ring {
             CqRing::Mapped(ring) => {
                 let slot = &ring.words()[offset as usize / 4..];
-                slot.iter()
-                    .zip(words)
-                    .skip(1)
-                    .for_each(|(to, &word)| to.store(word, Relaxed));
+                slot.iter().zip(words).skip(1).for_each(|(to, &word)| to.store(word, Relaxed));
                 slot[0].store(words[0], Release);
             }
             CqRing::External(window) => {
@@ -138,9 +134,7 @@ impl Cq {
         if overrun {
             self.broken = true;
             let number = self.ticket.number();
-            return Err(format!(
-                "CQ overrun: all {depth} entries of CQ {number} are unread"
-            ));
+            return Err(format!("CQ overrun: all {depth} entries of CQ {number} are unread"));
         }
         doorbell_read
     }
@@ -153,22 +147,14 @@ impl Cq {
         if sub_cq.burst.0 != pass {
             sub_cq.burst = (pass, sub_cq.written);
         }
-        let SubCq {
-            written,
-            burst: (_, before_burst),
-        } = *sub_cq;
+        let SubCq { written, burst: (_, before_burst) } = *sub_cq;
         let unreported = u64::from(self.unreported());
         let index_counts = self.doorbell.is_some() && depth <= u16::MAX.into();
         if written < depth || (index_counts && unreported < depth) {
             return false;
         }
         // The index is a total, so the other sub-CQs may account for some of what is unread.
-        let elsewhere = self
-            .sub_cqs
-            .iter()
-            .map(|other| other.written.min(depth))
-            .sum::<u64>()
-            - depth;
+        let elsewhere = self.sub_cqs.iter().map(|other| other.written.min(depth)).sum::<u64>() - depth;
         let never_read = |ring: &Region| maps::never_touched(self.pid, ring.inode(), ring.key);
         written - before_burst >= depth
             || (trust_index && index_counts && unreported >= depth + elsewhere)
@@ -202,10 +188,7 @@ impl Cq {
             self.notify();
         }
         if value & RESERVED != 0 && !std::mem::replace(&mut self.broken, true) {
-            return Err(format!(
-                "a reserved bit is set in the doorbell of CQ {}",
-                self.ticket.number()
-            ));
+            return Err(format!("a reserved bit is set in the doorbell of CQ {}", self.ticket.number()));
         }
         Ok(())
     }
@@ -221,21 +204,14 @@ impl Cq {
 
     fn notify(&mut self) {
         self.armed = false;
-        if self
-            .channel
-            .as_ref()
-            .is_some_and(|channel| channel.post(&self.user_handle.to_ne_bytes()))
-        {
+        if self.channel.as_ref().is_some_and(|channel| channel.post(&self.user_handle.to_ne_bytes())) {
             self.events = self.events.wrapping_add(1);
         }
     }
 
     /// Returns how many events the program has read, and so must acknowledge.
     pub fn withdraw_unread_events(&mut self) -> u32 {
-        let unread = self
-            .channel
-            .as_ref()
-            .map_or(0, |channel| channel.withdraw(self.user_handle));
+        let unread = self.channel.as_ref().map_or(0, |channel| channel.withdraw(self.user_handle));
         self.events = self.events.wrapping_sub(unread);
         self.events
     }

@@ -54,11 +54,7 @@ pub struct Nic {
 
 impl Nic {
     pub fn new(counter_lag: Duration) -> Self {
-        Self {
-            counters: Publisher::new(counter_lag),
-            staging: Vec::new(),
-            passes: 0,
-        }
+        Self { counters: Publisher::new(counter_lag), staging: Vec::new(), passes: 0 }
     }
 
     /// Room for payload on its way from one process to another. It starts half-way through a page:
@@ -109,16 +105,11 @@ impl Machine {
             activity: Activity::Off,
         };
         for device in self.devices.iter().filter(|device| !device.vanished) {
-            for cq in device
-                .cqs_with_channels
-                .iter()
-                .filter_map(|cq| cq.upgrade())
-            {
+            for cq in device.cqs_with_channels.iter().filter_map(|cq| cq.upgrade()) {
                 pass.note(Activity::Idle);
                 let mut cq = cq.borrow_mut();
                 if let Err(rule) = cq.read_doorbell() {
-                    pass.log
-                        .violation(format!("pid {} {}: {rule}", cq.pid, device.id.name()));
+                    pass.log.violation(format!("pid {} {}: {rule}", cq.pid, device.id.name()));
                 }
             }
             for qp in device.qps.values() {
@@ -133,11 +124,7 @@ impl Machine {
         let Some(context) = self.contexts.get(&context) else {
             return;
         };
-        for cq in self.devices[context.device.0]
-            .cqs_with_channels
-            .iter()
-            .filter_map(|cq| cq.upgrade())
-        {
+        for cq in self.devices[context.device.0].cqs_with_channels.iter().filter_map(|cq| cq.upgrade()) {
             let mut cq = cq.borrow_mut();
             if (cq.pid, cq.user_handle) == (context.owner.pid, user_handle) {
                 cq.expect_arming();
@@ -172,8 +159,7 @@ impl Pass<'_> {
                 Work::RemoteWrite => &mut stats.remote_write,
             };
             traffic.messages += 1;
-            traffic.packets +=
-                u64::from(bytes.div_ceil(self.config.profile.max_message_size).max(1));
+            traffic.packets += u64::from(bytes.div_ceil(self.config.profile.max_message_size).max(1));
             traffic.bytes += u64::from(bytes);
             Entry::Completions
         } else {
@@ -186,18 +172,9 @@ impl Pass<'_> {
     }
 
     fn write_completion(&mut self, qp: &Qp, completion: &Completion) {
-        let ring = if completion.arrival.is_some() {
-            &qp.rq
-        } else {
-            &qp.sq
-        };
+        let ring = if completion.arrival.is_some() { &qp.rq } else { &qp.sq };
         self.log.trace(format_args!("{qp} cqe {completion}"));
-        let pushed = ring.cq.borrow_mut().push(
-            ring.sub_cq,
-            completion,
-            self.nic.passes,
-            self.config.strict_cq,
-        );
+        let pushed = ring.cq.borrow_mut().push(ring.sub_cq, completion, self.nic.passes, self.config.strict_cq);
         if let Err(rule) = pushed {
             self.log.violation(format!("{qp}: {rule}"));
         }

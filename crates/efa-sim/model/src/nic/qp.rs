@@ -33,9 +33,7 @@ pub enum State {
 impl State {
     pub fn from_code(code: u8) -> Option<Self> {
         use State::{Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
-        [Reset, Init, Rtr, Rts, Sqd, Sqe, Error]
-            .get(usize::from(code))
-            .copied()
+        [Reset, Init, Rtr, Rts, Sqd, Sqe, Error].get(usize::from(code)).copied()
     }
 
     pub fn receives(self) -> bool {
@@ -81,15 +79,7 @@ pub struct Ring {
 impl Ring {
     pub fn new(entries: Region, doorbell: Region, depth: u32, cq: Shared<Cq>) -> Self {
         let sub_cq = cq.borrow_mut().attach();
-        Self {
-            entries,
-            doorbell,
-            depth,
-            cq,
-            sub_cq,
-            taken: 0,
-            halted: false,
-        }
+        Self { entries, doorbell, depth, cq, sub_cq, taken: 0, halted: false }
     }
 
     /// How many entries the doorbell announces, while `in_flight` earlier ones hold their slots.
@@ -112,10 +102,7 @@ impl Ring {
     pub fn copy(&self, ahead: u32, words: &mut [u32]) {
         let slot = ((u32::from(self.taken) + ahead) % self.depth) as usize;
         let entry = &self.entries.words()[slot * words.len()..];
-        words
-            .iter_mut()
-            .zip(entry)
-            .for_each(|(to, word)| *to = word.load(Relaxed));
+        words.iter_mut().zip(entry).for_each(|(to, word)| *to = word.load(Relaxed));
     }
 
     /// The phase bit that the next entry must carry.
@@ -199,20 +186,10 @@ impl Qp {
         [sq, rq]: [Ring; 2],
         seed: u64,
     ) -> Self {
-        let transport = if shape.transport == Transport::Ud {
-            "ud"
-        } else {
-            "srd"
-        };
+        let transport = if shape.transport == Transport::Ud { "ud" } else { "srd" };
         let stream = Rng::with_seed(((device.0 as u64) << 16) | u64::from(number)).u64(..);
         Self {
-            stats: QpStats {
-                pid: owner.pid,
-                device: device.name(),
-                qp: number,
-                transport,
-                ..QpStats::default()
-            },
+            stats: QpStats { pid: owner.pid, device: device.name(), qp: number, transport, ..QpStats::default() },
             rng: Rng::with_seed(seed ^ stream),
             device,
             owner,
@@ -247,19 +224,14 @@ impl Qp {
     /// Reads the receive that starts `skip` descriptors ahead, if a whole one is posted. It stays
     /// posted until `consume`.
     pub fn peek_receive(&self, skip: u32, max_buffers: u16) -> Result<Option<Receive>, Violation> {
-        let mut receive = Receive {
-            id: 0,
-            buffers: Vec::new(),
-        };
+        let mut receive = Receive { id: 0, buffers: Vec::new() };
         for ahead in skip..self.rq.announced("receive", 0)? {
             let mut words = [0; 4];
             self.rq.copy(ahead, &mut words);
             let descriptor = ReceiveDescriptor::decode(words)?;
             if ahead == skip {
                 if !descriptor.first {
-                    return Err(
-                        "a receive starts with a descriptor whose first bit is clear".into(),
-                    );
+                    return Err("a receive starts with a descriptor whose first bit is clear".into());
                 }
                 receive.id = descriptor.id;
             }
@@ -268,9 +240,7 @@ impl Qp {
                 return Ok(Some(receive));
             }
             if receive.buffers.len() == usize::from(max_buffers) {
-                return Err(format!(
-                    "a receive has no last bit in {max_buffers} descriptors"
-                ));
+                return Err(format!("a receive has no last bit in {max_buffers} descriptors"));
             }
         }
         Ok(None)
@@ -283,10 +253,6 @@ impl Qp {
 
 impl fmt::Display for Qp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "pid {} {} QP {}",
-            self.owner.pid, self.stats.device, self.number
-        )
+        write!(f, "pid {} {} QP {}", self.owner.pid, self.stats.device, self.number)
     }
 }

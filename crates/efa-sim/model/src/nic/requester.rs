@@ -61,8 +61,7 @@ impl Pass<'_> {
         self.note(Activity::Worked);
         // The pass may have begun long before the doorbell rang, and timers must not run early.
         self.now = Instant::now();
-        let taken =
-            announced.and_then(|announced| (0..announced).try_for_each(|_| self.take_wqe(qp)));
+        let taken = announced.and_then(|announced| (0..announced).try_for_each(|_| self.take_wqe(qp)));
         if let Err(rule) = taken {
             qp.sq.halted = true;
             self.violation(qp, &rule);
@@ -94,11 +93,7 @@ impl Pass<'_> {
             due += Duration::from_nanos(qp.rng.u64(..REORDER_WINDOW_NS));
             place = queue.partition_point(|earlier| earlier.due <= due);
         }
-        let verdict = if checked.is_ok() {
-            fate.status
-        } else {
-            Some(Status::QP_ERROR)
-        };
+        let verdict = if checked.is_ok() { fate.status } else { Some(Status::QP_ERROR) };
         let route = qp.pd.route(wqe.ah());
         queue.insert(
             place,
@@ -120,32 +115,20 @@ impl Pass<'_> {
     fn advance(&mut self, qp: &Shared<Qp>, flight: &mut Flight) {
         let mut budget = UNITS_PER_PASS;
         flight.stalled.retain(|_, waiting| {
-            while self
-                .step_first(qp, waiting, &mut budget)
-                .is_some_and(|step| step != Step::Stalled)
-            {}
+            while self.step_first(qp, waiting, &mut budget).is_some_and(|step| step != Step::Stalled) {}
             !waiting.is_empty()
         });
-        while let Some(request) = flight
-            .queue
-            .front()
-            .filter(|request| request.due <= self.now)
-        {
+        while let Some(request) = flight.queue.front().filter(|request| request.due <= self.now) {
             let flow = request.wqe.flow();
             // Messages to one peer keep their order, but plain RDMA does not wait for receives.
-            let is_message = request.wqe.operation() == Some(Operation::Send)
-                || request.wqe.immediate().is_some();
+            let is_message = request.wqe.operation() == Some(Operation::Send) || request.wqe.immediate().is_some();
             let step = if is_message && flight.stalled.contains_key(&flow) {
                 Some(Step::Stalled)
             } else {
                 self.step_first(qp, &mut flight.queue, &mut budget)
             };
             match step {
-                Some(Step::Stalled) => flight
-                    .stalled
-                    .entry(flow)
-                    .or_default()
-                    .extend(flight.queue.pop_front()),
+                Some(Step::Stalled) => flight.stalled.entry(flow).or_default().extend(flight.queue.pop_front()),
                 Some(Step::Completed | Step::Moving) => {}
                 None => break,
             }
@@ -153,12 +136,7 @@ impl Pass<'_> {
     }
 
     /// Gives the first request a turn if the budget allows, and removes it if it completes.
-    fn step_first(
-        &mut self,
-        qp: &Shared<Qp>,
-        requests: &mut VecDeque<Request>,
-        budget: &mut u32,
-    ) -> Option<Step> {
+    fn step_first(&mut self, qp: &Shared<Qp>, requests: &mut VecDeque<Request>, budget: &mut u32) -> Option<Step> {
         self.deliver_ahead(qp, requests, *budget);
         let request = requests.front_mut()?;
         if *budget == 0 {
@@ -192,9 +170,7 @@ impl Pass<'_> {
             Answer::Remote(status) => status,
             Answer::NotReady => {
                 qp.stats.rnr_waits += u64::from(!std::mem::replace(&mut request.met_rnr, true));
-                let patience = Duration::from_micros(
-                    u64::from(profile.rnr_timer_us) * u64::from(qp.rnr_retry),
-                );
+                let patience = Duration::from_micros(u64::from(profile.rnr_timer_us) * u64::from(qp.rnr_retry));
                 if qp.rnr_retry == RETRY_FOR_EVER || waited < patience {
                     return Step::Stalled;
                 }
@@ -203,9 +179,7 @@ impl Pass<'_> {
             Answer::Silence(_) if waited.as_micros() < profile.response_timeout_us.into() => {
                 return Step::Stalled;
             }
-            Answer::Silence(Some(device)) if qp.answered_by.contains(&device) => {
-                Status::UNRESPONSIVE
-            }
+            Answer::Silence(Some(device)) if qp.answered_by.contains(&device) => Status::UNRESPONSIVE,
             Answer::Silence(_) => Status::UNREACHABLE,
         };
         self.complete(&mut qp, &request.wqe, status);
@@ -222,26 +196,14 @@ impl Pass<'_> {
         qp.in_flight -= 1;
         self.account(qp, work, status, wqe.length() as u32);
         if wqe.is_signalled() || status != Status::OK {
-            self.write_completion(
-                qp,
-                &Completion {
-                    id: wqe.id(),
-                    qp: qp.number,
-                    status,
-                    operation,
-                    arrival: None,
-                },
-            );
+            self.write_completion(qp, &Completion { id: wqe.id(), qp: qp.number, status, operation, arrival: None });
         }
     }
 
     fn flush(&mut self, qp: &mut Qp) {
         let Flight { queue, stalled } = std::mem::take(&mut qp.flight);
         for request in stalled.into_values().flatten().chain(queue) {
-            let status = request
-                .verdict
-                .filter(|&status| status == Status::QP_ERROR)
-                .unwrap_or(Status::FLUSHED);
+            let status = request.verdict.filter(|&status| status == Status::QP_ERROR).unwrap_or(Status::FLUSHED);
             self.complete(qp, &request.wqe, status);
         }
         // Bounded, since the program may go on ringing the doorbell.
@@ -249,13 +211,7 @@ impl Pass<'_> {
             let Some(receive) = self.next_receive(qp) else {
                 break;
             };
-            self.complete_receive(
-                qp,
-                Some(&receive),
-                Operation::Send,
-                Status::FLUSHED,
-                Arrival::default(),
-            );
+            self.complete_receive(qp, Some(&receive), Operation::Send, Status::FLUSHED, Arrival::default());
         }
     }
 }

@@ -37,11 +37,7 @@ pub struct Sender {
 }
 
 /// A buffer of no bytes touches no memory, so its key is not looked at.
-pub fn translate(
-    pd: &Pd,
-    buffers: impl Iterator<Item = Buffer>,
-    rights: u32,
-) -> Option<Vec<Window>> {
+pub fn translate(pd: &Pd, buffers: impl Iterator<Item = Buffer>, rights: u32) -> Option<Vec<Window>> {
     buffers
         .filter(|buffer| buffer.length != 0)
         .map(|buffer| pd.translate(buffer.key, buffer.address, buffer.length, rights))
@@ -57,10 +53,7 @@ fn for_pieces(
 ) -> Result<(), Died> {
     let mut done = 0;
     for window in windows {
-        let piece = window
-            .length()
-            .saturating_sub(offset)
-            .min((length - done) as u64) as usize;
+        let piece = window.length().saturating_sub(offset).min((length - done) as u64) as usize;
         match copy(window, offset.min(window.length()), done..done + piece) {
             Err(Errno::SRCH) => return Err(Died),
             // Hardware still holds the pages of a range that was unmapped, and sees no error.
@@ -73,16 +66,12 @@ fn for_pieces(
 
 fn gather(windows: &[Window], offset: u32, bytes: &mut [u8]) -> Result<(), Died> {
     for_pieces(windows, offset.into(), bytes.len(), |window, at, piece| {
-        window
-            .read(at, &mut bytes[piece.clone()])
-            .inspect_err(|_| bytes[piece].fill(0))
+        window.read(at, &mut bytes[piece.clone()]).inspect_err(|_| bytes[piece].fill(0))
     })
 }
 
 fn scatter(windows: &[Window], offset: u32, bytes: &[u8]) -> Result<(), Died> {
-    for_pieces(windows, offset.into(), bytes.len(), |window, at, piece| {
-        window.write(at, &bytes[piece])
-    })
+    for_pieces(windows, offset.into(), bytes.len(), |window, at, piece| window.write(at, &bytes[piece]))
 }
 
 impl<'a> Pass<'a> {
@@ -119,20 +108,12 @@ impl<'a> Pass<'a> {
         self.devices.iter().find(|device| device.id.gid() == *gid)
     }
 
-    pub(super) fn check_locally(
-        &self,
-        qp: &Qp,
-        request: &Request,
-    ) -> Result<(Sender, Operation, Gid), Status> {
+    pub(super) fn check_locally(&self, qp: &Qp, request: &Request) -> Result<(Sender, Operation, Gid), Status> {
         request.verdict.map_or(Ok(()), Err)?;
         let (profile, wqe) = (&self.config.profile, &request.wqe);
         let reliable = qp.shape.transport == Transport::Srd;
         let (operation, limit, rights) = match wqe.operation() {
-            Some(Operation::Send) => (
-                Operation::Send,
-                profile.max_message_size,
-                access::LOCAL_READ,
-            ),
+            Some(Operation::Send) => (Operation::Send, profile.max_message_size, access::LOCAL_READ),
             Some(Operation::Read) if reliable && profile.rdma_read && wqe.immediate().is_none() => {
                 (Operation::Read, profile.max_rdma_size, access::LOCAL_WRITE)
             }
@@ -141,26 +122,12 @@ impl<'a> Pass<'a> {
             }
             _ => return Err(Status::UNSUPPORTED_OPERATION),
         };
-        let route = request
-            .route
-            .as_ref()
-            .ok_or(Status::BAD_AH)?
-            .upgrade()
-            .ok_or(Status::FLUSHED)?;
+        let route = request.route.as_ref().ok_or(Status::BAD_AH)?.upgrade().ok_or(Status::FLUSHED)?;
         if wqe.length() > limit.into() {
             return Err(Status::TOO_LONG);
         }
         let local = translate(&qp.pd, wqe.buffers(), rights).ok_or(Status::BAD_LKEY)?;
-        Ok((
-            Sender {
-                gid: qp.device.gid(),
-                qp: qp.number,
-                shape: qp.shape,
-                local,
-            },
-            operation,
-            route.gid,
-        ))
+        Ok((Sender { gid: qp.device.gid(), qp: qp.number, shape: qp.shape, local }, operation, route.gid))
     }
 
     fn respond(
@@ -177,10 +144,7 @@ impl<'a> Pass<'a> {
         request.peer_life = Some(Rc::downgrade(&peer.life));
         let arrival = Arrival {
             length: wqe.length() as u32,
-            ah: peer
-                .pd
-                .route_to(&sender.gid)
-                .map_or(UNKNOWN_AH, |route| route.number()),
+            ah: peer.pd.route_to(&sender.gid).map_or(UNKNOWN_AH, |route| route.number()),
             source_qp: sender.qp,
             source_gid: sender.gid,
             immediate: wqe.immediate(),
@@ -188,9 +152,7 @@ impl<'a> Pass<'a> {
         };
         match operation {
             Operation::Send => self.receive_message(peer, sender, request, arrival),
-            Operation::Read | Operation::Write => {
-                self.serve_rdma(peer, sender, operation, request, arrival)
-            }
+            Operation::Read | Operation::Write => self.serve_rdma(peer, sender, operation, request, arrival),
         }
     }
 
@@ -223,24 +185,12 @@ impl<'a> Pass<'a> {
         };
         let prefix = peer.shape.transport.prefix();
         let room: u32 = receive.buffers.iter().map(|buffer| buffer.length).sum();
-        let (here, there) = match translate(
-            &peer.pd,
-            receive.buffers.iter().copied(),
-            access::LOCAL_WRITE,
-        ) {
+        let (here, there) = match translate(&peer.pd, receive.buffers.iter().copied(), access::LOCAL_WRITE) {
             None => (Status::BAD_LKEY, Status::BAD_RESPONSE),
-            Some(_) if room < prefix + arrival.length => {
-                (Status::TOO_LONG, Status::RECEIVE_TOO_SHORT)
-            }
+            Some(_) if room < prefix + arrival.length => (Status::TOO_LONG, Status::RECEIVE_TOO_SHORT),
             Some(_) if request.delivered => (Status::OK, Status::OK),
             Some(target) => {
-                self.deliver(
-                    sender,
-                    &request.wqe,
-                    (0, arrival.length as usize),
-                    &target,
-                    prefix,
-                )?;
+                self.deliver(sender, &request.wqe, (0, arrival.length as usize), &target, prefix)?;
                 (Status::OK, Status::OK)
             }
         };
@@ -267,11 +217,7 @@ impl<'a> Pass<'a> {
         if notifies && sender.shape.unsolicited_writes != peer.shape.unsolicited_writes {
             return Ok(Answer::Remote(Status::FEATURE_MISMATCH));
         }
-        let rights = if reading {
-            access::REMOTE_READ
-        } else {
-            access::REMOTE_WRITE
-        };
+        let rights = if reading { access::REMOTE_READ } else { access::REMOTE_WRITE };
         let Some(remote) = translate(&peer.pd, std::iter::once(wqe.remote()), rights) else {
             return Ok(Answer::Remote(Status::BAD_RKEY));
         };
@@ -284,10 +230,7 @@ impl<'a> Pass<'a> {
             }
         }
 
-        let (offset, length) = (
-            request.progress,
-            CHUNK.min((arrival.length - request.progress) as usize),
-        );
+        let (offset, length) = (request.progress, CHUNK.min((arrival.length - request.progress) as usize));
         if reading {
             let staging = self.nic.staging(length);
             gather(&remote, offset, staging)?;
@@ -300,16 +243,7 @@ impl<'a> Pass<'a> {
         if request.progress < arrival.length {
             return Ok(Answer::Moving);
         }
-        self.account(
-            peer,
-            if reading {
-                Work::RemoteRead
-            } else {
-                Work::RemoteWrite
-            },
-            Status::OK,
-            arrival.length,
-        );
+        self.account(peer, if reading { Work::RemoteRead } else { Work::RemoteWrite }, Status::OK, arrival.length);
         if notifies {
             self.complete_receive(peer, receive.as_ref(), operation, Status::OK, arrival);
         }
@@ -317,12 +251,11 @@ impl<'a> Pass<'a> {
     }
 
     pub(super) fn next_receive(&mut self, qp: &mut Qp) -> Option<Receive> {
-        qp.peek_receive(0, self.config.profile.max_rq_sge)
-            .unwrap_or_else(|rule| {
-                qp.rq.halted = true;
-                self.violation(qp, &rule);
-                None
-            })
+        qp.peek_receive(0, self.config.profile.max_rq_sge).unwrap_or_else(|rule| {
+            qp.rq.halted = true;
+            self.violation(qp, &rule);
+            None
+        })
     }
 
     /// Completes a receive whose buffers took no bytes or, with none, reports an unsolicited write.
@@ -338,41 +271,19 @@ impl<'a> Pass<'a> {
             qp.consume(receive);
             self.account(qp, Work::Recv, status, 0);
         }
-        self.report_arrival(
-            qp,
-            receive.map_or(0, |receive| receive.id),
-            operation,
-            status,
-            arrival,
-        );
+        self.report_arrival(qp, receive.map_or(0, |receive| receive.id), operation, status, arrival);
     }
 
-    fn report_arrival(
-        &mut self,
-        qp: &Qp,
-        id: u16,
-        operation: Operation,
-        status: Status,
-        arrival: Arrival,
-    ) {
+    fn report_arrival(&mut self, qp: &Qp, id: u16, operation: Operation, status: Status, arrival: Arrival) {
         self.write_completion(
             qp,
-            &Completion {
-                id: id.into(),
-                qp: qp.number,
-                status,
-                operation,
-                arrival: Some(arrival),
-            },
+            &Completion { id: id.into(), qp: qp.number, status, operation, arrival: Some(arrival) },
         );
     }
 }
 
 pub fn accepts(peer: &Qp, sender: &Sender, request: &Request) -> bool {
-    request
-        .peer_life
-        .as_ref()
-        .is_none_or(|life| life.strong_count() > 0)
+    request.peer_life.as_ref().is_none_or(|life| life.strong_count() > 0)
         && peer.state.receives()
         && peer.shape.transport == sender.shape.transport
         && peer.qkey == request.wqe.qkey()
@@ -380,9 +291,5 @@ pub fn accepts(peer: &Qp, sender: &Sender, request: &Request) -> bool {
 
 /// The answer for a QP that cannot take the request: it never could, or it went away midway.
 fn refusal(request: &Request) -> Answer {
-    Answer::Remote(if request.peer_life.is_some() {
-        Status::ABORTED
-    } else {
-        Status::BAD_DESTINATION
-    })
+    Answer::Remote(if request.peer_life.is_some() { Status::ABORTED } else { Status::BAD_DESTINATION })
 }

@@ -37,10 +37,7 @@ statuses! {
 impl Status {
     /// From a name or a number.
     pub fn parse(text: &str) -> Option<Self> {
-        let named = Self::NAMES
-            .iter()
-            .find(|(_, name)| *name == text)
-            .map(|&(status, _)| status);
+        let named = Self::NAMES.iter().find(|(_, name)| *name == text).map(|&(status, _)| status);
         named.or_else(|| text.parse().ok().map(Self))
     }
 }

@@ -16,11 +16,7 @@ const KEY_MASK: u32 = 0xff_ffff;
 pub type Violation = String;
 
 fn rule(holds: bool, broken: &str) -> Result<(), Violation> {
-    if holds {
-        Ok(())
-    } else {
-        Err(broken.to_owned())
-    }
+    if holds { Ok(()) } else { Err(broken.to_owned()) }
 }
 
 fn join(low: u32, high: u32) -> u64 {
@@ -75,9 +71,7 @@ impl Wqe {
     }
 
     pub fn operation(&self) -> Option<Operation> {
-        [Operation::Send, Operation::Read, Operation::Write]
-            .get(self.opcode())
-            .copied()
+        [Operation::Send, Operation::Read, Operation::Write].get(self.opcode()).copied()
     }
 
     fn is_rdma(&self) -> bool {
@@ -120,11 +114,7 @@ impl Wqe {
     }
 
     fn buffer(words: &[u32]) -> Buffer {
-        Buffer {
-            length: words[0],
-            key: words[1],
-            address: join(words[2], words[3]),
-        }
+        Buffer { length: words[0], key: words[1], address: join(words[2], words[3]) }
     }
 
     pub fn remote(&self) -> Buffer {
@@ -133,24 +123,17 @@ impl Wqe {
 
     pub fn inline(&self) -> Option<&[u8]> {
         let bytes = self.data().as_bytes();
-        self.has(Self::INLINE)
-            .then(|| &bytes[..self.count().min(bytes.len())])
+        self.has(Self::INLINE).then(|| &bytes[..self.count().min(bytes.len())])
     }
 
     pub fn buffers(&self) -> impl Iterator<Item = Buffer> {
-        let count = if self.has(Self::INLINE) {
-            0
-        } else {
-            self.count()
-        };
+        let count = if self.has(Self::INLINE) { 0 } else { self.count() };
         self.data().chunks_exact(4).take(count).map(Self::buffer)
     }
 
     pub fn length(&self) -> u64 {
-        self.inline().map_or_else(
-            || self.buffers().map(|buffer| u64::from(buffer.length)).sum(),
-            |bytes| bytes.len() as u64,
-        )
+        self.inline()
+            .map_or_else(|| self.buffers().map(|buffer| u64::from(buffer.length)).sum(), |bytes| bytes.len() as u64)
     }
 
     pub fn check(&self, phase: bool, limits: &WqeLimits) -> Result<(), Violation> {
@@ -159,22 +142,13 @@ impl Wqe {
             return Err(format!("bad phase bit: this lap needs {}", u8::from(phase)));
         }
         rule(self.has(Self::META), "the meta-descriptor bit is clear")?;
-        rule(
-            self.has(Self::FIRST_AND_LAST),
-            "the first and last bits are not both set",
-        )?;
+        rule(self.has(Self::FIRST_AND_LAST), "the first and last bits are not both set")?;
         rule(
             words[0] & (Self::EXTENSION | Self::RESERVED_CONTROL) == 0 && words[3] >> 18 == 0,
             "a reserved bit is set in the control fields",
         )?;
-        rule(
-            words[5] == 0 && words[6] as u16 == 0,
-            "a reserved bit is set after the qkey",
-        )?;
-        rule(
-            limits.wide_ids || self.id() >> 16 == 0,
-            "a reserved bit is set: the QP has no 64-bit request ids",
-        )?;
+        rule(words[5] == 0 && words[6] as u16 == 0, "a reserved bit is set after the qkey")?;
+        rule(limits.wide_ids || self.id() >> 16 == 0, "a reserved bit is set: the QP has no 64-bit request ids")?;
         if self.operation().is_none() {
             return Ok(());
         }
@@ -182,33 +156,14 @@ impl Wqe {
             let header = size_of_val(words) - size_of_val(self.data());
             let room = (limits.wqe_size as usize - header).min(limits.inline as usize);
             rule(self.count() <= room, "more inline data than the WQE holds")?;
-            rule(
-                self.operation() != Some(Operation::Read),
-                "an RDMA read has inline data",
-            )?;
-            rule(
-                !self.is_rdma() || limits.wqe_size == 128,
-                "an inline RDMA write needs a 128-byte WQE",
-            )?;
+            rule(self.operation() != Some(Operation::Read), "an RDMA read has inline data")?;
+            rule(!self.is_rdma() || limits.wqe_size == 128, "an inline RDMA write needs a 128-byte WQE")?;
         } else {
-            let most = if self.is_rdma() {
-                limits.rdma_buffers
-            } else {
-                limits.send_buffers
-            };
-            rule(
-                self.count() <= most.into(),
-                "more buffers than the device takes",
-            )?;
-            rule(
-                self.buffers().all(|buffer| buffer.key & !KEY_MASK == 0),
-                "a reserved bit is set in an lkey",
-            )?;
+            let most = if self.is_rdma() { limits.rdma_buffers } else { limits.send_buffers };
+            rule(self.count() <= most.into(), "more buffers than the device takes")?;
+            rule(self.buffers().all(|buffer| buffer.key & !KEY_MASK == 0), "a reserved bit is set in an lkey")?;
         }
-        rule(
-            !self.is_rdma() || self.length() == u64::from(self.remote().length),
-            "the local and remote lengths differ",
-        )
+        rule(!self.is_rdma() || self.length() == u64::from(self.remote().length), "the local and remote lengths differ")
     }
 }
 
@@ -235,11 +190,9 @@ impl fmt::Display for Wqe {
             self.qkey(),
             self.length()
         )?;
-        self.immediate()
-            .map_or(Ok(()), |immediate| write!(f, " imm={immediate:#x}"))?;
+        self.immediate().map_or(Ok(()), |immediate| write!(f, " imm={immediate:#x}"))?;
         self.inline().map_or(Ok(()), |_| write!(f, " inline"))?;
-        self.buffers()
-            .try_for_each(|buffer| write!(f, " local={buffer}"))?;
+        self.buffers().try_for_each(|buffer| write!(f, " local={buffer}"))?;
         if self.is_rdma() {
             write!(f, " remote={}", self.remote())?;
         }
@@ -265,17 +218,10 @@ pub struct ReceiveDescriptor {
 
 impl ReceiveDescriptor {
     pub fn decode([low, high, id_and_length, control]: [u32; 4]) -> Result<Self, Violation> {
-        rule(
-            control & 0x3f00_0000 == 0,
-            "a reserved bit is set in a receive descriptor",
-        )?;
+        rule(control & 0x3f00_0000 == 0, "a reserved bit is set in a receive descriptor")?;
         Ok(Self {
             id: id_and_length as u16,
-            buffer: Buffer {
-                address: join(low, high),
-                length: id_and_length >> 16,
-                key: control & KEY_MASK,
-            },
+            buffer: Buffer { address: join(low, high), length: id_and_length >> 16, key: control & KEY_MASK },
             first: control & (1 << 30) != 0,
             last: control & (1 << 31) != 0,
         })
@@ -322,9 +268,7 @@ impl Completion {
                 if self.operation == Operation::Write {
                     words[4] = arrival.length >> 16;
                 } else if with_sgid && arrival.ah == UNKNOWN_AH {
-                    words[4..]
-                        .as_mut_bytes()
-                        .copy_from_slice(&arrival.source_gid);
+                    words[4..].as_mut_bytes().copy_from_slice(&arrival.source_gid);
                 }
             }
         }
@@ -336,31 +280,13 @@ impl Completion {
 
 impl fmt::Display for Completion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let queue = if self.arrival.is_some() {
-            "recv"
-        } else {
-            "send"
-        };
-        write!(
-            f,
-            "queue={queue} op={} id={:#x} status={}",
-            self.operation, self.id, self.status
-        )?;
+        let queue = if self.arrival.is_some() { "recv" } else { "send" };
+        write!(f, "queue={queue} op={} id={:#x} status={}", self.operation, self.id, self.status)?;
         let Some(arrival) = self.arrival else {
             return Ok(());
         };
-        write!(
-            f,
-            " length={} ah={} source={}",
-            arrival.length, arrival.ah, arrival.source_qp
-        )?;
-        arrival
-            .immediate
-            .map_or(Ok(()), |immediate| write!(f, " imm={immediate:#x}"))?;
-        f.write_str(if arrival.unsolicited {
-            " unsolicited"
-        } else {
-            ""
-        })
+        write!(f, " length={} ah={} source={}", arrival.length, arrival.ah, arrival.source_qp)?;
+        arrival.immediate.map_or(Ok(()), |immediate| write!(f, " imm={immediate:#x}"))?;
+        f.write_str(if arrival.unsolicited { " unsolicited" } else { "" })
     }
 }
