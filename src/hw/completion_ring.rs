@@ -206,7 +206,13 @@ unsafe fn new_bytes(first: *const u8, most: impl FnOnce() -> u64, phase: bool) -
     if !is_new(0) {
         return None;
     }
-    let (most, mut bytes) = (most(), ENTRY);
+    // Under light load there is just the one.
+    let most = most();
+    if most == ENTRY || !is_new(ENTRY) {
+        return Some(ENTRY);
+    }
+    rarely();
+    let mut bytes = 2 * ENTRY;
     // Nothing overlaps with this loop, because of the barrier, so it is worth unrolling.
     while bytes + 4 * ENTRY <= most
         && is_new(bytes)
