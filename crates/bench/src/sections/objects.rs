@@ -1,6 +1,7 @@
 //! What objects cost, in memory and to create.
 
 use anyhow::Result;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use testbed::Provider;
 
 use crate::callgrind::Side;
@@ -77,6 +78,16 @@ pub fn memory(bench: &Bench) -> Result<Report> {
     Ok(Report::new(table, vec![Target::new("Memory per QP, worst case", figure, "≤ 100%", share <= 1.0)]))
 }
 
+/// Opening a device talks to `efa-sim`'s own process, and takes half as long again when that is on another CPU.
+fn on_one_cpu<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let (allowed, mut one) = (sched_getaffinity(None)?, CpuSet::new());
+    one.set(sched_getcpu());
+    sched_setaffinity(None, &one)?;
+    let result = work();
+    sched_setaffinity(None, &allowed)?;
+    result
+}
+
 pub fn creation(bench: &Bench) -> Result<Report> {
     let [device, _] = Device::both_widths(1);
     let (names, jobs) = bench.select_jobs(&[
@@ -87,7 +98,7 @@ pub fn creation(bench: &Bench) -> Result<Report> {
         ("create_qp/4096", device, "create qp 4096"),
     ]);
     let effort = Effort { launches: 10, passes: 4, rounds: 16 };
-    let timings = bench.time(&jobs, effort)?;
+    let timings = on_one_cpu(|| bench.time(&jobs, effort))?;
     let stock_counts = bench.count(&jobs, Side::Provider(Provider::Stock))?;
     let our_counts = bench.count(&jobs, Side::Provider(Provider::Ours))?;
 
