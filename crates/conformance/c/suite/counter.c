@@ -197,6 +197,18 @@ CASE(bad_attributes, "max_counters=1")
 	MUST(try_counter(context));
 }
 
+CASE(a_misaligned_view_of_a_dmabuf_is_einval, "stock=wrong")
+{
+	struct ibv_context *context = open_device();
+	struct dmabuf buffer = make_dmabuf(4096);
+
+	trigger_fault();
+	CHECK_NULL(TRY_EFA_COUNTER(context, .flags = EFADV_COMP_CNTR_INIT_WITH_COMP_EXTERNAL_MEM,
+				   .comp_cntr_ext_mem = { .type = EFADV_MEMORY_LOCATION_DMABUF,
+							  .ptr = buffer.memory + 4,
+							  .dmabuf.fd = buffer.fd }), EINVAL);
+}
+
 CASE(attach_and_destroy_rules)
 {
 	struct rig rig = rig_open();

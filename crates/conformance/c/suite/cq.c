@@ -211,6 +211,15 @@ CASE(bad_dmabuf_rings)
 	CHECK_NULL(try_dmabuf_cq(context, depth + 1, buffer.fd, 0, DMABUF_BYTES, buffer.memory), EINVAL);
 	MUST(try_dmabuf_cq(context, depth, buffer.fd, 0, DMABUF_BYTES, buffer.memory));
 }
+
+CASE(a_misaligned_view_of_a_dmabuf_ring_is_einval, "stock=wrong")
+{
+	struct ibv_context *context = open_device();
+	struct dmabuf buffer = make_dmabuf(DMABUF_BYTES);
+
+	trigger_fault();
+	CHECK_NULL(try_dmabuf_cq(context, 8, buffer.fd, 0, DMABUF_BYTES, buffer.memory + 4), EINVAL);
+}
 #else
 CASE(this_release_cannot_carry_a_dmabuf_ring)
 {

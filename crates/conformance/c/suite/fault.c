@@ -206,6 +206,28 @@ CASE(a_failed_qp_creation_leaves_the_caps, "max_qp=1 stock=wrong")
 	CHECK(!memcmp(&attr.cap, &asked, sizeof(asked)));
 }
 
+CASE(a_failed_cq_creation_leaves_the_depth, "max_cq=1 stock=wrong")
+{
+	struct rig rig = rig_open();
+	struct ibv_cq_init_attr_ex attr = rig_cq_attr(&rig, 5);
+
+	trigger_fault();
+	CHECK_NULL(ibv_create_cq_ex(rig.context, &attr), ENOMEM);
+	CHECK_EQ(attr.cqe, 5);
+}
+
+CASE(a_post_of_no_receives_rings_no_doorbell, PASSIVE "stock=wrong")
+{
+	enum { UNTOUCHED = 0x5a5a5a5a };
+	struct rig rig = rig_start(8);
+	struct ibv_recv_wr *bad, recv = { .num_sge = 100 };
+
+	*rig.nic.rq.doorbell = UNTOUCHED;
+	CHECK_EQ(ibv_post_recv(rig.qp, &recv, &bad), EINVAL);
+	trigger_fault();
+	CHECK_EQ(puppet_doorbell(rig.nic.rq.doorbell), UNTOUCHED);
+}
+
 CASE(a_batch_limit_below_one_wide_wqe, PASSIVE "max_tx_batch=1 stock=wrong")
 {
 	variant.extended = true;
@@ -260,6 +282,16 @@ CASE(a_negative_num_sge_is_einval, PASSIVE "stock=SIGSEGV")
 	CHECK_EQ(rig_post(&rig, &send), EINVAL);
 	rig_check_send_room(&rig, 0);
 	rig_check_recv_room(&rig, 0);
+}
+
+VARIANT_CASE(a_null_address_handle_is_einval, PASSIVE "stock=SIGSEGV")
+{
+	struct rig rig = rig_start(8), lost = rig;
+
+	lost.ah = NULL;
+	trigger_fault();
+	CHECK_EQ(rig_send(&lost, 1), EINVAL);
+	rig_check_send_room(&rig, 0);
 }
 
 CASE(a_kernel_without_ah_udata_sets_errno, "ah_udata=false stock=wrong")

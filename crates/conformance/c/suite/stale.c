@@ -54,6 +54,20 @@ VARIANT_CASE(in_the_middle_of_a_batch, PASSIVE SHAPES)
 	rig_check_recv_room(&rig, 0);
 }
 
+VARIANT_CASE(of_a_qp_that_uses_another_cq, PASSIVE SHAPES "stock=wrong")
+{
+	struct rig rig = rig_start(8), other = rig;
+	struct ibv_cq_init_attr_ex attr = rig_cq_attr(&rig, RIG_CQ_DEPTH);
+	struct ibv_qp_init_attr_ex qp_attr = rig_qp_attr(&rig, 8);
+
+	qp_attr.send_cq = qp_attr.recv_cq = ibv_cq_ex_to_cq(MUST(ibv_create_cq_ex(rig.context, &attr)));
+	rig_add_qp(&other, qp_attr, NULL);
+	CHECK_OK(rig_send(&other, 1));
+	nic_write(&rig, nic_take_send(&other));
+	trigger_fault();
+	CHECK_POLL(&rig, EINVAL);
+}
+
 VARIANT_CASE(of_a_qp_that_differs_in_its_high_bits, PASSIVE SHAPES)
 {
 	struct rig rig = rig_start(8);
