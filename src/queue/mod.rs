@@ -1,4 +1,4 @@
-//! The data path. It allocates nothing, calls nothing, and knows nothing of libibverbs.
+//! The data path. It knows nothing of libibverbs, and allocates only for a session of more than half the queue.
 //!
 //! A work queue has a poster, under the queue's lock, and a poller, under the CQ's. They meet only in the queue's
 //! [`Ledger`], so neither ever takes the other's lock.
@@ -7,7 +7,7 @@
 //! the same for every queue of a device, and choose between instances of a function once.
 //!
 //! Each operation has a quick form for the plain case, which gives up before it has changed anything, and a general
-//! form. Only the quick one is specialised. It is small enough to need no stack frame.
+//! form. Only the quick one is specialised. It is small enough to need little or no stack.
 
 mod completion;
 mod ledger;

@@ -1,6 +1,6 @@
 //! Counts the instructions that requests execute inside their measured regions.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::path::Path;
@@ -15,11 +15,11 @@ use crate::timing::Job;
 use crate::worker::{Answer, Worker};
 
 /// Instructions in one request.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Count {
     pub total: f64,
-    /// Those in the provider's own file, without its calls into libc.
-    pub in_provider: f64,
+    /// Those in the provider's own file, by function, without its calls into libc.
+    pub in_provider: BTreeMap<String, f64>,
 }
 
 /// A worker that runs under callgrind.
@@ -68,9 +68,9 @@ impl Counter {
             "callgrind did not count each of the {} requests",
             self.answers.len()
         );
-        let per_operation = |(answer, count): (Answer, Count)| {
-            let (total, in_provider) = (count.total / answer.operations, count.in_provider / answer.operations);
-            (answer, Count { total, in_provider })
+        let per_operation = |(answer, mut count): (Answer, Count)| {
+            count.in_provider.values_mut().chain([&mut count.total]).for_each(|cost| *cost /= answer.operations);
+            (answer, count)
         };
         Ok(self.answers.into_iter().zip(counts).map(per_operation).collect())
     }
@@ -80,11 +80,13 @@ impl Counter {
 fn parse(text: &str, provider: &Path) -> Result<Vec<Count>> {
     let parse_dump = |dump: &str| {
         let mut count = Count::default();
-        let mut in_provider = false;
+        let (mut in_provider, mut function) = (false, "");
         let mut lines = dump.lines();
         while let Some(line) = lines.next() {
             if let Some(object) = line.strip_prefix("ob=") {
                 in_provider = Path::new(object) == provider;
+            } else if let Some(name) = line.strip_prefix("fn=") {
+                function = name;
             } else if line.starts_with("calls=") {
                 // The callee's cost follows here, and again under the callee.
                 lines.next();
@@ -93,7 +95,7 @@ fn parse(text: &str, provider: &Path) -> Result<Vec<Count>> {
                 let cost: f64 = cost.parse().with_context(|| format!("callgrind wrote `{line}`"))?;
                 count.total += cost;
                 if in_provider {
-                    count.in_provider += cost;
+                    *count.in_provider.entry(function.to_owned()).or_default() += cost;
                 }
             }
         }
@@ -112,12 +114,16 @@ pub enum Side {
 impl Bench {
     /// Instructions per operation in each job. NaN for a floor that the job does not have.
     pub(crate) fn count(&self, jobs: &[Job], side: Side) -> Result<Vec<f64>> {
+        Ok(self.profile(jobs, side)?.iter().map(|count| count.as_ref().map_or(f64::NAN, |count| count.total)).collect())
+    }
+
+    pub(crate) fn profile(&self, jobs: &[Job], side: Side) -> Result<Vec<Option<Count>>> {
         const ROUNDS: u32 = 4;
         let provider = match side {
             Side::Provider(provider) => provider,
             Side::Floor => Provider::Stock,
         };
-        let mut totals = vec![f64::NAN; jobs.len()];
+        let mut totals = vec![None; jobs.len()];
         for device in jobs.iter().map(|job| job.device).collect::<BTreeSet<_>>() {
             let mut counter = Counter::start(|wrapper| self.verbs_command(provider, device, wrapper))?;
             let mut asked = Vec::new();
@@ -134,8 +140,8 @@ impl Bench {
             let counts = counter.finish(&provider.path(&self.rdma)?)?;
             for (total, (_, count)) in asked.into_iter().zip(counts) {
                 let expected = matches!(side, Side::Provider(_));
-                ensure!((count.in_provider > 0.0) == expected, "the wrong code ran in a measured region");
-                *total = count.total;
+                ensure!(count.in_provider.is_empty() != expected, "the wrong code ran in a measured region");
+                *total = Some(count);
             }
         }
         Ok(totals)
@@ -152,6 +158,6 @@ mod tests {
             cfn=post\ncalls=2 0\n+1 70\n* 5\nob=/libefa.so\nfn=post\n0 70\ntotals: 105\n\
             desc: Trigger: Program termination\nob=/bench\n0 9\n";
         let counts = parse(text, Path::new("/libefa.so")).unwrap();
-        assert_eq!(counts, [Count { total: 105.0, in_provider: 70.0 }]);
+        assert_eq!(counts, [Count { total: 105.0, in_provider: [("post".to_owned(), 70.0)].into() }]);
     }
 }

@@ -18,6 +18,7 @@ pub struct Section(pub &'static str, pub &'static str, pub fn(&Bench) -> Result<
 pub const SECTIONS: &[Section] = &[
     Section("time", "Nanoseconds per operation in the 76 cases", datapath::time),
     Section("instructions", "Instructions per operation in the 76 cases", datapath::instructions),
+    Section("profile", "This provider's instructions, by function", datapath::profile),
     Section("lone", "Polls that find a single completion", datapath::lone),
     Section("sub-cqs", "Polling on a device with two sub-CQs", sharing::sub_cqs),
     Section("threads", "One thread posts while another polls the same QP", sharing::threads),

@@ -5,9 +5,10 @@ use bench::{Bench, SECTIONS, Section};
 use testbed::or_skip;
 
 /// A section, a filter that picks a case or two of it, and how a row of its table then starts.
-const SAMPLES: [(&str, &str, &str); 9] = [
+const SAMPLES: [(&str, &str, &str); 10] = [
     ("time", "wr_inline80/1/td/id64", "| wr_inline80/1/td/id64 "),
     ("instructions", "post_recv/16/td/id16", "| post_recv/16 "),
+    ("profile", "post_recv/1/locked/id16", "| post_recv/1 "),
     ("lone", "poll_ex_recv/td", "| poll_ex_recv/td "),
     ("sub-cqs", "poll_cq_send/16/td/id16", "| poll_cq_send/16/td/id16 "),
     ("threads", "wr_send/16/locked/id16", "| wr_send/16/locked/id16 "),

@@ -97,6 +97,25 @@ pub fn instructions(bench: &Bench) -> Result<Report> {
     Ok(Report::new(table, target.into_iter().collect()))
 }
 
+pub fn profile(bench: &Bench) -> Result<Report> {
+    let mut cases = bench.cases(1);
+    cases.retain(|case| case.is_headline() && case.variant() == "locked/id16");
+    if cases.is_empty() {
+        return Ok(Report::default());
+    }
+    let jobs: Vec<_> = cases.iter().map(Case::job).collect();
+    let mut table = Table::new(["Case", "In the provider", "Calling loop"]).text_columns(2);
+    for (case, count) in cases.iter().zip(bench.profile(&jobs, Side::Provider(Provider::Ours))?.into_iter().flatten()) {
+        let outside = count.total - count.in_provider.values().sum::<f64>();
+        let mut functions: Vec<_> = count.in_provider.iter().filter(|(_, cost)| **cost >= 1.0).collect();
+        functions.sort_by(|a, b| b.1.total_cmp(a.1));
+        let short = |path: &'_ str| path.rsplit("::").next().unwrap_or_default().to_owned();
+        let parts: Vec<_> = functions.iter().map(|(path, cost)| format!("`{}` {cost:.0}", short(path))).collect();
+        table.row([case.operation.name, &parts.join(", "), &number(outside, 0)]);
+    }
+    Ok(Report::new(table, Vec::new()))
+}
+
 pub fn lone(bench: &Bench) -> Result<Report> {
     let [device, _] = Device::both_widths(1);
     let (names, jobs) = bench.select_jobs(&[

@@ -87,7 +87,7 @@ fn count_messages(rdma: &RdmaCore, program: &Path, fabric: &str, path: DataPath)
         .filter_map(|(answer, count)| (answer.figure == 1.0).then_some(count))
         .collect();
     ensure!(
-        clean.iter().all(|count| (count.in_provider == 0.0) == (path == DataPath::Direct)),
+        clean.iter().all(|count| count.in_provider.is_empty() == (path == DataPath::Direct)),
         "libfabric ignored FI_EFA_USE_DATA_PATH_DIRECT={direct}"
     );
     Ok(clean.chunks(WINDOWS_COUNTED).map(|counts| mean(counts.iter().map(|count| count.total))).collect())
