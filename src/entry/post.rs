@@ -130,6 +130,7 @@ macro_rules! builder {
             #[cold]
             #[inline(never)]
             unsafe extern "C" fn any(qp: *mut ibv_qp_ex $(, $argument: $type)*) {
+                crate::on_general_path();
                 // SAFETY: the contract.
                 unsafe { set(qp, |session| session.begin(opening($($argument),*))) }
             }

@@ -159,8 +159,10 @@ impl CompletionRing {
             // One barrier serves all the new entries that follow in this lap.
             let most = || (self.bytes - (position & self.offset_mask)).min(LOOKAHEAD * ENTRY);
             // SAFETY: that is no further than the end of the ring.
-            let new =
-                unsafe { if self.phase(position) { new_bytes(at, most, true) } else { new_bytes(at, most, false) } }?;
+            let new = unsafe {
+                // Each phase gets a loop of its own.
+                if self.phase(position) { new_bytes(at, most, true) } else { new_bytes(at, most, false) }
+            }?;
             arch::after_phase();
             fenced = position + new;
             self.fenced.store(fenced, Relaxed);

@@ -13,7 +13,7 @@ use crate::rarely;
 
 /// The application's promise, made with a thread domain or a single-threaded CQ, that calls on an object do not
 /// overlap.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct OneThread(());
 
 impl OneThread {
@@ -22,6 +22,10 @@ impl OneThread {
     pub const unsafe fn promised() -> Self {
         Self(())
     }
+
+    /// For tests in the layers that forbid `unsafe`.
+    #[cfg(test)]
+    pub const FOR_A_TEST: Self = Self(());
 }
 
 /// It has no owner: a session that one thread opens, another may close.

@@ -65,9 +65,9 @@ impl Staging {
     /// The newest record, if it has `BLOCKS` blocks.
     #[inline(always)]
     pub fn current<const BLOCKS: usize>(&mut self) -> Option<&mut [Block; BLOCKS]> {
+        let has_that_size = self.current.as_ptr().wrapping_add(BLOCKS) == self.next.as_ptr();
         // SAFETY: the blocks before `next` are initialised.
-        (self.current.as_ptr().wrapping_add(BLOCKS) == self.next.as_ptr())
-            .then(|| unsafe { self.current.cast().as_mut() })
+        has_that_size.then(|| unsafe { self.current.cast().as_mut() })
     }
 
     /// The records, oldest first, given their size.

@@ -160,6 +160,14 @@ mod tests {
     }
 
     #[test]
+    fn half_the_ring_is_whole_wqes() {
+        let half = |depth, wide| {
+            Shape::new(&Limits::example(), &cap([depth, 1, 1, 1, 0]), wide).unwrap().blocks_in_half_the_ring()
+        };
+        assert_eq!([half(1, false), half(1, true), half(16, false), half(16, true)], [1, 2, 8, 16]);
+    }
+
+    #[test]
     fn the_send_ring_caps_max_qp_wr() {
         assert_eq!([100, 5000].map(|kernels| max_qp_wr(&Limits::example(), kernels)), [100, 4096]);
     }

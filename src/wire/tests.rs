@@ -131,6 +131,19 @@ proptest! {
 }
 
 #[test]
+fn the_last_data_setter_decides_the_length() {
+    let mut bytes = [0; 64];
+    let mut draft = Draft(&mut bytes);
+    draft.set_buffer(&ibv_sge { addr: 1, length: 9, lkey: 2 });
+    draft.set_send_buffers(&[]);
+    assert_eq!(draft.data_length(), 0);
+    for length in [7, 5] {
+        draft.set_inline(false, length, [&[0xff; 7][..length as usize]].into_iter());
+        assert_eq!(draft.data_length(), length);
+    }
+}
+
+#[test]
 fn the_cq_doorbell_has_three_fields() {
     let events = |count| (0..count).fold(0, |events, _| cqe::one_more_event(events));
     assert_eq!(cqe::doorbell(0xabcd, 0, false), 0x0000_abcd);

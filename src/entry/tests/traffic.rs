@@ -107,6 +107,10 @@ impl Endpoint {
                 }
                 match setter {
                     "sge" => (*qp).wr_set_sge.unwrap()(qp, 1, 2, count as u32),
+                    "pieces" => {
+                        let piece = || ibv_data_buf { addr: DATA.as_ptr().cast_mut().cast(), length: count };
+                        (*qp).wr_set_inline_data_list.unwrap()(qp, 2, [piece(), piece()].as_ptr());
+                    }
                     "list" => (*qp).wr_set_sge_list.unwrap()(qp, count, list),
                     _ => (*qp).wr_set_inline_data.unwrap()(qp, DATA.as_ptr().cast_mut().cast(), count),
                 }
@@ -160,10 +164,13 @@ fn plain_traffic_stays_on_the_quick_paths() {
         kernel(|kernel| {
             (kernel.caps, kernel.greeting.sub_cqs_per_cq, kernel.memory) = (caps, sub_cqs, FakeDevice::new())
         });
-        let endpoint = Endpoint::new(|attr, _| attr.cap.max_send_wr = 16);
+        let endpoint =
+            Endpoint::new(|attr, _| (attr.cap.max_send_wr, attr.sq_sig_all) = (16, c_int::from(sub_cqs == 2)));
         assert_eq!([endpoint.send(&[SEND]), endpoint.send(&[SEND; 3])], [None; 2]);
         assert_eq!([endpoint.receive(&[1]), endpoint.receive(&[1; 3])], [None; 2]);
-        assert_eq!([1, 2].map(|count| endpoint.session(&[('s', "inline", 32); 2][..count], || ())), [0; 2]);
+        // The first builder after a list asks for credit, which then lasts.
+        assert_eq!([1, 7].map(|count| endpoint.session(&[('s', "inline", 32); 7][..count], || ())), [0; 2]);
+        assert_eq!(GENERAL_PATHS.replace(0), 1);
         assert_eq!(endpoint.start_poll(), ENOENT);
         (0..4).for_each(|index| complete(index, SEND_RING + index * 64, 0, 0x02));
         let cq = endpoint.cq;
@@ -242,7 +249,7 @@ fn nothing_is_posted_in_the_wrong_state() {
         endpoint.move_to(state);
         kernel(|kernel| kernel.memory.write(SEND_DOORBELL, &[0xff]));
         assert_eq!((endpoint.send(&[SEND]), endpoint.session(&[('s', "sge", 1)], || ())), (Some((EINVAL, 0)), EINVAL));
-        assert_eq!(doorbell(SEND_DOORBELL), 0xff);
+        assert_eq!((endpoint.send(&[SEND; 2]), doorbell(SEND_DOORBELL)), (Some((EINVAL, 0)), 0xff));
         assert_eq!([endpoint.receive(&[1]), endpoint.receive(&[1, 1])], [(!receives).then_some((EINVAL, 0)); 2]);
     }
 }
@@ -269,7 +276,7 @@ fn a_session_posts_all_or_nothing() {
         ('s', "list", 2),
         ('w', "list", 1),
         ('s', "inline", 32),
-        ('s', "inline", 64),
+        ('s', "pieces", 32),
         ('w', "inline", 7),
     ];
     assert_eq!(endpoint.session(&good, || ()), 0);
@@ -293,6 +300,14 @@ fn inline_data_keeps_to_the_qps_limits() {
         [('w', "inline", 1), ('s', "inline", 9), ('s', "inline", 8)].map(|request| endpoint.session(&[request], || ())),
         [EINVAL, EINVAL, 0]
     );
+}
+
+#[test]
+fn a_list_after_a_reset_starts_the_ring_again() {
+    let endpoint = Endpoint::new(|_, _| ());
+    assert_eq!(endpoint.send(&[SEND]), None);
+    [IBV_QPS_RESET, IBV_QPS_RTS].into_iter().for_each(|state| endpoint.move_to(state));
+    assert_eq!((endpoint.send(&[SEND; 2]), doorbell(SEND_DOORBELL)), (None, 2));
 }
 
 #[test]

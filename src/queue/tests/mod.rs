@@ -4,6 +4,7 @@ mod rig;
 use rig::*;
 
 use super::*;
+use crate::mem::OneThread;
 
 const STALE: Result<u64, Miss> = Err(Miss::Stale { qp_number: QP });
 
@@ -95,6 +96,34 @@ fn in_a_session_a_place_is_freed_when_the_application_moves_on() {
     assert_eq!(rig.post_list(&[6]), 0);
     poller.end::<true>();
     assert_eq!(rig.post_list(&[6, 7]), 1);
+}
+
+#[test]
+fn a_poll_inside_an_unlocked_session_frees_its_place_and_leaves_it_open() {
+    let (mut rig, ids) = full(Kind { one_thread: Some(OneThread::FOR_A_TEST), ..PLAIN });
+    assert_eq!((rig.poll(), rig.cq.in_session()), (Err(Miss::Empty), false));
+    rig.complete(0, Side::Send, ids[0], 0);
+    assert!(rig.cq.lock().step_plain::<true, false>(|_| ()).is_ok());
+    assert_eq!((rig.poll(), rig.cq.in_session(), rig.post_list(&[5, 6])), (Err(Miss::Empty), true, 1));
+    rig.cq.lock().end::<true>();
+    assert_eq!((rig.cq_doorbell(), rig.cq.in_session()), (1, false));
+}
+
+#[test]
+fn ending_no_session_leaves_the_lock_to_its_holder() {
+    let rig = Rig::new(PLAIN);
+    rig.cq.lock().end::<true>();
+    assert!(rig.cq.ledgers().is_locked());
+}
+
+#[test]
+fn any_64_bit_id_is_plain() {
+    let (mut rig, _) = full(Kind { wide_ids: true, ..PLAIN });
+    // The first life's generation, whose bits must not matter, is 4.
+    for wr_id in [0, !4, u64::MAX] {
+        rig.complete(0, Side::Send, wr_id, 0);
+        assert!(rig.cq.lock().take_plain::<true, true>(|completion| completion.wr_id != wr_id).is_ok());
+    }
 }
 
 #[test]

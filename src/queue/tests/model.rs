@@ -29,6 +29,7 @@ fn kind() -> impl Strategy<Value = Kind> {
             sub_cqs,
             wide_wqes,
             wide_ids,
+            ..PLAIN
         },
     )
 }

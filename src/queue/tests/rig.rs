@@ -4,7 +4,7 @@ use core::num::NonZeroU16;
 
 use crate::hw::fake::FakeDevice;
 use crate::hw::{CompletionMemory, Doorbell, ReceiveRing, SendRing};
-use crate::mem::Staging;
+use crate::mem::{OneThread, Staging};
 use crate::queue::*;
 use crate::sys::verbs::ibv_sge;
 use crate::wire::wqe::{Draft, Operation};
@@ -31,10 +31,18 @@ pub struct Kind {
     pub sub_cqs: u16,
     pub wide_wqes: bool,
     pub wide_ids: bool,
+    pub one_thread: Option<OneThread>,
 }
 
-pub const PLAIN: Kind =
-    Kind { send_depth: 4, receive_depth: 3, max_batch: 100, sub_cqs: 1, wide_wqes: false, wide_ids: false };
+pub const PLAIN: Kind = Kind {
+    send_depth: 4,
+    receive_depth: 3,
+    max_batch: 100,
+    sub_cqs: 1,
+    wide_wqes: false,
+    wide_ids: false,
+    one_thread: None,
+};
 
 /// A request that carries the low half of its `wr_id`, for the device to recognise it by.
 struct Marked(u64);
@@ -77,7 +85,7 @@ impl Rig {
         let doorbell = |key| Doorbell::map(file, key, 0).unwrap();
         let memory = CompletionMemory::map(file, CQ_RING, u64::from(kind.sub_cqs) * CQ_DEPTH * 32).unwrap();
         let rings = memory.into_rings(kind.sub_cqs, CQ_DEPTH as u32).unwrap();
-        let cq = CompletionQueue::try_new(rings, Some(doorbell(CQ_DOORBELL)), 0xff, None).unwrap();
+        let cq = CompletionQueue::try_new(rings, Some(doorbell(CQ_DOORBELL)), 0xff, kind.one_thread).unwrap();
 
         let [send_ledger, receive_ledger] = enrol(&cq, kind, 1).map(Enrolment::into_ledger);
         let ring =

@@ -144,6 +144,7 @@ fn the_text_says_it_in_words() -> Result<()> {
     let output = patient.output(&[])?;
     assert_eq!(output.status.code(), Some(1));
     let words = String::from_utf8(output.stdout)?.split_whitespace().collect::<Vec<_>>().join(" ");
+    let too_old = if patient.rdma.release < 59 { "CQs in dmabuf memory, " } else { "" };
     for expected in [
         &format!("libibverbs release {}.", patient.rdma.release),
         concat!("Provider libefa-rs ", env!("CARGO_PKG_VERSION")),
@@ -152,7 +153,7 @@ fn the_text_says_it_in_words() -> Result<()> {
         "Node /dev/infiniband/uverbs0 opens for reading and writing",
         "4096 sends, 32768 receives, 32768 completions",
         "Has RDMA read, RNR retry",
-        "Lacks RDMA write, unsolicited write-receive, completion counters",
+        &format!("Lacks RDMA write, unsolicited write-receive, {too_old}completion counters"),
         "Test send-ud failed: a send failed with status 15",
         "Test send-srd passed",
         "Test rdma-write skipped",
