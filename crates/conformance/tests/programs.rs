@@ -59,7 +59,7 @@ fn counter_example() -> Result<()> {
     let Some(rdma) = or_skip("the counter example", RdmaCore::latest())? else {
         return Ok(());
     };
-    let messages: String = (0..8).map(|index| format!("  message {index}\n")).collect();
+    let messages = (0..8).map(|index| format!("  message {index}\n")).collect::<Vec<_>>().concat();
     for (waiter, writer) in ENDS {
         let outcome = Pair::new(&rdma, waiter, writer)?.counter_example()?;
 

@@ -17,10 +17,14 @@ pub fn check() -> Result<()> {
 }
 
 pub fn clippy() -> Result<()> {
+    clippy_with(|| Ok(cargo()))
+}
+
+pub fn clippy_with(cargo: impl Fn() -> Result<Command>) -> Result<()> {
     // The provider is alone, since another member may turn on `std` in a crate that it uses.
     let selections: [&[&str]; 2] = [&["--package=libefa"], &["--workspace", "--exclude=libefa"]];
     selections.into_iter().try_for_each(|packages| {
-        cargo().args(["clippy", "--locked", "--all-targets"]).args(packages).args(["--", "-D", "warnings"]).run()
+        cargo()?.args(["clippy", "--locked", "--all-targets"]).args(packages).args(["--", "-D", "warnings"]).run()
     })
 }
 

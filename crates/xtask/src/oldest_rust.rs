@@ -1,10 +1,12 @@
-//! The library builds with the oldest supported Rust, where there is no libibverbs.
+//! The library builds with the oldest supported Rust, where there is no libibverbs, and that Rust's clippy passes.
 
 use std::env;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 use testbed::{CommandExt, artefacts, cargo, conda};
+
+use crate::lint;
 
 pub fn check() -> Result<()> {
     let prefix = conda::environment(&[concat!("rust=", env!("CARGO_PKG_RUST_VERSION"))])?;
@@ -21,6 +23,13 @@ pub fn check() -> Result<()> {
         .arg(&target_dir)
         .env(format!("CARGO_TARGET_{triple}_LINKER"), cc)
         .run()?;
+
+    // It is what a user of Debian 12 gets, and its lints differ.
+    lint::clippy_with(|| {
+        let mut cargo = conda::cargo(&prefix)?;
+        cargo.env("CARGO_TARGET_DIR", &target_dir);
+        Ok(cargo)
+    })?;
 
     // What another compiler and linker made must be the same library.
     let built = target_dir.join("release/libefa.so");

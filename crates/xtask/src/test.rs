@@ -37,7 +37,7 @@ const STEPS: &[Step] = &[
     Step("releases", "The C cases on each release of libibverbs", || conformance(&["--test=releases"])),
     Step("diagnostics", "The provider's logs and tracepoints", || cargo_test(&["--package=diagnostics"])),
     Step("doctor", "efa-doctor, on each fault that it diagnoses", || cargo_test(&["--package=efa-doctor"])),
-    Step("oldest-rust", "The library built with Rust 1.85 and no libibverbs", oldest_rust::check),
+    Step("oldest-rust", "The library built with Rust 1.85 and no libibverbs; its clippy", oldest_rust::check),
     Step("aarch64", "Unit tests, C cases and a ping-pong under qemu-user", aarch64),
     Step("set-up", "These commands on a machine without conda", || cargo_test(&["--package=xtask"])),
 ];

@@ -72,9 +72,9 @@ impl Arena {
         let mut mapping = None;
         if self.watched {
             let rights = ProtFlags::READ | ProtFlags::WRITE;
+            let anywhere = std::ptr::null_mut();
             // SAFETY: a new mapping at an address of the kernel's choice aliases nothing.
-            let base =
-                unsafe { mm::mmap(std::ptr::null_mut(), length as usize, rights, MapFlags::SHARED, &self.file, key) }?;
+            let base = unsafe { mm::mmap(anywhere, length as usize, rights, MapFlags::SHARED, &self.file, key) }?;
             mapping = NonNull::new(base.cast());
         }
         self.regions.borrow_mut().insert(key, length);
