@@ -64,7 +64,7 @@ const QUICK_CASES: usize = 15;
 
 #[test]
 fn errors_are_explained_on_every_release() -> Result<()> {
-    for rdma in diagnostics::every_release()? {
+    for rdma in RdmaCore::all()? {
         assert_eq!(Cases::build(rdma)?.run(ERRORS, false)?, QUICK_CASES);
     }
     Ok(())

@@ -10,7 +10,7 @@ const ALL_TESTS: &str = "send-ud send-srd rdma-read rdma-write events counters";
 
 #[test]
 fn every_release_passes_on_both_providers() -> Result<()> {
-    for rdma in diagnostics::every_release()? {
+    for rdma in RdmaCore::all()? {
         for provider in Provider::BOTH {
             let report = Patient::on(&rdma, Some(provider))?.examine()?;
             report.assert_healthy();
