@@ -6,7 +6,7 @@
 //! | [`verbs`] | safe | The objects and their rules |
 //! | [`queue`] | safe | The data path; knows nothing of libibverbs |
 //! | [`wire`] | safe | The device's formats, as values |
-//! | [`ibverbs`] | unsafe | The safe face of libibverbs, whichever release it is |
+//! | [`ibverbs`] | unsafe | The safe interface of libibverbs, whichever release it is |
 //! | [`hw`] | unsafe | Device memory and barriers |
 //! | [`mem`] | unsafe | Locks and containers |
 //! | [`sys`] | | C declarations |

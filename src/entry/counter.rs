@@ -9,7 +9,7 @@ use super::{Call, destroy};
 use crate::error::Result;
 use crate::hw::CounterWord;
 use crate::ibverbs::library::{Counters, library};
-use crate::ibverbs::{CounterFace, checked, checked_if_known};
+use crate::ibverbs::{CounterStruct, checked, checked_if_known};
 use crate::mem::Shared;
 use crate::sys::efadv::efadv_comp_cntr_init_attr;
 use crate::sys::verbs::{ibv_comp_cntr, ibv_comp_cntr_init_attr, ibv_context, ibv_qp};
@@ -76,7 +76,7 @@ pub unsafe extern "C" fn efadv_create_comp_cntr(
 
 pub(super) unsafe extern "C" fn destroy_counter(counter: *mut ibv_comp_cntr) -> c_int {
     // SAFETY: the contract.
-    unsafe { destroy::<CounterFace, CounterBody, _>(counter, "ibv_destroy_comp_cntr") }
+    unsafe { destroy::<CounterStruct, CounterBody, _>(counter, "ibv_destroy_comp_cntr") }
 }
 
 pub(super) unsafe extern "C" fn attach(qp: *mut ibv_qp, counter: *mut ibv_comp_cntr, attr: *mut c_void) -> c_int {

@@ -8,7 +8,7 @@ use super::sized::{Versioned, through};
 use super::{Call, destroy, optional, poll};
 use crate::error::Result;
 use crate::hw::CompletionMemory;
-use crate::ibverbs::CqFace;
+use crate::ibverbs::CqStruct;
 use crate::ibverbs::library::library;
 use crate::mem::Shared;
 use crate::sys::efadv::{efadv_cq, efadv_cq_attr, efadv_cq_init_attr};
@@ -39,7 +39,7 @@ unsafe fn create(context: &Context, caller: *mut ibv_cq_init_attr_ex, efa: &efad
         let (domain, wc_flags) = (optional(attr.parent_domain), attr.wc_flags);
         let external = CompletionMemory::borrow(efa.ext_mem_dmabuf.buffer, efa.ext_mem_dmabuf.length);
         let (cq, depth) = cq::create(context, CqRequest { attr, efa, domain: domain.as_deref(), external })?;
-        poll::install(cq.face(), &context.limits, wc_flags, efa.wc_flags);
+        poll::install(cq.c_struct(), &context.limits, wc_flags, efa.wc_flags);
         (*caller).cqe = depth;
         Ok(cq)
     }
@@ -83,7 +83,7 @@ pub unsafe extern "C" fn efadv_create_cq(
             let efa = Versioned::new(efa_attr, inlen, through!(efadv_cq_init_attr, wc_flags))?.read_all()?;
             let cq = create(context, attr_ex, &efa)?;
             // libibverbs does this for the CQs that pass through it, which this one does not.
-            init_cq(cq.face().cast(), ibvctx, (*attr_ex).channel, (*attr_ex).cq_context);
+            init_cq(cq.c_struct().cast(), ibvctx, (*attr_ex).channel, (*attr_ex).cq_context);
             Ok(cq)
         })
     }
@@ -98,7 +98,7 @@ pub unsafe extern "C" fn efadv_cq_from_ibv_cq_ex(ibvcqx: *mut ibv_cq_ex) -> *mut
     unsafe {
         Call::on(ibvcqx, "efadv_cq_from_ibv_cq_ex").pointer(|| {
             ours((*ibvcqx).cq.context)?;
-            Ok(&raw mut (*ibvcqx.cast::<CqFace>()).efadv)
+            Ok(&raw mut (*ibvcqx.cast::<CqStruct>()).efadv)
         })
     }
 }
@@ -131,5 +131,5 @@ pub(super) unsafe extern "C" fn cq_event(cq: *mut ibv_cq) {
 
 pub(super) unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
     // SAFETY: the contract.
-    unsafe { destroy::<CqFace, CqBody, _>(cq, "ibv_destroy_cq") }
+    unsafe { destroy::<CqStruct, CqBody, _>(cq, "ibv_destroy_cq") }
 }

@@ -5,7 +5,7 @@ use core::ffi::{c_int, c_void};
 use super::context::ours;
 use super::sized::{Versioned, through};
 use super::{Call, destroy, destroy_if, optional};
-use crate::ibverbs::{AhFace, Dmabuf, address_number};
+use crate::ibverbs::{AhStruct, Dmabuf, address_number};
 use crate::sys::driver::verbs_mr;
 use crate::sys::efadv::{efadv_ah_attr, efadv_mr_attr};
 use crate::sys::verbs::*;
@@ -113,7 +113,7 @@ pub(super) unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut c_void) ->
 
 pub(super) unsafe extern "C" fn destroy_ah(ah: *mut ibv_ah) -> c_int {
     // SAFETY: the contract.
-    unsafe { destroy::<AhFace, ParentHold, _>(ah, "ibv_destroy_ah") }
+    unsafe { destroy::<AhStruct, ParentHold, _>(ah, "ibv_destroy_ah") }
 }
 
 /// Fills `attr`, whose size is `inlen`, with the device's number for the address handle.

@@ -20,7 +20,7 @@ use core::mem::ManuallyDrop;
 use core::ptr;
 
 use crate::error::{Error, Result};
-use crate::ibverbs::{Face, Handle, Object, Uverbs, library::library, set_errno};
+use crate::ibverbs::{CStruct, Handle, Object, Uverbs, library::library, set_errno};
 use crate::mem::Shared;
 use crate::sys::verbs::ibv_context;
 use crate::verbs::diagnostics;
@@ -86,22 +86,22 @@ impl Call {
 ///
 /// # Safety
 /// The contract.
-unsafe fn optional<C, T, P>(face: *mut P) -> Option<ManuallyDrop<Handle<C, T>>> {
+unsafe fn optional<C, T, P>(c_struct: *mut P) -> Option<ManuallyDrop<Handle<C, T>>> {
     // SAFETY: the contract.
-    (!face.is_null()).then(|| unsafe { Object::handle_from_c(face) })
+    (!c_struct.is_null()).then(|| unsafe { Object::handle_from_c(c_struct) })
 }
 
 /// Drops C's reference to an object, if `consent` agrees.
 ///
 /// # Safety
 /// The contract.
-unsafe fn destroy_if<C: Face, T, P>(
-    face: *mut P,
+unsafe fn destroy_if<C: CStruct, T, P>(
+    c_struct: *mut P,
     verb: &'static str,
     consent: impl FnOnce(&Handle<C, T>) -> Result<()>,
 ) -> c_int {
     // SAFETY: the contract.
-    let (call, object) = unsafe { (Call::on(face, verb), Object::<C, T>::handle_from_c(face)) };
+    let (call, object) = unsafe { (Call::on(c_struct, verb), Object::<C, T>::handle_from_c(c_struct)) };
     call.status(|| consent(&object).map(|()| drop(ManuallyDrop::into_inner(object))))
 }
 
@@ -109,7 +109,7 @@ unsafe fn destroy_if<C: Face, T, P>(
 ///
 /// # Safety
 /// The contract.
-unsafe fn destroy<C: Face, T, P>(face: *mut P, verb: &'static str) -> c_int {
+unsafe fn destroy<C: CStruct, T, P>(c_struct: *mut P, verb: &'static str) -> c_int {
     // SAFETY: the contract.
-    unsafe { destroy_if::<C, T, P>(face, verb, |object| object.destroy_in_kernel()) }
+    unsafe { destroy_if::<C, T, P>(c_struct, verb, |object| object.destroy_in_kernel()) }
 }

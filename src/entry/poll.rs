@@ -9,7 +9,7 @@ use memoffset::offset_of;
 
 use super::Call;
 use crate::error::{Error, reserved};
-use crate::ibverbs::CqFace;
+use crate::ibverbs::CqStruct;
 use crate::queue::{Completion, Halt, Miss, Poller};
 use crate::rarely;
 use crate::sys::efadv::WcFlags::*;
@@ -30,7 +30,7 @@ pub(super) struct Functions {
 
 impl Functions {
     pub fn for_device(limits: &Limits) -> Self {
-        match (limits.sub_cqs == 1, limits.wide_ids()) {
+        match (limits.sub_cqs == 1, limits.id64()) {
             (true, true) => Self::of::<true, true>(),
             (true, false) => Self::of::<true, false>(),
             (false, true) => Self::of::<false, true>(),
@@ -38,11 +38,11 @@ impl Functions {
         }
     }
 
-    fn of<const ONE_RING: bool, const WIDE_IDS: bool>() -> Self {
+    fn of<const ONE_RING: bool, const ID64: bool>() -> Self {
         Self {
-            poll_cq: poll_cq::<ONE_RING, WIDE_IDS>,
-            start: start_poll::<ONE_RING, WIDE_IDS>,
-            next: next_poll::<ONE_RING, WIDE_IDS>,
+            poll_cq: poll_cq::<ONE_RING, ID64>,
+            start: start_poll::<ONE_RING, ID64>,
+            next: next_poll::<ONE_RING, ID64>,
             end: end_poll::<ONE_RING>,
         }
     }
@@ -52,9 +52,9 @@ impl Functions {
 ///
 /// # Safety
 /// C does not have the CQ yet.
-pub(super) unsafe fn install(face: *mut CqFace, limits: &Limits, readers: u64, efa_readers: u64) {
+pub(super) unsafe fn install(c_struct: *mut CqStruct, limits: &Limits, readers: u64, efa_readers: u64) {
     // SAFETY: as required of the caller.
-    let CqFace { cq, efadv, .. } = unsafe { &mut *face };
+    let CqStruct { cq, efadv, .. } = unsafe { &mut *c_struct };
     let wanted = |reader: u32| readers & u64::from(reader) != 0;
     let Functions { start, next, end, .. } = Functions::for_device(limits);
     (cq.start_poll, cq.next_poll, cq.end_poll) = (Some(start), Some(next), Some(end));
@@ -83,7 +83,7 @@ fn missed(cq: &Cq, miss: Miss) -> c_int {
         Miss::Unmapped => {
             let error = Error::unsupported("the CQ is in a dmabuf that was given without a CPU pointer");
             // SAFETY: the CQ is live.
-            unsafe { Call::on(cq.face(), "polling") }.refuse(&error)
+            unsafe { Call::on(cq.c_struct(), "polling") }.refuse(&error)
         }
     }
 }
@@ -98,7 +98,7 @@ fn status(cq: &Cq, completion: &Completion) -> c_uint {
     status
 }
 
-unsafe extern "C" fn poll_cq<const ONE_RING: bool, const WIDE_IDS: bool>(
+unsafe extern "C" fn poll_cq<const ONE_RING: bool, const ID64: bool>(
     cq: *mut ibv_cq,
     room: c_int,
     out: *mut ibv_wc,
@@ -111,8 +111,8 @@ unsafe extern "C" fn poll_cq<const ONE_RING: bool, const WIDE_IDS: bool>(
         }
         rarely();
         match room {
-            1 if ONE_RING => drain::<ONE_RING, WIDE_IDS, true>(cq, room, out),
-            _ => drain::<ONE_RING, WIDE_IDS, false>(cq, room, out),
+            1 if ONE_RING => drain::<ONE_RING, ID64, true>(cq, room, out),
+            _ => drain::<ONE_RING, ID64, false>(cq, room, out),
         }
     }
 }
@@ -122,7 +122,7 @@ unsafe extern "C" fn poll_cq<const ONE_RING: bool, const WIDE_IDS: bool>(
 /// # Safety
 /// `wc` has `room` elements.
 #[inline(never)]
-unsafe fn drain<const ONE_RING: bool, const WIDE_IDS: bool, const JUST_ONE: bool>(
+unsafe fn drain<const ONE_RING: bool, const ID64: bool, const JUST_ONE: bool>(
     cq: &Cq,
     room: c_int,
     mut wc: *mut ibv_wc,
@@ -135,7 +135,7 @@ unsafe fn drain<const ONE_RING: bool, const WIDE_IDS: bool, const JUST_ONE: bool
     let mut left = room;
     // SAFETY: `wc` has `left` elements.
     unsafe {
-        let outcome = poller.take_plain::<ONE_RING, WIDE_IDS>(
+        let outcome = poller.take_plain::<ONE_RING, ID64>(
             #[inline(always)]
             |completion| {
                 write_wc(cq, completion, (IBV_WC_SUCCESS, 0), wc);
@@ -220,7 +220,7 @@ unsafe fn write_wc(cq: &Cq, completion: &Completion, (status, vendor_err): (c_ui
     }
 }
 
-unsafe extern "C" fn start_poll<const ONE_RING: bool, const WIDE_IDS: bool>(
+unsafe extern "C" fn start_poll<const ONE_RING: bool, const ID64: bool>(
     cq: *mut ibv_cq_ex,
     attr: *mut ibv_poll_cq_attr,
 ) -> c_int {
@@ -228,21 +228,21 @@ unsafe extern "C" fn start_poll<const ONE_RING: bool, const WIDE_IDS: bool>(
     #[inline(never)]
     fn bad_mask(cq: &Cq, comp_mask: u32) -> c_int {
         // SAFETY: the CQ is live.
-        unsafe { Call::on(cq.face(), "ibv_start_poll") }.status(|| reserved("comp_mask", comp_mask))
+        unsafe { Call::on(cq.c_struct(), "ibv_start_poll") }.status(|| reserved("comp_mask", comp_mask))
     }
     // SAFETY: the contract.
     let (cq, comp_mask) = unsafe { (Cq::from_c(cq), (*attr).comp_mask) };
     if comp_mask != 0 {
         return bad_mask(cq, comp_mask);
     }
-    if cq.queue.is_idle::<ONE_RING>() { libc::ENOENT } else { start::<ONE_RING, WIDE_IDS>(cq) }
+    if cq.queue.is_idle::<ONE_RING>() { libc::ENOENT } else { start::<ONE_RING, ID64>(cq) }
 }
 
 /// The session stays open, and the CQ locked, only if its first step succeeds.
 #[inline(never)]
-fn start<const ONE_RING: bool, const WIDE_IDS: bool>(cq: &Cq) -> c_int {
+fn start<const ONE_RING: bool, const ID64: bool>(cq: &Cq) -> c_int {
     let poller = cq.queue.lock();
-    if poller.step_plain::<ONE_RING, WIDE_IDS>(presenter(cq)).is_err() {
+    if poller.step_plain::<ONE_RING, ID64>(presenter(cq)).is_err() {
         poller.keep();
         // SAFETY: kept just now.
         return unsafe { start_any(cq) };
@@ -282,12 +282,12 @@ unsafe fn resume(cq: &Cq) -> Poller<'_> {
     cq.queue.poller(unsafe { cq.queue.ledgers().resume() })
 }
 
-unsafe extern "C" fn next_poll<const ONE_RING: bool, const WIDE_IDS: bool>(cq: *mut ibv_cq_ex) -> c_int {
+unsafe extern "C" fn next_poll<const ONE_RING: bool, const ID64: bool>(cq: *mut ibv_cq_ex) -> c_int {
     // SAFETY: the contract. Only an open session has a completion to release.
     unsafe {
         let cq = Cq::from_c(cq);
         let poller = resume(cq);
-        let step = poller.next_plain::<ONE_RING, WIDE_IDS>(presenter(cq));
+        let step = poller.next_plain::<ONE_RING, ID64>(presenter(cq));
         poller.keep();
         match step {
             Ok(()) => 0,
@@ -325,9 +325,9 @@ fn present(cq: &Cq, completion: &Completion, status: c_uint) -> c_int {
     trace::completion(cq, completion);
     // SAFETY: the session's holder owns these fields.
     unsafe {
-        let face = cq.face();
-        ((*face).cq.wr_id, (*face).cq.status) = (completion.wr_id, status);
-        (*face).current = completion.entry.copy();
+        let c_struct = cq.c_struct();
+        ((*c_struct).cq.wr_id, (*c_struct).cq.status) = (completion.wr_id, status);
+        (*c_struct).current = completion.entry.copy();
     }
     0
 }
@@ -335,9 +335,9 @@ fn present(cq: &Cq, completion: &Completion, status: c_uint) -> c_int {
 /// # Safety
 /// The contract, under which no other session runs while the entry is read.
 #[inline(always)]
-unsafe fn current<'a>(face: *mut CqFace) -> &'a Cqe {
+unsafe fn current<'a>(c_struct: *mut CqStruct) -> &'a Cqe {
     // SAFETY: as required of the caller.
-    unsafe { &(*face).current }
+    unsafe { &(*c_struct).current }
 }
 
 /// Declares a reader of the session's entry.
@@ -365,14 +365,14 @@ unsafe extern "C" fn read_zero(_: *mut ibv_cq_ex) -> u8 {
     0
 }
 
-fn face_of(readers: *mut efadv_cq) -> *mut CqFace {
-    readers.wrapping_byte_sub(offset_of!(CqFace, efadv)).cast()
+fn c_struct_of(readers: *mut efadv_cq) -> *mut CqStruct {
+    readers.wrapping_byte_sub(offset_of!(CqStruct, efadv)).cast()
 }
 
 unsafe extern "C" fn read_sgid(readers: *mut efadv_cq, gid: *mut ibv_gid) -> c_int {
     // SAFETY: the contract.
     unsafe {
-        let Some(raw) = current(face_of(readers)).source_gid() else { return -libc::ENOENT };
+        let Some(raw) = current(c_struct_of(readers)).source_gid() else { return -libc::ENOENT };
         gid.cast::<[u8; 16]>().write(raw);
     }
     0
@@ -380,5 +380,5 @@ unsafe extern "C" fn read_sgid(readers: *mut efadv_cq, gid: *mut ibv_gid) -> c_i
 
 unsafe extern "C" fn is_unsolicited(readers: *mut efadv_cq) -> bool {
     // SAFETY: the contract.
-    unsafe { current(face_of(readers)) }.flags().is_unsolicited()
+    unsafe { current(c_struct_of(readers)) }.flags().is_unsolicited()
 }

@@ -8,7 +8,7 @@ use core::mem::ManuallyDrop;
 
 use memoffset::offset_of;
 
-use crate::ibverbs::{BadWr, Buffers, QpFace, RecvWr, SendWr, address_number};
+use crate::ibverbs::{BadWr, Buffers, QpStruct, RecvWr, SendWr, address_number};
 use crate::queue::Sender;
 use crate::sys::efadv::WrFlags::EFADV_WR_EX_WITH_PROCESSING_HINTS;
 use crate::sys::efadv::efadv_qp;
@@ -24,16 +24,16 @@ use crate::wire::wqe::Operation;
 type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
 
 pub(super) fn post_send_for(limits: &Limits) -> PostSend {
-    if limits.wide_ids() { post_send::<true> } else { post_send::<false> }
+    if limits.id64() { post_send::<true> } else { post_send::<false> }
 }
 
-unsafe extern "C" fn post_send<const WIDE_IDS: bool>(
+unsafe extern "C" fn post_send<const ID64: bool>(
     qp: *mut ibv_qp,
     list: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
 ) -> c_int {
     // SAFETY: the contract.
-    unsafe { SendWr::new(list).map_or(0, |first| post::send::<WIDE_IDS>(Qp::from_c(qp), first, BadWr::new(bad))) }
+    unsafe { SendWr::new(list).map_or(0, |first| post::send::<ID64>(Qp::from_c(qp), first, BadWr::new(bad))) }
 }
 
 pub(super) unsafe extern "C" fn post_recv(
@@ -50,26 +50,25 @@ pub(super) unsafe extern "C" fn post_recv(
 /// # Safety
 /// C does not have the QP yet.
 pub(super) unsafe fn install(qp: &Qp, limits: &Limits, operations: u64, efa_setters: u64) {
-    let install = match (limits.wide_ids(), qp.shape.wide_wqes) {
+    let install = match (limits.id64(), qp.shape.wqe128) {
         (false, false) => install_for::<false, 1>,
         (false, true) => install_for::<false, 2>,
         (true, false) => install_for::<true, 1>,
         (true, true) => install_for::<true, 2>,
     };
     // SAFETY: as required of the caller.
-    install(unsafe { &mut *qp.face() }, qp.send.state().is_real(), operations, efa_setters);
+    install(unsafe { &mut *qp.c_struct() }, qp.send.state().is_real(), operations, efa_setters);
 }
 
-fn install_for<const WIDE_IDS: bool, const BLOCKS: usize>(
-    QpFace { qp, efadv, .. }: &mut QpFace,
+fn install_for<const ID64: bool, const BLOCKS: usize>(
+    QpStruct { qp, efadv, .. }: &mut QpStruct,
     locked: bool,
     operations: u64,
     efa_setters: u64,
 ) {
     let wanted = |operation: u32| operations & u64::from(operation) != 0;
     qp.wr_start = Some(if locked { wr_start } else { wr_start_unlocked });
-    qp.wr_complete =
-        Some(if locked { wr_complete::<WIDE_IDS, BLOCKS, true> } else { wr_complete::<WIDE_IDS, BLOCKS, false> });
+    qp.wr_complete = Some(if locked { wr_complete::<ID64, BLOCKS, true> } else { wr_complete::<ID64, BLOCKS, false> });
     qp.wr_abort = Some(wr_abort);
     qp.wr_send = wanted(IBV_QP_EX_WITH_SEND).then_some(wr_send::<BLOCKS>);
     qp.wr_send_imm = wanted(IBV_QP_EX_WITH_SEND_WITH_IMM).then_some(wr_send_imm::<BLOCKS>);
@@ -107,14 +106,14 @@ unsafe fn set(qp: *mut ibv_qp_ex, setter: impl FnOnce(&mut Session) -> Result<()
     // SAFETY: the contract.
     unsafe {
         if let Err(fault) = setter(&mut session(qp)) {
-            doom(qp, fault);
+            fail_session(qp, fault);
         }
     }
 }
 
 #[cold]
 #[inline(never)]
-unsafe fn doom(qp: *mut ibv_qp_ex, fault: Fault) {
+unsafe fn fail_session(qp: *mut ibv_qp_ex, fault: Fault) {
     // SAFETY: the contract.
     unsafe { session(qp) }.fail("an ibv_wr_* call", fault);
 }
@@ -190,19 +189,19 @@ unsafe extern "C" fn wr_set_inline_data_list(qp: *mut ibv_qp_ex, count: usize, l
 
 unsafe extern "C" fn wr_set_processing_hints(setters: *mut efadv_qp, hints: u32) {
     let burst = hints & EFADV_WR_PROCESSING_HINT_BURST_PPS_SENSITIVE as u32 != 0;
-    // SAFETY: the contract; and the setters are a member of the face.
-    unsafe { session(setters.byte_sub(offset_of!(QpFace, efadv)).cast()) }.queue.draft_head().set_burst_hint(burst);
+    // SAFETY: the contract; and the setters are a member of the C struct.
+    unsafe { session(setters.byte_sub(offset_of!(QpStruct, efadv)).cast()) }.queue.draft_head().set_burst_hint(burst);
 }
 
 unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
     // SAFETY: the contract.
-    unsafe { Qp::from_c(qp) }.send.state().lock_really().keep();
+    unsafe { Qp::from_c(qp) }.send.state().lock_unelided().keep();
 }
 
 /// In a thread domain there is no lock to take.
 unsafe extern "C" fn wr_start_unlocked(_: *mut ibv_qp_ex) {}
 
-unsafe extern "C" fn wr_complete<const WIDE_IDS: bool, const BLOCKS: usize, const LOCKED: bool>(
+unsafe extern "C" fn wr_complete<const ID64: bool, const BLOCKS: usize, const LOCKED: bool>(
     qp: *mut ibv_qp_ex,
 ) -> c_int {
     // SAFETY: the contract.
@@ -211,8 +210,8 @@ unsafe extern "C" fn wr_complete<const WIDE_IDS: bool, const BLOCKS: usize, cons
         if session.qp.send.was_reset() {
             return wr_complete_any(qp);
         }
-        if !session.queue.commit_one::<WIDE_IDS, BLOCKS, LOCKED>() {
-            return wr_complete_run::<WIDE_IDS, BLOCKS>(qp);
+        if !session.queue.commit_one::<ID64, BLOCKS, LOCKED>() {
+            return wr_complete_run::<ID64, BLOCKS>(qp);
         }
         drop(ManuallyDrop::into_inner(session));
     }
@@ -220,11 +219,11 @@ unsafe extern "C" fn wr_complete<const WIDE_IDS: bool, const BLOCKS: usize, cons
 }
 
 #[inline(never)]
-unsafe extern "C" fn wr_complete_run<const WIDE_IDS: bool, const BLOCKS: usize>(qp: *mut ibv_qp_ex) -> c_int {
+unsafe extern "C" fn wr_complete_run<const ID64: bool, const BLOCKS: usize>(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the contract.
     unsafe {
         let mut session = session(qp);
-        if !session.queue.commit_run::<WIDE_IDS, BLOCKS>() {
+        if !session.queue.commit_run::<ID64, BLOCKS>() {
             return wr_complete_any(qp);
         }
         drop(ManuallyDrop::into_inner(session));

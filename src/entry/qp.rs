@@ -8,7 +8,7 @@ use super::sized::{Versioned, through};
 use super::{Call, destroy, optional, post};
 use crate::error::{Error, Result, reserved};
 use crate::ibverbs::library::library;
-use crate::ibverbs::{QpFace, any, checked};
+use crate::ibverbs::{QpStruct, any, checked};
 use crate::mem::Shared;
 use crate::sys::efadv::{efadv_qp, efadv_qp_init_attr, efadv_wq_attr};
 use crate::sys::kernel::{ibv_modify_qp, ibv_query_qp};
@@ -173,7 +173,7 @@ pub unsafe extern "C" fn efadv_qp_from_ibv_qp_ex(ibvqpx: *mut ibv_qp_ex) -> *mut
     unsafe {
         Call::on(ibvqpx, "efadv_qp_from_ibv_qp_ex").pointer(|| {
             ours((*ibvqpx).qp_base.context)?;
-            Ok(&raw mut (*ibvqpx.cast::<QpFace>()).efadv)
+            Ok(&raw mut (*ibvqpx.cast::<QpStruct>()).efadv)
         })
     }
 }
@@ -194,7 +194,7 @@ pub unsafe extern "C" fn efadv_query_qp_wqs(
         Call::on(ibvqp, "efadv_query_qp_wqs").status(|| {
             let context = ours((*ibvqp).context)?;
             let (sq_attr, rq_attr) = (Versioned::new(sq_attr, inlen, oldest)?, Versioned::new(rq_attr, inlen, oldest)?);
-            let [send, receive] = Qp::from_c(ibvqp).describe(context.limits.wide_ids());
+            let [send, receive] = Qp::from_c(ibvqp).describe(context.limits.id64());
             sq_attr.write(&send, &ends);
             rq_attr.write(&receive, &ends);
             Ok(())
@@ -247,5 +247,5 @@ pub(super) unsafe extern "C" fn query_data_in_order(qp: *mut ibv_qp, _opcode: c_
 
 pub(super) unsafe extern "C" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
     // SAFETY: the contract.
-    unsafe { destroy::<QpFace, QpBody, _>(qp, "ibv_destroy_qp") }
+    unsafe { destroy::<QpStruct, QpBody, _>(qp, "ibv_destroy_qp") }
 }

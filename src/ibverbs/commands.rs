@@ -6,7 +6,7 @@ use core::ptr;
 
 use super::ioctl::{self, Attribute};
 use super::library::library;
-use super::{Face, Object, Pending, Uverbs};
+use super::{CStruct, Object, Pending, Uverbs};
 use crate::error::{Error, Result};
 use crate::hw::CounterWord;
 use crate::sys::driver::{CREATE_CQ_CMD_FLAGS_WITH_MEM_DMABUF, VERBS_QP_EX, verbs_create_cq_prov_attr, verbs_mr};
@@ -34,10 +34,10 @@ pub fn checked_if_known(command: &'static str, errno: c_int) -> Result<()> {
     }
 }
 
-macro_rules! face {
-    ($face:ty, $command:literal, |$library:ident| $destroy:expr) => {
+macro_rules! c_struct {
+    ($c_struct:ty, $command:literal, |$library:ident| $destroy:expr) => {
         // SAFETY: the struct is C's, all integers and pointers, and starts with its context.
-        unsafe impl Face for $face {
+        unsafe impl CStruct for $c_struct {
             unsafe fn destroy(this: *mut Self) -> Result<()> {
                 let $library = library()?;
                 let destroy = $destroy;
@@ -48,15 +48,15 @@ macro_rules! face {
     };
 }
 
-face!(ibv_pd, "the dealloc-PD command", |library| library.commands.ibv_cmd_dealloc_pd);
-face!(verbs_mr, "the deregister-MR command", |library| library.commands.ibv_cmd_dereg_mr);
-face!(AhFace, "the destroy-AH command", |library| library.commands.ibv_cmd_destroy_ah);
-face!(CqFace, "the destroy-CQ command", |library| library.commands.ibv_cmd_destroy_cq);
-face!(QpFace, "the destroy-QP command", |library| library.commands.ibv_cmd_destroy_qp);
-face!(CounterFace, "the destroy-counter command", |library| library.counters()?.ibv_cmd_destroy_comp_cntr);
+c_struct!(ibv_pd, "the dealloc-PD command", |library| library.commands.ibv_cmd_dealloc_pd);
+c_struct!(verbs_mr, "the deregister-MR command", |library| library.commands.ibv_cmd_dereg_mr);
+c_struct!(AhStruct, "the destroy-AH command", |library| library.commands.ibv_cmd_destroy_ah);
+c_struct!(CqStruct, "the destroy-CQ command", |library| library.commands.ibv_cmd_destroy_cq);
+c_struct!(QpStruct, "the destroy-QP command", |library| library.commands.ibv_cmd_destroy_qp);
+c_struct!(CounterStruct, "the destroy-counter command", |library| library.counters()?.ibv_cmd_destroy_comp_cntr);
 
 // SAFETY: the struct is its context.
-unsafe impl Face for ibv_td {
+unsafe impl CStruct for ibv_td {
     /// The kernel knows nothing of thread domains.
     unsafe fn destroy(_: *mut Self) -> Result<()> {
         Ok(())
@@ -64,13 +64,13 @@ unsafe impl Face for ibv_td {
 }
 
 #[repr(C)]
-pub struct AhFace {
+pub struct AhStruct {
     ah: ibv_ah,
     pub(super) number: u16,
 }
 
 #[repr(C)]
-pub struct CqFace {
+pub struct CqStruct {
     pub cq: ibv_cq_ex,
     pub efadv: efadv_cq,
     /// A copy of a poll session's entry, for the readers. Applications also call them after the session.
@@ -78,7 +78,7 @@ pub struct CqFace {
 }
 
 #[repr(C)]
-pub struct QpFace {
+pub struct QpStruct {
     pub qp: ibv_qp_ex,
     /// The rest of `ibv_qp_ex` and of `verbs_qp`, whose layout depends on the release.
     rest: [u64; 4],
@@ -86,7 +86,7 @@ pub struct QpFace {
 }
 
 #[repr(C)]
-pub struct CounterFace {
+pub struct CounterStruct {
     counter: ibv_comp_cntr,
     /// Where the device counts completions and errors, unless the application says where.
     own_words: [u64; 2],
@@ -132,7 +132,7 @@ impl Uverbs {
 
     pub fn alloc_td<T>(&self) -> Result<Pending<ibv_td, T>> {
         Pending::create(|td: *mut ibv_td| {
-            // SAFETY: the face is ours.
+            // SAFETY: the C struct is ours.
             unsafe { (*td).context = self.raw() };
             Ok(())
         })
@@ -141,9 +141,10 @@ impl Uverbs {
     /// Also returns the depth of each sub-CQ.
     ///
     /// `command.attr.channel` is null or live, as the entry point's caller promised.
-    pub fn create_cq<T>(&self, mut command: CqCommand) -> Result<(Pending<CqFace, T>, efa_create_cq_resp, u32)> {
-        type Old = unsafe extern "C" fn(*mut ibv_context, Any, *mut CqFace, Any, usize, Any, usize, u32) -> c_int;
-        type New = unsafe extern "C" fn(*mut ibv_context, Any, Any, *mut CqFace, Any, usize, Any, usize, u32) -> c_int;
+    pub fn create_cq<T>(&self, mut command: CqCommand) -> Result<(Pending<CqStruct, T>, efa_create_cq_resp, u32)> {
+        type Old = unsafe extern "C" fn(*mut ibv_context, Any, *mut CqStruct, Any, usize, Any, usize, u32) -> c_int;
+        type New =
+            unsafe extern "C" fn(*mut ibv_context, Any, Any, *mut CqStruct, Any, usize, Any, usize, u32) -> c_int;
 
         let library = library()?;
         let takes_memory = library.release.cq_takes_memory();
@@ -173,25 +174,25 @@ impl Uverbs {
             })
         })?;
         // SAFETY: the command has set it.
-        let depth = unsafe { (*cq.face()).cq.cq.cqe };
+        let depth = unsafe { (*cq.c_struct()).cq.cq.cqe };
         Ok((cq, reply, depth as u32))
     }
 
     /// Also returns the QP's number. The PD and the CQs in `command.attr` are live objects.
-    pub fn create_qp<T>(&self, mut command: QpCommand) -> Result<(Pending<QpFace, T>, efa_create_qp_resp, u32)> {
+    pub fn create_qp<T>(&self, mut command: QpCommand) -> Result<(Pending<QpStruct, T>, efa_create_qp_resp, u32)> {
         let library = library()?;
         let mut reply = efa_create_qp_resp::default();
         let (size, reply_size) = (size_of_val(&command.driver), size_of_val(&reply));
-        let qp = Pending::create(|qp: *mut QpFace| {
+        let qp = Pending::create(|qp: *mut QpStruct| {
             let (create, attr) = (library.commands.ibv_cmd_create_qp_ex, any(&mut command.attr));
             // SAFETY: the buffers are ours.
             checked("the create-QP command", unsafe {
                 create(self.raw(), qp.cast(), attr, any(&mut command.driver), size, any(&mut reply), reply_size)
             })
         })?;
-        let face = qp.face();
-        // SAFETY: the face is still ours alone.
-        let (rest, number) = unsafe { (&mut (*face).rest, (*face).qp.qp_base.qp_num) };
+        let c_struct = qp.c_struct();
+        // SAFETY: the C struct is still ours alone.
+        let (rest, number) = unsafe { (&mut (*c_struct).rest, (*c_struct).qp.qp_base.qp_num) };
         if command.attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0 {
             if let Some(comp_mask) = rest.get_mut(library.release.later_qp_ops) {
                 *comp_mask |= u64::from(VERBS_QP_EX);
@@ -201,9 +202,9 @@ impl Uverbs {
     }
 
     /// `places` are those of the completion count and the error count.
-    pub fn create_counter<T>(&self, places: [CounterPlace; 2]) -> Result<Pending<CounterFace, T>> {
+    pub fn create_counter<T>(&self, places: [CounterPlace; 2]) -> Result<Pending<CounterStruct, T>> {
         let create = library()?.counters()?.ibv_cmd_create_comp_cntr;
-        Pending::create(|counter: *mut CounterFace| {
+        Pending::create(|counter: *mut CounterStruct| {
             let mut own = own_words(counter).into_iter();
             let [mut completions, mut errors] = places.map(|place| {
                 let own = own.next().map_or(0, |word| word.expose_provenance() as u64);
@@ -225,25 +226,25 @@ impl Uverbs {
     }
 }
 
-fn own_words(counter: *mut CounterFace) -> [*mut u64; 2] {
-    let first = counter.wrapping_byte_add(memoffset::offset_of!(CounterFace, own_words)).cast::<u64>();
+fn own_words(counter: *mut CounterStruct) -> [*mut u64; 2] {
+    let first = counter.wrapping_byte_add(memoffset::offset_of!(CounterStruct, own_words)).cast::<u64>();
     [first, first.wrapping_add(1)]
 }
 
-impl<T> Pending<CounterFace, T> {
+impl<T> Pending<CounterStruct, T> {
     /// For the body of this object, which they must not outlive.
     pub fn own_words(&self) -> [Option<CounterWord>; 2] {
         // SAFETY: they are part of the object.
-        own_words(self.face()).map(|word| unsafe { CounterWord::at(word) })
+        own_words(self.c_struct()).map(|word| unsafe { CounterWord::at(word) })
     }
 }
 
 impl<P> Object<ibv_pd, P> {
-    /// A second face for the same kernel object, as a parent domain has. It must not be destroyed in the kernel.
+    /// A second C struct for the same kernel object, as a parent domain has. It must not be destroyed in the kernel.
     pub fn alias<T>(&self, body: T) -> Result<super::Handle<ibv_pd, T>> {
         let alias = Pending::create(|alias: *mut ibv_pd| {
-            // SAFETY: one face is live, and the other ours.
-            unsafe { ((*alias).context, (*alias).handle) = ((*self.face()).context, (*self.face()).handle) };
+            // SAFETY: one C struct is live, and the other ours.
+            unsafe { ((*alias).context, (*alias).handle) = ((*self.c_struct()).context, (*self.c_struct()).handle) };
             Ok(())
         })?;
         Ok(alias.finish(body))
@@ -264,7 +265,7 @@ impl<P> Object<ibv_pd, P> {
             // SAFETY: the buffers are ours.
             checked("the register-MR command", unsafe {
                 register(
-                    self.face(),
+                    self.c_struct(),
                     address,
                     length,
                     iova,
@@ -288,22 +289,22 @@ impl<P> Object<ibv_pd, P> {
     ) -> Result<Pending<verbs_mr, T>> {
         let register = library()?.commands.ibv_cmd_reg_dmabuf_mr;
         Pending::create(|mr| {
-            // SAFETY: the face is ours.
+            // SAFETY: the C struct is ours.
             checked("the register-dmabuf command", unsafe {
-                register(self.face(), at.offset, length, iova, at.fd, access, mr, ptr::null_mut())
+                register(self.c_struct(), at.offset, length, iova, at.fd, access, mr, ptr::null_mut())
             })
         })
     }
 
     /// # Safety
     /// `attr` is an `ibv_ah_attr`.
-    pub unsafe fn create_ah<T>(&self, attr: Any) -> Result<Pending<AhFace, T>> {
+    pub unsafe fn create_ah<T>(&self, attr: Any) -> Result<Pending<AhStruct, T>> {
         let mut reply = efa_create_ah_resp::default();
         let reply_size = size_of_val(&reply);
         let create = library()?.commands.ibv_cmd_create_ah;
-        // SAFETY: the face and the reply are ours.
-        Pending::create(|ah: *mut AhFace| unsafe {
-            checked("the create-AH command", create(self.face(), ah.cast(), attr, any(&mut reply), reply_size))?;
+        // SAFETY: the C struct and the reply are ours.
+        Pending::create(|ah: *mut AhStruct| unsafe {
+            checked("the create-AH command", create(self.c_struct(), ah.cast(), attr, any(&mut reply), reply_size))?;
             (*ah).number = reply.efa_address_handle;
             Ok(())
         })
@@ -318,7 +319,7 @@ impl<T> Object<verbs_mr, T> {
         let [a, b, c, d] = reply.each_mut().map(|output| Attribute::pointer(output));
         // SAFETY: the MR is live, and the outputs ours.
         let errno = unsafe {
-            let handle = Attribute::handle((*self.face()).ibv_mr.handle);
+            let handle = Attribute::handle((*self.c_struct()).ibv_mr.handle);
             ioctl::with_buffer((UVERBS_OBJECT_MR, EFA_IB_METHOD_MR_QUERY), [handle, a, b, c, d], |command| {
                 execute(self.uverbs().raw(), command)
             })
@@ -327,30 +328,30 @@ impl<T> Object<verbs_mr, T> {
     }
 }
 
-impl<T> Object<QpFace, T> {
+impl<T> Object<QpStruct, T> {
     /// Never cache it: `ibv_modify_qp` and `ibv_query_qp` both write it.
     #[inline(always)]
     pub fn state(&self) -> c_uint {
         // SAFETY: set at creation.
-        unsafe { (&raw const (*self.face()).qp.qp_base.state).read_volatile() }
+        unsafe { (&raw const (*self.c_struct()).qp.qp_base.state).read_volatile() }
     }
 
     #[inline(always)]
     pub fn number(&self) -> u32 {
         // SAFETY: set at creation.
-        unsafe { (*self.face()).qp.qp_base.qp_num }
+        unsafe { (*self.c_struct()).qp.qp_base.qp_num }
     }
 
     /// What the application has stored for the next `ibv_wr_*` builder.
     #[inline(always)]
     pub fn next_wr_id(&self) -> u64 {
         // SAFETY: zeroed at creation, and written only by the session's holder.
-        unsafe { (*self.face()).qp.wr_id }
+        unsafe { (*self.c_struct()).qp.wr_id }
     }
 
     #[inline(always)]
     pub fn next_wr_flags(&self) -> c_uint {
         // SAFETY: as for `next_wr_id`.
-        unsafe { (*self.face()).qp.wr_flags }
+        unsafe { (*self.c_struct()).qp.wr_flags }
     }
 }

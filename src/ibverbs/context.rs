@@ -100,7 +100,7 @@ impl Uverbs {
 /// A context that C does not have yet, or has given back.
 ///
 /// libibverbs allocates it. Its `verbs_context` grows at the front and ends with the `ibv_context`, which is the
-/// object's face, so the body is at the same distance from C's pointer in every release.
+/// object's C struct, so the body is at the same distance from C's pointer in every release.
 pub struct ContextBox<T> {
     object: *mut Object<ibv_context, T>,
     library: &'static Library,
@@ -200,7 +200,7 @@ impl<T> Drop for ContextBox<T> {
 impl<T> Object<ibv_context, T> {
     #[inline(always)]
     pub fn kernel(&self) -> &Uverbs {
-        // SAFETY: the face is the context.
-        unsafe { Uverbs::from_c(self.face()) }
+        // SAFETY: the C struct is the context.
+        unsafe { Uverbs::from_c(self.c_struct()) }
     }
 }

@@ -1,4 +1,4 @@
-//! The safe face of libibverbs.
+//! The safe interface of libibverbs.
 //!
 //! Its private interface changes from release to release, so nothing is linked: [`library`] finds out at load time
 //! which release is in the process. Nothing outside this module knows about releases.
@@ -14,10 +14,11 @@ pub mod release;
 mod request;
 
 pub use commands::{
-    AhFace, CounterFace, CounterPlace, CqCommand, CqFace, Dmabuf, QpCommand, QpFace, any, checked, checked_if_known,
+    AhStruct, CounterPlace, CounterStruct, CqCommand, CqStruct, Dmabuf, QpCommand, QpStruct, any, checked,
+    checked_if_known,
 };
 pub use context::{ContextBox, Uverbs};
-pub use object::{Face, Handle, Object, Opaque, Pending};
+pub use object::{CStruct, Handle, Object, Opaque, Pending};
 pub use request::{BadWr, Buffer, Buffers, RecvWr, SendWr, address_number};
 
 use core::ffi::c_int;

@@ -30,7 +30,7 @@ impl<C> Opaque<C> {
 ///
 /// # Safety
 /// It is valid when zeroed, and its first member is its `ibv_context *`.
-pub unsafe trait Face {
+pub unsafe trait CStruct {
     /// The command that destroys the kernel's side of the object.
     ///
     /// # Safety
@@ -41,7 +41,7 @@ pub unsafe trait Face {
 /// The C struct comes first, so C's pointer is also ours.
 #[repr(C)]
 pub struct Object<C, T> {
-    face: Opaque<C>,
+    c_struct: Opaque<C>,
     body: T,
 }
 
@@ -50,25 +50,25 @@ pub type Handle<C, T> = Shared<Object<C, T>>;
 
 impl<C, T> Object<C, T> {
     /// # Safety
-    /// `face` points at the start of a live object of this type.
+    /// `c_struct` points at the start of a live object of this type.
     #[inline(always)]
-    pub unsafe fn from_c<'a, P>(face: *mut P) -> &'a Self {
+    pub unsafe fn from_c<'a, P>(c_struct: *mut P) -> &'a Self {
         // SAFETY: as required of the caller.
-        unsafe { &*face.cast() }
+        unsafe { &*c_struct.cast() }
     }
 
     /// C's own reference, on loan.
     ///
     /// # Safety
     /// As for [`Self::from_c`], and the object is not a context.
-    pub unsafe fn handle_from_c<P>(face: *mut P) -> ManuallyDrop<Handle<C, T>> {
+    pub unsafe fn handle_from_c<P>(c_struct: *mut P) -> ManuallyDrop<Handle<C, T>> {
         // SAFETY: C got the pointer from `into_raw`, and keeps the reference.
-        ManuallyDrop::new(unsafe { Shared::from_raw(face.cast()) })
+        ManuallyDrop::new(unsafe { Shared::from_raw(c_struct.cast()) })
     }
 
     #[inline(always)]
-    pub fn face(&self) -> *mut C {
-        self.face.get()
+    pub fn c_struct(&self) -> *mut C {
+        self.c_struct.get()
     }
 
     pub(super) fn body_of(object: *mut Self) -> *mut T {
@@ -76,17 +76,17 @@ impl<C, T> Object<C, T> {
     }
 }
 
-impl<C: Face, T> Object<C, T> {
+impl<C: CStruct, T> Object<C, T> {
     /// This is not `Drop`, because the kernel may refuse, and the object must then stay usable.
     pub fn destroy_in_kernel(&self) -> Result<()> {
-        // SAFETY: only a created face becomes an object.
-        unsafe { C::destroy(self.face()) }
+        // SAFETY: only a created C struct becomes an object.
+        unsafe { C::destroy(self.c_struct()) }
     }
 
     #[inline(always)]
     pub fn uverbs(&self) -> &Uverbs {
-        // SAFETY: the face starts with its context, which outlives it.
-        unsafe { Uverbs::from_c(*self.face().cast::<*mut ibv_context>()) }
+        // SAFETY: the C struct starts with its context, which outlives it.
+        unsafe { Uverbs::from_c(*self.c_struct().cast::<*mut ibv_context>()) }
     }
 }
 
@@ -100,17 +100,17 @@ impl<C, T> Deref for Object<C, T> {
 }
 
 /// An object that the kernel has created and whose body is still to be built. Dropping it undoes the command.
-pub struct Pending<C: Face, T>(Reserved<Object<C, T>>);
+pub struct Pending<C: CStruct, T>(Reserved<Object<C, T>>);
 
-impl<C: Face, T> Pending<C, T> {
-    /// Runs `command` on a zeroed face at its final address, which the kernel is told.
+impl<C: CStruct, T> Pending<C, T> {
+    /// Runs `command` on a zeroed C struct at its final address, which the kernel is told.
     pub(super) fn create(command: impl FnOnce(*mut C) -> Result<()>) -> Result<Self> {
         let room = Reserved::<Object<C, T>>::try_new()?;
         command(room.as_ptr().cast())?;
         Ok(Self(room))
     }
 
-    pub(super) fn face(&self) -> *mut C {
+    pub(super) fn c_struct(&self) -> *mut C {
         self.0.as_ptr().cast()
     }
 
@@ -125,9 +125,9 @@ impl<C: Face, T> Pending<C, T> {
     }
 }
 
-impl<C: Face, T> Drop for Pending<C, T> {
+impl<C: CStruct, T> Drop for Pending<C, T> {
     fn drop(&mut self) {
         // SAFETY: it was created. If the kernel refuses, closing the device frees it; nothing else can.
-        let _refused = unsafe { C::destroy(self.face()) };
+        let _refused = unsafe { C::destroy(self.c_struct()) };
     }
 }

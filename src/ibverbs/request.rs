@@ -6,7 +6,7 @@ use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
 use core::slice;
 
-use super::AhFace;
+use super::AhStruct;
 use crate::sys::verbs::{ibv_ah, ibv_data_buf, ibv_recv_wr, ibv_send_wr, ibv_sge};
 
 /// # Safety
@@ -14,7 +14,7 @@ use crate::sys::verbs::{ibv_ah, ibv_data_buf, ibv_recv_wr, ibv_send_wr, ibv_sge}
 #[inline(always)]
 pub unsafe fn address_number(ah: *mut ibv_ah) -> Option<u16> {
     // SAFETY: as required of the caller.
-    (!ah.is_null()).then(|| unsafe { (*ah.cast::<AhFace>()).number })
+    (!ah.is_null()).then(|| unsafe { (*ah.cast::<AhStruct>()).number })
 }
 
 /// C allows a null pointer with no items; a slice does not.

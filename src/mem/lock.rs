@@ -46,12 +46,12 @@ impl<T> Lock<T> {
 
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        if self.elided { Guard(self, PhantomData) } else { self.lock_really() }
+        if self.elided { Guard(self, PhantomData) } else { self.lock_unelided() }
     }
 
     /// Spares the test, for a caller that knows its outcome.
     #[inline(always)]
-    pub fn lock_really(&self) -> Guard<'_, T> {
+    pub fn lock_unelided(&self) -> Guard<'_, T> {
         while self.taken.swap(true, Acquire) {
             rarely();
             while self.is_taken() {

@@ -228,7 +228,7 @@ pub struct Poller<'a> {
 impl<'a> Poller<'a> {
     /// Gives completions to `deliver` for as long as it asks for more.
     #[inline(always)]
-    pub fn take_plain<const ONE_RING: bool, const WIDE_IDS: bool>(
+    pub fn take_plain<const ONE_RING: bool, const ID64: bool>(
         &self,
         mut deliver: impl FnMut(&Completion) -> bool,
     ) -> Result<(), Halt> {
@@ -236,7 +236,7 @@ impl<'a> Poller<'a> {
             let (mut run, sub_cq) = self.cq.front::<ONE_RING>().ok_or(Halt::Empty)?;
             loop {
                 let (more, ledger) =
-                    self.redeem_plain::<WIDE_IDS, _>(&run, |ledger, completion| (deliver(completion), ledger))?;
+                    self.redeem_plain::<ID64, _>(&run, |ledger, completion| (deliver(completion), ledger))?;
                 let rest = run.consume_first();
                 ledger.grant();
                 if !ONE_RING {
@@ -274,13 +274,13 @@ impl<'a> Poller<'a> {
 
     /// [`Self::release_current`], then [`Self::step_plain`] if there was something to release. The session stays open.
     #[inline(always)]
-    pub fn next_plain<const ONE_RING: bool, const WIDE_IDS: bool>(
+    pub fn next_plain<const ONE_RING: bool, const ID64: bool>(
         &self,
         deliver: impl FnMut(&Completion),
     ) -> Result<(), Halt> {
         self.ledgers.held().ok_or(Halt::NotPlain)?.grant();
         // A step that succeeds holds its own ledger in that one's place.
-        self.step_plain::<ONE_RING, WIDE_IDS>(deliver).inspect_err(|_| {
+        self.step_plain::<ONE_RING, ID64>(deliver).inspect_err(|_| {
             self.ledgers.take_held();
             self.cq.session.store(DRAINED, Relaxed);
         })
@@ -288,12 +288,12 @@ impl<'a> Poller<'a> {
 
     /// A session's step, after [`Self::release_current`].
     #[inline(always)]
-    pub fn step_plain<const ONE_RING: bool, const WIDE_IDS: bool>(
+    pub fn step_plain<const ONE_RING: bool, const ID64: bool>(
         &self,
         mut deliver: impl FnMut(&Completion),
     ) -> Result<(), Halt> {
         let (run, sub_cq) = self.cq.front::<ONE_RING>().ok_or(Halt::Empty)?;
-        self.redeem_plain::<WIDE_IDS, _>(&run, |ledger, completion| {
+        self.redeem_plain::<ID64, _>(&run, |ledger, completion| {
             ledger.hold();
             deliver(completion);
         })?;
@@ -347,7 +347,7 @@ impl<'a> Poller<'a> {
 
     /// `settle` gets the run's first completion, and the ledger that is owed a place for it.
     #[inline(always)]
-    fn redeem_plain<'p, const WIDE_IDS: bool, R>(
+    fn redeem_plain<'p, const ID64: bool, R>(
         &'p self,
         run: &Run,
         mut settle: impl FnMut(Found<'p, Ledger>, &Completion) -> R,
@@ -357,7 +357,7 @@ impl<'a> Poller<'a> {
         macro_rules! side {
             ($is_send:literal) => {
                 if let Some(ledger) = self.ledgers.get(entry.qp_hint(), $is_send) {
-                    if let Some(wr_id) = ledger.redeem_plain(entry, head, $is_send && WIDE_IDS) {
+                    if let Some(wr_id) = ledger.redeem_plain(entry, head, $is_send && ID64) {
                         return Ok(settle(ledger, &Completion { wr_id, entry, is_send: $is_send }));
                     }
                 }

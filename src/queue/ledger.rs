@@ -37,21 +37,21 @@ pub struct Ledger {
     /// For each sub-CQ, the position that the device had reached when this ledger was enrolled.
     horizon: Box<[u64]>,
     depth: u16,
-    wide_ids: bool,
+    id64: bool,
 }
 
 impl Ledger {
-    pub fn try_new(depth: u16, wide_ids: bool, generation: u16, sub_cqs: usize) -> Result<SharedLedger> {
+    pub fn try_new(depth: u16, id64: bool, generation: u16, sub_cqs: usize) -> Result<SharedLedger> {
         let slot_bits = u32::from(depth).next_power_of_two().trailing_zeros();
         Listed::try_new(Self {
             granted: AtomicU64::new(depth.into()),
             ceiling: AtomicU64::new(depth.into()),
             signature: AtomicU64::new(IN_DOUBT),
-            slots: Slots::try_new(if wide_ids { 0 } else { depth }, generation.wrapping_shl(slot_bits))?,
+            slots: Slots::try_new(if id64 { 0 } else { depth }, generation.wrapping_shl(slot_bits))?,
             issued: AtomicU64::new(0),
             horizon: try_slice(sub_cqs, |_| 0)?,
             depth,
-            wide_ids,
+            id64,
         })
     }
 
@@ -85,8 +85,8 @@ impl Ledger {
     }
 
     #[inline(always)]
-    pub(super) fn wide_ids(&self) -> bool {
-        self.wide_ids
+    pub(super) fn id64(&self) -> bool {
+        self.id64
     }
 
     /// With 16-bit ids: a request that has been granted fills the slot at its own number.
@@ -105,14 +105,14 @@ impl Ledger {
 
     /// As [`Self::redeem`], but only for an entry that is plain, and certainly this queue's.
     #[inline(always)]
-    pub(super) fn redeem_plain(&self, entry: Entry, head: Head, wide_id: bool) -> Option<u64> {
+    pub(super) fn redeem_plain(&self, entry: Entry, head: Head, id64: bool) -> Option<u64> {
         // A difference in anything but the slot number puts this out of range, so one comparison checks the status,
         // the queue, the QP, the generation and the slot.
         let difference = head.signature().0 ^ self.signature.load(Relaxed);
-        if wide_id && difference > u16::MAX.into() {
+        if id64 && difference > u16::MAX.into() {
             return None;
         }
-        self.settle(entry, difference, wide_id)
+        self.settle(entry, difference, id64)
     }
 
     /// Whether any entry is this queue's. `positions` are those of the sub-CQs, just after the entry was taken from
@@ -136,13 +136,13 @@ impl Ledger {
     /// the next.
     pub(super) fn redeem(&self, entry: Entry, head: Head) -> Option<u64> {
         // Another generation's bits put the number out of range.
-        self.settle(entry, (head.id() ^ self.slots.view().prefix()).into(), self.wide_ids)
+        self.settle(entry, (head.id() ^ self.slots.view().prefix()).into(), self.id64)
     }
 
     #[inline(always)]
-    fn settle(&self, entry: Entry, slot: u64, wide_id: bool) -> Option<u64> {
-        if wide_id {
-            return self.awaits_completion().then(|| entry.copy().wide_id());
+    fn settle(&self, entry: Entry, slot: u64, id64: bool) -> Option<u64> {
+        if id64 {
+            return self.awaits_completion().then(|| entry.copy().id64());
         }
         self.slots.empty(slot, || self.granted.load(Relaxed))
     }

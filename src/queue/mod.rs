@@ -3,7 +3,7 @@
 //! A work queue has a poster, under the queue's lock, and a poller, under the CQ's. They meet only in the queue's
 //! [`Ledger`], so neither ever takes the other's lock.
 //!
-//! `WIDE_IDS` says that the device echoes a send's whole `wr_id`; `ONE_RING` that a CQ has a single sub-CQ. Both are
+//! `ID64` says that the device echoes a send's whole `wr_id`; `ONE_RING` that a CQ has a single sub-CQ. Both are
 //! the same for every queue of a device, and choose between instances of a function once.
 //!
 //! Each operation has a quick form for the plain case, which gives up before it has changed anything, and a general

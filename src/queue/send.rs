@@ -30,18 +30,18 @@ pub struct State {
     session_errno: c_int,
     /// The most WQEs between two doorbells.
     max_batch: u16,
-    wide_wqes: bool,
+    wqe128: bool,
 }
 
 impl SendQueue {
     pub fn new(
-        (ring, wide_wqes): (SendRing, bool),
+        (ring, wqe128): (SendRing, bool),
         max_batch: NonZeroU16,
         staging: Staging,
         ledger: SharedLedger,
         promise: Option<OneThread>,
     ) -> Self {
-        let state = State { ring, ledger, staging, limit: 0, session_errno: 0, max_batch: max_batch.get(), wide_wqes };
+        let state = State { ring, ledger, staging, limit: 0, session_errno: 0, max_batch: max_batch.get(), wqe128 };
         Self { state: Lock::new(state, promise), successor: Mailbox::empty() }
     }
 
@@ -110,18 +110,18 @@ impl Sender<'_> {
     /// Posts to a queue of narrow WQEs, if the request fits.
     #[inline(always)]
     #[must_use]
-    pub fn post_one<const WIDE_IDS: bool>(&mut self, request: &impl Request) -> bool {
+    pub fn post_one<const ID64: bool>(&mut self, request: &impl Request) -> bool {
         if !self.has_credit() {
             return false;
         }
         let State { ring, ledger, .. } = &mut *self.0;
-        ring.writer().map(|writer| store(ledger.slots(), WIDE_IDS, request, writer.one())).is_some()
+        ring.writer().map(|writer| store(ledger.slots(), ID64, request, writer.one())).is_some()
     }
 
     /// Posts to a queue of narrow WQEs for as long as `next` gives requests, and they fit the queue and one batch.
     /// Returns how many did.
     #[inline(always)]
-    pub fn post_batch<const WIDE_IDS: bool, R: Request>(&mut self, mut next: impl FnMut() -> Option<R>) -> u16 {
+    pub fn post_batch<const ID64: bool, R: Request>(&mut self, mut next: impl FnMut() -> Option<R>) -> u16 {
         let state = &mut *self.0;
         let first = state.ring.written();
         let (last, mut declined) = (first + u64::from(state.max_batch), false);
@@ -129,7 +129,7 @@ impl Sender<'_> {
             let (most, ids) = (state.limit.min(last) - state.ring.written(), *state.ledger.slots());
             let Some(writer) = state.ring.writer() else { break };
             writer.run(most as usize, |_, slot| {
-                declined = next().map(|request| store(&ids, WIDE_IDS, &request, slot)).is_none();
+                declined = next().map(|request| store(&ids, ID64, &request, slot)).is_none();
                 !declined
             });
         }
@@ -139,18 +139,18 @@ impl Sender<'_> {
     /// Posts a draft, which must have credit. `unpublished` counts the WQEs since the last doorbell.
     #[inline(always)]
     pub fn post(&mut self, draft: &[u8], unpublished: &mut u16) {
-        let State { ring, ledger, max_batch, wide_wqes, .. } = &mut *self.0;
-        post((ring, *wide_wqes), ledger, *max_batch, draft, unpublished);
+        let State { ring, ledger, max_batch, wqe128, .. } = &mut *self.0;
+        post((ring, *wqe128), ledger, *max_batch, draft, unpublished);
     }
 
     /// Hands what was posted to the device.
     #[inline(always)]
-    pub fn publish(&mut self, wide_ids: bool) {
-        publish(&self.0.ring, &self.0.ledger, wide_ids);
+    pub fn publish(&mut self, id64: bool) {
+        publish(&self.0.ring, &self.0.ledger, id64);
     }
 
-    pub fn wide_ids(&self) -> bool {
-        self.0.ledger.wide_ids()
+    pub fn id64(&self) -> bool {
+        self.0.ledger.id64()
     }
 }
 
@@ -167,10 +167,10 @@ impl Sender<'_> {
         let state = &mut *self.0;
         state.limit = state.ledger.granted();
         let credit = state.limit.saturating_sub(state.ring.written()) as u32;
-        if state.session_errno != 0 || !state.staging.allow(credit << u32::from(state.wide_wqes))? {
+        if state.session_errno != 0 || !state.staging.allow(credit << u32::from(state.wqe128))? {
             return Ok(None);
         }
-        Ok(if state.wide_wqes { self.stage_quickly::<2>() } else { self.stage_quickly::<1>() })
+        Ok(if state.wqe128 { self.stage_quickly::<2>() } else { self.stage_quickly::<1>() })
     }
 
     /// The newest draft, without the room for inline data that a wide one has.
@@ -215,21 +215,21 @@ impl Sender<'_> {
     /// Posts the session's draft if there is exactly one, and it fits the lap. `LOCKED` says that the lock is real.
     #[inline(always)]
     #[must_use]
-    pub fn commit_one<const WIDE_IDS: bool, const BLOCKS: usize, const LOCKED: bool>(&mut self) -> bool {
+    pub fn commit_one<const ID64: bool, const BLOCKS: usize, const LOCKED: bool>(&mut self) -> bool {
         let State { ring, ledger, staging, .. } = &mut *self.0;
         let Some(writer) = ring.writer_in_lap::<BLOCKS>() else { return false };
         let Some(draft) = staging.spend_only::<BLOCKS>() else { return false };
         let slot = writer.one();
         SendRing::open(LOCKED);
-        seal::<true, BLOCKS>(ledger.slots(), WIDE_IDS, draft.as_flattened(), slot);
-        publish(ring, ledger, WIDE_IDS);
+        seal::<true, BLOCKS>(ledger.slots(), ID64, draft.as_flattened(), slot);
+        publish(ring, ledger, ID64);
         true
     }
 
     /// Posts the session's drafts if there are some, and they fit one batch and what is left of the lap.
     #[inline(always)]
     #[must_use]
-    pub fn commit_run<const WIDE_IDS: bool, const BLOCKS: usize>(&mut self) -> bool {
+    pub fn commit_run<const ID64: bool, const BLOCKS: usize>(&mut self) -> bool {
         let after_atomic = self.0.is_real();
         let State { ring, ledger, staging, max_batch, .. } = &mut *self.0;
         let (drafts, ids) = (staging.records::<BLOCKS>(), *ledger.slots());
@@ -239,10 +239,10 @@ impl Sender<'_> {
         }
         SendRing::open(after_atomic);
         writer.run(drafts.len(), |index, slot| {
-            drafts.get(index).map(|draft| seal::<false, BLOCKS>(&ids, WIDE_IDS, draft.as_flattened(), slot)).is_some()
+            drafts.get(index).map(|draft| seal::<false, BLOCKS>(&ids, ID64, draft.as_flattened(), slot)).is_some()
         });
         staging.spend();
-        publish(ring, ledger, WIDE_IDS);
+        publish(ring, ledger, ID64);
         true
     }
 
@@ -252,12 +252,12 @@ impl Sender<'_> {
             return;
         }
         SendRing::open(self.0.is_real());
-        let State { ring, ledger, max_batch, staging, wide_wqes, .. } = &mut *self.0;
+        let State { ring, ledger, max_batch, staging, wqe128, .. } = &mut *self.0;
         let mut unpublished = 0;
-        for draft in staging.records::<1>().as_flattened().chunks_exact(1 << u32::from(*wide_wqes)) {
-            post((ring, *wide_wqes), ledger, *max_batch, draft.as_flattened(), &mut unpublished);
+        for draft in staging.records::<1>().as_flattened().chunks_exact(1 << u32::from(*wqe128)) {
+            post((ring, *wqe128), ledger, *max_batch, draft.as_flattened(), &mut unpublished);
         }
-        publish(ring, ledger, ledger.wide_ids());
+        publish(ring, ledger, ledger.id64());
         staging.clear();
     }
 }
@@ -277,7 +277,7 @@ impl State {
 #[inline(always)]
 fn post((ring, wide): (&mut SendRing, bool), ledger: &Ledger, max_batch: u16, draft: &[u8], unpublished: &mut u16) {
     if *unpublished == max_batch {
-        publish(ring, ledger, ledger.wide_ids());
+        publish(ring, ledger, ledger.id64());
         SendRing::open(false);
         *unpublished = 0;
     }
@@ -292,13 +292,13 @@ fn post((ring, wide): (&mut SendRing, bool), ledger: &Ledger, max_batch: u16, dr
 #[inline(always)]
 fn post_sized<const BLOCKS: usize>(ring: &mut SendRing, ledger: &Ledger, draft: &[u8]) {
     if let Some(writer) = ring.writer() {
-        seal::<false, BLOCKS>(ledger.slots(), ledger.wide_ids(), draft, writer.one());
+        seal::<false, BLOCKS>(ledger.slots(), ledger.id64(), draft, writer.one());
     }
 }
 
 #[inline(always)]
-fn store(ids: &SlotsRef, wide_ids: bool, request: &impl Request, slot: Slot<1>) {
-    let (id, control) = (id(ids, wide_ids, slot.number, request.wr_id()), slot.control);
+fn store(ids: &SlotsRef, id64: bool, request: &impl Request, slot: Slot<1>) {
+    let (id, control) = (id(ids, id64, slot.number, request.wr_id()), slot.control);
     slot.store(
         #[inline(always)]
         |index| {
@@ -311,19 +311,19 @@ fn store(ids: &SlotsRef, wide_ids: bool, request: &impl Request, slot: Slot<1>) 
 
 /// Gives a draft its id and control byte, and stores it.
 #[inline(always)]
-fn seal<const FRESH: bool, const BLOCKS: usize>(ids: &SlotsRef, wide_ids: bool, draft: &[u8], slot: Slot<BLOCKS>) {
-    let (id, control) = (id(ids, wide_ids, slot.number, wqe::wr_id(draft)), slot.control);
+fn seal<const FRESH: bool, const BLOCKS: usize>(ids: &SlotsRef, id64: bool, draft: &[u8], slot: Slot<BLOCKS>) {
+    let (id, control) = (id(ids, id64, slot.number, wqe::wr_id(draft)), slot.control);
     slot.store(|index| wqe::sealed_word::<FRESH>(draft, index, id, control));
 }
 
 #[inline(always)]
-fn id(ids: &SlotsRef, wide_ids: bool, issued: u64, wr_id: u64) -> u64 {
-    if wide_ids { wr_id } else { ids.fill(issued, wr_id) }
+fn id(ids: &SlotsRef, id64: bool, issued: u64, wr_id: u64) -> u64 {
+    if id64 { wr_id } else { ids.fill(issued, wr_id) }
 }
 
 #[inline(always)]
-fn publish(ring: &SendRing, ledger: &Ledger, wide_ids: bool) {
-    if wide_ids {
+fn publish(ring: &SendRing, ledger: &Ledger, id64: bool) {
+    if id64 {
         ledger.count_issued(ring.written());
     }
     ring.publish();

@@ -4,14 +4,14 @@
 use super::context::Context;
 use crate::error::{Error, Result, supported_bits};
 use crate::hw::CounterWord;
-use crate::ibverbs::{CounterFace, CounterPlace, Dmabuf, Object};
+use crate::ibverbs::{CounterPlace, CounterStruct, Dmabuf, Object};
 use crate::mem::Shared;
 use crate::sys::efadv::CounterFlags::*;
 use crate::sys::efadv::MemoryLocationType::*;
 use crate::sys::efadv::{efadv_comp_cntr_init_attr, efadv_memory_location};
 use crate::sys::verbs::{IBV_COMP_CNTR_TYPE_WRS, ibv_comp_cntr_init_attr};
 
-pub type Counter = Object<CounterFace, CounterBody>;
+pub type Counter = Object<CounterStruct, CounterBody>;
 
 /// A value is `None` if it is in a dmabuf that the CPU cannot see.
 pub struct CounterBody {

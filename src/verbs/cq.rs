@@ -7,7 +7,7 @@ use super::domain::{ParentHold, PdHandle};
 use super::limits::Limits;
 use crate::error::{Error, Result, at_most, reserved, supported_bits};
 use crate::hw::{CompletionMemory, CompletionRing, Doorbell};
-use crate::ibverbs::{CqCommand, CqFace, Dmabuf, Object};
+use crate::ibverbs::{CqCommand, CqStruct, Dmabuf, Object};
 use crate::mem::{Shared, try_slice};
 use crate::queue::CompletionQueue;
 use crate::sys::efadv::CqFlags::EFADV_CQ_INIT_FLAGS_EXT_MEM_DMABUF;
@@ -17,7 +17,7 @@ use crate::sys::kernel::*;
 use crate::sys::verbs::*;
 use crate::wire::cqe::CQE_BYTES;
 
-pub type Cq = Object<CqFace, CqBody>;
+pub type Cq = Object<CqStruct, CqBody>;
 
 pub struct CqBody {
     pub queue: CompletionQueue,
@@ -102,7 +102,7 @@ fn driver_command(limits: &Limits, attr: &ibv_cq_init_attr_ex, efa: &efadv_cq_in
     let flags = [
         (!attr.channel.is_null(), EFA_CREATE_CQ_WITH_COMPLETION_CHANNEL),
         (efa.wc_flags & EFADV_WC_EX_WITH_SGID as u64 != 0, EFA_CREATE_CQ_WITH_SGID),
-        (limits.wide_ids(), EFA_CREATE_CQ_WITH_SQ_COMP_64_BIT_REQ_ID),
+        (limits.id64(), EFA_CREATE_CQ_WITH_SQ_COMP_64_BIT_REQ_ID),
     ];
     efa_create_cq {
         cq_entry_size: CQE_BYTES,

@@ -4,7 +4,7 @@ use crate::error::{Error, Result};
 use crate::sys::efadv::DeviceCaps::*;
 use crate::sys::efadv::efadv_device_attr;
 use crate::sys::kernel::*;
-use crate::wire::wqe::{NARROW_INLINE_BYTES, SEND_BUFFERS, WIDE_INLINE_BYTES};
+use crate::wire::wqe::{SEND_BUFFERS, WQE64_INLINE_BYTES, WQE128_INLINE_BYTES};
 
 /// A doorbell counts in 16 bits, which cannot tell a full ring of twice this from an empty one.
 pub const MAX_RING_ENTRIES: u32 = 1 << 15;
@@ -28,7 +28,7 @@ pub struct Limits {
     pub max_receive_sge: u32,
     pub max_rdma_sge: u32,
     pub max_rdma_size: u32,
-    pub narrow_inline_bytes: u32,
+    pub wqe64_inline_bytes: u32,
     pub max_inline_bytes: u32,
 }
 
@@ -56,8 +56,8 @@ impl Limits {
         };
         let batch_blocks = u32::from(context.max_tx_batch);
         // A wide WQE is two blocks.
-        let room_for_inline = if batch_blocks == 1 { NARROW_INLINE_BYTES } else { WIDE_INLINE_BYTES };
-        let narrow_inline_bytes = u32::from(context.inline_buf_size).min(room_for_inline);
+        let room_for_inline = if batch_blocks == 1 { WQE64_INLINE_BYTES } else { WQE128_INLINE_BYTES };
+        let wqe64_inline_bytes = u32::from(context.inline_buf_size).min(room_for_inline);
         Ok(Self {
             caps: device.device_caps,
             qp_mask: ((max_qp as u32).min(1 << u16::BITS).next_power_of_two() - 1) as u16,
@@ -71,9 +71,9 @@ impl Limits {
             max_receive_sge: device.max_rq_sge.into(),
             max_rdma_sge: (max_rdma_sge as u16).into(),
             max_rdma_size: device.max_rdma_size,
-            narrow_inline_bytes,
+            wqe64_inline_bytes,
             max_inline_bytes: match context.inline_buf_size_ex {
-                0 => narrow_inline_bytes,
+                0 => wqe64_inline_bytes,
                 bytes => u32::from(bytes).min(room_for_inline),
             },
         })
@@ -88,7 +88,7 @@ impl Limits {
         if self.has(cap) { bits } else { 0 }
     }
 
-    pub fn wide_ids(&self) -> bool {
+    pub fn id64(&self) -> bool {
         self.has(EFA_QUERY_DEVICE_CAPS_SQ_64_BIT_REQ_ID)
     }
 
@@ -112,7 +112,7 @@ impl Limits {
             max_rq_wr: self.max_receive_descriptors,
             max_sq_sge: self.max_send_sge as u16,
             max_rq_sge: self.max_receive_sge as u16,
-            inline_buf_size: self.narrow_inline_bytes as u16,
+            inline_buf_size: self.wqe64_inline_bytes as u16,
             inline_buf_size_ex: self.max_inline_bytes as u16,
             device_caps: caps.map(|(cap, bit)| self.bits_if(cap, bit as u32)).sum(),
             max_rdma_size: self.max_rdma_size,

@@ -56,9 +56,9 @@ fn receive_any(qp: &Qp, mut wr: RecvWr, bad: BadWr<ibv_recv_wr>, mut queue: Rece
     let outcome = check_receive_state(qp).and_then(|()| {
         loop {
             let buffers = wr.buffers().at_most(qp.shape.receive_sge.get().into());
-            let buffers = buffers.ok_or_else(|| broke(Rule::ReceiveSge, wr.buffers().len()))?;
+            let buffers = buffers.ok_or_else(|| violation(Rule::ReceiveSge, wr.buffers().len()))?;
             if !queue.post(wr.wr_id(), buffers) {
-                return Err(broke(Rule::ReceiveQueueFull, 0));
+                return Err(violation(Rule::ReceiveQueueFull, 0));
             }
             unpublished = true;
             trace::post_recv(qp, wr.wr_id(), buffers.len());
@@ -76,26 +76,26 @@ fn receive_any(qp: &Qp, mut wr: RecvWr, bad: BadWr<ibv_recv_wr>, mut queue: Rece
 }
 
 #[inline(always)]
-pub fn send<const WIDE_IDS: bool>(qp: &Qp, wr: SendWr, bad: BadWr<ibv_send_wr>) -> c_int {
+pub fn send<const ID64: bool>(qp: &Qp, wr: SendWr, bad: BadWr<ibv_send_wr>) -> c_int {
     if wr.next().is_some() {
         rarely();
-        return send_list::<WIDE_IDS>(qp, wr, bad);
+        return send_list::<ID64>(qp, wr, bad);
     }
     let mut queue = qp.send.open();
     match PlainSend::new(qp, wr) {
-        Some(send) if is_ready(qp) && !qp.send.was_reset() && queue.post_one::<WIDE_IDS>(&send) => send.trace(qp),
+        Some(send) if is_ready(qp) && !qp.send.was_reset() && queue.post_one::<ID64>(&send) => send.trace(qp),
         _ => return send_any(qp, wr, bad, queue, 0),
     }
-    queue.publish(WIDE_IDS);
+    queue.publish(ID64);
     0
 }
 
 #[inline(never)]
-fn send_list<const WIDE_IDS: bool>(qp: &Qp, first: SendWr, bad: BadWr<ibv_send_wr>) -> c_int {
+fn send_list<const ID64: bool>(qp: &Qp, first: SendWr, bad: BadWr<ibv_send_wr>) -> c_int {
     let mut queue = qp.send.open();
     let (mut rest, mut unpublished) = (Some(first), 0);
     if is_ready(qp) && !qp.send.was_reset() {
-        unpublished = queue.post_batch::<WIDE_IDS, _>(
+        unpublished = queue.post_batch::<ID64, _>(
             #[inline(always)]
             || {
                 let send = PlainSend::new(qp, rest?)?;
@@ -108,7 +108,7 @@ fn send_list<const WIDE_IDS: bool>(qp: &Qp, first: SendWr, bad: BadWr<ibv_send_w
     if let Some(wr) = rest {
         return send_any(qp, wr, bad, queue, unpublished);
     }
-    queue.publish(WIDE_IDS);
+    queue.publish(ID64);
     0
 }
 
@@ -163,7 +163,7 @@ fn send_any(qp: &Qp, mut wr: SendWr, bad: BadWr<ibv_send_wr>, mut queue: Sender,
             let mut wqe = [0; 2 * BLOCK_BYTES];
             check_flags(qp, wr.send_flags())?;
             if !queue.has_credit() {
-                return Err(broke(Rule::SendQueueFull, 0));
+                return Err(violation(Rule::SendQueueFull, 0));
             }
             build(qp, &mut Draft(&mut wqe), wr)?;
             queue.post(&wqe, &mut unpublished);
@@ -172,7 +172,7 @@ fn send_any(qp: &Qp, mut wr: SendWr, bad: BadWr<ibv_send_wr>, mut queue: Sender,
         }
     });
     if unpublished != 0 {
-        queue.publish(queue.wide_ids());
+        queue.publish(queue.id64());
     }
     drop(queue);
     let Err(fault) = outcome else { return 0 };
@@ -185,7 +185,7 @@ fn build(qp: &Qp, draft: &mut Draft, wr: SendWr) -> Result<(), Fault> {
     let immediate = match wr.opcode() {
         IBV_WR_SEND => None,
         IBV_WR_SEND_WITH_IMM => Some(u32::from_be(wr.imm_data())),
-        opcode => return Err(broke(Rule::Opcode, opcode)),
+        opcode => return Err(violation(Rule::Opcode, opcode)),
     };
     draft.begin(Operation::Send, wr.wr_id(), immediate);
     if wr.send_flags() & IBV_SEND_INLINE == 0 {
@@ -193,7 +193,7 @@ fn build(qp: &Qp, draft: &mut Draft, wr: SendWr) -> Result<(), Fault> {
     } else {
         set_inline(qp, draft, false, &wr.buffers())?;
     }
-    let ah = wr.address_number().ok_or_else(|| broke(Rule::NoAddress, 0))?;
+    let ah = wr.address_number().ok_or_else(|| violation(Rule::NoAddress, 0))?;
     draft.set_destination(ah, wr.remote_qpn(), wr.remote_qkey());
     trace_send(qp, draft, wr, ah);
     Ok(())

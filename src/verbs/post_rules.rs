@@ -23,11 +23,11 @@ pub struct PostRules {
 
 impl PostRules {
     /// `cap` is within `limits`, and so within what a WQE holds.
-    pub fn new(limits: &Limits, cap: &ibv_qp_cap, signal_all: bool, inline_write: bool, wide_wqes: bool) -> Self {
+    pub fn new(limits: &Limits, cap: &ibv_qp_cap, signal_all: bool, inline_write: bool, wqe128: bool) -> Self {
         let implied = if signal_all { IBV_SEND_SIGNALED } else { 0 };
         Self {
             optional_flags: implied + IBV_SEND_INLINE,
-            optional_plain_flags: if wide_wqes || cap.max_send_sge == 0 { c_uint::MAX } else { implied },
+            optional_plain_flags: if wqe128 || cap.max_send_sge == 0 { c_uint::MAX } else { implied },
             max_inline_bytes: cap.max_inline_data as u8,
             max_send_sge: cap.max_send_sge as u8,
             max_rdma_sge: limits.max_rdma_sge.min(RDMA_BUFFERS) as u8,
@@ -59,7 +59,7 @@ pub(super) enum Rule {
 }
 
 #[inline(always)]
-pub(super) fn broke(rule: Rule, value: impl TryInto<u64>) -> Fault {
+pub(super) fn violation(rule: Rule, value: impl TryInto<u64>) -> Fault {
     rarely();
     Fault(rule, value.try_into().unwrap_or(0))
 }
@@ -101,7 +101,7 @@ pub(super) fn is_ready(qp: &Qp) -> bool {
 pub(super) fn check_send_state(qp: &Qp) -> Result<(), Fault> {
     match qp.state() {
         IBV_QPS_RTS | IBV_QPS_SQD => Ok(()),
-        state => Err(broke(Rule::SendState, state)),
+        state => Err(violation(Rule::SendState, state)),
     }
 }
 
@@ -113,14 +113,15 @@ pub(super) fn has_plain_flags(qp: &Qp, flags: c_uint) -> bool {
 #[inline(always)]
 pub(super) fn check_flags(qp: &Qp, flags: c_uint) -> Result<(), Fault> {
     if flags | qp.rules.optional_flags != IBV_SEND_SIGNALED + IBV_SEND_INLINE {
-        return Err(broke(Rule::Flags, flags));
+        return Err(violation(Rule::Flags, flags));
     }
     Ok(())
 }
 
 #[inline(always)]
 pub(super) fn set_send_buffers(qp: &Qp, draft: &mut Draft, buffers: &Buffers<ibv_sge>) -> Result<(), Fault> {
-    let buffers = buffers.at_most(qp.rules.max_send_sge.into()).ok_or_else(|| broke(Rule::SendSge, buffers.len()))?;
+    let buffers =
+        buffers.at_most(qp.rules.max_send_sge.into()).ok_or_else(|| violation(Rule::SendSge, buffers.len()))?;
     draft.set_send_buffers(buffers);
     Ok(())
 }
@@ -128,7 +129,7 @@ pub(super) fn set_send_buffers(qp: &Qp, draft: &mut Draft, buffers: &Buffers<ibv
 #[inline(always)]
 pub(super) fn set_inline(qp: &Qp, draft: &mut Draft, rdma: bool, buffers: &Buffers<impl Buffer>) -> Result<(), Fault> {
     let data = buffers.inline_data(qp.rules.max_inline_bytes.into());
-    let (length, pieces) = data.map_err(|length| broke(Rule::InlineLength, length))?;
+    let (length, pieces) = data.map_err(|length| violation(Rule::InlineLength, length))?;
     draft.set_inline(rdma, length, pieces);
     Ok(())
 }
@@ -136,7 +137,7 @@ pub(super) fn set_inline(qp: &Qp, draft: &mut Draft, rdma: bool, buffers: &Buffe
 #[inline(always)]
 pub(super) fn check_receive_state(qp: &Qp) -> Result<(), Fault> {
     match qp.state() {
-        state @ (IBV_QPS_RESET | IBV_QPS_ERR) => Err(broke(Rule::ReceiveState, state)),
+        state @ (IBV_QPS_RESET | IBV_QPS_ERR) => Err(violation(Rule::ReceiveState, state)),
         _ => Ok(()),
     }
 }

@@ -10,7 +10,7 @@ use super::qp_rules;
 use super::sizing::Shape;
 use crate::error::{Error, Result};
 use crate::hw::{Doorbell, ReceiveRing, SendRing};
-use crate::ibverbs::{Object, QpCommand, QpFace};
+use crate::ibverbs::{Object, QpCommand, QpStruct};
 use crate::mem::{Shared, Staging};
 use crate::queue::{Enrolment, Ledger, ReceiveQueue, SendQueue, SharedLedger, Side};
 use crate::sys::efadv::QpFlags::*;
@@ -20,7 +20,7 @@ use crate::sys::kernel::*;
 use crate::sys::verbs::*;
 use crate::wire::receive::DESCRIPTOR_BYTES;
 
-pub type Qp = Object<QpFace, QpBody>;
+pub type Qp = Object<QpStruct, QpBody>;
 
 /// What does not change lies between the two queues, to keep their posters off each other's cache lines.
 #[repr(C)]
@@ -62,12 +62,12 @@ pub fn create(context: &Context, request: QpRequest) -> Result<(Shared<Qp>, ibv_
     let shape = Shape::new(limits, &attr.cap, inline_write)?;
     let granted = shape.granted(&attr.cap);
     attr.cap = granted;
-    let rules = PostRules::new(limits, &granted, attr.sq_sig_all != 0, inline_write, shape.wide_wqes);
+    let rules = PostRules::new(limits, &granted, attr.sq_sig_all != 0, inline_write, shape.wqe128);
     // Only `ibv_wr_*` stages. A session of more than half the queue is rare, and can get its memory when it comes.
     let extended = attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
     let staging = Staging::try_new(if extended { shape.blocks_in_half_the_ring() } else { 0 })?;
 
-    let driver = driver_command(&shape, efa, limits.wide_ids());
+    let driver = driver_command(&shape, efa, limits.id64());
     let (pending, reply, number) = kernel.create_qp(QpCommand { attr, driver })?;
     let number = u16::try_from(number).map_err(|_| Error::bad_reply("a QP number must fit 16 bits", number.into()))?;
 
@@ -77,23 +77,23 @@ pub fn create(context: &Context, request: QpRequest) -> Result<(Shared<Qp>, ibv_
         ReceiveRing::map(file, (reply.rq_mmap_key, reply.rq_mmap_size), doorbell, shape.receive_descriptors)?;
     let doorbell = Doorbell::map(file, reply.sq_db_mmap_key, reply.sq_db_offset)?;
     let place = (reply.llq_desc_mmap_key, reply.llq_desc_offset);
-    let send_ring = SendRing::map(file, place, doorbell, shape.send_depth, shape.wide_wqes)?;
+    let send_ring = SendRing::map(file, place, doorbell, shape.send_depth, shape.wqe128)?;
     let addresses = [send_ring.addresses(), receive_ring.addresses()]
         .map(|(ring, doorbell)| (ring.expose_provenance(), doorbell.expose_provenance()));
 
     let [send_ledger, receive_ledger] =
-        Life::prepare(context, &cqs, &shape, number)?.begin(&cqs).map(Enrolment::into_ledger);
+        Incarnation::prepare(context, &cqs, &shape, number)?.begin(&cqs).map(Enrolment::into_ledger);
     // A queue needs no lock if its poller is in the same thread domain too.
     let promise = |cq: &Cq| domain.shares_thread_domain_with(&cq.domain).then(|| kernel.one_thread());
-    let send = SendQueue::new((send_ring, shape.wide_wqes), shape.max_batch, staging, send_ledger, promise(&cqs.send));
+    let send = SendQueue::new((send_ring, shape.wqe128), shape.max_batch, staging, send_ledger, promise(&cqs.send));
     let receive = ReceiveQueue::new(receive_ring, receive_ledger, promise(&cqs.receive));
     Ok((pending.finish(QpBody { send, rules, shape, cqs, _domain: domain, addresses, receive }), granted))
 }
 
-fn driver_command(shape: &Shape, efa: &efadv_qp_init_attr, wide_ids: bool) -> efa_create_qp {
+fn driver_command(shape: &Shape, efa: &efadv_qp_init_attr, id64: bool) -> efa_create_qp {
     let flags = [
         (efa.flags & EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV as u16 != 0, EFA_CREATE_QP_WITH_UNSOLICITED_WRITE_RECV),
-        (wide_ids, EFA_CREATE_QP_WITH_SQ_64_BIT_REQ_ID),
+        (id64, EFA_CREATE_QP_WITH_SQ_64_BIT_REQ_ID),
     ];
     efa_create_qp {
         rq_ring_size: shape.receive_ring_bytes(),
@@ -109,7 +109,7 @@ fn driver_command(shape: &Shape, efa: &efadv_qp_init_attr, wide_ids: bool) -> ef
 /// wrote for it before is stale.
 pub fn reset(context: &Context, qp: &Qp, command: impl FnOnce() -> Result<()>) -> Result<()> {
     // The command cannot be undone, so whatever can fail comes first.
-    let life = Life::prepare(context, &qp.cqs, &qp.shape, qp.number() as u16)?;
+    let life = Incarnation::prepare(context, &qp.cqs, &qp.shape, qp.number() as u16)?;
     command()?;
     let [send, receive] = life.begin(&qp.cqs);
     qp.send.reset(send);
@@ -118,19 +118,19 @@ pub fn reset(context: &Context, qp: &Qp, command: impl FnOnce() -> Result<()>) -
 }
 
 /// The ledgers for a QP from its creation or reset until the next, or its destruction.
-struct Life {
+struct Incarnation {
     send: SharedLedger,
     receive: SharedLedger,
     number: u16,
     first: bool,
 }
 
-impl Life {
+impl Incarnation {
     fn prepare(context: &Context, cqs: &Cqs, shape: &Shape, number: u16) -> Result<Self> {
         let generation = context.next_generation(number);
-        let ledger = |depth, wide_ids, cq: &Cq| Ledger::try_new(depth, wide_ids, generation as u16, cq.queue.sub_cqs());
+        let ledger = |depth, id64, cq: &Cq| Ledger::try_new(depth, id64, generation as u16, cq.queue.sub_cqs());
         Ok(Self {
-            send: ledger(shape.send_depth.get(), context.limits.wide_ids(), &cqs.send)?,
+            send: ledger(shape.send_depth.get(), context.limits.id64(), &cqs.send)?,
             receive: ledger(shape.receive_depth.get(), false, &cqs.receive)?,
             number,
             first: generation == 1,
@@ -147,7 +147,7 @@ impl Life {
 
 impl QpBody {
     /// The send queue and the receive queue.
-    pub fn describe(&self, wide_ids: bool) -> [efadv_wq_attr; 2] {
+    pub fn describe(&self, id64: bool) -> [efadv_wq_attr; 2] {
         let [send, receive] = self.addresses;
         let describe = |(ring, doorbell), entry_size, entries: u16, max_batch: u16, caps| efadv_wq_attr {
             comp_mask: 0,
@@ -159,7 +159,7 @@ impl QpBody {
             caps,
             reserved: [0; 2],
         };
-        let (shape, caps) = (&self.shape, if wide_ids { EFADV_WQ_CAPS_64_BIT_REQ_ID as u16 } else { 0 });
+        let (shape, caps) = (&self.shape, if id64 { EFADV_WQ_CAPS_64_BIT_REQ_ID as u16 } else { 0 });
         let descriptors = shape.receive_descriptors.get();
         [
             describe(send, shape.wqe_bytes(), shape.send_depth.get(), shape.max_batch.get(), caps),

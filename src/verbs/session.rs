@@ -8,7 +8,7 @@ use super::{diagnostics, trace};
 use crate::ibverbs::{Buffer, Buffers};
 use crate::queue::Sender;
 use crate::sys::verbs::ibv_sge;
-use crate::wire::wqe::{Draft, NARROW_INLINE_BYTES, Operation, WIDE_INLINE_BYTES};
+use crate::wire::wqe::{Draft, Operation, WQE64_INLINE_BYTES, WQE128_INLINE_BYTES};
 
 /// An open `ibv_wr_*` session, for the length of one call. A fault dooms it, and is reported when it completes.
 pub struct Session<'a> {
@@ -49,14 +49,14 @@ impl Session<'_> {
         check_send_state(self.qp)?;
         check_flags(self.qp, self.qp.next_wr_flags())?;
         self.qp.send.catch_up(&mut self.queue);
-        let draft = self.queue.stage().map_err(|_| broke(Rule::SessionMemory, 0))?;
-        opening.write(self.qp, draft.ok_or_else(|| broke(Rule::SendQueueFull, 0))?);
+        let draft = self.queue.stage().map_err(|_| violation(Rule::SessionMemory, 0))?;
+        opening.write(self.qp, draft.ok_or_else(|| violation(Rule::SendQueueFull, 0))?);
         Ok(())
     }
 
     #[inline(always)]
     pub fn set_destination(&mut self, ah: Option<u16>, qp_number: u32, qkey: u32) -> Result<(), Fault> {
-        let ah = ah.ok_or_else(|| broke(Rule::NoAddress, 0))?;
+        let ah = ah.ok_or_else(|| violation(Rule::NoAddress, 0))?;
         self.queue.draft_head().set_destination(ah, qp_number, qkey);
         if trace::ENABLED && !self.queue.has_failed() {
             trace::post_send(self.qp, self.qp.next_wr_id(), &self.queue.draft_head(), qp_number, ah);
@@ -71,7 +71,7 @@ impl Session<'_> {
             return set_send_buffers(self.qp, &mut draft, buffers);
         }
         let list = buffers.at_most(self.qp.rules.max_rdma_sge.into());
-        draft.set_rdma_buffer(list.ok_or_else(|| broke(Rule::RdmaSge, buffers.len()))?.first());
+        draft.set_rdma_buffer(list.ok_or_else(|| violation(Rule::RdmaSge, buffers.len()))?.first());
         Ok(())
     }
 
@@ -79,8 +79,8 @@ impl Session<'_> {
     #[inline(always)]
     pub fn set_inline_quickly<const BLOCKS: usize>(&mut self, buffer: &Buffers<impl Buffer>) -> bool {
         let (draft, most) = match BLOCKS {
-            1 => (Some(self.queue.draft_head()), NARROW_INLINE_BYTES),
-            _ => (self.queue.wide_draft(), WIDE_INLINE_BYTES),
+            1 => (Some(self.queue.draft_head()), WQE64_INLINE_BYTES),
+            _ => (self.queue.wide_draft(), WQE128_INLINE_BYTES),
         };
         // The QP's limit is within `most`, but the optimiser does not know that.
         draft.is_some_and(|mut draft| {
@@ -100,7 +100,7 @@ impl Session<'_> {
         match draft.operation() {
             Operation::Send => set_inline(qp, &mut draft, false, buffers),
             Operation::RdmaWrite if qp.rules.inline_write => set_inline(qp, &mut draft, true, buffers),
-            _ => Err(broke(Rule::InlineOperation, 0)),
+            _ => Err(violation(Rule::InlineOperation, 0)),
         }
     }
 

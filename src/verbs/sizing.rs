@@ -8,13 +8,13 @@ use crate::sys::efadv::SqDepthFlags::EFADV_SQ_DEPTH_ATTR_INLINE_WRITE;
 use crate::sys::efadv::{efadv_rq_depth_attr, efadv_sq_depth_attr};
 use crate::sys::verbs::ibv_qp_cap;
 use crate::wire::receive::DESCRIPTOR_BYTES;
-use crate::wire::wqe::{BLOCK_BYTES, NARROW_INLINE_BYTES};
+use crate::wire::wqe::{BLOCK_BYTES, WQE64_INLINE_BYTES};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
     /// A power of two.
     pub send_depth: NonZeroU16,
-    pub wide_wqes: bool,
+    pub wqe128: bool,
     /// The most WQEs between two doorbells.
     pub max_batch: NonZeroU16,
     pub receive_depth: NonZeroU16,
@@ -25,17 +25,17 @@ pub struct Shape {
 
 impl Shape {
     pub fn new(limits: &Limits, cap: &ibv_qp_cap, inline_write: bool) -> Result<Self> {
-        let wide_wqes = needs_wide_wqes(cap.max_inline_data, inline_write);
+        let wqe128 = needs_wqe128(cap.max_inline_data, inline_write);
         at_most("max_send_sge", cap.max_send_sge, limits.max_send_sge)?;
         at_most("max_recv_sge", cap.max_recv_sge, limits.max_receive_sge)?;
-        at_most("max_send_wr", cap.max_send_wr, max_send_depth(limits, wide_wqes))?;
+        at_most("max_send_wr", cap.max_send_wr, max_send_depth(limits, wqe128))?;
         at_most("max_recv_wr", cap.max_recv_wr, max_receive_depth(limits, cap.max_recv_sge))?;
         at_most("max_inline_data", cap.max_inline_data, limits.max_inline_bytes)?;
 
         let send_depth = cap.max_send_wr.max(limits.min_send_depth).next_power_of_two();
         let mut max_batch = match limits.batch_blocks {
             0 => u16::MAX.into(),
-            blocks => blocks >> u32::from(wide_wqes),
+            blocks => blocks >> u32::from(wqe128),
         };
         if limits.min_send_depth != 0 {
             max_batch = max_batch.min(send_depth - 1);
@@ -50,7 +50,7 @@ impl Shape {
         };
         Ok(Self {
             send_depth: fitting(send_depth)?,
-            wide_wqes,
+            wqe128,
             max_batch: fitting(max_batch)?,
             receive_depth: fitting(descriptors / receive_sge)?,
             receive_descriptors: fitting(descriptors)?,
@@ -69,7 +69,7 @@ impl Shape {
     }
 
     pub fn wqe_bytes(&self) -> u32 {
-        wqe_bytes(self.wide_wqes)
+        wqe_bytes(self.wqe128)
     }
 
     pub fn send_ring_bytes(&self) -> u32 {
@@ -78,7 +78,7 @@ impl Shape {
 
     /// Whole WQEs, and at least one.
     pub fn blocks_in_half_the_ring(&self) -> u32 {
-        u32::from(self.send_depth.get()).div_ceil(2) << u32::from(self.wide_wqes)
+        u32::from(self.send_depth.get()).div_ceil(2) << u32::from(self.wqe128)
     }
 
     pub fn receive_ring_bytes(&self) -> u32 {
@@ -92,7 +92,7 @@ pub fn query_send_depth(limits: &Limits, attr: &efadv_sq_depth_attr) -> Result<u
     at_most("max_rdma_sge", attr.max_rdma_sge, limits.max_rdma_sge)?;
     at_most("max_inline_data", attr.max_inline_data, limits.max_inline_bytes)?;
     let inline_write = attr.flags & EFADV_SQ_DEPTH_ATTR_INLINE_WRITE as u32 != 0;
-    Ok(max_send_depth(limits, needs_wide_wqes(attr.max_inline_data, inline_write)))
+    Ok(max_send_depth(limits, needs_wqe128(attr.max_inline_data, inline_write)))
 }
 
 pub fn query_receive_depth(limits: &Limits, attr: &efadv_rq_depth_attr) -> Result<u32> {
@@ -106,16 +106,16 @@ pub fn max_qp_wr(limits: &Limits, kernels: i32) -> i32 {
     kernels.min((limits.send_ring_bytes / wqe_bytes(false)) as i32)
 }
 
-fn needs_wide_wqes(max_inline_data: u32, inline_write: bool) -> bool {
-    inline_write || max_inline_data > NARROW_INLINE_BYTES
+fn needs_wqe128(max_inline_data: u32, inline_write: bool) -> bool {
+    inline_write || max_inline_data > WQE64_INLINE_BYTES
 }
 
 fn wqe_bytes(wide: bool) -> u32 {
     (BLOCK_BYTES as u32) << u32::from(wide)
 }
 
-fn max_send_depth(limits: &Limits, wide_wqes: bool) -> u32 {
-    let fit = (limits.send_ring_bytes / wqe_bytes(wide_wqes)).min(MAX_RING_ENTRIES);
+fn max_send_depth(limits: &Limits, wqe128: bool) -> u32 {
+    let fit = (limits.send_ring_bytes / wqe_bytes(wqe128)).min(MAX_RING_ENTRIES);
     fit.checked_ilog2().map_or(0, |bits| 1 << bits)
 }
 

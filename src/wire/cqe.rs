@@ -100,7 +100,7 @@ impl Cqe {
     }
 
     #[inline(always)]
-    pub fn wide_id(&self) -> u64 {
+    pub fn id64(&self) -> u64 {
         (u64::from_le_bytes(self.field(6)) << 16) | u64::from(self.half_word(0))
     }
 

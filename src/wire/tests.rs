@@ -110,7 +110,7 @@ proptest! {
         let halves = [head.id(), entry.qp_number(), entry.source_ah(), entry.source_qp()];
         prop_assert_eq!(halves.map(u64::from), [0, 4, 8, 10].map(|at| number(at, 2)));
         prop_assert_eq!((entry.status(), head.flags().0, u64::from(entry.immediate())), (bytes[2], bytes[3], number(12, 4)));
-        prop_assert_eq!(entry.wide_id(), number(0, 2) + number(6, 6) * 65536);
+        prop_assert_eq!(entry.id64(), number(0, 2) + number(6, 6) * 65536);
         prop_assert_eq!(u64::from(entry.length()), number(6, 2) + if operation == 2 { number(16, 2) * 65536 } else { 0 });
         prop_assert_eq!(
             [flags.is_send(), flags.names_receive_queue(), flags.is_received_send(), flags.is_rdma_write()],

@@ -23,8 +23,8 @@ use crate::sys::verbs::ibv_sge;
 pub const BLOCK_BYTES: usize = 64;
 pub const SEND_BUFFERS: u32 = 2;
 pub const RDMA_BUFFERS: u32 = 1;
-pub const NARROW_INLINE_BYTES: u32 = 32;
-pub const WIDE_INLINE_BYTES: u32 = 80;
+pub const WQE64_INLINE_BYTES: u32 = 32;
+pub const WQE128_INLINE_BYTES: u32 = 80;
 
 const KIND: usize = 2;
 const CONTROL: usize = 3;
@@ -237,7 +237,7 @@ fn field<const N: usize>(draft: &[u8], at: usize) -> [u8; N] {
     draft.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N])
 }
 
-/// Copies up to [`WIDE_INLINE_BYTES`] between slices of one length, with overlapping moves of fixed sizes. A call
+/// Copies up to [`WQE128_INLINE_BYTES`] between slices of one length, with overlapping moves of fixed sizes. A call
 /// to `memcpy` would cost more than the copy.
 #[inline(always)]
 fn copy_short(to: &mut [u8], from: &[u8]) {

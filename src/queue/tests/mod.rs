@@ -24,7 +24,7 @@ fn a_full_batch_is_published_before_the_next_wqe() {
         queue.post(&[0; 64], &mut unpublished);
         rig.send_doorbell()
     });
-    assert_eq!((doorbells, queue.wide_ids()), ([0, 0, 2, 2, 4], false));
+    assert_eq!((doorbells, queue.id64()), ([0, 0, 2, 2, 4], false));
 }
 
 #[test]
@@ -69,7 +69,7 @@ fn a_withdrawn_queue_gets_nothing_even_if_it_was_reset_and_never_posted_again() 
 
 #[test]
 fn entries_go_back_to_the_quick_path_once_the_old_ones_are_passed() {
-    let (mut rig, old) = full(Kind { wide_ids: true, ..PLAIN });
+    let (mut rig, old) = full(Kind { id64: true, ..PLAIN });
     rig.complete(0, Side::Send, old[0], 0);
     rig.reset();
     rig.post_list(&[11]);
@@ -118,7 +118,7 @@ fn ending_no_session_leaves_the_lock_to_its_holder() {
 
 #[test]
 fn any_64_bit_id_is_plain() {
-    let (mut rig, _) = full(Kind { wide_ids: true, ..PLAIN });
+    let (mut rig, _) = full(Kind { id64: true, ..PLAIN });
     // The first life's generation, whose bits must not matter, is 4.
     for wr_id in [0, !4, u64::MAX] {
         rig.complete(0, Side::Send, wr_id, 0);
@@ -162,7 +162,7 @@ fn a_session_takes_turns_between_sub_cqs() {
 
 #[test]
 fn a_reset_with_nothing_waiting_leaves_no_doubt() {
-    let mut rig = Rig::new(Kind { wide_ids: true, ..PLAIN });
+    let mut rig = Rig::new(Kind { id64: true, ..PLAIN });
     rig.reset();
     rig.post_list(&[11]);
     rig.complete(0, Side::Send, 11, 0);
@@ -244,7 +244,7 @@ fn a_place_is_not_freed_while_its_entry_is_being_read() {
 
 #[test]
 fn a_look_ahead_stops_at_the_first_old_entry_and_at_the_end_of_the_lap() {
-    let mut rig = Rig::new(Kind { send_depth: 64, wide_ids: true, ..PLAIN });
+    let mut rig = Rig::new(Kind { send_depth: 64, id64: true, ..PLAIN });
     for count in (1..20).chain([64, 63, 64]) {
         assert_eq!(rig.post_list(&vec![0; 64]), if count == 1 { 64 } else { 0 });
         (0..count).for_each(|wr_id| rig.complete(0, Side::Send, wr_id, 0));

@@ -22,13 +22,13 @@ enum Step {
 
 fn kind() -> impl Strategy<Value = Kind> {
     (0..4_u32, 1..8_u16, 1..10_u16, 1..4_u16, any::<bool>(), any::<bool>()).prop_map(
-        |(bits, receive_depth, max_batch, sub_cqs, wide_wqes, wide_ids)| Kind {
+        |(bits, receive_depth, max_batch, sub_cqs, wqe128, id64)| Kind {
             send_depth: 1 << bits,
             receive_depth,
             max_batch,
             sub_cqs,
-            wide_wqes,
-            wide_ids,
+            wqe128,
+            id64,
             ..PLAIN
         },
     )
@@ -88,7 +88,7 @@ impl Model {
         assert_eq!(wqes.len(), wr_ids.len());
         for (&wr_id, (id, mark)) in wr_ids.iter().zip(wqes) {
             assert_eq!(mark, wr_id as u32);
-            assert!(if rig.kind.wide_ids { id == wr_id } else { id <= 0xffff });
+            assert!(if rig.kind.id64 { id == wr_id } else { id <= 0xffff });
             self.accept(Side::Send, wr_id, id);
         }
     }

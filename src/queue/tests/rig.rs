@@ -29,20 +29,13 @@ pub struct Kind {
     pub receive_depth: u16,
     pub max_batch: u16,
     pub sub_cqs: u16,
-    pub wide_wqes: bool,
-    pub wide_ids: bool,
+    pub wqe128: bool,
+    pub id64: bool,
     pub one_thread: Option<OneThread>,
 }
 
-pub const PLAIN: Kind = Kind {
-    send_depth: 4,
-    receive_depth: 3,
-    max_batch: 100,
-    sub_cqs: 1,
-    wide_wqes: false,
-    wide_ids: false,
-    one_thread: None,
-};
+pub const PLAIN: Kind =
+    Kind { send_depth: 4, receive_depth: 3, max_batch: 100, sub_cqs: 1, wqe128: false, id64: false, one_thread: None };
 
 /// A request that carries the low half of its `wr_id`, for the device to recognise it by.
 struct Marked(u64);
@@ -71,11 +64,9 @@ pub struct Rig {
 }
 
 fn enrol(cq: &CompletionQueue, kind: Kind, generation: u16) -> [Enrolment; 2] {
-    [(Side::Send, kind.send_depth, kind.wide_ids), (Side::Receive, kind.receive_depth, false)].map(
-        |(side, depth, wide_ids)| {
-            cq.enrol(side, QP, generation != 1, Ledger::try_new(depth, wide_ids, generation, cq.sub_cqs()).unwrap())
-        },
-    )
+    [(Side::Send, kind.send_depth, kind.id64), (Side::Receive, kind.receive_depth, false)].map(|(side, depth, id64)| {
+        cq.enrol(side, QP, generation != 1, Ledger::try_new(depth, id64, generation, cq.sub_cqs()).unwrap())
+    })
 }
 
 impl Rig {
@@ -88,10 +79,9 @@ impl Rig {
         let cq = CompletionQueue::try_new(rings, Some(doorbell(CQ_DOORBELL)), 0xff, kind.one_thread).unwrap();
 
         let [send_ledger, receive_ledger] = enrol(&cq, kind, 1).map(Enrolment::into_ledger);
-        let ring =
-            SendRing::map(file, (SEND_RING, 0), doorbell(SEND_DOORBELL), nonzero(kind.send_depth), kind.wide_wqes);
-        let staging = Staging::try_new(u32::from(kind.send_depth).div_ceil(2) << u32::from(kind.wide_wqes)).unwrap();
-        let send = SendQueue::new((ring.unwrap(), kind.wide_wqes), nonzero(kind.max_batch), staging, send_ledger, None);
+        let ring = SendRing::map(file, (SEND_RING, 0), doorbell(SEND_DOORBELL), nonzero(kind.send_depth), kind.wqe128);
+        let staging = Staging::try_new(u32::from(kind.send_depth).div_ceil(2) << u32::from(kind.wqe128)).unwrap();
+        let send = SendQueue::new((ring.unwrap(), kind.wqe128), nonzero(kind.max_batch), staging, send_ledger, None);
         let ring = ReceiveRing::map(file, (RECEIVE_RING, 4096), doorbell(RECEIVE_DOORBELL), nonzero(DESCRIPTORS));
         let receive = ReceiveQueue::new(ring.unwrap(), receive_ledger, None);
         let written = vec![0; kind.sub_cqs.into()];
@@ -119,8 +109,8 @@ impl Rig {
         let mut queue = self.send.open();
         self.send.catch_up(&mut queue);
         let mut rest = wr_ids.iter().copied().map(Marked);
-        let mut unpublished = match (self.kind.wide_ids, wr_ids) {
-            _ if self.kind.wide_wqes => 0,
+        let mut unpublished = match (self.kind.id64, wr_ids) {
+            _ if self.kind.wqe128 => 0,
             (false, &[only]) => queue.post_one::<false>(&Marked(only)).into(),
             (true, &[only]) => queue.post_one::<true>(&Marked(only)).into(),
             (false, _) => queue.post_batch::<false, _>(|| rest.next()),
@@ -129,19 +119,19 @@ impl Rig {
         assert!(unpublished <= self.kind.max_batch);
         let mut posted = usize::from(unpublished);
         while posted < wr_ids.len() && queue.has_credit() {
-            assert!(self.kind.wide_wqes || posted >= self.kind.max_batch.into(), "the quick path gave up early");
+            assert!(self.kind.wqe128 || posted >= self.kind.max_batch.into(), "the quick path gave up early");
             let mut block = [0; 64];
             Marked(wr_ids[posted]).build(&mut Draft(&mut block));
             queue.post(&block, &mut unpublished);
             posted += 1;
         }
-        queue.publish(queue.wide_ids());
+        queue.publish(queue.id64());
         posted
     }
 
     /// Returns whether they all fitted. If not, or without `commit`, none is posted.
     pub fn post_session(&self, wr_ids: &[u64], commit: bool) -> bool {
-        match (self.kind.wide_ids, self.kind.wide_wqes) {
+        match (self.kind.id64, self.kind.wqe128) {
             (false, false) => self.post_session_of::<false, 1>(wr_ids, commit),
             (false, true) => self.post_session_of::<false, 2>(wr_ids, commit),
             (true, false) => self.post_session_of::<true, 1>(wr_ids, commit),
@@ -149,7 +139,7 @@ impl Rig {
         }
     }
 
-    fn post_session_of<const WIDE_IDS: bool, const BLOCKS: usize>(&self, wr_ids: &[u64], commit: bool) -> bool {
+    fn post_session_of<const ID64: bool, const BLOCKS: usize>(&self, wr_ids: &[u64], commit: bool) -> bool {
         let mut queue = self.session();
         self.send.catch_up(&mut queue);
         for &wr_id in wr_ids {
@@ -158,7 +148,7 @@ impl Rig {
             }
             Marked(wr_id).build(&mut queue.draft_head());
         }
-        if commit && (queue.commit_one::<WIDE_IDS, BLOCKS, true>() || queue.commit_run::<WIDE_IDS, BLOCKS>()) {
+        if commit && (queue.commit_one::<ID64, BLOCKS, true>() || queue.commit_run::<ID64, BLOCKS>()) {
             return true;
         }
         if queue.has_failed() || !commit {
@@ -186,7 +176,7 @@ impl Rig {
             wr_id = completion.wr_id;
             false
         };
-        let (empty, quick) = match (self.kind.sub_cqs, self.kind.wide_ids) {
+        let (empty, quick) = match (self.kind.sub_cqs, self.kind.id64) {
             (1, true) => (self.cq.is_empty::<true>(), poller.take_plain::<true, true>(one)),
             (1, false) => (self.cq.is_empty::<true>(), poller.take_plain::<true, false>(one)),
             (_, true) => (self.cq.is_empty::<false>(), poller.take_plain::<false, true>(one)),
@@ -216,7 +206,7 @@ impl Rig {
         while u32::from(self.wqes_read) != self.doorbell(SEND_DOORBELL) {
             let (lap, index) = (self.wqes_read / self.kind.send_depth, self.wqes_read % self.kind.send_depth);
             let wqe: [u8; 32] =
-                self.device.read(SEND_RING + u64::from(index) * if self.kind.wide_wqes { 128 } else { 64 });
+                self.device.read(SEND_RING + u64::from(index) * if self.kind.wqe128 { 128 } else { 64 });
             assert_eq!(u16::from(wqe[3] % 2), lap % 2, "phase");
             let id = [&wqe[..2], &wqe[26..]].concat().try_into().unwrap();
             found.push((u64::from_le_bytes(id), u32::from_le_bytes(wqe[8..12].try_into().unwrap())));
