@@ -4,15 +4,21 @@ use std::path::Path;
 use std::{env, fs};
 
 /// The types, and the files with exported functions.
-const SOURCES: [&str; 6] =
-    ["sys/efadv.rs", "entry/context.rs", "entry/domain.rs", "entry/cq.rs", "entry/qp.rs", "entry/counter.rs"];
+const SOURCES: [&str; 6] = [
+    "crates/efa-abi/src/efadv.rs",
+    "src/entry/context.rs",
+    "src/entry/domain.rs",
+    "src/entry/cq.rs",
+    "src/entry/qp.rs",
+    "src/entry/counter.rs",
+];
 
 #[test]
 fn the_header_has_not_drifted() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let config = cbindgen::Config::from_file(root.join("include/cbindgen.toml")).unwrap();
     let builder = cbindgen::Builder::new().with_config(config);
-    let builder = SOURCES.iter().fold(builder, |builder, source| builder.with_src(root.join("src").join(source)));
+    let builder = SOURCES.iter().fold(builder, |builder, source| builder.with_src(root.join(source)));
     let mut generated = Vec::new();
     builder.generate().unwrap().write(&mut generated);
     let generated = String::from_utf8(generated).unwrap().replace("enum  {", "enum {");

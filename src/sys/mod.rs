@@ -3,6 +3,6 @@
 #![allow(non_camel_case_types)]
 
 pub mod driver;
-pub mod efadv;
 pub mod kernel;
-pub mod verbs;
+
+pub use efa_abi::{efadv, verbs};

@@ -2,10 +2,11 @@
 
 pub mod cqe;
 pub mod receive;
-pub mod status;
 #[cfg(test)]
 mod tests;
 pub mod wqe;
+
+pub use efa_abi::status;
 
 /// A memory key has 24 bits in a descriptor; the rest of its word is reserved or flags.
 const LKEY_MASK: u32 = 0x00ff_ffff;

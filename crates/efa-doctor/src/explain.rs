@@ -3,11 +3,8 @@
 use std::fmt;
 
 use anyhow::{Context, Result};
+use efa_abi::status;
 use serde::Serialize;
-
-#[path = "../../../src/wire/status.rs"]
-#[rustfmt::skip]
-mod status;
 
 #[derive(Serialize)]
 pub struct Status {

@@ -8,14 +8,7 @@ use std::mem::offset_of;
 
 use static_assertions::const_assert_eq;
 
-#[allow(dead_code, clippy::enum_variant_names)]
-#[path = "../../../../src/sys/efadv.rs"]
-#[rustfmt::skip]
-pub mod efadv;
-#[allow(dead_code)]
-#[path = "../../../../src/sys/verbs.rs"]
-#[rustfmt::skip]
-pub mod verbs;
+pub use efa_abi::{efadv, verbs};
 
 use verbs::*;
 

@@ -1,4 +1,6 @@
-//! The device's completion statuses, in words. `efa-doctor` includes this file, so it stands alone.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
+//! The device's completion statuses, in words.
 
 /// The name of a status, and its usual cause.
 pub fn describe(status: u8) -> Option<(&'static str, &'static str)> {

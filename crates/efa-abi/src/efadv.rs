@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! The types of `<infiniband/efadv.h>`, which cbindgen generates from this file and from the entry points.
 //!
 //! The enums only name constants. A value that comes from C stays an integer.

@@ -1,9 +1,11 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! The part of `<infiniband/verbs.h>` that the provider reads or fills.
 
 use core::ffi::{c_char, c_int, c_uint, c_void};
+use core::mem::offset_of;
 
 use libc::{pthread_cond_t, pthread_mutex_t};
-use memoffset::offset_of;
 use static_assertions::const_assert_eq;
 
 /// A function pointer that the provider leaves NULL.

@@ -1,0 +1,11 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
+//! The declarations that the EFA provider shares with its tools: C layouts, constants and the device's statuses.
+
+#![no_std]
+#![forbid(unsafe_code)]
+#![allow(non_camel_case_types)]
+
+pub mod efadv;
+pub mod status;
+pub mod verbs;
