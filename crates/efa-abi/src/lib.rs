@@ -1,11 +1,13 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 
-//! The declarations that the EFA provider shares with its tools: C layouts, constants and the device's statuses.
+//! The declarations that the EFA provider shares with its tools: C layouts, the device's statuses, and the
+//! records that describe a running provider.
 
 #![no_std]
 #![forbid(unsafe_code)]
 #![allow(non_camel_case_types)]
 
 pub mod efadv;
+pub mod records;
 pub mod status;
 pub mod verbs;
