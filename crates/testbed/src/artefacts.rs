@@ -27,6 +27,11 @@ pub fn efa_sim() -> Result<PathBuf> {
     locate("LIBEFA_SIM", "efa-sim")
 }
 
+/// `efa-doctor`: the release build, or the file that `$LIBEFA_DOCTOR` names.
+pub fn efa_doctor() -> Result<PathBuf> {
+    locate("LIBEFA_DOCTOR", "efa-doctor")
+}
+
 fn locate(variable: &str, name: &str) -> Result<PathBuf> {
     let path = match env::var_os(variable) {
         Some(path) => root().join(path),

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use crate::{CommandExt, RdmaCore, aarch64, artefacts, cache, debian, root};
 
 const FLAGS: [&str; 8] = ["-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror", "-O2", "-g", "-pthread"];
-const HARNESS_DIR: &str = "crates/conformance/c";
+const HARNESS_DIR: &str = "crates/testbed/c";
 
 /// A C program that links libibverbs and libefa. Relative paths start at the top of the checkout.
 ///

@@ -26,7 +26,7 @@ use std::path::Path;
 
 pub use compile::CProgram;
 pub use pair::{Outcome, Pair};
-pub use process::{CommandExt, cargo, describe, find_program, time_limited};
+pub use process::{CommandExt, cargo, describe, exit_code, find_program, time_limited};
 pub use rdma_core::RdmaCore;
 pub use sim::{Provider, Sim};
 pub use skip::{Missing, SKIP_LOG_VARIABLE, in_ci, or_skip};

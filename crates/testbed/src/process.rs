@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
-use std::process::{Command, Output};
+use std::process::{Command, ExitCode, Output};
 use std::time::Duration;
 use std::{env, iter};
 
@@ -48,6 +48,17 @@ pub fn describe(output: &Output) -> String {
     };
     let [stdout, stderr] = [&output.stdout, &output.stderr].map(|b| String::from_utf8_lossy(b));
     format!("{ending}\n{stdout}{stderr}")
+}
+
+/// Prints the error, if there is one, and returns the status with which `main` should end.
+pub fn exit_code(result: Result<()>) -> ExitCode {
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
 }
 
 /// A command for `program` that is ended, with all its children, after `limit`.

@@ -2,11 +2,11 @@
 
 mod bench;
 mod demo;
-mod dist;
-mod evidence;
 mod lint;
 mod mutants;
 mod oldest_rust;
+mod packages;
+mod subject;
 mod test;
 
 use std::process::ExitCode;
@@ -18,42 +18,35 @@ use clap::Parser;
 #[command(bin_name = "cargo xtask")]
 enum Task {
     /// Measure this provider beside the C one
-    Bench(bench::Args),
+    Bench(bench::command::Args),
     /// Run stock programs on the provider and the software device
     Demo,
     /// Make the source tarball and the Debian packages, in target/dist
-    Dist(dist::Args),
+    Dist(packages::Args),
     /// Check that the unit tests notice changes to the provider's safe layers
     Mutants(mutants::Args),
     /// Compare this provider with the C one over millions of calls
-    Differential(evidence::DifferentialArgs),
+    Differential(subject::Args),
     /// Post and poll from many threads while QPs come and go
-    Threads(evidence::ThreadsArgs),
+    Threads(subject::Args),
     /// Check that memory stays flat while QPs are created and destroyed
-    Cycles(evidence::CyclesArgs),
+    Cycles(subject::Args),
     /// Run every check, or the named steps
     Test(test::Args),
     /// Build, install and remove the Debian packages, the tarball and a git clone
-    TestPackages(dist::TestArgs),
+    TestPackages(packages::TestArgs),
 }
 
 fn main() -> ExitCode {
-    let result = match Task::parse() {
-        Task::Bench(args) => bench::run(&args),
+    testbed::exit_code(match Task::parse() {
+        Task::Bench(args) => bench::command::run(&args),
         Task::Demo => demo::run(),
-        Task::Dist(args) => dist::run(&args),
+        Task::Dist(args) => packages::run(&args),
         Task::Mutants(args) => mutants::run(&args),
-        Task::Differential(args) => evidence::differential(&args),
-        Task::Threads(args) => evidence::threads(&args),
-        Task::Cycles(args) => evidence::cycles(&args),
+        Task::Differential(args) => return args.pass_to("differential", "differential"),
+        Task::Threads(args) => return args.pass_to("differential", "threads"),
+        Task::Cycles(args) => return args.pass_to("differential", "cycles"),
         Task::Test(args) => test::run(&args),
-        Task::TestPackages(args) => dist::test(&args),
-    };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+        Task::TestPackages(args) => packages::test(&args),
+    })
 }

@@ -4,9 +4,9 @@ use std::env;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use testbed::{CommandExt, artefacts, cargo, conda};
+use testbed::{CommandExt, artefacts, conda};
 
-use crate::lint;
+use crate::{lint, subject};
 
 pub fn check() -> Result<()> {
     let prefix = conda::environment(&[concat!("rust=", env!("CARGO_PKG_RUST_VERSION"))])?;
@@ -33,12 +33,7 @@ pub fn check() -> Result<()> {
 
     // What another compiler and linker made must be the same library.
     let built = target_dir.join("release/libefa.so");
-    let tests: [&[&str]; 2] = [&["--test=library"], &["--test=suite", "--", "--quiet", "ours::"]];
-    tests.into_iter().try_for_each(|selection| {
-        cargo()
-            .args(["test", "--locked", "--quiet", "--package=conformance"])
-            .args(selection)
-            .env("LIBEFA_PROVIDER", &built)
-            .run()
+    [("loading", "library::"), ("conformance", "ours::")].into_iter().try_for_each(|(name, filter)| {
+        subject::command(name).args(["--quiet", filter]).env("LIBEFA_PROVIDER", &built).run()
     })
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use testbed::{CommandExt, RdmaCore, SKIP_LOG_VARIABLE, artefacts, cargo, or_skip};
 
-use crate::{lint, oldest_rust};
+use crate::{bench, lint, oldest_rust, subject};
 
 /// A step's name, its line in `--help`, and its work.
 struct Step(&'static str, &'static str, fn() -> Result<()>);
@@ -20,26 +20,26 @@ const STEPS: &[Step] = &[
     Step("clippy", "clippy on all targets, warnings denied", lint::clippy),
     Step("shellcheck", "shellcheck on every script", lint::shellcheck),
     Step("unit", "The provider's unit and property tests", unit),
-    Step("sim", "efa-sim, under the C provider", || cargo_test(&["--package=efa-sim-checks"])),
-    Step("bench", "The benchmark, on a few cases of each section", || cargo_test(&["--package=bench"])),
-    Step("differential", "Seeded call sequences, compared with the C provider", differential::compare::quick),
-    Step("failures", "Each command, mapping and allocation failed in turn", differential::survive::failures),
-    Step("lies", "Arbitrary completions, absurd replies and every inlen", differential::survive::lies),
-    Step("threads", "Many threads on shared queues, and flat memory", differential::threads::quick),
-    Step("ordering", "Loads, stores and barriers of the x86-64 build", differential::ordering::on_x86_64),
-    Step("ordering-aarch64", "The same of the aarch64 build, under qemu-user", differential::ordering::on_aarch64),
-    Step("packaging", "The header, the manual pages and the CMake install", || cargo_test(&["--package=packaging"])),
-    Step("instructions", "Instruction counts against their baseline", ::bench::guard::check),
-    Step("conformance", "The C cases on both providers", || conformance(&["--test=suite", "--test=docs"])),
-    Step("programs", "Stock programs and the example, on both providers", || conformance(&["--test=programs"])),
-    Step("applications", "perftest, libfabric, UCX, MPI and pyverbs, on both providers", || cargo_test(&["--package=applications"])),
-    Step("library", "Exports, size, and the refusal of unknown layouts", || conformance(&["--test=library", "--test=unknown_layout"])),
-    Step("releases", "The C cases on each release of libibverbs", || conformance(&["--test=releases"])),
-    Step("diagnostics", "The provider's logs and tracepoints", || cargo_test(&["--package=diagnostics"])),
-    Step("doctor", "efa-doctor, on each fault that it diagnoses", || cargo_test(&["--package=efa-doctor"])),
+    Step("sim", "efa-sim, under the C provider", || subject::test("sim", &[])),
+    Step("bench", "The benchmark, on a few cases of each section", || cargo_test(&["--package=xtask", "--bin=xtask", "bench::"])),
+    Step("differential", "Seeded call sequences, compared with the C provider", || differential("differential")),
+    Step("failures", "Each command, mapping and allocation failed in turn", || differential("failures")),
+    Step("lies", "Arbitrary completions, absurd replies and every inlen", || differential("lies")),
+    Step("threads", "Many threads on shared queues, and flat memory", || differential("threads")),
+    Step("ordering", "Loads, stores and barriers of the x86-64 build", || differential("ordering")),
+    Step("ordering-aarch64", "The same of the aarch64 build, under qemu-user", || differential("ordering-aarch64")),
+    Step("packaging", "The header, the manual pages and the CMake install", || subject::test("packaging", &[])),
+    Step("instructions", "Instruction counts against their baseline", bench::guard::check),
+    Step("conformance", "The C cases on both providers", conformance),
+    Step("programs", "Stock programs and the example, on both providers", || subject::test("programs", &[])),
+    Step("applications", "perftest, libfabric, UCX, MPI and pyverbs, on both providers", || subject::test("applications", &[])),
+    Step("library", "Exports, size, and the refusal of unknown layouts", || subject::test("loading", &[])),
+    Step("releases", "The C cases on each release of libibverbs", || subject::test("conformance-releases", &[])),
+    Step("diagnostics", "The provider's logs and tracepoints", || subject::test("diagnostics", &[])),
+    Step("doctor", "efa-doctor, on each fault that it diagnoses", doctor),
     Step("oldest-rust", "The library built with Rust 1.85 and no libibverbs; its clippy", oldest_rust::check),
     Step("aarch64", "Unit tests, C cases and a ping-pong under qemu-user", aarch64),
-    Step("set-up", "These commands on a machine without conda", || cargo_test(&["--package=xtask"])),
+    Step("set-up", "These commands on a machine without conda", || cargo_test(&["--package=xtask", "--test=without_conda"])),
 ];
 
 #[derive(clap::Args)]
@@ -64,9 +64,18 @@ fn unit() -> Result<()> {
     cargo_test(&["--package=libefa"])
 }
 
-fn conformance(tests: &[&str]) -> Result<()> {
-    // Cargo hands its own `--quiet` only to the standard harness, which refuses a second one.
-    cargo().args(["test", "--locked", "--package=conformance"]).args(tests).args(["--", "--quiet"]).run()
+fn differential(check: &str) -> Result<()> {
+    subject::command("differential").args(["--check", check]).run()
+}
+
+fn conformance() -> Result<()> {
+    subject::test("conformance", &[])?;
+    subject::test("conformance-docs", &[])
+}
+
+fn doctor() -> Result<()> {
+    cargo_test(&["--package=efa-doctor"])?;
+    subject::test("doctor", &[])
 }
 
 fn aarch64() -> Result<()> {
@@ -75,7 +84,7 @@ fn aarch64() -> Result<()> {
         // Emulation is slow, and the native run has tried the full number.
         .env("PROPTEST_CASES", "16")
         .run()?;
-    conformance(&["--test=aarch64"])
+    subject::test("conformance-aarch64", &[])
 }
 
 pub fn run(args: &Args) -> Result<()> {

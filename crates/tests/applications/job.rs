@@ -1,0 +1,157 @@
+//! Runs a real program under `efa-sim`, and gives back the device's own account of the run.
+
+use std::ffi::{OsStr, OsString};
+use std::process::Command;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use testbed::{CommandExt, Missing, Provider, RdmaCore, Sim, conda, debian, describe, or_skip};
+
+pub const DEVICE: &str = "rdmap79s0";
+
+/// Brings loopback up in a new network namespace, and runs its arguments there.
+const ON_LOOPBACK: &str = r#"PATH=$PATH:/usr/sbin:/sbin ip link set lo up && exec "$@""#;
+
+/// The system's libibverbs, with Debian packages that use it.
+pub fn debian_stack(packages: &[&str]) -> Result<RdmaCore> {
+    debian::ensure(packages)?;
+    RdmaCore::system()
+}
+
+/// libfabric, UCX and Open MPI from conda-forge, over release 65.
+pub fn conda_stack() -> Result<RdmaCore> {
+    RdmaCore::at(&conda::environment(&["rdma-core=65", "libfabric1=2.6", "ucx=1.22", "openmpi=5"])?)
+}
+
+/// A command that has no network but loopback. These programs listen on every address that they
+/// find, on fixed ports.
+fn isolated(inner: &Command) -> Command {
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--net", "sh", "-c", ON_LOOPBACK, "sh"]);
+    command.arg(inner.get_program()).args(inner.get_args());
+    for (name, value) in inner.get_envs() {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+    command
+}
+
+fn ensure_isolation() -> Result<()> {
+    debian::ensure(&["iproute2"])?;
+    let probe = isolated(&Command::new("true")).stdout_text();
+    probe
+        .map(drop)
+        .map_err(|error| Missing(format!("allow unprivileged user and network namespaces ({error:#})")).into())
+}
+
+/// Runs `test`, unless what it needs cannot be had outside CI.
+pub fn with(stack: Result<RdmaCore>, test: impl FnOnce(&RdmaCore) -> Result<()>) -> Result<()> {
+    let stack = stack.and_then(|rdma| ensure_isolation().map(|()| rdma));
+    let name = std::thread::current().name().unwrap_or("a real program").to_owned();
+    or_skip(&name, stack)?.map_or(Ok(()), |rdma| test(&rdma))
+}
+
+/// A command line to run on each provider.
+#[derive(Clone, Default)]
+pub struct Job {
+    words: Vec<OsString>,
+    environment: Vec<(String, OsString)>,
+    options: Vec<String>,
+}
+
+impl Job {
+    /// `arguments` are split at spaces.
+    pub fn new(program: impl AsRef<OsStr>, arguments: &str) -> Self {
+        arguments.split_whitespace().fold(Self::default().arg(program), Self::arg)
+    }
+
+    /// A tool that runs as a server, and again as its client.
+    pub fn pair(program: impl AsRef<OsStr>, arguments: &str) -> Self {
+        let mut job = Self::new(program, arguments);
+        job.words.insert(0, testbed::root().join("crates/tests/applications/pair.sh").into());
+        job
+    }
+
+    pub fn arg(mut self, word: impl AsRef<OsStr>) -> Self {
+        self.words.push(word.as_ref().to_owned());
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.environment.push((name.to_owned(), value.as_ref().to_owned()));
+        self
+    }
+
+    /// An option of `efa-sim run`.
+    pub fn option(mut self, option: &str) -> Self {
+        self.options.push(option.to_owned());
+        self
+    }
+
+    /// Runs on one provider. The command must succeed, and must have loaded that provider alone.
+    pub fn run(&self, rdma: &RdmaCore, provider: Provider) -> Result<Outcome> {
+        // These programs spin, so running several at once only makes each one slower.
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+
+        let scratch = tempfile::tempdir()?;
+        let stats_path = scratch.path().join("stats.json");
+        let sim = self.options.iter().fold(Sim::new(rdma, provider), Sim::option);
+        let sim = sim.option(format!("--stats={}", stats_path.display())).time_limit(Duration::from_secs(180));
+        let mut command = isolated(sim.command(&self.words[0])?.args(&self.words[1..]));
+        // conda's activation script would pin libfabric to TCP.
+        command.env_remove("FI_PROVIDER").envs(self.environment.iter().cloned());
+        let output = command.current_dir(scratch.path()).output()?;
+        ensure!(output.status.success(), "{}", describe(&output));
+
+        let stats: Value = serde_json::from_slice(&std::fs::read(stats_path)?)?;
+        let outcome =
+            Outcome { text: String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(), stats };
+        let expected = serde_json::json!([provider.path(rdma)?]);
+        let processes = outcome.list("processes");
+        ensure!(!processes.is_empty(), "nothing opened the device:\n{}", outcome.text);
+        ensure!(
+            processes.iter().all(|process| process["providers"] == expected),
+            "expected only {expected} in {processes:?}"
+        );
+        Ok(outcome)
+    }
+
+    /// Runs on both providers, and checks each outcome.
+    pub fn check(&self, rdma: &RdmaCore, check: impl Fn(&Outcome) -> Result<()>) -> Result<()> {
+        Provider::BOTH.into_iter().try_for_each(|provider| {
+            let checked =
+                self.run(rdma, provider).and_then(|outcome| check(&outcome).with_context(|| outcome.text.clone()));
+            checked.with_context(|| format!("{:?} with {:?} on the {provider} provider", self.words, self.environment))
+        })
+    }
+}
+
+pub struct Outcome {
+    /// Standard output, then standard error.
+    pub text: String,
+    stats: Value,
+}
+
+impl Outcome {
+    fn list(&self, name: &str) -> &[Value] {
+        self.stats[name].as_array().map_or(&[], Vec::as_slice)
+    }
+
+    /// Checks that the device carried at least `least` bytes in `operations` over `transport`.
+    pub fn carried(&self, transport: &str, operations: &[&str], least: u64) -> Result<()> {
+        let qps = self.list("qps").iter().filter(|qp| qp["transport"] == transport);
+        let bytes: u64 = qps.flat_map(|qp| operations.iter().filter_map(|kind| qp[kind]["bytes"].as_u64())).sum();
+        ensure!(bytes >= least, "the device carried {bytes} bytes of {transport} {operations:?}, expected {least}");
+        Ok(())
+    }
+
+    pub fn printed(&self, expected: &str) -> Result<()> {
+        ensure!(self.text.contains(expected), "`{expected}` was not printed");
+        Ok(())
+    }
+}

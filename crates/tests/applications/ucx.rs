@@ -1,0 +1,37 @@
+use crate::job::{DEVICE, Job, conda_stack, with};
+use anyhow::Result;
+
+const ITERATIONS: u64 = 200;
+const SIZE: u64 = 8192;
+
+fn perftest(test: &str, layer: &str, transport: &str, operations: &[&str]) -> Result<()> {
+    with(conda_stack(), |rdma| {
+        Job::pair(rdma.program("ucx_perftest"), &format!("{test} -s {SIZE} -n {ITERATIONS} -w 10"))
+            .env("UCX_TLS", layer)
+            .env("UCX_NET_DEVICES", format!("{DEVICE}:1"))
+            .check(rdma, |outcome| {
+                outcome.printed("Final:")?;
+                outcome.carried(transport, operations, SIZE * ITERATIONS)
+            })
+    })
+}
+
+#[test]
+fn tagged_over_srd() -> Result<()> {
+    perftest("-t tag_bw", "srd", "srd", &["recv", "read", "write"])
+}
+
+#[test]
+fn tagged_over_ud() -> Result<()> {
+    perftest("-t tag_bw", "ud_v", "ud", &["recv"])
+}
+
+#[test]
+fn put_over_srd() -> Result<()> {
+    perftest(&format!("-x srd -d {DEVICE}:1 -t put_bw -D zcopy"), "srd", "srd", &["remote_write"])
+}
+
+#[test]
+fn get_over_srd() -> Result<()> {
+    perftest(&format!("-x srd -d {DEVICE}:1 -t get -D zcopy"), "srd", "srd", &["remote_read"])
+}

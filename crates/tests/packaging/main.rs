@@ -1,0 +1,8 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! What users install: the header, the manual pages, the CMake build and the packages.
+
+mod cmake;
+mod debian;
+mod header;
+mod man;
+mod names;

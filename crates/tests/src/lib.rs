@@ -1,0 +1,70 @@
+//! Turns the C cases in `conformance/c` into named tests. `docs/testing.md` explains their tags.
+
+mod case;
+mod shape;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use libtest_mimic::Trial;
+use testbed::{CProgram, CommandExt, Provider, RdmaCore, Sim};
+
+use case::{Case, StockOutcome};
+
+/// The program that holds every case, built for one release of rdma-core.
+#[derive(Clone)]
+pub struct Suite {
+    rdma: RdmaCore,
+    program: PathBuf,
+}
+
+impl Suite {
+    /// Compiled against the release's own `efadv.h`, so that it runs on either provider.
+    pub fn with_stock_header(rdma: &RdmaCore) -> Result<Self> {
+        Self::build(rdma, Self::sources()?)
+    }
+
+    /// Compiled against our `efadv.h`, as a program must be to use EFA_1.7 on an older release.
+    pub fn with_our_header(rdma: &RdmaCore) -> Result<Self> {
+        Self::build(rdma, Self::sources()?.our_efadv())
+    }
+
+    fn sources() -> Result<CProgram> {
+        CProgram::new("suite")
+            .cases()
+            .source("crates/testbed/c/puppet.c")
+            // It is compiled once for each release, and that takes longer than running it.
+            .flag("-O0")
+            .library("-ldl")
+            .sources_in("crates/tests/conformance/c")
+    }
+
+    fn build(rdma: &RdmaCore, sources: CProgram) -> Result<Self> {
+        Ok(Self { rdma: rdma.clone(), program: sources.build(rdma)? })
+    }
+
+    /// The program itself.
+    pub fn program(&self) -> &Path {
+        &self.program
+    }
+
+    /// A test for each case on each of its devices, named `prefix::file::case[settings]`.
+    pub fn trials(&self, provider: Provider, prefix: &str) -> Result<Vec<Trial>> {
+        let mut list = Sim::new(&self.rdma, provider).command(&self.program)?;
+        let mut trials = Vec::new();
+        for line in list.arg("--list").stdout_text()?.lines() {
+            for case in Case::parse(line).with_context(|| format!("in the case {line}"))? {
+                if provider == Provider::Ours || case.on_stock != StockOutcome::Undefined {
+                    let suite = self.clone();
+                    trials.push(trial(format!("{prefix}::{case}"), move || case.run(&suite, provider)));
+                }
+            }
+        }
+        Ok(trials)
+    }
+}
+
+/// A named test that fails with the whole chain of its error.
+pub fn trial(name: String, run: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
+    Trial::test(name, || run().map_err(|error| format!("{error:#}").into()))
+}

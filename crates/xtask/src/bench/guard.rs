@@ -1,0 +1,118 @@
+//! Guards the data path's instruction counts against a recorded baseline. It never looks at a time.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use testbed::{Missing, Provider, root};
+
+use crate::bench::Bench;
+use crate::bench::callgrind::Side;
+use crate::bench::cases::Case;
+use crate::bench::statistics::geometric_mean;
+
+/// Compilers differ by a few instructions in any one case, but little on the mean.
+const CASE_GROWTH: f64 = 1.15;
+const CASE_SLACK: f64 = 3.0;
+const MEAN_GROWTH: f64 = 1.06;
+const UPDATE_COMMAND: &str = "cargo xtask bench --update-baseline";
+
+/// Instructions per operation, by case.
+type Counts = BTreeMap<String, f64>;
+
+fn baseline_path() -> PathBuf {
+    root().join(format!("crates/xtask/bench/baseline-{}.txt", env::consts::ARCH))
+}
+
+fn measure() -> Result<Counts> {
+    let bench = Bench::new(false, &[])?;
+    let mut cases = bench.cases(1);
+    let polls = bench.cases(2).into_iter().filter(Case::polls);
+    cases.extend(polls.map(|case| Case { qps: 2, ..case }));
+    let jobs: Vec<_> = cases.iter().map(Case::job).collect();
+    let counts = bench.count(&jobs, Side::Provider(Provider::Ours))?;
+    let names = cases.iter().map(|case| format!("{case}/subcq{}", case.device.sub_cqs));
+    Ok(names.zip(counts).collect())
+}
+
+/// Records today's counts as the baseline.
+pub fn update_baseline() -> Result<()> {
+    let mut text = format!("# Instructions per operation. Written by `{UPDATE_COMMAND}`.\n");
+    text.extend(measure()?.iter().map(|(name, count)| format!("{name} {count:.1}\n")));
+    fs::write(baseline_path(), text)?;
+    eprintln!("Wrote {}", baseline_path().display());
+    Ok(())
+}
+
+/// Fails if a case, or the mean of all, has grown by more than a change of compiler explains.
+pub fn check() -> Result<()> {
+    let path = baseline_path();
+    ensure!(path.exists(), Missing(format!("no {}: run `{UPDATE_COMMAND}`", path.display())));
+    let baseline = parse(&fs::read_to_string(&path)?)?;
+    let mean =
+        compare(&baseline, &measure()?).with_context(|| format!("if this cost is meant, run `{UPDATE_COMMAND}`"))?;
+    eprintln!("{} cases take {:.1}% of the baseline's instructions", baseline.len(), 100.0 * mean);
+    if mean < 1.0 / MEAN_GROWTH {
+        eprintln!("To guard this gain, run `{UPDATE_COMMAND}`");
+    }
+    Ok(())
+}
+
+fn parse(text: &str) -> Result<Counts> {
+    let entry = |line: &str| {
+        let (name, count) = line.split_once(' ')?;
+        Some((name.to_owned(), count.parse().ok().filter(|&count: &f64| count > 0.0)?))
+    };
+    text.lines()
+        .filter(|line| !line.starts_with('#'))
+        .map(|line| entry(line).with_context(|| format!("bad line in the baseline: `{line}`")))
+        .collect()
+}
+
+/// The geometric mean of the growth, if it is acceptable.
+fn compare(baseline: &Counts, counts: &Counts) -> Result<f64> {
+    ensure!(baseline.keys().eq(counts.keys()), "the baseline lists other cases than the benchmark");
+    let mut faults: Vec<String> = counts
+        .iter()
+        .filter(|&(name, &count)| count > baseline[name] * CASE_GROWTH + CASE_SLACK)
+        .map(|(name, count)| format!("{name}: {:.1} -> {count:.1}", baseline[name]))
+        .collect();
+    let mean = geometric_mean(counts.iter().map(|(name, count)| count / baseline[name]));
+    if mean > MEAN_GROWTH {
+        faults.push(format!("geometric mean: {:+.1}%", 100.0 * (mean - 1.0)));
+    }
+    ensure!(faults.is_empty(), "instruction counts have grown:\n{}", faults.join("\n"));
+    Ok(mean)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn counts(first: f64, rest: f64) -> Counts {
+        (0..20).map(|i| (format!("case{i}"), if i == 0 { first } else { rest })).collect()
+    }
+
+    #[test]
+    fn small_changes_and_gains_pass() {
+        assert!(compare(&counts(100.0, 100.0), &counts(115.0, 104.0)).is_ok());
+        assert!(compare(&counts(100.0, 100.0), &counts(10.0, 50.0)).is_ok());
+    }
+
+    #[test]
+    fn one_large_or_many_small_regressions_fail() {
+        let fault = |now| compare(&counts(100.0, 100.0), &now).unwrap_err().to_string();
+        assert!(fault(counts(120.0, 100.0)).contains("case0: 100.0 -> 120.0"));
+        assert!(fault(counts(108.0, 108.0)).contains("geometric mean: +8.0%"));
+        assert!(fault(Counts::new()).contains("other cases"));
+    }
+
+    #[test]
+    fn a_damaged_baseline_is_refused() {
+        assert_eq!(parse("# note\na 1.5\n").unwrap()["a"], 1.5);
+        for text in ["a", "a b", "a 0", "a NaN"] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Measures this provider beside rdma-core's. `docs/performance.md` gives the method.
+//!
+//! The C programs in `crates/xtask/bench/c` do the work and answer one request a line. This module starts them under
+//! `efa-sim`, alternates between providers, and turns the answers into tables.
+
+#![forbid(unsafe_code)]
+
+mod callgrind;
+mod cases;
+mod chart;
+pub mod command;
+pub mod guard;
+pub mod page;
+mod report;
+mod sections;
+mod statistics;
+#[cfg(test)]
+mod tests;
+mod timing;
+mod worker;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use testbed::{CProgram, RdmaCore};
+
+pub use report::{Report, Table, Target, summary};
+pub use sections::{SECTIONS, Section};
+
+/// One run of the benchmark.
+pub struct Bench {
+    /// The libibverbs that both providers run under.
+    pub rdma: RdmaCore,
+    /// Take few samples.
+    pub quick: bool,
+    filters: Vec<String>,
+    verbs_program: PathBuf,
+}
+
+impl Bench {
+    /// Builds the C program. Given `filters`, only cases whose names contain one of them will run.
+    pub fn new(quick: bool, filters: &[String]) -> Result<Self> {
+        let rdma = RdmaCore::latest()?;
+        let verbs_program = measuring_program("bench-verbs")
+            .source("crates/testbed/c/puppet.c")
+            .sources_in("crates/xtask/bench/c/verbs")?
+            .build(&rdma)?;
+        Ok(Self { rdma, quick, filters: filters.to_vec(), verbs_program })
+    }
+
+    fn selects(&self, name: &str) -> bool {
+        self.filters.is_empty() || self.filters.iter().any(|filter| name.contains(filter))
+    }
+}
+
+fn measuring_program(name: &str) -> CProgram {
+    CProgram::new(name).harness().include("crates/xtask/bench/c").source("crates/bench/c/measure.c")
+}

@@ -1,0 +1,94 @@
+//! A C program under `efa-sim` that answers requests.
+
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use testbed::{Provider, Sim, root};
+
+use crate::bench::Bench;
+
+pub const TIME_LIMIT: Duration = Duration::from_secs(600);
+
+/// The properties of a device that choose a provider's code path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Device {
+    pub sub_cqs: u32,
+    pub id_bits: u32,
+}
+
+impl Device {
+    /// One device for each width of request id.
+    pub fn both_widths(sub_cqs: u32) -> [Self; 2] {
+        [16, 64].map(|id_bits| Self { sub_cqs, id_bits })
+    }
+
+    fn profile(self) -> PathBuf {
+        let Self { sub_cqs, id_bits } = self;
+        root().join(format!("crates/xtask/bench/profiles/id{id_bits}-subcq{sub_cqs}.toml"))
+    }
+}
+
+impl Bench {
+    /// The command for the verbs program, after the words of `wrapper`.
+    pub(crate) fn verbs_command(&self, provider: Provider, device: Device, wrapper: &[&OsStr]) -> Result<Command> {
+        let mut words = wrapper.to_vec();
+        words.push(self.verbs_program.as_os_str());
+        let mut command = Sim::new(&self.rdma, provider)
+            .profile(device.profile())
+            .passive()
+            .time_limit(TIME_LIMIT)
+            .command(words[0])?;
+        command.args(&words[1..]).args([device.sub_cqs, device.id_bits].map(|number| number.to_string()));
+        Ok(command)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Answer {
+    pub figure: f64,
+    /// How many operations ran inside the measured region.
+    pub operations: f64,
+}
+
+/// The program ends when its input is closed, so dropping a worker leaves no process behind.
+pub struct Worker {
+    child: Child,
+    answers: BufReader<ChildStdout>,
+    description: String,
+}
+
+impl Worker {
+    pub fn start(mut command: Command) -> Result<Self> {
+        let description = format!("{command:?}");
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .with_context(|| format!("cannot run {description}"))?;
+        let answers = BufReader::new(child.stdout.take().expect("the output is piped"));
+        Ok(Self { child, answers, description })
+    }
+
+    pub fn ask(&mut self, request: &str) -> Result<Answer> {
+        self.exchange(request).with_context(|| format!("`{request}` failed in {}", self.description))
+    }
+
+    fn exchange(&mut self, request: &str) -> Result<Answer> {
+        let requests = self.child.stdin.as_mut().expect("the input is piped");
+        requests.write_all(format!("{request}\n").as_bytes())?;
+        let mut line = String::new();
+        self.answers.read_line(&mut line)?;
+        let (figure, operations) = line.trim().split_once(' ').context("no answer")?;
+        Ok(Answer { figure: figure.parse()?, operations: operations.parse()? })
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        let status = self.child.wait()?;
+        ensure!(status.success(), "{}: {status}", self.description);
+        Ok(())
+    }
+}
