@@ -1,13 +1,12 @@
 //! Building for aarch64 on another architecture, and running the result under qemu-user.
 
 use std::ffi::{OsStr, OsString};
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
-use crate::{CommandExt, Missing, RdmaCore, artefacts, cache, conda, debian, find_program};
+use crate::{CommandExt, RdmaCore, artefacts, conda, debian};
 
 pub(crate) const CC: &str = "aarch64-linux-gnu-gcc";
 const QEMU: &str = "qemu-aarch64-static";
@@ -65,47 +64,9 @@ pub fn rdma_core() -> Result<RdmaCore> {
 }
 
 fn sysroot() -> Result<PathBuf> {
-    cache::entry("debian-arm64", unpack_packages)
+    debian::Archive::host().architecture("arm64").unpack(&PACKAGES)
 }
 
 fn target_dir() -> PathBuf {
     artefacts::target_dir().join("aarch64")
-}
-
-/// Downloads the packages and all that they need, with an apt state of its own, and unpacks them.
-fn unpack_packages(sysroot: &Path) -> Result<()> {
-    if find_program("apt-get").is_none() {
-        bail!(Missing("Debian's arm64 packages can be fetched only where there is apt".into()));
-    }
-    eprintln!("Getting Debian's arm64 rdma-core into {}", sysroot.display());
-    let state = tempfile::tempdir()?;
-    let (lists, archives) = (state.path().join("lists"), state.path().join("archives"));
-    for dir in [&lists, &archives] {
-        fs::create_dir_all(dir.join("partial"))?;
-    }
-    let apt_get = || {
-        let mut command = Command::new("apt-get");
-        for option in [
-            "APT::Architecture=arm64".to_owned(),
-            "APT::Architectures=arm64".to_owned(),
-            "Debug::NoLocking=true".to_owned(),
-            "Dir::State::status=/dev/null".to_owned(),
-            format!("Dir::State={}", state.path().display()),
-            format!("Dir::State::lists={}", lists.display()),
-            format!("Dir::Cache={}", state.path().display()),
-            format!("Dir::Cache::archives={}", archives.display()),
-        ] {
-            command.arg("-o").arg(option);
-        }
-        command
-    };
-    debian::update(apt_get());
-    apt_get().args(["install", "--yes", "--download-only", "--no-install-recommends"]).args(PACKAGES).stdout_text()?;
-    for entry in fs::read_dir(&archives)? {
-        let path = entry?.path();
-        if path.extension().is_some_and(|extension| extension == "deb") {
-            Command::new("dpkg-deb").arg("--extract").arg(path).arg(sysroot).run()?;
-        }
-    }
-    Ok(())
 }

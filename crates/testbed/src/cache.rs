@@ -1,10 +1,12 @@
 //! The folder for downloads. It is outside the checkout, so that all checkouts share it.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
 use rustix::fs::{FlockOperation, flock};
+use tempfile::TempDir;
 
 /// `$LIBEFA_CACHE`, or `libefa-rs` in the user's cache folder.
 pub fn dir() -> Result<PathBuf> {
@@ -15,6 +17,24 @@ pub fn dir() -> Result<PathBuf> {
         .context("no cache folder: set HOME or LIBEFA_CACHE")?;
     fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
     Ok(std::path::absolute(dir)?)
+}
+
+/// Makes a temporary folder in the cache, from which files can be renamed into an entry.
+pub fn scratch_dir() -> Result<TempDir> {
+    Ok(tempfile::Builder::new().prefix("scratch-").tempdir_in(dir()?)?)
+}
+
+/// Makes the name of an entry from the words that describe its contents, such as a list of packages.
+pub fn name_for(words: &[&str]) -> String {
+    // conda and Python write their prefix into `#!` lines, which must stay short.
+    const LONGEST: usize = 64;
+    let name = words.join("+").replace(|c: char| !c.is_ascii_alphanumeric() && !"+._".contains(c), "-");
+    // `x<1` and `x>1` have the same readable name.
+    if name.len() <= LONGEST && !words.concat().contains(['<', '>', '!', '~']) {
+        return name;
+    }
+    let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(words);
+    format!("{name:.width$}-{hash:016x}", width = LONGEST - 17)
 }
 
 /// Excludes other threads and processes that lock `name`, until the file is dropped.

@@ -9,7 +9,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 
-use crate::{CommandExt, RdmaCore, aarch64, artefacts, cache, debian, root};
+use crate::{CommandExt, RdmaCore, aarch64, artefacts, cache, debian, files_in, root};
 
 const FLAGS: [&str; 8] = ["-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror", "-O2", "-g", "-pthread"];
 const HARNESS_DIR: &str = "crates/testbed/c";
@@ -171,16 +171,4 @@ fn produce(mut command: Command, inputs: impl Hash, name: &str) -> Result<PathBu
         }
     }
     Ok(output)
-}
-
-fn files_in(dir: &Path, extension: &str) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for entry in fs::read_dir(dir).with_context(|| format!("no {}", dir.display()))? {
-        let path = entry?.path();
-        if path.extension().is_some_and(|found| found == extension) {
-            files.push(path);
-        }
-    }
-    files.sort();
-    Ok(files)
 }

@@ -12,8 +12,7 @@ use crate::{CommandExt, Missing, cache, find_program, process};
 ///
 /// Its files are hard links into conda's own cache: never write to one.
 pub fn environment(specs: &[&str]) -> Result<PathBuf> {
-    let name = specs.join("+").replace(|c: char| !c.is_ascii_alphanumeric() && !"+._".contains(c), "-");
-    cache::entry(&name, |prefix| {
+    cache::entry(&cache::name_for(specs), |prefix| {
         let wanted = specs.join(" ");
         let tool = ["micromamba", "mamba", "conda"]
             .into_iter()

@@ -18,11 +18,15 @@ pub mod conda;
 pub mod debian;
 mod pair;
 mod process;
+pub mod python;
 mod rdma_core;
 mod sim;
 mod skip;
 
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
 
 pub use compile::CProgram;
 pub use pair::{Outcome, Pair};
@@ -34,4 +38,17 @@ pub use skip::{Missing, SKIP_LOG_VARIABLE, in_ci, or_skip};
 /// The top folder of the checkout.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("this crate is in crates/")
+}
+
+/// Lists the files in `dir` that have this extension, in order of name.
+pub fn files_in(dir: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(dir).with_context(|| format!("no {}", dir.display()))? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|found| found == extension) {
+            files.push(path);
+        }
+    }
+    files.sort();
+    Ok(files)
 }

@@ -1,10 +1,15 @@
-//! Packages of the system.
+//! Debian packages.
 
+mod archive;
+
+use std::fs;
 use std::process::Command;
 
 use anyhow::{Result, bail};
 
 use crate::{CommandExt, Missing, cache, find_program, in_ci};
+
+pub use archive::Archive;
 
 /// Makes sure that `packages` are installed. Only root in CI installs them; anyone else gets a
 /// [`Missing`] error with the command to run.
@@ -32,10 +37,17 @@ pub fn ensure_program(program: &str, package: &str) -> Result<()> {
 }
 
 /// A source that fails need not concern our packages. If it does, installing them says so.
-pub(crate) fn update(mut apt_get: Command) {
+fn update(mut apt_get: Command) {
     if let Err(error) = apt_get.arg("update").stdout_text() {
         eprintln!("{error:#}");
     }
+}
+
+/// The host's distribution and release, such as `debian13`. What is cached for one does not serve another.
+fn host_release() -> String {
+    let text = fs::read_to_string("/etc/os-release").unwrap_or_default();
+    let value = |key| text.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default().trim_matches('"');
+    format!("{}{}", value("ID="), value("VERSION_ID="))
 }
 
 fn apt_get() -> Command {
