@@ -1,9 +1,10 @@
 #!/bin/bash
 # pair.sh PORT SERVER_PROVIDER CLIENT_PROVIDER COUNT SERVER... CLIENT...
 # Runs the first COUNT words as a server and, once it listens on PORT, the rest as its client.
-# Each has its provider preloaded, since efa-sim's --provider would force one on both.
+# PORT may be "any" in a private network namespace, where the only listener is the server.
+# Each has its provider preloaded, since efa-sim's --provider would force one on both. They may be empty.
 set -u
-port=$(printf '%04X' "$1")
+if [ "$1" = any ]; then port='[0-9A-F]+'; else port=$(printf '%04X' "$1"); fi
 server=("${@:5:$4}")
 client=("${@:5+$4}")
 

@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /*
  * Named cases. `PROGRAM NAME` runs one; `PROGRAM --list` prints a line for each, with its name and
  * its tags. The harness does not read tags: they tell the program's runner how to run the case.

@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* Checks and helpers for C programs that test a provider. A failed check ends the program. */
 #ifndef HARNESS_H
 #define HARNESS_H

@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* Preloaded into stock programs that listen on every interface and have no option not to. */
 #include <dlfcn.h>
 #include <netinet/in.h>

@@ -98,7 +98,7 @@ int puppet_qp_attach(struct puppet_qp *puppet, struct ibv_qp *qp)
 	if (sq.entry_size > PUPPET_MAX_WQE_BYTES)
 		return EINVAL;
 	puppet->qp_num = qp->qp_num;
-	puppet->wide_ids = sq.caps & EFADV_WQ_CAPS_64_BIT_REQ_ID;
+	puppet->id64 = sq.caps & EFADV_WQ_CAPS_64_BIT_REQ_ID;
 	err = attach_wq(&puppet->sq, &sq);
 	return err ? err : attach_wq(&puppet->rq, &rq);
 }

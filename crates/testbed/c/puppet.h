@@ -39,7 +39,7 @@ struct puppet_wq {
 
 struct puppet_qp {
 	uint16_t qp_num;
-	bool wide_ids; /* sends carry 64-bit request ids */
+	bool id64; /* sends carry 64-bit request ids */
 	struct puppet_wq sq, rq;
 };
 

@@ -1,7 +1,8 @@
 //! What this project builds.
 
-use std::env;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::PathBuf;
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 
@@ -30,6 +31,21 @@ pub fn efa_sim() -> Result<PathBuf> {
 /// `efa-doctor`: the release build, or the file that `$LIBEFA_DOCTOR` names.
 pub fn efa_doctor() -> Result<PathBuf> {
     locate("LIBEFA_DOCTOR", "efa-doctor")
+}
+
+/// Returns a file under `target` that is called `name` and holds `text`. The same text always has the same path.
+pub fn generated_file(name: &str, text: &str) -> Result<PathBuf> {
+    let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(text);
+    let dir = target_dir().join(format!("generated/{hash:016x}"));
+    let path = dir.join(name);
+    if !path.exists() {
+        // It is renamed into place, since another test may be about to read it.
+        fs::create_dir_all(&dir)?;
+        let partial = tempfile::NamedTempFile::new_in(&dir)?;
+        fs::write(&partial, text)?;
+        partial.persist(&path)?;
+    }
+    Ok(path)
 }
 
 fn locate(variable: &str, name: &str) -> Result<PathBuf> {

@@ -35,9 +35,12 @@ impl CProgram {
         Self { name: name.to_owned(), ..Self::default() }
     }
 
-    /// Adds a source file.
+    /// Adds a source file, unless the program has it already.
     pub fn source(mut self, path: impl AsRef<Path>) -> Self {
-        self.sources.push(root().join(path));
+        let path = root().join(path);
+        if !self.sources.contains(&path) {
+            self.sources.push(path);
+        }
         self
     }
 
@@ -49,13 +52,26 @@ impl CProgram {
 
     /// Adds a folder of headers.
     pub fn include(mut self, dir: impl AsRef<Path>) -> Self {
-        self.include_dirs.push(root().join(dir));
+        let dir = root().join(dir);
+        if !self.include_dirs.contains(&dir) {
+            self.include_dirs.push(dir);
+        }
         self
     }
 
     /// Adds the checks and helpers of `harness.h`. The program has its own `main`.
     pub fn harness(self) -> Self {
         self.include(HARNESS_DIR).source(format!("{HARNESS_DIR}/harness.c"))
+    }
+
+    /// Adds the harness and `puppet.h`, with which a program plays the NIC.
+    pub fn puppet(self) -> Self {
+        self.harness().source(format!("{HARNESS_DIR}/puppet.c"))
+    }
+
+    /// Adds the harness, the puppet and the fixture of `rig.h`.
+    pub fn rig(self) -> Self {
+        self.puppet().source(format!("{HARNESS_DIR}/rig.c")).source(format!("{HARNESS_DIR}/rig_io.c"))
     }
 
     /// Adds the harness, and the `main` that runs the named cases of `cases.h`.

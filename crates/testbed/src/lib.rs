@@ -18,8 +18,10 @@ pub mod conda;
 pub mod debian;
 mod pair;
 mod process;
+mod profile;
 pub mod python;
 mod rdma_core;
+pub mod shape;
 mod sim;
 mod skip;
 
@@ -29,8 +31,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 pub use compile::CProgram;
-pub use pair::{Outcome, Pair};
+pub use pair::{Outcome, Pair, isolated_pair};
 pub use process::{CommandExt, cargo, describe, exit_code, find_program, time_limited};
+pub use profile::Profile;
 pub use rdma_core::RdmaCore;
 pub use sim::{Provider, Sim};
 pub use skip::{Missing, SKIP_LOG_VARIABLE, in_ci, or_skip};

@@ -11,6 +11,16 @@ use serde_json::Value;
 
 use crate::{CProgram, CommandExt, Provider, RdmaCore, aarch64, artefacts, root, time_limited};
 
+const SCRIPT: &str = "crates/testbed/pair.sh";
+
+/// Returns the command line that runs `words` as a server, and again with the loopback address added as its client.
+///
+/// It waits for any listening socket, so it must run in a network namespace of its own.
+pub fn isolated_pair(words: &[OsString]) -> Vec<OsString> {
+    let arguments = ["any", "", "", &words.len().to_string()].map(OsString::from);
+    [&[root().join(SCRIPT).into()], &arguments[..], words, words, &["127.0.0.1".into()]].concat()
+}
+
 /// Two programs that meet on a TCP port of the loopback interface.
 pub struct Pair {
     rdma: RdmaCore,
@@ -53,7 +63,7 @@ impl Pair {
             .args(["run", &format!("--stats={}", stats.path().display())])
             .args(aarch64::sim_options(&self.rdma))
             .arg("--")
-            .arg(root().join("crates/testbed/pair.sh"))
+            .arg(root().join(SCRIPT))
             .arg(&self.port)
             .args(&expected)
             .arg(server.len().to_string())

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::{RdmaCore, aarch64, artefacts, time_limited};
+use crate::{Profile, RdmaCore, aarch64, artefacts, time_limited};
 
 /// Which provider a program runs on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,13 +48,21 @@ pub struct Sim {
     rdma: RdmaCore,
     provider: Provider,
     options: Vec<OsString>,
+    /// What `setting()` in `rig.h` reads.
+    settings: Vec<(String, String)>,
     time_limit: Duration,
 }
 
 impl Sim {
     /// The default profile and a limit of one minute.
     pub fn new(rdma: &RdmaCore, provider: Provider) -> Self {
-        Self { rdma: rdma.clone(), provider, options: Vec::new(), time_limit: Duration::from_secs(60) }
+        Self {
+            rdma: rdma.clone(),
+            provider,
+            options: Vec::new(),
+            settings: Vec::new(),
+            time_limit: Duration::from_secs(60),
+        }
     }
 
     /// A device profile, by name or file.
@@ -62,9 +70,21 @@ impl Sim {
         self.option("--profile").option(profile)
     }
 
+    /// Runs on the device that `profile` describes, and tells the program all its keys.
+    pub fn device(mut self, profile: &Profile) -> Result<Self> {
+        self.settings.extend(profile.settings()?);
+        Ok(self.profile(profile.file()?))
+    }
+
+    /// Gives the program a value, which it reads with `setting()`.
+    pub fn setting(mut self, key: &str, value: &str) -> Self {
+        self.settings.push((key.to_owned(), value.to_owned()));
+        self
+    }
+
     /// Leaves the rings to the program, which plays the device itself.
     pub fn passive(self) -> Self {
-        self.option("--passive")
+        self.option("--passive").setting("passive", "true")
     }
 
     /// Any other argument of `efa-sim run`.
@@ -93,6 +113,7 @@ impl Sim {
             .arg(&provider)
             .arg("--")
             .args(aarch64::command_line(&self.rdma, program.as_ref()))
+            .envs(self.settings.iter().map(|(key, value)| (format!("EFA_TEST_{key}"), value)))
             .env("EFA_TEST_PROVIDER", provider)
             .env("EFA_TEST_PROVIDER_KIND", self.provider.to_string())
             // Cargo points this at its output folders, which may hold another libefa.

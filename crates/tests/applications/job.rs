@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use testbed::{CommandExt, Missing, Provider, RdmaCore, Sim, conda, debian, describe, or_skip};
+use testbed::{CommandExt, Missing, Provider, RdmaCore, Sim, conda, debian, describe, isolated_pair, or_skip};
 
 pub const DEVICE: &str = "rdmap79s0";
 
@@ -59,6 +59,7 @@ pub fn with(stack: Result<RdmaCore>, test: impl FnOnce(&RdmaCore) -> Result<()>)
 #[derive(Clone, Default)]
 pub struct Job {
     words: Vec<OsString>,
+    paired: bool,
     environment: Vec<(String, OsString)>,
     options: Vec<String>,
 }
@@ -71,9 +72,7 @@ impl Job {
 
     /// A tool that runs as a server, and again as its client.
     pub fn pair(program: impl AsRef<OsStr>, arguments: &str) -> Self {
-        let mut job = Self::new(program, arguments);
-        job.words.insert(0, testbed::root().join("crates/tests/applications/pair.sh").into());
-        job
+        Self { paired: true, ..Self::new(program, arguments) }
     }
 
     pub fn arg(mut self, word: impl AsRef<OsStr>) -> Self {
@@ -102,7 +101,8 @@ impl Job {
         let stats_path = scratch.path().join("stats.json");
         let sim = self.options.iter().fold(Sim::new(rdma, provider), Sim::option);
         let sim = sim.option(format!("--stats={}", stats_path.display())).time_limit(Duration::from_secs(180));
-        let mut command = isolated(sim.command(&self.words[0])?.args(&self.words[1..]));
+        let words = if self.paired { isolated_pair(&self.words) } else { self.words.clone() };
+        let mut command = isolated(sim.command(&words[0])?.args(&words[1..]));
         // conda's activation script would pin libfabric to TCP.
         command.env_remove("FI_PROVIDER").envs(self.environment.iter().cloned());
         let output = command.current_dir(scratch.path()).output()?;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
-use testbed::{CProgram, CommandExt, Provider, RdmaCore, Sim, describe};
+use testbed::{CProgram, CommandExt, Profile, Provider, RdmaCore, Sim, describe};
 
 struct Cases {
     rdma: RdmaCore,
@@ -20,11 +20,11 @@ const ERRORS: Setting = Setting(Some("1"), true, 1);
 
 impl Cases {
     fn build(rdma: RdmaCore) -> Result<Self> {
-        let mut program = CProgram::new("logs").cases().our_efadv();
+        let mut program = CProgram::new("logs").cases().rig().our_efadv();
         for name in ["log", "control", "data", "played"] {
             program = program.source(format!("crates/tests/diagnostics/c/{name}.c"));
         }
-        let program = program.source("crates/testbed/c/puppet.c").build(&rdma)?;
+        let program = program.build(&rdma)?;
         Ok(Self { rdma, program })
     }
 
@@ -42,7 +42,7 @@ impl Cases {
 
     fn run_one(&self, name: &str, passive: bool, Setting(level, to_file, effect): Setting) -> Result<()> {
         let log = NamedTempFile::new()?;
-        let sim = Sim::new(&self.rdma, Provider::Ours);
+        let sim = Sim::new(&self.rdma, Provider::Ours).device(&Profile::default())?;
         let mut command = if passive { sim.passive() } else { sim }.command(&self.program)?;
         command
             .arg(name)

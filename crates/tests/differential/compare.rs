@@ -14,7 +14,7 @@ use anyhow::{Context, Result, bail, ensure};
 use testbed::{Missing, Provider, RdmaCore};
 
 use crate::Figures;
-use crate::shape::{self, Shape};
+use testbed::shape::{self, Shape};
 
 /// Long enough for the 16-bit indices of an enduring QP to wrap.
 const CALLS_PER_SEED: u64 = 100_000;

@@ -7,7 +7,6 @@ mod commands;
 mod compare;
 mod ordering;
 mod runner;
-mod shape;
 mod survive;
 mod threads;
 
@@ -31,11 +30,7 @@ fn source(name: &str) -> String {
 
 /// A program with the harness, the puppet and random numbers.
 fn program(name: &str) -> CProgram {
-    CProgram::new(name)
-        .harness()
-        .source("crates/testbed/c/puppet.c")
-        .include(source("common"))
-        .source(source("common/random.c"))
+    CProgram::new(name).puppet().include(source("common")).source(source("common/random.c"))
 }
 
 /// One that also stands between the libraries and the kernel.

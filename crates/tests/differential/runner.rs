@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use testbed::{CProgram, CommandExt, Provider, RdmaCore, artefacts};
 
-use crate::shape::Shape;
+use testbed::shape::Shape;
 
 /// How much of a failed program's standard error is shown, when that was kept back.
 const LAST_LINES: usize = 60;

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use testbed::{CProgram, RdmaCore};
 
-use crate::shape::DATA_PATHS;
 use crate::{Figures, Runner, source, tapped_program};
+use testbed::shape::DATA_PATHS;
 
 /// Rounds of invented completions and of random sets of absurd replies, on each device.
 const ROUNDS: u64 = 20;

@@ -8,8 +8,8 @@ use std::{env, fs};
 use anyhow::{Context, Result, bail, ensure};
 use testbed::{CProgram, CommandExt, Missing, RdmaCore, artefacts, cargo, debian};
 
-use crate::shape::DATA_PATHS;
 use crate::{Figures, Runner, program, source, survive};
+use testbed::shape::DATA_PATHS;
 
 /// Only there to end a hang.
 const LONG_TIME_LIMIT: Duration = Duration::from_secs(4 * 3600);

@@ -151,7 +151,7 @@ fn the_conformance_programs_compile_against_either() -> Result<()> {
     let harness = root().join("crates/testbed/c");
     let mut sources = entries(&root().join("crates/tests/conformance/c"))?;
     sources.extend(entries(&root().join("examples"))?);
-    sources.extend(["harness.c", "puppet.c"].map(|name| harness.join(name)));
+    sources.extend(["harness.c", "puppet.c", "rig.c", "rig_io.c"].map(|name| harness.join(name)));
     sources.retain(|path| path.extension().is_some_and(|extension| extension == "c"));
 
     for include_dir in [stock_include_dir(&rdma), our_include_dir()] {

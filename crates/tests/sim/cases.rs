@@ -1,11 +1,11 @@
-//! Runs the C cases, each as its tags ask (see rig.h).
+//! Runs the C cases, each as its tags ask (see c/support.h).
 
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use testbed::{CommandExt, Provider, RdmaCore, Sim, describe};
+use testbed::{CommandExt, Profile, Provider, RdmaCore, Sim, describe};
 
 use crate::with_cases;
 
@@ -14,9 +14,8 @@ const RULE_BROKEN: i32 = 123;
 fn run_case(rdma: &RdmaCore, program: &Path, name: &str, tags: &str) -> Result<()> {
     let (settings, violation) = tags.split_once("=> ").map_or((tags, None), |(settings, rule)| (settings, Some(rule)));
     let (options, keys): (Vec<_>, Vec<_>) = settings.split_whitespace().partition(|word| word.starts_with("--"));
-    let profile = tempfile::NamedTempFile::new()?;
-    std::fs::write(&profile, format!("version = 1\n{}", keys.join("\n")))?;
-    let sim = Sim::new(rdma, Provider::Stock).profile(profile.path()).time_limit(Duration::from_secs(180));
+    let profile = Profile::default().with(&keys.join(" "));
+    let sim = Sim::new(rdma, Provider::Stock).device(&profile)?.time_limit(Duration::from_secs(180));
     // A run that fails for its violation hides the program's status, so the shell prints it.
     let output = match violation {
         None => options.into_iter().fold(sim, Sim::option).command(program)?.arg(name).output()?,

@@ -21,7 +21,7 @@ fn efa_sim(arguments: &[&str]) -> Result<Command> {
 }
 
 fn cases_program() -> Result<CProgram> {
-    CProgram::new("device-cases").cases().sources_in("crates/tests/sim/c")
+    CProgram::new("device-cases").cases().rig().sources_in("crates/tests/sim/c")
 }
 
 /// Gives `test` rdma-core 65 and the program that holds the C cases.

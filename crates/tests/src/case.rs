@@ -5,11 +5,13 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::Output;
 
 use anyhow::{Context, Result, bail, ensure};
-use testbed::{Provider, Sim, describe};
+use testbed::{Profile, Provider, Sim, describe, shape};
 
 use crate::Suite;
-use crate::shape::Shape;
 
+/// Every case starts from a device with no batch limit and no offsets.
+const PLAIN: &str =
+    "min_sq_wr=0 max_tx_batch=0 llq_offset=0 sq_doorbell_offset=0 rq_doorbell_offset=0 cq_doorbell_offset=0";
 /// `EXIT_CHECK_FAILED` in `harness.h`.
 const CHECK_FAILED: i32 = 3;
 /// What `trigger_fault` prints.
@@ -18,6 +20,7 @@ const TRIGGER: &str = "triggering the fault";
 /// What the C provider does in a case. Ours must pass them all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StockOutcome {
+    /// Passes every check.
     Passes,
     /// Dies of this signal.
     Killed(i32),
@@ -39,7 +42,8 @@ impl StockOutcome {
         })
     }
 
-    fn matches(self, output: &Output) -> bool {
+    /// Whether a run that ended with `output` had this outcome.
+    pub fn matches(self, output: &Output) -> bool {
         let triggered = String::from_utf8_lossy(&output.stderr).contains(TRIGGER);
         let (code, signal) = (output.status.code(), output.status.signal());
         match self {
@@ -54,15 +58,22 @@ impl StockOutcome {
     }
 }
 
+/// One run of a C case, on one device.
 #[derive(Clone)]
 pub struct Case {
-    name: String,
+    /// The argument that makes the program run it: `file::case`.
+    pub name: String,
     /// The settings that tell this run from the case's others.
     choices: Vec<String>,
-    shape: Shape,
-    passive: bool,
-    fault: Option<String>,
-    pub on_stock: StockOutcome,
+    /// The device that it needs.
+    pub profile: Profile,
+    /// Its `with_` tags, which the device does not see.
+    pub settings: Vec<(String, String)>,
+    /// Whether it plays the NIC itself.
+    pub passive: bool,
+    /// The argument of `efa-sim run --fault`, if it needs one.
+    pub fault: Option<String>,
+    on_stock: StockOutcome,
 }
 
 impl Case {
@@ -72,7 +83,8 @@ impl Case {
         let mut runs = vec![Self {
             name: words.next().context("no name")?.to_owned(),
             choices: Vec::new(),
-            shape: Shape::default(),
+            profile: Profile::default().with(PLAIN),
+            settings: Vec::new(),
             passive: false,
             fault: None,
             on_stock: StockOutcome::Passes,
@@ -93,8 +105,9 @@ impl Case {
             "passive" => run.passive = true,
             "stock" => run.on_stock = StockOutcome::parse(value)?,
             "fault" => run.fault = Some(value.to_owned()),
-            "shape" => run.shape.apply(value)?,
-            _ => run.shape.set(key, value),
+            "shape" => run.profile = shape::named(value)?.applied_to(run.profile),
+            _ if key.starts_with("with_") => run.settings.push((key.to_owned(), value.to_owned())),
+            _ => run.profile = run.profile.with(&format!("{key}={value}")),
         }
         if value != all_values {
             run.choices.push(if key == "shape" { value.into() } else { format!("{key}={value}") });
@@ -102,21 +115,24 @@ impl Case {
         Ok(run)
     }
 
+    /// How the run must end on `provider`.
+    pub fn expected_on(&self, provider: Provider) -> StockOutcome {
+        match provider {
+            Provider::Stock => self.on_stock,
+            Provider::Ours => StockOutcome::Passes,
+        }
+    }
+
+    /// Runs under `efa-sim`, and fails unless the outcome is the expected one.
     pub fn run(&self, suite: &Suite, provider: Provider) -> Result<()> {
-        let mut sim = Sim::new(&suite.rdma, provider).profile(self.shape.profile_file()?);
+        let sim = Sim::new(&suite.rdma, provider).device(&self.profile)?;
+        let mut sim = self.settings.iter().fold(sim, |sim, (key, value)| sim.setting(key, value));
         if let Some(fault) = &self.fault {
             sim = sim.option("--fault").option(fault);
         }
         let mut command = if self.passive { sim.passive() } else { sim }.command(&suite.program)?;
-        command
-            .arg(&self.name)
-            .env("EFA_TEST_passive", self.passive.to_string())
-            .envs(self.shape.settings()?.into_iter().map(|(key, value)| (format!("EFA_TEST_{key}"), value)));
-        let output = command.output()?;
-        let expected = match provider {
-            Provider::Stock => self.on_stock,
-            Provider::Ours => StockOutcome::Passes,
-        };
+        let output = command.arg(&self.name).output()?;
+        let expected = self.expected_on(provider);
         ensure!(
             expected.matches(&output),
             "expected: {expected:?}, got: {}{}",

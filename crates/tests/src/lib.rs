@@ -1,7 +1,6 @@
 //! Turns the C cases in `conformance/c` into named tests. `docs/testing.md` explains their tags.
 
 mod case;
-mod shape;
 
 use std::path::{Path, PathBuf};
 
@@ -9,7 +8,7 @@ use anyhow::{Context, Result};
 use libtest_mimic::Trial;
 use testbed::{CProgram, CommandExt, Provider, RdmaCore, Sim};
 
-use case::{Case, StockOutcome};
+pub use case::{Case, StockOutcome};
 
 /// The program that holds every case, built for one release of rdma-core.
 #[derive(Clone)]
@@ -32,7 +31,7 @@ impl Suite {
     fn sources() -> Result<CProgram> {
         CProgram::new("suite")
             .cases()
-            .source("crates/testbed/c/puppet.c")
+            .rig()
             // It is compiled once for each release, and that takes longer than running it.
             .flag("-O0")
             .library("-ldl")
@@ -48,19 +47,24 @@ impl Suite {
         &self.program
     }
 
+    /// Every run of a case whose outcome on `provider` is defined.
+    pub fn cases(&self, provider: Provider) -> Result<Vec<Case>> {
+        let mut list = Sim::new(&self.rdma, provider).command(&self.program)?;
+        let mut cases = Vec::new();
+        for line in list.arg("--list").stdout_text()?.lines() {
+            cases.extend(Case::parse(line).with_context(|| format!("in the case {line}"))?);
+        }
+        cases.retain(|case| case.expected_on(provider) != StockOutcome::Undefined);
+        Ok(cases)
+    }
+
     /// A test for each case on each of its devices, named `prefix::file::case[settings]`.
     pub fn trials(&self, provider: Provider, prefix: &str) -> Result<Vec<Trial>> {
-        let mut list = Sim::new(&self.rdma, provider).command(&self.program)?;
-        let mut trials = Vec::new();
-        for line in list.arg("--list").stdout_text()?.lines() {
-            for case in Case::parse(line).with_context(|| format!("in the case {line}"))? {
-                if provider == Provider::Ours || case.on_stock != StockOutcome::Undefined {
-                    let suite = self.clone();
-                    trials.push(trial(format!("{prefix}::{case}"), move || case.run(&suite, provider)));
-                }
-            }
-        }
-        Ok(trials)
+        let as_trial = |case: Case| {
+            let suite = self.clone();
+            trial(format!("{prefix}::{case}"), move || case.run(&suite, provider))
+        };
+        Ok(self.cases(provider)?.into_iter().map(as_trial).collect())
     }
 }
 

@@ -257,7 +257,7 @@ static void post_rdma(struct rig *from, struct rig *to, bool is_read, size_t off
 	CHECK_OK(ibv_wr_complete(from->qpx));
 }
 
-CASE(each_operation_is_counted_at_its_end, "shape=wide,split-narrow")
+CASE(each_operation_is_counted_at_its_end, "shape=id64,id16-split")
 {
 	const uint64_t at_a[] = { 1, 0, 2, 0, 3, 0 }, at_b[] = { 0, 1, 0, 2, 0, 3 };
 	struct ibv_comp_cntr *of_a[6], *of_b[6];

@@ -23,7 +23,7 @@ CASE(zero_recv_sges_in_a_qp_mean_one, PASSIVE "stock=SIGFPE")
 	rig_close(&rig);
 }
 
-CASE(zero_depths_mean_at_least_one, PASSIVE "shape=wide,narrow stock=wrong")
+CASE(zero_depths_mean_at_least_one, PASSIVE "shape=id64,id16 stock=wrong")
 {
 	struct rig rig = rig_open();
 
@@ -70,7 +70,7 @@ CASE(arming_a_cq_without_a_doorbell, "stock=SIGSEGV")
 	CHECK_OK(ibv_destroy_cq(ibv_cq_ex_to_cq(cq)));
 }
 
-CASE(polling_a_cq_without_a_cpu_mapping, WIDE_IDS "stock=SIGSEGV")
+CASE(polling_a_cq_without_a_cpu_mapping, ID64_SHAPES "stock=SIGSEGV")
 {
 	struct ibv_cq_ex *cq = MUST(try_dmabuf_cq(open_device(), 8, make_dmabuf(65536).fd, 0, 65536, NULL));
 
@@ -136,7 +136,7 @@ CASE(efadv_create_cq_sets_the_channel_and_context, "stock=wrong")
 	CHECK_OK(ibv_destroy_comp_channel(channel));
 }
 
-VARIANT_CASE(a_poll_inside_an_aborted_session_keeps_ids_unique, PASSIVE NARROW_IDS "stock=wrong")
+VARIANT_CASE(a_poll_inside_an_aborted_session_keeps_ids_unique, PASSIVE ID16_SHAPES "stock=wrong")
 {
 	if (!variant.thread_domain)
 		return;

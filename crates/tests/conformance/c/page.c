@@ -37,7 +37,7 @@ static bool is_mapped(const void *address)
 	return !msync((void *)address, 1, MS_ASYNC);
 }
 
-VARIANT_CASE(queues_are_mapped_by_whole_pages, "shape=wide,split-narrow with_page_size=16384,65536")
+VARIANT_CASE(queues_are_mapped_by_whole_pages, "shape=id64,id16-split with_page_size=16384,65536")
 {
 	const long page = pretended_page_size = setting("with_page_size");
 	struct rig rig = rig_start(64);

@@ -291,7 +291,7 @@ CASE(modify_and_query)
 	CHECK_EQ(ibv_query_qp(rig.qp, &attr, IBV_QP_TIMEOUT, &init), EOPNOTSUPP);
 }
 
-CASE(only_a_move_to_reset_empties_the_queues, PASSIVE NARROW_IDS)
+CASE(only_a_move_to_reset_empties_the_queues, PASSIVE ID16_SHAPES)
 {
 	struct rig rig = rig_start(8);
 	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_RESET, .qkey = 5 };

@@ -11,7 +11,7 @@ static struct rig start(uint32_t depth, uint32_t max_sges)
 	return rig;
 }
 
-VARIANT_CASE(descriptors, PASSIVE "shape=wide,split-narrow")
+VARIANT_CASE(descriptors, PASSIVE "shape=id64,id16-split")
 {
 	/* A descriptor has 16 bits for the length and 24 for the lkey. */
 	struct ibv_sge sges[] = {

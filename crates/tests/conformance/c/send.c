@@ -99,7 +99,7 @@ CASE(post_send_takes_no_rdma, PASSIVE)
 	check_nothing_posted(&rig);
 }
 
-VARIANT_CASE(the_qps_own_caps_limit_a_request, PASSIVE NARROW_IDS)
+VARIANT_CASE(the_qps_own_caps_limit_a_request, PASSIVE ID16_SHAPES)
 {
 	struct rig rig = rig_open();
 	struct ibv_qp_init_attr_ex attr = rig_qp_attr(&rig, 8);
@@ -130,7 +130,7 @@ VARIANT_CASE(the_qps_own_caps_limit_a_request, PASSIVE NARROW_IDS)
 	CHECK_OK(rig_post(&rig, &wr));
 }
 
-VARIANT_CASE(rdma_takes_one_sge_and_inline_data_only_on_request, PASSIVE NARROW_IDS)
+VARIANT_CASE(rdma_takes_one_sge_and_inline_data_only_on_request, PASSIVE ID16_SHAPES)
 {
 	enum { TWO_SGES, INLINE, INLINE_LIST, SETTERS };
 	struct rig rig = rig_start(8);
@@ -142,7 +142,7 @@ VARIANT_CASE(rdma_takes_one_sge_and_inline_data_only_on_request, PASSIVE NARROW_
 		/* A read has nowhere to put inline data, even on a QP for inline writes. */
 		rig_destroy_qp(&rig);
 		rig_add_qp(&rig, rig_qp_attr(&rig, 8), &(struct efadv_qp_init_attr){
-			.flags = is_read && variant.wide_wqes ? EFADV_QP_FLAGS_INLINE_WRITE : 0 });
+			.flags = is_read && variant.wqe128 ? EFADV_QP_FLAGS_INLINE_WRITE : 0 });
 		ibv_wr_start(rig_wr(&rig, 1));
 		if (is_read)
 			ibv_wr_rdma_read(rig.qpx, 0, 0);
@@ -292,7 +292,7 @@ CASE(no_doorbell_announces_a_whole_ring, PASSIVE "min_sq_wr=8 max_tx_batch=0")
 	CHECK(values[0] == 7 && values[1] == 8);
 }
 
-CASE(counts_wrap_at_16_bits, PASSIVE "shape=wide,narrow")
+CASE(counts_wrap_at_16_bits, PASSIVE "shape=id64,id16")
 {
 	struct rig rig = rig_start(8);
 

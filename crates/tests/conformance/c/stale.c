@@ -116,13 +116,13 @@ VARIANT_CASE(of_an_earlier_generation, PASSIVE SHAPES SAME_NUMBER)
 		check_reuse(8, 8, true);
 }
 
-VARIANT_CASE(after_reuse_with_64_bit_ids, PASSIVE WIDE_IDS SAME_NUMBER "stock=wrong")
+VARIANT_CASE(after_reuse_with_64_bit_ids, PASSIVE ID64_SHAPES SAME_NUMBER "stock=wrong")
 {
 	trigger_fault();
 	check_reuse(8, 8, true);
 }
 
-VARIANT_CASE(after_reuse_with_another_depth, PASSIVE NARROW_IDS SAME_NUMBER "stock=wrong")
+VARIANT_CASE(after_reuse_with_another_depth, PASSIVE ID16_SHAPES SAME_NUMBER "stock=wrong")
 {
 	trigger_fault();
 	for (int sends = 0; sends < 2; sends++) {
@@ -198,7 +198,7 @@ VARIANT_CASE(with_an_id_that_is_not_in_flight, PASSIVE SHAPES "stock=wrong")
 	rig_check_recv_room(&rig, 0);
 }
 
-CASE(with_any_id_but_the_one_in_flight, PASSIVE "shape=narrow stock=wrong")
+CASE(with_any_id_but_the_one_in_flight, PASSIVE "shape=id16 stock=wrong")
 {
 	struct rig rig = rig_open();
 	struct ibv_qp_init_attr_ex attr = rig_qp_attr(&rig, 5);

@@ -25,7 +25,7 @@ static void check_session_excludes_pollers(struct rig *rig)
 	task_finish(&poller);
 }
 
-CASE(a_poll_session_excludes_other_pollers, PASSIVE WIDE_IDS "with_extended=false,true")
+CASE(a_poll_session_excludes_other_pollers, PASSIVE ID64_SHAPES "with_extended=false,true")
 {
 	struct rig rig = rig_open();
 
@@ -57,7 +57,7 @@ CASE(cq_flags_without_their_mask_bit_keep_the_lock, PASSIVE "stock=wrong")
 	check_session_excludes_pollers(&rig);
 }
 
-CASE(a_send_session_excludes_other_posters, PASSIVE "shape=wide,narrow with_extended=false,true")
+CASE(a_send_session_excludes_other_posters, PASSIVE "shape=id64,id16 with_extended=false,true")
 {
 	/* A thread domain drops the lock only if the CQ is in it too. */
 	variant = (struct variant){ .thread_domain = setting("with_extended"), .extended = setting("with_extended") };
@@ -123,7 +123,7 @@ static void create_successor(void *argument)
 }
 
 CASE(creating_a_qp_while_its_slot_is_being_vacated,
-     PASSIVE "shape=wide,narrow max_qp=1 qp_number_reuse=true,false stock=wrong")
+     PASSIVE "shape=id64,id16 max_qp=1 qp_number_reuse=true,false stock=wrong")
 {
 	struct rig rig = rig_start(8);
 	struct successor successor = { .rig = rig };

@@ -36,7 +36,7 @@ VARIANT_CASE(send_gathers_and_scatters, SHAPES)
 	rig_close(&b);
 }
 
-VARIANT_CASE(send_inline, "shape=wide,narrow")
+VARIANT_CASE(send_inline, "shape=id64,id16")
 {
 	struct rig a, b;
 	uint8_t unregistered[80];
@@ -54,7 +54,7 @@ VARIANT_CASE(send_inline, "shape=wide,narrow")
 	rig_expect(&a, 1);
 }
 
-VARIANT_CASE(ud_counts_the_grh_but_does_not_flag_it, "shape=wide,split-narrow")
+VARIANT_CASE(ud_counts_the_grh_but_does_not_flag_it, "shape=id64,id16-split")
 {
 	struct rig rig = rig_open();
 	struct ibv_qp_init_attr_ex attr = rig_qp_attr(&rig, 8);
@@ -75,7 +75,7 @@ VARIANT_CASE(ud_counts_the_grh_but_does_not_flag_it, "shape=wide,split-narrow")
 	rig_close(&rig);
 }
 
-VARIANT_CASE(rdma_read_completes_as_a_send, "shape=wide,split-narrow")
+VARIANT_CASE(rdma_read_completes_as_a_send, "shape=id64,id16-split")
 {
 	struct rig a, b;
 
@@ -111,7 +111,7 @@ static void expect_write(struct rig *to, uint64_t wr_id, uint32_t length, unsign
 	CHECK(has_pattern(to->memory, length, seed));
 }
 
-VARIANT_CASE(rdma_write_with_immediate, "shape=wide,split-narrow")
+VARIANT_CASE(rdma_write_with_immediate, "shape=id64,id16-split")
 {
 	struct rig a, b;
 
@@ -122,7 +122,7 @@ VARIANT_CASE(rdma_write_with_immediate, "shape=wide,split-narrow")
 	CHECK_EQ(rig_expect(&a, 1).opcode, IBV_WC_RDMA_WRITE);
 }
 
-CASE(rdma_write_inline, "shape=wide,narrow")
+CASE(rdma_write_inline, "shape=id64,id16")
 {
 	struct rig rig = rig_open();
 	struct ibv_qp_init_attr_ex attr = rig_qp_attr(&rig, 8);
@@ -190,7 +190,7 @@ static void expect_failure(struct rig *rig, uint64_t wr_id, enum ibv_wc_status s
 	CHECK_EQ(wc.status, status);
 }
 
-CASE(the_devices_errors_reach_the_sender, "shape=wide,split-narrow")
+CASE(the_devices_errors_reach_the_sender, "shape=id64,id16-split")
 {
 	struct rig a = rig_open(), b = rig_start(8);
 	struct ibv_qp_attr no_retries = { .qp_state = IBV_QPS_RTS, .rnr_retry = 0 };
@@ -215,7 +215,7 @@ CASE(the_devices_errors_reach_the_sender, "shape=wide,split-narrow")
 	expect_failure(&a, 3, IBV_WC_REM_INV_RD_REQ_ERR, 9);
 }
 
-CASE(a_move_to_error_flushes_receives, "shape=wide,split-narrow")
+CASE(a_move_to_error_flushes_receives, "shape=id64,id16-split")
 {
 	struct rig rig = rig_start(8);
 

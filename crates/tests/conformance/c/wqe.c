@@ -64,7 +64,7 @@ static void check_next_wqe(struct rig *rig, struct wqe expected)
 
 	expected.flags = FIRST_LAST_SIGNALLED | !!(rig->nic.sq.taken & rig->nic.sq.depth);
 	CHECK(puppet_take_send(&rig->nic, &send));
-	uint64_t req_id = rig->nic.wide_ids ? WR_ID : (uint16_t)send.req_id;
+	uint64_t req_id = rig->nic.id64 ? WR_ID : (uint16_t)send.req_id;
 
 	expected.req_id = req_id;
 	memcpy(expected.req_id_high, (uint8_t *)&req_id + 2, sizeof(expected.req_id_high));
@@ -80,7 +80,7 @@ static struct rig start(void)
 {
 	struct rig rig = rig_open();
 	struct efadv_qp_init_attr efa_attr = {
-		.flags = variant.wide_wqes ? EFADV_QP_FLAGS_INLINE_WRITE : 0,
+		.flags = variant.wqe128 ? EFADV_QP_FLAGS_INLINE_WRITE : 0,
 		.wr_flags = EFADV_WR_EX_WITH_PROCESSING_HINTS,
 	};
 	struct ibv_ah_attr ah_attr = { .is_global = 1, .port_num = 1, .grh.dgid.raw = { 0xfe, 0x80 } };
@@ -234,7 +234,7 @@ VARIANT_CASE(each_builder_with_each_setter_in_either_order, PASSIVE SHAPES)
 
 VARIANT_CASE(inline_write_of_every_length, PASSIVE SHAPES)
 {
-	if (!variant.wide_wqes)
+	if (!variant.wqe128)
 		return;
 	struct rig rig = start();
 

@@ -3,16 +3,16 @@
 
 static void begin(struct rig *rig, uint64_t wr_id)
 {
-	ibv_wr_start(rig->qp_ex);
-	rig->qp_ex->wr_id = wr_id;
-	rig->qp_ex->wr_flags = IBV_SEND_SIGNALED;
+	ibv_wr_start(rig->qpx);
+	rig->qpx->wr_id = wr_id;
+	rig->qpx->wr_flags = IBV_SEND_SIGNALED;
 }
 
 static int finish(struct rig *rig, struct ibv_sge sge, uint32_t destination)
 {
-	ibv_wr_set_sge(rig->qp_ex, sge.lkey, sge.addr, sge.length);
-	ibv_wr_set_ud_addr(rig->qp_ex, rig->ah, destination, TEST_QKEY);
-	return ibv_wr_complete(rig->qp_ex);
+	ibv_wr_set_sge(rig->qpx, sge.lkey, sge.addr, sge.length);
+	ibv_wr_set_ud_addr(rig->qpx, rig->ah, destination, TEST_QKEY);
+	return ibv_wr_complete(rig->qpx);
 }
 
 CASE(refused_posts)
@@ -53,10 +53,10 @@ CASE(refused_session)
 
 	begin(&rig, 1);
 	for (int i = 0; i < 2; i++) {
-		ibv_wr_send(rig.qp_ex);
-		ibv_wr_set_inline_data(rig.qp_ex, rig.mr->addr, 100 + i);
+		ibv_wr_send(rig.qpx);
+		ibv_wr_set_inline_data(rig.qpx, rig.mr->addr, 100 + i);
 	}
-	CHECK_EQ(ibv_wr_complete(rig.qp_ex), EINVAL);
+	CHECK_EQ(ibv_wr_complete(rig.qpx), EINVAL);
 	LOGGED("an ibv_wr_* call on QP %u: inline length: asked 100, the QP allows 32" INVALID,
 	       rig.qp->qp_num);
 }
@@ -78,14 +78,14 @@ CASE(a_full_queue_is_only_for_debugging)
 	LOGGED_AT(4, "ibv_post_send on QP %u: the send queue is full at 16 requests: poll its CQ "
 		     "[Cannot allocate memory]", qp);
 	begin(&rig, 16);
-	ibv_wr_send(rig.qp_ex);
+	ibv_wr_send(rig.qpx);
 	CHECK_EQ(finish(&rig, sge, qp), ENOMEM);
 	LOGGED_AT(4, "an ibv_wr_* call on QP %u: the send queue is full at 16 requests: poll its CQ "
 		     "[Cannot allocate memory]", qp);
 
 	for (int i = 0; i < 32; i++)
 		CHECK_EQ(wait_wc(rig.cq).status, IBV_WC_SUCCESS);
-	CHECK_EQ(ibv_start_poll(rig.cq_ex, &(struct ibv_poll_cq_attr){}), ENOENT);
+	CHECK_EQ(start_poll(rig.cqx), ENOENT);
 	QUIET();
 }
 
@@ -98,12 +98,12 @@ CASE(rdma_to_a_target_without_an_address_handle)
 	struct ibv_qp *target = make_qp(&attr);
 
 	begin(&rig, 0xfedcba9876543210);
-	ibv_wr_rdma_read(rig.qp_ex, remote->rkey, (uintptr_t)remote->addr);
+	ibv_wr_rdma_read(rig.qpx, remote->rkey, (uintptr_t)remote->addr);
 	CHECK_OK(finish(&rig, sge_at(rig.mr, 0, 64), target->qp_num));
-	WAIT_UNTIL(ibv_start_poll(rig.cq_ex, &(struct ibv_poll_cq_attr){}) == 0);
-	CHECK_EQ(rig.cq_ex->status, IBV_WC_REM_OP_ERR);
-	CHECK_EQ(ibv_wc_read_vendor_err(rig.cq_ex), 14);
-	ibv_end_poll(rig.cq_ex);
+	WAIT_UNTIL(start_poll(rig.cqx) == 0);
+	CHECK_EQ(rig.cqx->status, IBV_WC_REM_OP_ERR);
+	CHECK_EQ(ibv_wc_read_vendor_err(rig.cqx), 14);
+	ibv_end_poll(rig.cqx);
 	LOGGED("QP %u: send queue request 0xfedcba9876543210 failed with status 14 (REMOTE_ERROR_UNKNOWN_PEER): "
 	       "the RDMA target has no address handle for this sender", rig.qp->qp_num);
 }

@@ -6,18 +6,9 @@ static const char *device_name;
 
 struct rig make_rig(void)
 {
-	struct rig rig = { .context = open_device() };
+	struct rig rig = RIG(.depth = 16, .cq_depth = 64);
 
 	device_name = rig.context->device->name;
-	rig.pd = MUST(ibv_alloc_pd(rig.context));
-	rig.cq_ex = make_cq(rig.context, 64);
-	rig.cq = ibv_cq_ex_to_cq(rig.cq_ex);
-	rig.mr = make_mr(rig.pd, 16384, ACCESS_ALL);
-	rig.ah = make_ah(rig.pd);
-	struct ibv_qp_init_attr_ex attr = qp_attr(rig.pd, rig.cq, 16, OPS_ALL);
-
-	rig.qp = make_qp(&attr);
-	rig.qp_ex = MUST(ibv_qp_to_qp_ex(rig.qp));
 	QUIET();
 	return rig;
 }

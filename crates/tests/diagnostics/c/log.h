@@ -2,20 +2,9 @@
 #ifndef LOG_H
 #define LOG_H
 
-#include "cases.h"
+#include "rig.h"
 
-/* An SRD QP of depth 16 in RTS, on a CQ of its own, and what it needs to send to itself. */
-struct rig {
-	struct ibv_context *context;
-	struct ibv_pd *pd;
-	struct ibv_cq_ex *cq_ex;
-	struct ibv_cq *cq;
-	struct ibv_mr *mr;
-	struct ibv_ah *ah;
-	struct ibv_qp *qp;
-	struct ibv_qp_ex *qp_ex;
-};
-
+/* Makes a rig of depth 16, and checks that doing so logs nothing. */
 struct rig make_rig(void);
 
 /* The level at which the runner expects libibverbs to log; 0 if not at all. */

@@ -1,33 +1,13 @@
 /* Completions that the test writes itself, playing the device. */
 #include "log.h"
-#include "puppet.h"
 
-struct stage {
-	struct rig rig;
-	struct puppet_cq cq;
-	struct puppet_qp qp;
-};
-
-static struct stage make_stage(void)
+static void complete_a_send(struct rig *rig, uint64_t wr_id, uint8_t status)
 {
-	struct stage stage = { .rig = make_rig() };
-
-	CHECK_OK(puppet_cq_attach(&stage.cq, stage.rig.cq, 1));
-	CHECK_OK(puppet_qp_attach(&stage.qp, stage.rig.qp));
-	return stage;
-}
-
-static void complete_a_send(struct stage *stage, uint64_t wr_id, uint8_t status)
-{
-	struct rig *rig = &stage->rig;
-	struct puppet_send send;
-
-	CHECK_OK(post_send(rig->qp, wr_id, sge_at(rig->mr, 0, 8), rig->ah, 1));
-	CHECK(puppet_take_send(&stage->qp, &send));
-	struct puppet_cqe cqe = puppet_send_cqe(&stage->qp, &send);
+	CHECK_OK(rig_send(rig, wr_id));
+	struct puppet_cqe cqe = nic_take_send(rig);
 
 	cqe.status = status;
-	puppet_write_cqe(&stage->cq, 0, &cqe);
+	nic_write(rig, cqe);
 }
 
 /* One poll session has a quick way for its later entries, which must not pass over a failure. */
@@ -41,21 +21,21 @@ CASE(every_status_in_a_session, "passive")
 		"LOCAL_ERROR_UNRESP_REMOTE", "REMOTE_ERROR_UNKNOWN_PEER", "LOCAL_ERROR_UNREACH_REMOTE",
 		"UNKNOWN", "UNKNOWN", "REMOTE_ERROR_FEATURE_MISMATCH", "UNKNOWN",
 	};
-	struct stage stage = make_stage();
-	struct ibv_cq_ex *cq = stage.rig.cq_ex;
+	struct rig rig = make_rig();
+	struct ibv_cq_ex *cq = rig.cqx;
 
 	for (unsigned int status = 1; status < ARRAY_SIZE(names); status++) {
 		char expected[128];
 
-		complete_a_send(&stage, 1, 0);
-		complete_a_send(&stage, 2, status);
-		CHECK_OK(ibv_start_poll(cq, &(struct ibv_poll_cq_attr){}));
+		complete_a_send(&rig, 1, 0);
+		complete_a_send(&rig, 2, status);
+		CHECK_OK(start_poll(cq));
 		QUIET();
 		CHECK_OK(ibv_next_poll(cq));
 		CHECK_EQ(ibv_wc_read_vendor_err(cq), status);
 		ibv_end_poll(cq);
 		snprintf(expected, sizeof(expected), ": QP %u: send queue request 0x2 failed with status %u (%s): ",
-			 stage.rig.qp->qp_num, status, names[status]);
+			 rig.qp->qp_num, status, names[status]);
 		if (log_level())
 			CHECK(strlen(MUST(strstr(MUST(next_line()), expected))) > strlen(expected) + 20);
 		QUIET();
@@ -64,49 +44,49 @@ CASE(every_status_in_a_session, "passive")
 
 CASE(a_completion_of_a_destroyed_qp, "passive")
 {
-	struct stage stage = make_stage();
-	uint32_t qp = stage.rig.qp->qp_num;
+	struct rig rig = make_rig();
+	uint32_t qp = rig.qp->qp_num;
 	struct ibv_wc wc;
 
-	complete_a_send(&stage, 1, 0);
-	CHECK_OK(ibv_destroy_qp(stage.rig.qp));
-	CHECK_EQ(ibv_poll_cq(stage.rig.cq, 1, &wc), -EINVAL);
+	complete_a_send(&rig, 1, 0);
+	CHECK_OK(ibv_destroy_qp(rig.qp));
+	CHECK_EQ(ibv_poll_cq(rig.cq, 1, &wc), -EINVAL);
 	LOGGED("QP %u: dropped a stale completion: the QP was destroyed or reset, or has no such request in flight",
 	       qp);
 }
 
 enum { STORM = 20000, LINES_A_WINDOW = 100, WINDOW_SECONDS = 5 };
 
-static void fail_a_send(struct stage *stage)
+static void fail_a_send(struct rig *rig)
 {
-	complete_a_send(stage, 1, 13);
-	CHECK_EQ(wait_wc(stage->rig.cq).vendor_err, 13);
+	complete_a_send(rig, 1, 13);
+	CHECK_EQ(wait_wc(rig->cq).vendor_err, 13);
 }
 
-static void refuse_a_send(struct stage *stage)
+static void refuse_a_send(struct rig *rig)
 {
-	struct ibv_send_wr *bad, unsignalled = { .opcode = IBV_WR_SEND, .wr.ud.ah = stage->rig.ah };
+	struct ibv_send_wr *bad, unsignalled = { .opcode = IBV_WR_SEND, .wr.ud.ah = rig->ah };
 
-	CHECK_EQ(ibv_post_send(stage->rig.qp, &unsignalled, &bad), EINVAL);
+	CHECK_EQ(ibv_post_send(rig->qp, &unsignalled, &bad), EINVAL);
 }
 
 /* Few lines are written, one kind does not crowd out another, and the rest are counted exactly. */
 CASE(a_storm, "passive slow")
 {
-	struct stage stage = make_stage();
+	struct rig rig = make_rig();
 	unsigned int failures = 0, refusals = 0, suppressed = 0, notices = 0;
 	double start = seconds_now();
 
 	for (int i = 0; i < STORM; i++)
-		fail_a_send(&stage);
+		fail_a_send(&rig);
 	for (int i = 0; i < STORM; i++)
-		refuse_a_send(&stage);
+		refuse_a_send(&rig);
 	/* Two on any but a badly overloaded machine. */
 	unsigned int windows = (seconds_now() - start) / WINDOW_SECONDS + 2;
 
 	sleep(WINDOW_SECONDS + 1);
-	fail_a_send(&stage);
-	refuse_a_send(&stage);
+	fail_a_send(&rig);
+	refuse_a_send(&rig);
 	for (const char *text; (text = next_line());) {
 		if (strstr(text, "failed with status 13"))
 			failures++;

@@ -10,7 +10,7 @@ use testbed::{CommandExt, Provider, RdmaCore, artefacts};
 
 use super::rules::{Call, Event, Rules};
 use super::{numbers, parse};
-use crate::shape::Shape;
+use testbed::shape::Shape;
 
 pub const RULES: Rules = Rules { store_bytes: 64, atomic_opens_batch: false, descriptors_need_fence: true };
 

@@ -11,8 +11,8 @@ use anyhow::{Context, Result, bail, ensure};
 use testbed::{CProgram, CommandExt, Missing, Provider, RdmaCore};
 
 use self::rules::{Call, Event, Queue, Rules};
-use crate::shape::ORDERING;
 use crate::{program, source};
+use testbed::shape::ORDERING;
 
 /// Our provider, and the C one too: rules that it broke would be wrong.
 pub fn on_x86_64() -> Result<()> {

@@ -1,10 +1,10 @@
 #include <fcntl.h>
 
-#include "rig.h"
+#include "support.h"
 
 CASE(status_on_the_nth_request, "--fault=status:code=unresponsive,nth=3")
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 
 	for (int i = 1; i <= 5; i++) {
 		memset(a.memory, i, 8);
@@ -17,7 +17,7 @@ CASE(status_on_the_nth_request, "--fault=status:code=unresponsive,nth=3")
 /* Prints which requests failed, for the test of seeds. */
 CASE(status_on_a_share, "--fault=status:code=77,share=0.25")
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 	int failed = 0;
 
 	for (int i = 0; i < 400; i++) {
@@ -32,7 +32,7 @@ CASE(status_on_a_share, "--fault=status:code=77,share=0.25")
 
 CASE(loss_hits_datagrams_alone, "--fault=ud-loss:nth=2")
 {
-	struct end reliable = END(), a = END(.datagram = true), b = END(.datagram = true);
+	struct rig reliable = END(), a = END(.datagram = true), b = END(.datagram = true);
 
 	rdma(&reliable, &reliable, IBV_WR_RDMA_READ, 8);
 	EXPECT(&reliable, OK);
@@ -47,7 +47,7 @@ CASE(loss_hits_datagrams_alone, "--fault=ud-loss:nth=2")
 
 CASE(delay, "--fault=delay:time=200ms")
 {
-	struct end a = END();
+	struct rig a = END();
 	double start = seconds_now();
 
 	rdma(&a, &a, IBV_WR_RDMA_READ, 8);
@@ -57,7 +57,7 @@ CASE(delay, "--fault=delay:time=200ms")
 
 CASE(counter_lag, "--fault=counter-lag:time=200ms")
 {
-	struct end a = END(.counted = IBV_QP_ATTACH_COMP_CNTR_OP_RDMA_READ);
+	struct rig a = END(.counted = IBV_QP_ATTACH_COMP_CNTR_OP_RDMA_READ);
 	double start = seconds_now();
 
 	CHECK_OK(ibv_set_comp_cntr(a.counter, 10));
@@ -79,7 +79,7 @@ CASE(nth_command_fails_and_changes_nothing, "--fault=command:name=alloc-pd,nth=2
 
 CASE(device_vanishes, "--devices=2 --fault=vanish:device=1,request=2")
 {
-	struct end a = END(), b = END(.device = 1);
+	struct rig a = END(), b = END(.device = 1);
 	struct ibv_async_event event;
 	int count;
 

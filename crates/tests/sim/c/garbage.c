@@ -5,7 +5,7 @@
 
 #include <rdma/rdma_user_ioctl_cmds.h>
 
-#include "rig.h"
+#include "support.h"
 
 #define GUARD 4096
 #define OPEN 256
@@ -24,7 +24,7 @@ static void corrupt(void *bytes, size_t length)
 /* Valid requests near the edges of a small region, each with a few bytes changed. */
 CASE(in_the_rings, "response_timeout_us=0 => violation")
 {
-	struct end a = END(.inline_size = 80);
+	struct rig a = END(.inline_size = 80);
 	struct ibv_mr *whole = a.mr;
 	struct rings rings = rings_of(&a);
 	uint8_t *open = a.memory + GUARD;
@@ -124,7 +124,7 @@ int ioctl(int descriptor, unsigned long request, ...)
 
 CASE(in_commands, "max_qp=4096 max_cq=4096 max_pd=4096")
 {
-	struct end a = END();
+	struct rig a = END();
 	struct ibv_qp_init_attr_ex attr = qp_attr(a.pd, a.cq, 16, OPS_ALL);
 	struct ibv_device_attr_ex device;
 	struct ibv_gid_entry gids[2];
@@ -140,7 +140,7 @@ CASE(in_commands, "max_qp=4096 max_cq=4096 max_pd=4096")
 	corrupting = false;
 	CHECK(accepted > 100 && refused > 100);
 
-	struct end b = END();
+	struct rig b = END();
 
 	rdma(&b, &b, IBV_WR_RDMA_READ, 8);
 	EXPECT(&b, OK);

@@ -9,7 +9,7 @@
 #include <rdma/ib_user_ioctl_cmds.h>
 #include <rdma/rdma_user_ioctl_cmds.h>
 
-#include "rig.h"
+#include "support.h"
 
 struct query {
 	struct ib_uverbs_ioctl_hdr header;
@@ -81,7 +81,7 @@ CASE(mmap_takes_only_a_live_key_at_its_length)
 
 CASE(objects_in_use_stay)
 {
-	struct end a = END();
+	struct rig a = END();
 
 	CHECK_EQ(ibv_destroy_cq(a.cq), EBUSY);
 	CHECK_EQ(ibv_dealloc_pd(a.pd), EBUSY);
@@ -122,7 +122,7 @@ CASE(sys_and_dev_named_outright)
 
 CASE(passive_leaves_the_rings_alone, "--passive")
 {
-	struct end a = END();
+	struct rig a = END();
 	struct ibv_wc wc;
 
 	send_to(&a, 200, 0, 1);
@@ -133,7 +133,7 @@ CASE(passive_leaves_the_rings_alone, "--passive")
 
 CASE(passive_keeps_memory_flat, "--passive")
 {
-	struct end a = END();
+	struct rig a = END();
 	struct ibv_qp_init_attr_ex attr = qp_attr(a.pd, a.cq, 16, OPS_SEND);
 	size_t heap = 0;
 

@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
-#include "rig.h"
+#include "support.h"
 
 static void *shared(size_t length)
 {
@@ -14,11 +14,11 @@ static void *shared(size_t length)
 CASE(a_killed_peer_falls_silent_and_takes_nobody_down)
 {
 	volatile uint32_t *victim = shared(sizeof(*victim));
-	struct end a = END(), stranger = END();
+	struct rig a = END(), stranger = END();
 	pid_t child = fork();
 
 	if (!child) {
-		struct end b = END();
+		struct rig b = END();
 
 		receive(&b, 0, 64);
 		*victim = b.qp->qp_num;
@@ -63,7 +63,7 @@ struct meeting {
 /* Every QP sends to every QP a message that depends on both. */
 static void take_part(struct meeting *meeting, int rank)
 {
-	struct end end = END(.cq_depth = 2 * QPS_EACH * QPS);
+	struct rig end = END(.cq_depth = 2 * QPS_EACH * QPS);
 	struct ibv_qp_init_attr_ex attr = qp_attr(end.pd, end.cq, QPS, OPS_SEND);
 	struct ibv_qp *qps[QPS_EACH];
 	size_t slot = 0;
@@ -133,7 +133,7 @@ static long device_memory(void)
 
 CASE(memory_does_not_follow_what_was_sent)
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 	long before = device_memory();
 
 	for (int round = 0; round < 2000; round++) {

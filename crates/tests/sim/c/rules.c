@@ -1,9 +1,9 @@
 /* Programs that break the rules of the rings. Each must be reported, and must fail the run. */
-#include "rig.h"
+#include "support.h"
 
 static void flip(int byte, uint8_t bits)
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 	uint8_t wqe[64];
 
 	plain_wqe(&b, wqe);
@@ -17,7 +17,7 @@ static void flip(int byte, uint8_t bits)
 
 CASE(a_valid_wqe_passes)
 {
-	struct end a = END();
+	struct rig a = END();
 	uint8_t wqe[64];
 
 	receive(&a, 0, 8);
@@ -35,7 +35,7 @@ CASE(too_many_buffers, "=> more buffers than the device takes") { flip(6, 0x03);
 
 CASE(wide_id_not_asked_for, "request_id_64=false => no 64-bit request ids")
 {
-	struct end a = END();
+	struct rig a = END();
 	uint8_t wqe[64];
 
 	plain_wqe(&a, wqe);
@@ -46,7 +46,7 @@ CASE(wide_id_not_asked_for, "request_id_64=false => no 64-bit request ids")
 
 CASE(send_ring_overrun, "=> QP 0: send ring overrun")
 {
-	struct end a = END();
+	struct rig a = END();
 
 	ring(rings_of(&a).sq.doorbell, 65);
 	settle(&a);
@@ -54,14 +54,14 @@ CASE(send_ring_overrun, "=> QP 0: send ring overrun")
 
 CASE(receive_ring_overrun, "=> QP 0: receive ring overrun")
 {
-	struct end a = END();
+	struct rig a = END();
 	struct rings rings = rings_of(&a);
 
 	ring(rings.rq.doorbell, rings.rq.num_entries + 1);
 	settle(&a);
 }
 
-static void complete_sends(const struct end *end, int count)
+static void complete_sends(const struct rig *end, int count)
 {
 	for (int i = 0; i < count; i++) {
 		send_to(end, 200, 0, 1);
@@ -71,14 +71,14 @@ static void complete_sends(const struct end *end, int count)
 
 CASE(cq_never_polled, "=> QP 0: CQ overrun")
 {
-	struct end a = END(.cq_depth = 8);
+	struct rig a = END(.cq_depth = 8);
 
 	complete_sends(&a, 9);
 }
 
 CASE(cq_overrun_in_one_burst, "=> QP 0: CQ overrun")
 {
-	struct end a = END(.cq_depth = 8);
+	struct rig a = END(.cq_depth = 8);
 
 	complete_sends(&a, 1);
 	EXPECT(&a, BAD_DEST_QP);
@@ -89,7 +89,7 @@ CASE(cq_overrun_in_one_burst, "=> QP 0: CQ overrun")
 
 CASE(cq_overrun_by_its_index, "--strict-cq => QP 0: CQ overrun")
 {
-	struct end a = END(.cq_depth = 8);
+	struct rig a = END(.cq_depth = 8);
 
 	complete_sends(&a, 1);
 	EXPECT(&a, BAD_DEST_QP);
@@ -99,8 +99,8 @@ CASE(cq_overrun_by_its_index, "--strict-cq => QP 0: CQ overrun")
 /* A poll session that runs to the end of the CQ reports no consumer index. */
 CASE(a_late_index_is_no_overrun)
 {
-	struct end a = END(.cq_depth = 8);
-	struct ibv_cq_ex *cq = (struct ibv_cq_ex *)a.cq;
+	struct rig a = END(.cq_depth = 8);
+	struct ibv_cq_ex *cq = a.cqx;
 	struct ibv_poll_cq_attr attr = { 0 };
 
 	for (int lap = 0; lap < 4; lap++) {
@@ -117,7 +117,7 @@ CASE(a_late_index_is_no_overrun)
 
 CASE(left_waiting, "manual")
 {
-	struct end a = END();
+	struct rig a = END();
 
 	ring(rings_of(&a).sq.doorbell, 65);
 	pause();

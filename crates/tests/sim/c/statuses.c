@@ -1,9 +1,9 @@
 /* Each completion status, from its real cause. Statuses 2 and 13 are in rules.c and peers.c. */
-#include "rig.h"
+#include "support.h"
 
 CASE(error_state_flushes_sends_and_receives)
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 	uint64_t seen = 0;
 
 	receive(&a, 1, 64);
@@ -16,7 +16,7 @@ CASE(error_state_flushes_sends_and_receives)
 
 CASE(destroying_the_ah_flushes_its_requests)
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 
 	send_to(&a, b.qp->qp_num, 0, 64);
 	CHECK_OK(ibv_destroy_ah(a.ah));
@@ -25,7 +25,7 @@ CASE(destroying_the_ah_flushes_its_requests)
 
 CASE(rdma_on_a_datagram_qp)
 {
-	struct end a = END(.datagram = true);
+	struct rig a = END(.datagram = true);
 	uint8_t wqe[64];
 
 	plain_wqe(&a, wqe);
@@ -36,7 +36,7 @@ CASE(rdma_on_a_datagram_qp)
 
 CASE(ah_of_another_pd)
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 
 	a.ah = b.ah;
 	send_to(&a, b.qp->qp_num, 0, 64);
@@ -45,7 +45,7 @@ CASE(ah_of_another_pd)
 
 CASE(lkey_unknown_exceeded_or_read_only)
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 
 	CHECK_OK(post_send(a.qp, 0, sge_at(b.mr, 0, 8), a.ah, b.qp->qp_num));
 	EXPECT(&a, BAD_LKEY);
@@ -58,7 +58,7 @@ CASE(lkey_unknown_exceeded_or_read_only)
 
 CASE(message_above_the_mtu_leaves_the_qp_usable)
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 
 	receive(&b, 0, 16384);
 	send_to(&a, b.qp->qp_num, 0, 8929);
@@ -70,7 +70,7 @@ CASE(message_above_the_mtu_leaves_the_qp_usable)
 
 CASE(rkey_exceeded_or_lacking_rights)
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 
 	memset(a.memory, 1, 128);
 	b.mr = MUST(ibv_reg_mr(b.pd, b.memory, 64, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE));
@@ -83,7 +83,7 @@ CASE(rkey_exceeded_or_lacking_rights)
 
 CASE(peer_resets_during_a_request)
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 
 	send_to(&a, b.qp->qp_num, 0, 64);
 	CHECK_OK(move_qp(b.qp, IBV_QPS_RESET));
@@ -92,7 +92,7 @@ CASE(peer_resets_during_a_request)
 
 CASE(destination_absent_or_in_error)
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 
 	send_to(&a, 200, 0, 64);
 	EXPECT(&a, BAD_DEST_QP);
@@ -103,7 +103,7 @@ CASE(destination_absent_or_in_error)
 
 CASE(rnr_retries_run_out, "rnr_timer_us=20000")
 {
-	struct end a = END(.limit_retries = true, .retries = 3), b = END();
+	struct rig a = END(.limit_retries = true, .retries = 3), b = END();
 	double start = seconds_now();
 
 	send_to(&a, b.qp->qp_num, 0, 64);
@@ -113,7 +113,7 @@ CASE(rnr_retries_run_out, "rnr_timer_us=20000")
 
 CASE(rnr_waits_for_ever_in_order_and_holds_up_nobody)
 {
-	struct end a = END(), b = END(), c = END();
+	struct rig a = END(), b = END(), c = END();
 
 	send_to(&a, b.qp->qp_num, 1, 1);
 	send_to(&a, b.qp->qp_num, 2, 2);
@@ -130,7 +130,7 @@ CASE(rnr_waits_for_ever_in_order_and_holds_up_nobody)
 
 CASE(receive_too_short)
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 
 	memset(a.memory, 1, 64);
 	receive(&b, 0, 63);
@@ -142,7 +142,7 @@ CASE(receive_too_short)
 
 CASE(receive_with_a_bad_lkey)
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 
 	CHECK_OK(post_recv(b.qp, 0, sge_at(a.mr, 0, 64)));
 	send_to(&a, b.qp->qp_num, 0, 64);
@@ -152,7 +152,7 @@ CASE(receive_with_a_bad_lkey)
 
 CASE(rdma_to_a_peer_without_an_ah)
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 
 	CHECK_OK(ibv_destroy_ah(b.ah));
 	rdma(&a, &b, IBV_WR_RDMA_READ, 64);
@@ -161,7 +161,7 @@ CASE(rdma_to_a_peer_without_an_ah)
 
 CASE(address_that_never_answers)
 {
-	struct end a = END();
+	struct rig a = END();
 	struct ibv_ah_attr attr = { .is_global = 1, .port_num = 1, .grh.dgid.raw = { 0xfe, 0x80, 9 } };
 
 	a.ah = MUST(ibv_create_ah(a.pd, &attr));
@@ -171,7 +171,7 @@ CASE(address_that_never_answers)
 
 CASE(unsolicited_writes_on_one_side_only)
 {
-	struct end a = END(.efa_flags = EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV), b = END();
+	struct rig a = END(.efa_flags = EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV), b = END();
 
 	rdma(&a, &b, IBV_WR_RDMA_WRITE_WITH_IMM, 64);
 	EXPECT(&a, FEATURE_MISMATCH);

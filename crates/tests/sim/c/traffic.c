@@ -2,11 +2,11 @@
 #include <poll.h>
 #include <sys/mman.h>
 
-#include "rig.h"
+#include "support.h"
 
 CASE(datagrams_land_after_40_bytes_or_are_dropped)
 {
-	struct end a = END(.datagram = true), b = END(.datagram = true);
+	struct rig a = END(.datagram = true), b = END(.datagram = true);
 
 	send_to(&a, b.qp->qp_num, 0, 5);
 	EXPECT(&a, OK);
@@ -22,7 +22,7 @@ CASE(datagrams_land_after_40_bytes_or_are_dropped)
 
 CASE(rdma_between_two_devices, "--devices=2")
 {
-	struct end a = END(), b = END(.device = 1);
+	struct rig a = END(), b = END(.device = 1);
 
 	a.ah = ah_to(&a, &b);
 	b.ah = ah_to(&b, &a);
@@ -43,7 +43,7 @@ CASE(rdma_between_two_devices, "--devices=2")
 CASE(inline_write_in_a_wide_wqe_arrives_unsolicited)
 {
 	uint32_t flags = EFADV_QP_FLAGS_INLINE_WRITE | EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV;
-	struct end a = END(.efa_flags = flags, .inline_size = 80), b = END(.efa_flags = flags);
+	struct rig a = END(.efa_flags = flags, .inline_size = 80), b = END(.efa_flags = flags);
 	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(a.qp);
 	uint8_t payload[80];
 
@@ -64,7 +64,7 @@ CASE(inline_write_in_a_wide_wqe_arrives_unsolicited)
 static int stream(int total)
 {
 	enum { WINDOW = 50 };
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 	int overtaken = 0;
 
 	for (int sent = 0; sent < total; sent += WINDOW) {
@@ -100,7 +100,7 @@ CASE(reorder_delivers_out_of_order, "--reorder")
 CASE(a_run_of_small_messages_lands_in_the_right_buffers)
 {
 	enum { COUNT = 200, SLOT = 256, ODD_ONE = 100 };
-	struct end a = END(.depth = 256), b = END(.depth = 256);
+	struct rig a = END(.depth = 256, .cq_depth = 512), b = END(.depth = 256, .cq_depth = 512);
 	struct ibv_recv_wr receives[COUNT], *bad;
 	struct ibv_sge buffers[COUNT];
 
@@ -121,7 +121,7 @@ CASE(a_run_of_small_messages_lands_in_the_right_buffers)
 	}
 }
 
-static bool event_waits(const struct end *end)
+static bool event_waits(const struct rig *end)
 {
 	struct pollfd channel = { .fd = end->channel->fd, .events = POLLIN };
 
@@ -129,7 +129,7 @@ static bool event_waits(const struct end *end)
 	return poll(&channel, 1, 0) == 1;
 }
 
-static void take_event(const struct end *end)
+static void take_event(const struct rig *end)
 {
 	struct ibv_cq *cq;
 	void *unused;
@@ -142,7 +142,7 @@ static void take_event(const struct end *end)
 
 CASE(arming_is_one_shot_and_survives_a_poll)
 {
-	struct end a = END(.with_channel = true, .datagram = true);
+	struct rig a = END(.with_channel = true, .datagram = true);
 
 	CHECK_OK(ibv_req_notify_cq(a.cq, 0));
 	CHECK(!event_waits(&a));
@@ -163,8 +163,8 @@ CASE(arming_is_one_shot_and_survives_a_poll)
 
 CASE(counters_count_and_wrap, "max_counter_value=9")
 {
-	struct end a = END(.counted = IBV_QP_ATTACH_COMP_CNTR_OP_RDMA_WRITE);
-	struct end b = END(.counted = IBV_QP_ATTACH_COMP_CNTR_OP_REMOTE_RDMA_WRITE);
+	struct rig a = END(.counted = IBV_QP_ATTACH_COMP_CNTR_OP_RDMA_WRITE);
+	struct rig b = END(.counted = IBV_QP_ATTACH_COMP_CNTR_OP_REMOTE_RDMA_WRITE);
 	uint64_t errors;
 
 	CHECK_OK(ibv_set_comp_cntr(b.counter, 9));
@@ -179,7 +179,7 @@ CASE(counters_count_and_wrap, "max_counter_value=9")
 
 CASE(a_memfd_stands_in_for_a_dmabuf)
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 	int file = memfd_create("dmabuf", 0);
 	uint8_t arrived[100];
 
@@ -195,7 +195,7 @@ CASE(a_memfd_stands_in_for_a_dmabuf)
 
 CASE(memory_that_is_unmapped_while_registered)
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 
 	b.memory = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	CHECK_NULL(ibv_reg_mr(b.pd, b.memory, 4096, ACCESS_ALL), EFAULT);
@@ -212,7 +212,7 @@ CASE(memory_that_is_unmapped_while_registered)
 /* What the tests of --stats and --trace run: 3 sends of 100 bytes, a write of 20000, one error. */
 CASE(sample)
 {
-	struct end a = END(), b = END();
+	struct rig a = END(), b = END();
 
 	for (int i = 0; i < 3; i++) {
 		receive(&b, 0, 100);

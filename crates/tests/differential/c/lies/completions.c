@@ -75,7 +75,7 @@ static void account_for(uint32_t qp_num, enum ibv_wc_opcode opcode, uint64_t wr_
 		return;
 	CHECK(queue->in_flight > 0);
 	/* A 64-bit id is the wr_id itself, so only the count can be checked. */
-	if (is_recv || !qp->puppet.wide_ids)
+	if (is_recv || !qp->puppet.id64)
 		while (queue->wr_ids[at] != wr_id)
 			if (++at == queue->in_flight)
 				FAIL("wr_id %lu is not in flight on that queue", wr_id);

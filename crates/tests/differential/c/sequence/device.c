@@ -28,7 +28,7 @@ void device_note_stray_stores(const struct qp *qp)
 
 static bool has_short_ids(const struct queue *queue)
 {
-	return queue == &queue->qp->recv || !queue->qp->puppet.wide_ids;
+	return queue == &queue->qp->recv || !queue->qp->puppet.id64;
 }
 
 /* Which 16-bit id a request gets is the provider's business, as long as it is unique. */
@@ -58,7 +58,7 @@ static void tally_send(const struct qp *qp, const struct puppet_send *send)
 	TALLY_IF(is_write && send->has_imm, "RDMA writes with immediate data");
 	TALLY_IF(is_write && send->is_inline, "inline RDMA writes");
 	TALLY_IF(qp->puppet.sq.entry_size == 128, "WQEs of 128 bytes");
-	TALLY_IF(qp->puppet.wide_ids, "WQEs with 64-bit ids");
+	TALLY_IF(qp->puppet.id64, "WQEs with 64-bit ids");
 	TALLY_IF(qp->puppet.sq.taken % qp->puppet.sq.depth == 0, "laps of a send ring");
 }
 
@@ -74,7 +74,7 @@ static void on_send_doorbell(struct doorbell *doorbell, uint32_t value)
 	doorbell->value = value;
 	TALLY_IF(puppet_pending(sq) == sq->max_batch, "doorbells at the batch limit");
 	while (puppet_take_send(&qp->puppet, &send)) {
-		if (!qp->puppet.wide_ids)
+		if (!qp->puppet.id64)
 			memset(send.bytes, 0, sizeof(uint16_t));
 		note_bytes("WQE", send.bytes, sq->entry_size);
 		accept_request(&qp->send, send.req_id, send.op);

@@ -93,7 +93,7 @@ struct rig *rig_create(const struct device *device, struct rig_shape shape)
 		lane->qp = create_qp(shape.thread_domain ? device->thread_pd : device->pd, rig->cq, &cap);
 		ready_qp(lane->qp);
 		REQUIRE(!puppet_qp_attach(&lane->puppet, lane->qp));
-		REQUIRE(lane->puppet.wide_ids == device->wide_ids);
+		REQUIRE(lane->puppet.id64 == device->wide_ids);
 	}
 	REQUIRE(rig->qp = ibv_qp_to_qp_ex(rig->lanes[0].qp));
 	prepare_requests(rig);

@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 #include "rig.h"
 
 #include <signal.h>
@@ -21,7 +22,7 @@ uint64_t setting(const char *key)
 
 static bool is_passive(void)
 {
-	return setting("passive");
+	return getenv("EFA_TEST_passive") && setting("passive");
 }
 
 void trigger_fault(void)
@@ -42,7 +43,7 @@ void run_variants(void (*body)(void))
 		variant = (struct variant){ bits & 1, bits & 2, bits & 4 };
 		fprintf(stderr, "%s, %d-byte WQEs, %s interfaces\n",
 			variant.thread_domain ? "thread domain" : "locked",
-			variant.wide_wqes ? 128 : 64, variant.extended ? "extended" : "plain");
+			variant.wqe128 ? 128 : 64, variant.extended ? "extended" : "plain");
 		body();
 	}
 }
@@ -54,33 +55,78 @@ struct ibv_pd *try_parent_domain(struct ibv_pd *pd, struct ibv_td *td)
 	return ibv_alloc_parent_domain(pd->context, &attr);
 }
 
-struct rig rig_open(void)
+static struct rig open_without_qp(struct rig_options options)
 {
-	struct rig rig = { .context = open_device() };
+	struct rig rig = { .context = open_device_at(options.device) };
+	uint32_t caps = efa_caps(rig.context);
+	unsigned int access = IBV_ACCESS_LOCAL_WRITE;
 
+	if (caps & EFADV_DEVICE_ATTR_CAPS_RDMA_READ)
+		access |= IBV_ACCESS_REMOTE_READ;
+	if (caps & EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE)
+		access |= IBV_ACCESS_REMOTE_WRITE;
 	rig.pd = rig.base_pd = MUST(ibv_alloc_pd(rig.context));
 	if (variant.thread_domain) {
 		rig.td = MUST(ibv_alloc_td(rig.context, &(struct ibv_td_init_attr){ 0 }));
 		rig.pd = MUST(try_parent_domain(rig.base_pd, rig.td));
 	}
 	rig.ah = make_ah(rig.pd);
-	rig.mr = make_mr(rig.pd, RIG_MR_BYTES,
-			 IBV_ACCESS_LOCAL_WRITE | (setting("rdma_read") ? IBV_ACCESS_REMOTE_READ : 0) |
-				 (setting("rdma_write") ? IBV_ACCESS_REMOTE_WRITE : 0));
+	rig.mr = make_mr(rig.pd, options.mr_bytes ?: RIG_MR_BYTES, access);
 	rig.memory = rig.mr->addr;
+	if (options.with_channel)
+		rig.channel = MUST(ibv_create_comp_channel(rig.context));
 
-	struct ibv_cq_init_attr_ex attr = rig_cq_attr(&rig, RIG_CQ_DEPTH);
+	struct ibv_cq_init_attr_ex attr = rig_cq_attr(&rig, options.cq_depth ?: RIG_CQ_DEPTH);
 
 	rig_replace_cq(&rig, MUST(ibv_create_cq_ex(rig.context, &attr)));
 	return rig;
 }
 
+static void attach_counter(struct rig *rig, uint32_t operations)
+{
+#if RDMA_CORE_RELEASE >= 65
+	struct ibv_comp_cntr_init_attr init = { .type = IBV_COMP_CNTR_TYPE_WRS };
+	struct ibv_qp_attach_comp_cntr_attr attach = { .op_mask = operations };
+
+	rig->counter = MUST(ibv_create_comp_cntr(rig->context, &init));
+	CHECK_OK(ibv_qp_attach_comp_cntr(rig->qp, rig->counter, &attach));
+#else
+	(void)rig, (void)operations;
+	FAIL("completion counters need rdma-core 65");
+#endif
+}
+
+struct rig rig_make(struct rig_options options)
+{
+	struct rig rig = open_without_qp(options);
+	struct ibv_qp_init_attr_ex attr = rig_qp_attr(&rig, options.depth ?: 64);
+	struct efadv_qp_init_attr efa_attr = { .flags = options.efa_flags };
+	struct ibv_qp_attr ready = { .qp_state = IBV_QPS_RTS, .rnr_retry = options.retries };
+
+	if (options.inline_size)
+		attr.cap.max_inline_data = options.inline_size;
+	if (options.datagram) {
+		attr.qp_type = IBV_QPT_UD;
+		attr.send_ops_flags = OPS_SEND;
+	}
+	rig_create_qp(&rig, attr, options.datagram ? NULL : &efa_attr);
+	if (options.counted)
+		attach_counter(&rig, options.counted);
+	CHECK_OK(move_qp(rig.qp, IBV_QPS_INIT));
+	CHECK_OK(move_qp(rig.qp, IBV_QPS_RTR));
+	CHECK_OK(ibv_modify_qp(rig.qp, &ready,
+			       IBV_QP_STATE | IBV_QP_SQ_PSN | (options.limit_retries ? IBV_QP_RNR_RETRY : 0)));
+	return rig;
+}
+
+struct rig rig_open(void)
+{
+	return open_without_qp((struct rig_options){ 0 });
+}
+
 struct rig rig_start(uint32_t depth)
 {
-	struct rig rig = rig_open();
-
-	rig_add_qp(&rig, rig_qp_attr(&rig, depth), NULL);
-	return rig;
+	return RIG(.depth = depth);
 }
 
 void rig_pair(struct rig *a, struct rig *b, uint32_t depth)
@@ -95,7 +141,13 @@ void rig_close(struct rig *rig)
 {
 	if (rig->qp)
 		rig_destroy_qp(rig);
+#if RDMA_CORE_RELEASE >= 65
+	if (rig->counter)
+		CHECK_OK(ibv_destroy_comp_cntr(rig->counter));
+#endif
 	CHECK_OK(ibv_destroy_cq(rig->cq));
+	if (rig->channel)
+		CHECK_OK(ibv_destroy_comp_channel(rig->channel));
 	free_mr(rig->mr);
 	CHECK_OK(ibv_destroy_ah(rig->ah));
 	if (rig->td) {
@@ -110,6 +162,7 @@ struct ibv_cq_init_attr_ex rig_cq_attr(const struct rig *rig, int depth)
 {
 	return (struct ibv_cq_init_attr_ex){
 		.cqe = depth,
+		.channel = rig->channel,
 		.wc_flags = IBV_WC_STANDARD_FLAGS,
 		.comp_mask = rig->td ? IBV_CQ_INIT_ATTR_MASK_PD : 0,
 		.parent_domain = rig->td ? rig->pd : NULL,
@@ -128,11 +181,12 @@ void rig_replace_cq(struct rig *rig, struct ibv_cq_ex *cqx)
 
 struct ibv_qp_init_attr_ex rig_qp_attr(const struct rig *rig, uint32_t depth)
 {
-	uint64_t ops = OPS_SEND | (setting("rdma_read") ? IBV_QP_EX_WITH_RDMA_READ : 0) |
-		       (setting("rdma_write") ? OPS_WRITE : 0);
+	uint32_t caps = efa_caps(rig->context);
+	uint64_t ops = OPS_SEND | (caps & EFADV_DEVICE_ATTR_CAPS_RDMA_READ ? IBV_QP_EX_WITH_RDMA_READ : 0) |
+		       (caps & EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE ? OPS_WRITE : 0);
 	struct ibv_qp_init_attr_ex attr = qp_attr(rig->pd, rig->cq, depth, ops);
 
-	attr.cap.max_inline_data = variant.wide_wqes ? 80 : 32;
+	attr.cap.max_inline_data = variant.wqe128 ? 80 : 32;
 	return attr;
 }
 

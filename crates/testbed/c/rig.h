@@ -1,4 +1,8 @@
-/* What the suite's cases share. docs/testing.md explains their tags. */
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
+/*
+ * The fixture of the C tests. A rig is a context with one of each object that traffic needs, and
+ * helpers that post to it and poll it. docs/testing.md explains the tags of a case.
+ */
 #ifndef RIG_H
 #define RIG_H
 
@@ -11,20 +15,20 @@
 /* The case plays the NIC. */
 #define PASSIVE " passive "
 /* Device shapes: all, or those with 16-bit or 64-bit request ids. */
-#define SHAPES " shape=wide,narrow,split-wide,split-narrow "
-#define NARROW_IDS " shape=narrow,split-narrow "
-#define WIDE_IDS " shape=wide,split-wide "
+#define SHAPES " shape=id64,id16,id64-split,id16-split "
+#define ID16_SHAPES " shape=id16,id16-split "
+#define ID64_SHAPES " shape=id64,id64-split "
 
-/* A value of the device's profile, which the runner has set. Booleans are 0 and 1. */
+/* A value of the device's profile, which Sim::device() exports. Booleans are 0 and 1. */
 uint64_t setting(const char *key);
 
 /* Marks the point after which the C provider is expected to fail. */
 void trigger_fault(void);
 
-/* The choices that pick a provider's data-path functions. Rigs are built to match. */
+/* The choices that pick a provider's data-path functions. New rigs are built to match. */
 extern struct variant {
 	bool thread_domain;
-	bool wide_wqes; /* 128 bytes */
+	bool wqe128;	/* 128-byte WQEs, not 64-byte ones */
 	bool extended;	/* ibv_wr_* and ibv_start_poll, not ibv_post_send and ibv_poll_cq */
 } variant;
 
@@ -42,7 +46,19 @@ void run_variants(void (*body)(void));
 #define RIG_CQ_DEPTH 128
 #define RIG_MR_BYTES (128 * 1024)
 
-/* A context with one of everything. */
+/* Zeros give an SRD QP of depth 64 on the first device, which retries for ever. */
+struct rig_options {
+	int device; /* its place in the list of devices */
+	uint32_t depth, cq_depth, inline_size;
+	size_t mr_bytes;
+	bool datagram;	    /* a UD QP */
+	bool with_channel;  /* a completion channel for the CQ */
+	bool limit_retries; /* give up after `retries` RNR retries */
+	uint8_t retries;
+	uint32_t efa_flags; /* EFADV_QP_FLAGS_* */
+	uint32_t counted;   /* attach a completion counter for these operations */
+};
+
 struct rig {
 	struct ibv_context *context;
 	struct ibv_pd *base_pd;
@@ -51,6 +67,8 @@ struct rig {
 	struct ibv_ah *ah;
 	struct ibv_mr *mr;
 	uint8_t *memory;
+	struct ibv_comp_channel *channel;
+	struct ibv_comp_cntr *counter;
 	struct ibv_cq_ex *cqx;
 	struct ibv_cq *cq;
 	struct ibv_qp *qp;
@@ -62,9 +80,12 @@ struct rig {
 	struct puppet_qp nic;
 };
 
-/* Everything but the QP. */
+/* Makes a rig whose QP is in RTS and sends to itself. RIG(.depth = 8) is the short form. */
+struct rig rig_make(struct rig_options options);
+#define RIG(...) rig_make((struct rig_options){ __VA_ARGS__ })
+/* Makes a default rig without its QP, for a case that creates its own. */
 struct rig rig_open(void);
-/* The same, with a QP of the default attributes in RTS. */
+/* Makes a default rig whose QP has this depth. */
 struct rig rig_start(uint32_t depth);
 /* Two started rigs, each the other's peer. */
 void rig_pair(struct rig *a, struct rig *b, uint32_t depth);
