@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* How fast efa-sim's NIC is: two busy-polling processes, and the device between them. */
 #include <signal.h>
 #include <sys/mman.h>

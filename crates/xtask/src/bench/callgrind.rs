@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Counts the instructions that requests execute inside their measured regions.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,25 +13,47 @@ use testbed::{Provider, debian};
 
 use crate::bench::Bench;
 use crate::bench::timing::Job;
-use crate::bench::worker::{Answer, Worker};
+use crate::bench::worker::Worker;
 
-/// Instructions in one request.
+/// The instructions of one request.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Count {
+    /// All of them, whichever file they are in.
     pub total: f64,
-    /// Those in the provider's own file, by function, without its calls into libc.
-    pub in_provider: BTreeMap<String, f64>,
+    /// Those in the provider's own file, by function. Its calls into libc are not among them.
+    pub by_function: BTreeMap<String, f64>,
+    /// The same instructions, by their address in the provider's file.
+    pub by_address: BTreeMap<u64, f64>,
+}
+
+impl Count {
+    /// The instructions in the provider's own file.
+    pub fn in_provider(&self) -> f64 {
+        self.by_function.values().sum()
+    }
+
+    /// Lists the provider's functions that take at least one instruction, without their paths, the dearest first.
+    pub fn dearest_functions(&self) -> String {
+        let mut costs = BTreeMap::new();
+        for (path, cost) in &self.by_function {
+            *costs.entry(path.rsplit("::").next().unwrap_or(path)).or_default() += cost;
+        }
+        let mut costs: Vec<(&str, f64)> = costs.into_iter().filter(|&(_, cost)| cost >= 1.0).collect();
+        costs.sort_by(|a, b| b.1.total_cmp(&a.1));
+        costs.iter().map(|(name, cost)| format!("`{name}` {cost:.0}")).collect::<Vec<_>>().join(", ")
+    }
 }
 
 /// A worker that runs under callgrind.
 pub struct Counter {
     worker: Worker,
     output: NamedTempFile,
-    answers: Vec<Answer>,
+    /// The number of operations in each request so far.
+    operations: Vec<f64>,
 }
 
 impl Counter {
-    /// `command` gets the words that must come before the program's name.
+    /// Starts the command that `command` makes from the words that must come before the program's name.
     pub fn start(command: impl FnOnce(&[&OsStr]) -> Result<Command>) -> Result<Self> {
         debian::ensure_program("valgrind", "valgrind")?;
         let output = NamedTempFile::new()?;
@@ -45,34 +68,38 @@ impl Counter {
             "--dump-after=answer",
             "--combine-dumps=yes",
             "--compress-strings=no",
+            "--compress-pos=no",
+            "--dump-instr=yes",
+            "--dump-line=no",
+            "--separate-recs=1",
         ]
         .map(OsStr::new)
         .to_vec();
         wrapper.push(&output_option);
-        Ok(Self { worker: Worker::start(command(&wrapper)?)?, output, answers: Vec::new() })
+        Ok(Self { worker: Worker::start(command(&wrapper)?)?, output, operations: Vec::new() })
     }
 
-    pub fn ask(&mut self, request: &str) -> Result<Answer> {
-        let answer = self.worker.ask(request)?;
-        self.answers.push(answer);
-        Ok(answer)
+    /// Has the program carry out a request, whose count [`Self::finish`] will give.
+    pub fn ask(&mut self, request: &str) -> Result<()> {
+        self.operations.push(self.worker.ask(request)?.operations);
+        Ok(())
     }
 
-    /// Each request's answer, and its instructions per operation.
-    pub fn finish(self, provider: &Path) -> Result<Vec<(Answer, Count)>> {
+    /// Ends the program, and gives the instructions per operation of each request.
+    pub fn finish(self, provider: &Path) -> Result<Vec<Count>> {
         self.worker.finish()?;
         let text = fs::read(self.output.path())?;
-        let counts = parse(&String::from_utf8_lossy(&text), provider)?;
+        let mut counts = parse(&String::from_utf8_lossy(&text), provider)?;
         ensure!(
-            counts.len() == self.answers.len() && counts.iter().all(|count| count.total > 0.0),
+            counts.len() == self.operations.len() && counts.iter().all(|count| count.total > 0.0),
             "callgrind did not count each of the {} requests",
-            self.answers.len()
+            self.operations.len()
         );
-        let per_operation = |(answer, mut count): (Answer, Count)| {
-            count.in_provider.values_mut().chain([&mut count.total]).for_each(|cost| *cost /= answer.operations);
-            (answer, count)
-        };
-        Ok(self.answers.into_iter().zip(counts).map(per_operation).collect())
+        for (count, operations) in counts.iter_mut().zip(self.operations) {
+            let costs = count.by_function.values_mut().chain(count.by_address.values_mut());
+            costs.chain([&mut count.total]).for_each(|cost| *cost /= operations);
+        }
+        Ok(counts)
     }
 }
 
@@ -90,12 +117,14 @@ fn parse(text: &str, provider: &Path) -> Result<Vec<Count>> {
             } else if line.starts_with("calls=") {
                 // The callee's cost follows here, and again under the callee.
                 lines.next();
-            } else if line.starts_with(|c: char| c.is_ascii_digit() || "+-*".contains(c)) {
-                let cost = line.split(' ').nth(1).unwrap_or("0");
-                let cost: f64 = cost.parse().with_context(|| format!("callgrind wrote `{line}`"))?;
+            } else if let Some((address, cost)) = line.strip_prefix("0x").and_then(|line| line.split_once(' ')) {
+                let unreadable = || format!("callgrind wrote `{line}`");
+                let address = u64::from_str_radix(address, 16).with_context(unreadable)?;
+                let cost: f64 = cost.trim().parse().with_context(unreadable)?;
                 count.total += cost;
                 if in_provider {
-                    *count.in_provider.entry(function.to_owned()).or_default() += cost;
+                    *count.by_function.entry(function.to_owned()).or_default() += cost;
+                    *count.by_address.entry(address).or_default() += cost;
                 }
             }
         }
@@ -107,7 +136,9 @@ fn parse(text: &str, provider: &Path) -> Result<Vec<Count>> {
 /// What executes a job.
 #[derive(Clone, Copy)]
 pub enum Side {
+    /// A real provider.
     Provider(Provider),
+    /// The stub of `verbs/floor.c`.
     Floor,
 }
 
@@ -117,6 +148,7 @@ impl Bench {
         Ok(self.profile(jobs, side)?.iter().map(|count| count.as_ref().map_or(f64::NAN, |count| count.total)).collect())
     }
 
+    /// The full count of each job, or `None` for a floor that the job does not have.
     pub(crate) fn profile(&self, jobs: &[Job], side: Side) -> Result<Vec<Option<Count>>> {
         const ROUNDS: u32 = 4;
         let provider = match side {
@@ -138,9 +170,9 @@ impl Bench {
                 }
             }
             let counts = counter.finish(&provider.path(&self.rdma)?)?;
-            for (total, (_, count)) in asked.into_iter().zip(counts) {
+            for (total, count) in asked.into_iter().zip(counts) {
                 let expected = matches!(side, Side::Provider(_));
-                ensure!(count.in_provider.is_empty() != expected, "the wrong code ran in a measured region");
+                ensure!(count.by_function.is_empty() != expected, "the wrong code ran in a measured region");
                 *total = Some(count);
             }
         }
@@ -154,10 +186,11 @@ mod tests {
 
     #[test]
     fn a_call_is_counted_once_and_the_final_dump_not_at_all() {
-        let text = "desc: Trigger: --dump-after=answer\nob=/bench\nfn=loop\n12 30\ncob=/libefa.so\n\
-            cfn=post\ncalls=2 0\n+1 70\n* 5\nob=/libefa.so\nfn=post\n0 70\ntotals: 105\n\
-            desc: Trigger: Program termination\nob=/bench\n0 9\n";
+        let text = "desc: Trigger: --dump-after=answer\nob=/bench\nfn=loop\n0x12 30\ncob=/libefa.so\n\
+            cfn=post\ncalls=2 0x40\n0x13 70\n0x18 5\nob=/libefa.so\nfn=post\n0x40 70\ntotals: 105\n\
+            desc: Trigger: Program termination\nob=/bench\n0x1 9\n";
         let counts = parse(text, Path::new("/libefa.so")).unwrap();
-        assert_eq!(counts, [Count { total: 105.0, in_provider: [("post".to_owned(), 70.0)].into() }]);
+        let by_function = [("post".to_owned(), 70.0)].into();
+        assert_eq!(counts, [Count { total: 105.0, by_function, by_address: [(0x40, 70.0)].into() }]);
     }
 }

@@ -1,83 +1,146 @@
-//! The data-path cases: each operation, locked and in a thread domain, with both id widths.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! The data-path cases: each operation, with and without locks, and with both widths of request id.
 
 use std::fmt;
 
-use crate::bench::worker::Device;
-use crate::bench::{Bench, timing::Job};
+use super::Bench;
+use super::timing::Job;
+use super::worker::Device;
 
-/// A timed loop of `c/verbs/loops.c`.
+/// A group of operations that has a mean of its own.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Set {
+    /// The client operations that stay the same from release to release, so that means can be compared.
+    Core,
+    /// The other client operations, which follow the record of `cargo xtask bench --record-calls`.
+    Recorded,
+    /// The simplest use of each call: one buffer, and completions of one kind.
+    Plain,
+    /// Reading a counter, which has no variants and no floor and is part of no mean.
+    Counter,
+}
+
+impl Set {
+    /// The operations that real clients perform.
+    pub const CLIENT: &[Self] = &[Self::Core, Self::Recorded];
+}
+
+/// A timed loop of `verbs/loops.c`.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Operation {
+    /// The loop's name, which also starts the names of its cases.
     pub name: &'static str,
+    /// What the loop does, for the chart and the tables.
     pub label: &'static str,
+    pub set: Set,
 }
 
-const fn operation(name: &'static str, label: &'static str) -> Operation {
-    Operation { name, label }
+const fn operation(set: Set, name: &'static str, label: &'static str) -> Operation {
+    Operation { name, label, set }
 }
 
-pub const OPERATIONS: [Operation; 19] = [
-    operation("post_send/1", "ibv_post_send, 1"),
-    operation("post_send/16", "ibv_post_send, 16"),
-    operation("wr_send/1", "ibv_wr_send, 1"),
-    operation("wr_send/16", "ibv_wr_send, 16"),
-    operation("wr_inline32/1", "ibv_wr_send, 32 B inline, 1"),
-    operation("wr_inline32/16", "ibv_wr_send, 32 B inline, 16"),
-    operation("wr_inline80/1", "ibv_wr_send, 80 B inline, 1"),
-    operation("wr_rdma_write/1", "ibv_wr_rdma_write, 1"),
-    operation("wr_rdma_write/16", "ibv_wr_rdma_write, 16"),
-    operation("post_recv/1", "ibv_post_recv, 1"),
-    operation("post_recv/16", "ibv_post_recv, 16"),
-    operation("poll_cq_send/16", "ibv_poll_cq, 16 sends"),
-    operation("poll_cq_recv/1", "ibv_poll_cq, 1 receive"),
-    operation("poll_cq_recv/16", "ibv_poll_cq, 16 receives"),
-    operation("poll_cq_empty", "ibv_poll_cq, empty"),
-    operation("poll_ex_send/16", "extended poll, 16 sends"),
-    operation("poll_ex_recv/1", "extended poll, 1 receive"),
-    operation("poll_ex_recv/16", "extended poll, 16 receives"),
-    operation("poll_ex_empty", "extended poll, empty"),
+#[rustfmt::skip]
+const OPERATIONS: &[Operation] = &[
+    operation(Set::Core, "wr_send_list/1", "ibv_wr_send, list of 1"),
+    operation(Set::Core, "wr_send_list2/1", "ibv_wr_send, list of 2"),
+    operation(Set::Core, "wr_send_list/16", "ibv_wr_send, list of 1, 16 a session"),
+    operation(Set::Core, "wr_send_list_wide/1", "ibv_wr_send, list of 1, 128-byte WQE"),
+    operation(Set::Core, "wr_inline_list/1", "ibv_wr_send, inline list of 16 B"),
+    operation(Set::Core, "wr_inline_list2_imm/1", "ibv_wr_send_imm, inline list of 8 + 16 B"),
+    operation(Set::Core, "wr_write_imm_list/1", "ibv_wr_rdma_write_imm, list of 1"),
+    operation(Set::Core, "wr_write_imm_list/16", "ibv_wr_rdma_write_imm, list of 1, 16 a session"),
+    operation(Set::Core, "wr_read_list/1", "ibv_wr_rdma_read, list of 1"),
+    operation(Set::Core, "post_send_sge2/1", "ibv_post_send, 2 buffers"),
+    operation(Set::Core, "post_send_inline/1", "ibv_post_send, 16 B inline"),
+    operation(Set::Core, "post_send_inline2/1", "ibv_post_send, 8 + 16 B inline"),
+    operation(Set::Core, "poll_ex_mixed/16", "extended poll, 16 sends and receives in turn"),
+    operation(Set::Core, "poll_cq_mixed/16", "ibv_poll_cq, 16 sends and receives in turn"),
+    operation(Set::Core, "poll_ex_unsolicited/16", "extended poll, 16 unsolicited"),
+    operation(Set::Core, "poll_cq_unsolicited/16", "ibv_poll_cq, 16 unsolicited"),
+    operation(Set::Core, "poll_ex_lone", "extended poll, 1 receive, then empty"),
+    operation(Set::Core, "poll_cq_lone", "ibv_poll_cq, 1 receive, then empty"),
+    operation(Set::Plain, "post_send/1", "ibv_post_send"),
+    operation(Set::Plain, "post_send/16", "ibv_post_send, 16 a call"),
+    operation(Set::Plain, "wr_send/1", "ibv_wr_send"),
+    operation(Set::Plain, "wr_send/16", "ibv_wr_send, 16 a session"),
+    operation(Set::Plain, "wr_inline32/1", "ibv_wr_send, 32 B inline"),
+    operation(Set::Plain, "wr_inline32/16", "ibv_wr_send, 32 B inline, 16 a session"),
+    operation(Set::Plain, "wr_inline80/1", "ibv_wr_send, 80 B inline, 128-byte WQE"),
+    operation(Set::Plain, "wr_rdma_write/1", "ibv_wr_rdma_write"),
+    operation(Set::Plain, "wr_rdma_write/16", "ibv_wr_rdma_write, 16 a session"),
+    operation(Set::Plain, "post_recv/1", "ibv_post_recv"),
+    operation(Set::Plain, "post_recv/16", "ibv_post_recv, 16 a call"),
+    operation(Set::Plain, "poll_cq_send/16", "ibv_poll_cq, 16 sends"),
+    operation(Set::Plain, "poll_cq_recv/1", "ibv_poll_cq, 1 of many receives"),
+    operation(Set::Plain, "poll_cq_recv/16", "ibv_poll_cq, 16 receives"),
+    operation(Set::Plain, "poll_cq_empty", "ibv_poll_cq, empty"),
+    operation(Set::Plain, "poll_ex_send/16", "extended poll, 16 sends"),
+    operation(Set::Plain, "poll_ex_recv/1", "extended poll, 1 of many receives"),
+    operation(Set::Plain, "poll_ex_recv/16", "extended poll, 16 receives"),
+    operation(Set::Plain, "poll_ex_empty", "extended poll, empty"),
+    operation(Set::Counter, "read_counter", "ibv_read_comp_cntr"),
 ];
 
-/// It has no variants and no floor, and is not part of any mean.
-pub const READ_COUNTER: Operation = operation("read_counter", "ibv_read_comp_cntr");
+/// The names of an operation's variants, in the order in which [`Case::all`] lists them.
+pub const VARIANTS: [&str; 4] = ["locked/id16", "locked/id64", "td/id16", "td/id64"];
 
+/// An operation on one kind of device and queue.
 #[derive(Clone, Copy)]
 pub struct Case {
     pub operation: Operation,
     pub device: Device,
+    /// The queues are in a thread domain, and so need no locks.
     pub thread_domain: bool,
     /// How many QPs share the CQ.
     pub qps: u32,
 }
 
 impl Case {
-    /// Every variant of `operation` on devices with `sub_cqs`.
-    pub fn variants(operation: Operation, sub_cqs: u32) -> impl Iterator<Item = Self> {
-        [false, true].into_iter().flat_map(move |thread_domain| {
-            Device::both_widths(sub_cqs).map(|device| Self { operation, device, thread_domain, qps: 1 })
+    /// Every case, on devices whose CQs have `sub_cqs` rings.
+    pub fn all(sub_cqs: u32) -> impl Iterator<Item = Self> {
+        OPERATIONS.iter().flat_map(move |&operation| {
+            let both_widths = move |thread_domain| {
+                Device::both_widths(sub_cqs).map(|device| Self { operation, device, thread_domain, qps: 1 })
+            };
+            let count = if operation.set == Set::Counter { 1 } else { VARIANTS.len() };
+            [false, true].into_iter().flat_map(both_widths).take(count)
         })
     }
 
+    /// One of [`VARIANTS`].
     pub fn variant(&self) -> String {
         let locking = if self.thread_domain { "td" } else { "locked" };
         format!("{locking}/id{}", self.device.id_bits)
     }
 
-    pub fn is_headline(&self) -> bool {
-        self.operation != READ_COUNTER
+    /// Whether the case belongs to one of `sets`.
+    pub fn is_in(&self, sets: &[Set]) -> bool {
+        sets.contains(&self.operation.set)
     }
 
+    /// Whether the case times a poll.
     pub fn polls(&self) -> bool {
         self.operation.name.starts_with("poll")
     }
 
+    /// The job that measures the case and its floor.
     pub fn job(&self) -> Job {
-        let arguments = format!("{} {} {}", self.operation.name, u8::from(self.thread_domain), self.qps);
-        Job {
-            device: self.device,
-            request: format!("loop {arguments}"),
-            floor: self.is_headline().then(|| format!("floor {arguments}")),
-        }
+        let floor = (self.operation.set != Set::Counter).then(|| self.request("floor"));
+        Job { floor, ..self.job_without_floor() }
+    }
+
+    /// The job that measures the case alone.
+    pub fn job_without_floor(&self) -> Job {
+        Job { device: self.device, request: self.request("loop"), floor: None }
+    }
+
+    /// The job that measures the case with its completions in no cache.
+    pub fn cold_job(&self) -> Job {
+        Job { request: self.request("cold"), ..self.job_without_floor() }
+    }
+
+    fn request(&self, verb: &str) -> String {
+        format!("{verb} {} {} {}", self.operation.name, u8::from(self.thread_domain), self.qps)
     }
 }
 
@@ -88,13 +151,14 @@ impl fmt::Display for Case {
 }
 
 impl Bench {
-    /// Those of the 76 cases, and of the counter read, that the filters select.
-    pub(crate) fn cases(&self, sub_cqs: u32) -> Vec<Case> {
-        OPERATIONS
-            .into_iter()
-            .flat_map(|operation| Case::variants(operation, sub_cqs))
-            .chain(Case::variants(READ_COUNTER, sub_cqs).take(1))
-            .filter(|case| self.selects(&case.to_string()))
-            .collect()
+    /// The cases that the filters select, on devices whose CQs have `sub_cqs` rings.
+    ///
+    /// A filter sees the name after `client/` or `plain/`, so that it can choose a set.
+    pub(super) fn cases(&self, sub_cqs: u32) -> Vec<Case> {
+        let selected = |case: &Case| {
+            let set = if case.is_in(Set::CLIENT) { "client" } else { "plain" };
+            self.selects(&format!("{set}/{case}"))
+        };
+        Case::all(sub_cqs).filter(selected).collect()
     }
 }

@@ -1,6 +1,7 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The bar chart of `docs/performance.md`.
 
-/// One operation's nanoseconds.
+/// One operation's nanoseconds on the C provider, on this one and on the floor.
 pub struct Bars {
     pub label: &'static str,
     pub stock: f64,
@@ -8,9 +9,9 @@ pub struct Bars {
     pub floor: f64,
 }
 
-const WIDTH: f64 = 820.0;
-const LEFT: f64 = 215.0;
-const PLOT_WIDTH: f64 = 520.0;
+const WIDTH: f64 = 900.0;
+const LEFT: f64 = 325.0;
+const PLOT_WIDTH: f64 = 490.0;
 const TOP: f64 = 78.0;
 const ROW_HEIGHT: f64 = 30.0;
 const BAR_HEIGHT: f64 = 10.0;
@@ -26,6 +27,7 @@ fn rectangle(x: f64, y: f64, width: f64, height: f64, colour: &str) -> String {
     format!(r#"<rect x="{x:.1}" y="{y:.1}" width="{width:.1}" height="{height:.1}" fill="{colour}"/>"#)
 }
 
+/// Draws a pair of bars and a mark for the floor in each row, as SVG.
 pub fn draw(rows: &[Bars]) -> String {
     let longest = rows.iter().map(|row| row.stock.max(row.ours)).fold(0.0, f64::max);
     let step = 5.0 * (longest / 40.0).ceil();
@@ -44,7 +46,7 @@ pub fn draw(rows: &[Bars]) -> String {
             16.0,
             26.0,
             r#"font-size="15" font-weight="bold""#,
-            "CPU time per operation, with rings in ordinary memory",
+            "CPU time of the calls that clients make, with rings in ordinary memory",
         ),
         text(16.0, 44.0, "", "Geometric mean of each operation's variants. Shorter is better."),
         text(WIDTH - 16.0, TOP - 10.0, bold_end, "Speed-up"),

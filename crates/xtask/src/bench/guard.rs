@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Guards the data path's instruction counts against a recorded baseline. It never looks at a time.
 
 use std::collections::BTreeMap;
@@ -9,7 +10,7 @@ use testbed::{Missing, Provider, root};
 
 use crate::bench::Bench;
 use crate::bench::callgrind::Side;
-use crate::bench::cases::Case;
+use crate::bench::cases::{Case, Set};
 use crate::bench::statistics::geometric_mean;
 
 /// Compilers differ by a few instructions in any one case, but little on the mean.
@@ -28,7 +29,7 @@ fn baseline_path() -> PathBuf {
 fn measure() -> Result<Counts> {
     let bench = Bench::new(false, &[])?;
     let mut cases = bench.cases(1);
-    let polls = bench.cases(2).into_iter().filter(Case::polls);
+    let polls = bench.cases(2).into_iter().filter(|case| case.polls() && case.is_in(&[Set::Plain]));
     cases.extend(polls.map(|case| Case { qps: 2, ..case }));
     let jobs: Vec<_> = cases.iter().map(Case::job).collect();
     let counts = bench.count(&jobs, Side::Provider(Provider::Ours))?;

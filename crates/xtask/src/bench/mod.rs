@@ -1,7 +1,8 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Measures this provider beside rdma-core's. `docs/performance.md` gives the method.
 //!
-//! The C programs in `crates/xtask/bench/c` do the work and answer one request a line. This module starts them under
-//! `efa-sim`, alternates between providers, and turns the answers into tables.
+//! The C programs in `crates/xtask/bench/c` do the work and answer one request a line. This module
+//! starts them under `efa-sim`, alternates between providers, and turns the answers into tables.
 
 #![forbid(unsafe_code)]
 
@@ -10,7 +11,7 @@ mod cases;
 mod chart;
 pub mod command;
 pub mod guard;
-pub mod page;
+mod page;
 mod report;
 mod sections;
 mod statistics;
@@ -24,14 +25,14 @@ use std::path::PathBuf;
 use anyhow::Result;
 use testbed::{CProgram, RdmaCore};
 
-pub use report::{Report, Table, Target, summary};
-pub use sections::{SECTIONS, Section};
+pub use report::{Finding, Report, Table};
+pub use sections::{ON_REQUEST, SECTIONS, Section};
 
 /// One run of the benchmark.
 pub struct Bench {
     /// The libibverbs that both providers run under.
     pub rdma: RdmaCore,
-    /// Take few samples.
+    /// Whether to take few samples.
     pub quick: bool,
     filters: Vec<String>,
     verbs_program: PathBuf,
@@ -48,11 +49,13 @@ impl Bench {
         Ok(Self { rdma, quick, filters: filters.to_vec(), verbs_program })
     }
 
+    /// Whether the filters let the case called `name` run.
     fn selects(&self, name: &str) -> bool {
         self.filters.is_empty() || self.filters.iter().any(|filter| name.contains(filter))
     }
 }
 
+/// A C program that has the harness and `measure.h`.
 fn measuring_program(name: &str) -> CProgram {
-    CProgram::new(name).harness().include("crates/xtask/bench/c").source("crates/bench/c/measure.c")
+    CProgram::new(name).harness().include("crates/xtask/bench/c").source("crates/xtask/bench/c/measure.c")
 }

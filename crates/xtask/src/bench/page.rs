@@ -1,4 +1,8 @@
-//! Writes a run's figures into `docs/performance.md`, between `<!-- NAME -->` and `<!-- /NAME -->`.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! Writes a run's figures into the docs.
+//!
+//! The manual page is written by hand, except between `<!-- NAME -->` and `<!-- /NAME -->`. The page of
+//! tables and the chart are generated whole.
 
 use std::process::Command;
 use std::{env, fs, thread};
@@ -6,35 +10,60 @@ use std::{env, fs, thread};
 use anyhow::{Context, Result};
 use testbed::{CommandExt, root};
 
-use crate::bench::{Bench, Report, Table, summary};
+use super::{Bench, Report, Section, Table};
 
-const PAGE: &str = "docs/performance.md";
+const MANUAL: &str = "docs/performance.md";
+const TABLES: &str = "docs/performance-tables.md";
 const CHART: &str = "docs/performance.svg";
 
-/// Replaces the block of each named report, the summary, the machine and the chart.
-pub fn write(bench: &Bench, reports: &[(&str, Report)]) -> Result<()> {
-    let mut page = fs::read_to_string(root().join(PAGE)).context(PAGE)?;
-    let targets = summary(reports.iter().map(|(_, report)| report));
-    page = replace_block(&page, "summary", &targets.to_string())?;
-    page = replace_block(&page, "machine", &machine(bench)?.to_string())?;
-    for (name, report) in reports {
-        page = replace_block(&page, name, &report.text)?;
-        if let Some(chart) = &report.chart {
-            fs::write(root().join(CHART), chart).context(CHART)?;
+/// The findings of all `reports` in one table.
+pub fn summary(reports: &[(&Section, Report)]) -> Table {
+    let mut table = Table::new(["Measure", "Result", "Section"]).text_columns(3);
+    for (section, report) in reports {
+        for finding in &report.findings {
+            table.row([&finding.what, &finding.figure, &format!("`{}`", section.name)]);
         }
     }
-    fs::write(root().join(PAGE), page).context(PAGE)
+    table
+}
+
+/// Rewrites the manual's summary, the page of tables and the chart.
+pub fn write(bench: &Bench, reports: &[(&Section, Report)]) -> Result<()> {
+    let save = |path: &str, text: &str| fs::write(root().join(path), text).context(path.to_owned());
+    let processor = processor()?;
+    let samples = if bench.quick { " This was a quick run, with few samples." } else { "" };
+    let headline: String = reports.iter().filter_map(|(_, report)| report.headline.as_deref()).collect();
+    let headline = format!("{headline}\nThese are geometric means from one run on {processor}.{samples}\n");
+
+    let mut manual = fs::read_to_string(root().join(MANUAL)).context(MANUAL)?;
+    manual = replace_block(&manual, "headline", &headline)?;
+    manual = replace_block(&manual, "summary", &summary(reports).to_string())?;
+    save(MANUAL, &manual)?;
+
+    let mut tables = format!(
+        "# Performance tables\n\n\
+         One run of `cargo xtask bench --write-docs` wrote this page, so do not edit it.{samples}\n\
+         [Performance](performance.md) has the summary and the method. Nothing here ran on EFA hardware.\n\n{}",
+        machine(bench, &processor)?
+    );
+    for (section, report) in reports {
+        tables += &format!("\n## `{}`: {}\n\n{}\n\n{}", section.name, section.title, section.method, report.text);
+        if let Some(chart) = &report.chart {
+            save(CHART, chart)?;
+        }
+    }
+    save(TABLES, &tables)
 }
 
 fn replace_block(page: &str, name: &str, text: &str) -> Result<String> {
     let (open, close) = (format!("<!-- {name} -->\n"), format!("<!-- /{name} -->\n"));
-    let missing = || format!("{PAGE} has no block named {name}");
+    let missing = || format!("{MANUAL} has no block named {name}");
     let (before, rest) = page.split_once(&open).with_context(missing)?;
     let (_, after) = rest.split_once(&close).with_context(missing)?;
     Ok(format!("{before}{open}\n{text}\n{close}{after}"))
 }
 
-fn machine(bench: &Bench) -> Result<Table> {
+fn processor() -> Result<String> {
     let cpus = Command::new("lscpu").env("LC_ALL", "C").stdout_text()?;
     let field = |name: &str| cpus.lines().find_map(|line| Some(line.strip_prefix(name)?.trim()));
     let mut processor = vec![field("Model name:").unwrap_or("unknown").to_owned()];
@@ -42,7 +71,10 @@ fn machine(bench: &Bench) -> Result<Table> {
     processor.extend(field("Model:").map(|model| format!("model {model}")));
     processor.push(format!("{} CPUs", thread::available_parallelism()?));
     processor.extend(field("Hypervisor vendor:").map(|vendor| format!("under {vendor}")));
+    Ok(processor.join(", "))
+}
 
+fn machine(bench: &Bench, processor: &str) -> Result<Table> {
     let version = |program: &str| {
         let text = Command::new(program).arg("--version").stdout_text()?;
         anyhow::Ok(text.lines().next().unwrap_or_default().to_owned())
@@ -50,7 +82,7 @@ fn machine(bench: &Bench) -> Result<Table> {
     let stock = format!("rdma-core {}, as packaged", bench.rdma.release);
     let compiler = env::var("CC").unwrap_or_else(|_| "cc".to_owned());
     let mut table = Table::new(["Part", "Used"]).text_columns(2);
-    table.row(["Processor", &processor.join(", ")]);
+    table.row(["Processor", processor]);
     table.row(["C provider", &stock]);
     table.row(["Rust provider", &format!("`cargo build --release`, {}", version("rustc")?)]);
     table.row(["Benchmark", &format!("`-O2`, {}", version(&compiler)?)]);
@@ -71,11 +103,10 @@ mod tests {
     }
 
     #[test]
-    fn the_page_has_a_block_for_every_section() {
-        let page = fs::read_to_string(root().join(PAGE)).unwrap();
-        let sections = crate::bench::SECTIONS.iter().map(|section| section.0);
-        for name in sections.chain(["summary", "machine"]) {
-            replace_block(&page, name, "").unwrap();
+    fn the_manual_has_the_blocks_that_a_run_fills() {
+        let manual = fs::read_to_string(root().join(MANUAL)).unwrap();
+        for name in ["headline", "summary"] {
+            replace_block(&manual, name, "").unwrap();
         }
     }
 }

@@ -1,68 +1,61 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! What a section found. Tables are Markdown, aligned so that a terminal shows them well too.
 
 use std::fmt;
 
 use crate::bench::timing::Timing;
 
-/// One section's results. With no text, no case was selected.
+/// One section's results. If the text is empty, the filters selected no case.
 #[derive(Default)]
 pub struct Report {
-    /// Markdown.
+    /// The full tables, in Markdown.
     pub text: String,
-    pub targets: Vec<Target>,
-    /// An SVG picture.
+    /// The figures for the summary.
+    pub findings: Vec<Finding>,
+    /// The sentences that open the summary.
+    pub headline: Option<String>,
+    /// An SVG picture for the summary.
     pub chart: Option<String>,
 }
 
 impl Report {
-    pub fn new(text: impl ToString, targets: Vec<Target>) -> Self {
-        Self { text: text.to_string(), targets, chart: None }
+    /// A report with no headline and no chart.
+    pub fn new(text: impl ToString, findings: impl IntoIterator<Item = Finding>) -> Self {
+        Self { text: text.to_string(), findings: findings.into_iter().collect(), ..Self::default() }
     }
-}
 
-/// A figure beside the goal that the project has set for it.
-pub struct Target {
-    what: String,
-    figure: String,
-    goal: String,
-    outcome: &'static str,
-}
-
-impl Target {
-    pub fn new(what: impl ToString, figure: impl ToString, goal: impl ToString, met: bool) -> Self {
-        Self {
-            what: what.to_string(),
-            figure: figure.to_string(),
-            goal: goal.to_string(),
-            outcome: if met { "yes" } else { "**no**" },
+    /// Appends `table` under a heading, unless it has no rows.
+    pub fn add_table(&mut self, heading: &str, table: &Table) {
+        let table = table.to_string();
+        if !table.is_empty() {
+            let gap = if self.text.is_empty() { "" } else { "\n" };
+            self.text += &format!("{gap}### {heading}\n\n{table}");
         }
     }
+}
 
-    /// The smallest speed-up among named timings, which should reach `goal`.
-    pub(crate) fn least_speed_up<'a, N: fmt::Display>(
+/// A row of the summary.
+pub struct Finding {
+    /// What was measured.
+    pub what: String,
+    /// The result, with its unit.
+    pub figure: String,
+}
+
+impl Finding {
+    /// A row that gives `figure` for `what`.
+    pub fn new(what: impl ToString, figure: impl ToString) -> Self {
+        Self { what: what.to_string(), figure: figure.to_string() }
+    }
+
+    /// The smallest speed-up among named timings, if there are any.
+    pub(super) fn least_speed_up<'a>(
         what: &str,
-        timings: impl IntoIterator<Item = (N, &'a Timing)>,
-        goal: f64,
+        timings: impl IntoIterator<Item = (impl fmt::Display, &'a Timing)>,
     ) -> Option<Self> {
-        let timings: Vec<_> = timings.into_iter().collect();
-        let (name, least) = timings.iter().min_by(|a, b| a.1.speed_up().total_cmp(&b.1.speed_up()))?;
-        let figure = format!("{:.2}× ({name})", least.speed_up());
-        let mut target = Self::new(what, figure, format!("≥ {goal}×"), least.speed_up() >= goal);
-        let close = |timing: &Timing| timing.speed_up() * (1.0 + timing.noise()) >= goal;
-        if least.speed_up() < goal && timings.iter().all(|(_, timing)| close(timing)) {
-            target.outcome = "within noise";
-        }
-        Some(target)
+        let (name, least) = timings.into_iter().min_by(|a, b| a.1.speed_up().total_cmp(&b.1.speed_up()))?;
+        Some(Self::new(what, format!("{} (`{name}`)", least.verdict())))
     }
-}
-
-/// The targets of all `reports` in one table.
-pub fn summary<'a>(reports: impl IntoIterator<Item = &'a Report>) -> Table {
-    let mut table = Table::new(["Measure", "Result", "Goal", "Met"]).text_columns(4);
-    for target in reports.into_iter().flat_map(|report| &report.targets) {
-        table.row([&target.what, &target.figure, &target.goal, target.outcome]);
-    }
-    table
 }
 
 /// A table whose first column is text and whose others are numbers.
@@ -72,6 +65,7 @@ pub struct Table {
 }
 
 impl Table {
+    /// A table with these headings and no rows.
     pub fn new(headings: impl IntoIterator<Item = impl ToString>) -> Self {
         let mut table = Self { rows: Vec::new(), text_columns: 1 };
         table.row(headings);
@@ -83,6 +77,7 @@ impl Table {
         Self { text_columns: count, ..self }
     }
 
+    /// Appends a row. Missing cells stay empty, and cells without a heading are dropped.
     pub fn row(&mut self, cells: impl IntoIterator<Item = impl ToString>) {
         self.rows.push(cells.into_iter().map(|cell| cell.to_string()).collect());
     }

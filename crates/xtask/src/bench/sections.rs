@@ -1,30 +1,44 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The parts of the benchmark.
 
-mod datapath;
 mod device;
+mod instructions;
 mod libfabric;
+mod listing;
 mod objects;
 mod sharing;
+mod time;
 
 use anyhow::Result;
 
-use crate::bench::{Bench, Report};
+use super::{Bench, Report};
 
-/// A section's name, its line in `--help`, and its work.
-pub struct Section(pub &'static str, pub &'static str, pub fn(&Bench) -> Result<Report>);
+/// A part of the benchmark that can run alone.
+pub struct Section {
+    /// The word that asks for it on the command line.
+    pub name: &'static str,
+    /// Its line in `--help`.
+    pub title: &'static str,
+    /// What it measures and how, in Markdown. This stands above its tables in the docs.
+    pub method: &'static str,
+    /// Measures the cases that the filters select.
+    pub measure: fn(&Bench) -> Result<Report>,
+}
 
-/// In the order in which they run. Each has a block of its name in `docs/performance.md`.
-#[rustfmt::skip]
+/// The sections that run by default, in the order of the docs.
 pub const SECTIONS: &[Section] = &[
-    Section("time", "Nanoseconds per operation in the 76 cases", datapath::time),
-    Section("instructions", "Instructions per operation in the 76 cases", datapath::instructions),
-    Section("profile", "This provider's instructions, by function", datapath::profile),
-    Section("lone", "Polls that find a single completion", datapath::lone),
-    Section("sub-cqs", "Polling on a device with two sub-CQs", sharing::sub_cqs),
-    Section("threads", "One thread posts while another polls the same QP", sharing::threads),
-    Section("scaling", "Cost per completion from 1 to 256 QPs on a CQ", sharing::scaling),
-    Section("memory", "Bytes per QP at every depth", objects::memory),
-    Section("creation", "Opening the device, creating a CQ and a QP", objects::creation),
-    Section("libfabric", "Instructions per libfabric message, end to end", libfabric::instructions),
-    Section("device", "The speed of efa-sim itself", device::speed),
+    time::TIME,
+    instructions::INSTRUCTIONS,
+    libfabric::LIBFABRIC,
+    time::COLD,
+    instructions::PROFILE,
+    sharing::SUB_CQS,
+    sharing::THREADS,
+    sharing::SCALING,
+    objects::MEMORY,
+    objects::CREATION,
+    device::DEVICE,
 ];
+
+/// The sections that run only when they are named, and that the docs leave out.
+pub const ON_REQUEST: &[Section] = &[time::LONE, listing::LISTING];

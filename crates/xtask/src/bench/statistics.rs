@@ -1,10 +1,12 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Summaries of samples. Each is NaN for no samples.
 
+/// The mean that suits ratios: a gain and an equal loss cancel.
 pub fn geometric_mean(values: impl IntoIterator<Item = f64>) -> f64 {
     mean(values.into_iter().map(f64::ln)).exp()
 }
 
-pub fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
+fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
     let (sum, count) = values.into_iter().fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
     sum / count
 }
@@ -21,6 +23,7 @@ pub fn quantile(values: impl IntoIterator<Item = f64>, fraction: f64) -> f64 {
     below + (above - below) * place.fract()
 }
 
+/// The middle one of `values`.
 pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     quantile(values, 0.5)
 }

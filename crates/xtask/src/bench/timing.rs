@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Times requests on both providers in turn.
 
 use std::collections::BTreeMap;
@@ -13,7 +14,9 @@ use crate::bench::worker::{Device, Worker};
 /// Something to measure. Its requests lack their last word, the number of rounds.
 pub struct Job {
     pub device: Device,
+    /// The request that measures a provider.
     pub request: String,
+    /// The request that measures the floor, if there is one.
     pub floor: Option<String>,
 }
 
@@ -37,19 +40,22 @@ pub struct Timing {
 }
 
 impl Timing {
+    /// The median time on the C provider.
     pub fn stock(&self) -> f64 {
         median(self.stock.iter().copied())
     }
 
+    /// The median time on this provider.
     pub fn ours(&self) -> f64 {
         median(self.ours.iter().copied())
     }
 
-    /// NaN if the job has no floor.
+    /// The median time on the floor, or NaN if the job has no floor.
     pub fn floor(&self) -> f64 {
         median(self.floor.iter().copied())
     }
 
+    /// The C provider's time over this one's.
     pub fn speed_up(&self) -> f64 {
         self.stock() / self.ours()
     }
@@ -59,7 +65,7 @@ impl Timing {
         self.stock.iter().zip(&self.ours).map(|(stock, ours)| stock / ours).collect()
     }
 
-    pub fn noise(&self) -> f64 {
+    fn noise(&self) -> f64 {
         spread(&self.pairs())
     }
 
@@ -80,6 +86,7 @@ impl Bench {
             .unzip()
     }
 
+    /// Samples each job on both providers. A quick run takes less than `effort`.
     pub(crate) fn time(&self, jobs: &[Job], mut effort: Effort) -> Result<Vec<Timing>> {
         if self.quick {
             effort.launches = effort.launches.min(3);

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! A C program under `efa-sim` that answers requests.
 
 use std::ffi::OsStr;
@@ -11,12 +12,15 @@ use testbed::{Provider, Sim, root};
 
 use crate::bench::Bench;
 
+/// How long a program may live, which is far more than any needs.
 pub const TIME_LIMIT: Duration = Duration::from_secs(600);
 
 /// The properties of a device that choose a provider's code path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Device {
+    /// The number of rings in a CQ.
     pub sub_cqs: u32,
+    /// The width of a send request id.
     pub id_bits: u32,
 }
 
@@ -47,14 +51,16 @@ impl Bench {
     }
 }
 
+/// What a program says when it has carried out a request.
 #[derive(Clone, Copy)]
 pub struct Answer {
+    /// The result, in the unit that the request implies.
     pub figure: f64,
     /// How many operations ran inside the measured region.
     pub operations: f64,
 }
 
-/// The program ends when its input is closed, so dropping a worker leaves no process behind.
+/// A running program. It ends when its input is closed, so dropping a worker leaves no process behind.
 pub struct Worker {
     child: Child,
     answers: BufReader<ChildStdout>,
@@ -62,6 +68,7 @@ pub struct Worker {
 }
 
 impl Worker {
+    /// Starts `command`, with pipes for its requests and answers.
     pub fn start(mut command: Command) -> Result<Self> {
         let description = format!("{command:?}");
         let mut child = command
@@ -73,6 +80,7 @@ impl Worker {
         Ok(Self { child, answers, description })
     }
 
+    /// Sends one request and waits for its answer.
     pub fn ask(&mut self, request: &str) -> Result<Answer> {
         self.exchange(request).with_context(|| format!("`{request}` failed in {}", self.description))
     }
@@ -86,6 +94,7 @@ impl Worker {
         Ok(Answer { figure: figure.parse()?, operations: operations.parse()? })
     }
 
+    /// Closes the program's input, and checks that it ends well.
     pub fn finish(mut self) -> Result<()> {
         let status = self.child.wait()?;
         ensure!(status.success(), "{}: {status}", self.description);

@@ -118,10 +118,12 @@ void time_duplex(const struct device *device, const struct loop *loop, unsigned 
 {
 	static struct duplex duplex;
 	struct sample sample = { .operations = HALF };
+	struct rig_shape shape = loop_shape(loop, 1, false);
 	pthread_t poller;
 
-	REQUIRE(loop->kind == POSTS_SENDS);
-	duplex.rig = rig_create(device, (struct rig_shape){ 1, DEPTH, loop->inline_bytes, false });
+	REQUIRE(loop->kind == POSTS_SESSIONS);
+	shape.depth = DEPTH;
+	duplex.rig = rig_create(device, shape, loop->request);
 	duplex.loop = loop;
 	duplex.step = IDLE;
 	REQUIRE(!pthread_create(&poller, NULL, poller_main, &duplex));

@@ -10,6 +10,7 @@ static struct {
 	volatile uint32_t doorbell;
 	uint32_t count;
 	uint32_t lock;
+	enum ibv_wc_opcode opcode;
 } queue __attribute__((aligned(4096)));
 
 TEMPLATE void store_fence(void)
@@ -112,6 +113,8 @@ static int next_poll(struct ibv_cq_ex *cq)
 				       struct ibv_recv_wr **bad) { return post_recv(locked, wr); }   \
 	static int poll_cq_##variant(struct ibv_cq *cq, int entries,                                 \
 				     struct ibv_wc *wc) { return poll_cq(locked, entries, wc); }     \
+	static int poll_cq_lone_##variant(struct ibv_cq *cq, int entries,                            \
+					  struct ibv_wc *wc) { return poll_cq(locked, 1, wc); }      \
 	static void wr_start_##variant(struct ibv_qp_ex *qp) { open_send_ring(locked); }             \
 	static int wr_complete_##variant(struct ibv_qp_ex *qp) { return close_send_ring(locked); }   \
 	static int start_poll_##variant(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr)         \
@@ -126,14 +129,23 @@ LOCKING_STUBS(unlocked, false)
 
 static void wr_send(struct ibv_qp_ex *qp) { store_slot(queue.count++, NARROW_WORDS, qp->wr_id); }
 static void wr_send_wide(struct ibv_qp_ex *qp) { store_slot(queue.count++, WIDE_WORDS, qp->wr_id); }
-static void wr_write(struct ibv_qp_ex *qp, uint32_t rkey, uint64_t address) { wr_send(qp); }
+static void wr_send_imm(struct ibv_qp_ex *qp, __be32 imm) { wr_send(qp); }
+static void wr_rdma(struct ibv_qp_ex *qp, uint32_t rkey, uint64_t address) { wr_send(qp); }
+static void wr_rdma_imm(struct ibv_qp_ex *qp, uint32_t rkey, uint64_t address, __be32 imm) { wr_send(qp); }
 static void set_sge(struct ibv_qp_ex *qp, uint32_t lkey, uint64_t address, uint32_t length) {}
+static void set_sge_list(struct ibv_qp_ex *qp, size_t count, const struct ibv_sge *list) {}
 static void set_inline(struct ibv_qp_ex *qp, void *data, size_t length) {}
+static void set_inline_list(struct ibv_qp_ex *qp, size_t count, const struct ibv_data_buf *list) {}
 static void set_address(struct ibv_qp_ex *qp, struct ibv_ah *ah, uint32_t qp_num, uint32_t qkey) {}
 static int poll_cq_empty(struct ibv_cq *cq, int entries, struct ibv_wc *wc) { return 0; }
 static int start_poll_empty(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr) { return ENOENT; }
-static enum ibv_wc_opcode read_opcode(struct ibv_cq_ex *cq) { return IBV_WC_SEND; }
-static uint32_t read_field(struct ibv_cq_ex *cq) { return 0; }
+static int next_poll_empty(struct ibv_cq_ex *cq) { return ENOENT; }
+static uint32_t read_zero(struct ibv_cq_ex *cq) { return 0; }
+static uint32_t read_with_imm(struct ibv_cq_ex *cq) { return IBV_WC_WITH_IMM; }
+
+/* The loops choose what to read by the opcode and the flags, so these must fit the traffic. */
+static enum ibv_wc_opcode read_opcode(struct ibv_cq_ex *cq) { return queue.opcode; }
+static enum ibv_wc_opcode read_opcode_in_turn(struct ibv_cq_ex *cq) { return queue.opcode ^= IBV_WC_RECV; }
 
 struct floor_queues floor_queues(const struct loop *loop, bool thread_domain)
 {
@@ -141,31 +153,39 @@ struct floor_queues floor_queues(const struct loop *loop, bool thread_domain)
 	static struct ibv_context context;
 	static struct ibv_qp_ex qp;
 	static struct ibv_cq_ex cq;
-	bool empty = loop->kind == POLLS_NOTHING;
+	bool empty = loop->kind == POLLS_NOTHING, lone = loop->kind == POLLS_ALONE;
 
+	queue.opcode = completion_opcode(loop->traffic, 1);
 	context.ops.post_send = VARIANT(post_send);
 	context.ops.post_recv = VARIANT(post_recv);
-	context.ops.poll_cq = empty ? poll_cq_empty : VARIANT(poll_cq);
+	context.ops.poll_cq = empty ? poll_cq_empty : lone ? VARIANT(poll_cq_lone) : VARIANT(poll_cq);
 	qp = (struct ibv_qp_ex){
 		.qp_base.context = &context,
 		.wr_start = VARIANT(wr_start),
 		.wr_complete = VARIANT(wr_complete),
-		.wr_send = loop->inline_bytes > 32 ? wr_send_wide : wr_send,
-		.wr_rdma_write = wr_write,
+		.wr_send = loop->max_inline_data > 32 ? wr_send_wide : wr_send,
+		.wr_send_imm = wr_send_imm,
+		.wr_rdma_read = wr_rdma,
+		.wr_rdma_write = wr_rdma,
+		.wr_rdma_write_imm = wr_rdma_imm,
 		.wr_set_sge = set_sge,
+		.wr_set_sge_list = set_sge_list,
 		.wr_set_inline_data = set_inline,
+		.wr_set_inline_data_list = set_inline_list,
 		.wr_set_ud_addr = set_address,
 	};
 	cq = (struct ibv_cq_ex){
 		.context = &context,
 		.start_poll = empty ? start_poll_empty : VARIANT(start_poll),
-		.next_poll = next_poll,
+		.next_poll = lone ? next_poll_empty : next_poll,
 		.end_poll = VARIANT(end_poll),
-		.read_opcode = read_opcode,
-		.read_byte_len = read_field,
-		.read_wc_flags = read_field,
-		.read_src_qp = read_field,
-		.read_slid = read_field,
+		.read_opcode = loop->traffic == MIXED ? read_opcode_in_turn : read_opcode,
+		.read_wc_flags = loop->traffic == UNSOLICITED ? read_with_imm : read_zero,
+		.read_byte_len = read_zero,
+		.read_imm_data = read_zero,
+		.read_qp_num = read_zero,
+		.read_src_qp = read_zero,
+		.read_slid = read_zero,
 	};
 	return (struct floor_queues){ &qp, &cq };
 }

@@ -3,140 +3,253 @@
 
 #include "measure.h"
 
-TEMPLATE void send_lists(struct rig *rig, unsigned batch)
+TEMPLATE void post_lists(struct rig *rig, const struct loop *loop)
 {
 	struct ibv_qp *qp = &rig->qp->qp_base;
-	struct ibv_send_wr *bad;
+	struct ibv_send_wr *bad_send;
+	struct ibv_recv_wr *bad_recv;
 
-	for (unsigned i = 0; i < ROUND; i += batch)
-		REQUIRE(!ibv_post_send(qp, &rig->send_wrs[i % MAX_BATCH], &bad));
+	for (unsigned i = 0; i < ROUND; i += loop->batch) {
+		if (loop->traffic == SENDS)
+			REQUIRE(!ibv_post_send(qp, &rig->send_wrs[i % MAX_BATCH], &bad_send));
+		else
+			REQUIRE(!ibv_post_recv(qp, &rig->recv_wrs[i % MAX_BATCH], &bad_recv));
+	}
 }
 
-TEMPLATE void recv_lists(struct rig *rig, unsigned batch)
+TEMPLATE void start_request(struct ibv_qp_ex *qp, const struct request *request)
 {
-	struct ibv_qp *qp = &rig->qp->qp_base;
-	struct ibv_recv_wr *bad;
-
-	for (unsigned i = 0; i < ROUND; i += batch)
-		REQUIRE(!ibv_post_recv(qp, &rig->recv_wrs[i % MAX_BATCH], &bad));
+	if (request->op == PUPPET_OP_RDMA_READ)
+		ibv_wr_rdma_read(qp, REMOTE_KEY, REMOTE_ADDRESS);
+	else if (request->op == PUPPET_OP_RDMA_WRITE && request->has_imm)
+		ibv_wr_rdma_write_imm(qp, REMOTE_KEY, REMOTE_ADDRESS, htobe32(IMMEDIATE));
+	else if (request->op == PUPPET_OP_RDMA_WRITE)
+		ibv_wr_rdma_write(qp, REMOTE_KEY, REMOTE_ADDRESS);
+	else if (request->has_imm)
+		ibv_wr_send_imm(qp, htobe32(IMMEDIATE));
+	else
+		ibv_wr_send(qp);
 }
 
-TEMPLATE void wr_sessions(struct rig *rig, unsigned batch, enum puppet_op op, unsigned inline_bytes)
+TEMPLATE void set_buffers(struct ibv_qp_ex *qp, const struct rig *rig, const struct loop *loop)
+{
+	const struct request *request = &loop->request;
+
+	if (loop->list_setters && request->is_inline)
+		ibv_wr_set_inline_data_list(qp, request->buffers, rig->pieces);
+	else if (loop->list_setters)
+		ibv_wr_set_sge_list(qp, request->buffers, rig->sges);
+	else if (request->is_inline)
+		ibv_wr_set_inline_data(qp, rig->pieces[0].addr, request->lengths[0]);
+	else
+		ibv_wr_set_sge(qp, rig->sges[0].lkey, rig->sges[0].addr, request->lengths[0]);
+}
+
+TEMPLATE void post_sessions(struct rig *rig, const struct loop *loop)
 {
 	struct ibv_qp_ex *qp = rig->qp;
 	struct ibv_ah *ah = rig->device->ah;
 
 	for (uint64_t id = rig->first_id, end = id + ROUND; id != end;) {
 		ibv_wr_start(qp);
-		for (unsigned i = 0; i < batch; i++) {
+		for (unsigned i = 0; i < loop->batch; i++) {
 			qp->wr_id = id++;
 			qp->wr_flags = IBV_SEND_SIGNALED;
-			if (op == PUPPET_OP_RDMA_WRITE)
-				ibv_wr_rdma_write(qp, REMOTE_KEY, REMOTE_ADDRESS);
-			else
-				ibv_wr_send(qp);
-			if (inline_bytes)
-				ibv_wr_set_inline_data(qp, (void *)(uintptr_t)rig->sge.addr, inline_bytes);
-			else
-				ibv_wr_set_sge(qp, rig->sge.lkey, rig->sge.addr, MESSAGE_BYTES);
+			start_request(qp, &loop->request);
+			set_buffers(qp, rig, loop);
 			ibv_wr_set_ud_addr(qp, ah, PEER_QP, QKEY);
 		}
 		REQUIRE(!ibv_wr_complete(qp));
 	}
 }
 
-TEMPLATE void poll_cq(struct rig *rig, int batch)
+TEMPLATE void poll_cq(struct rig *rig, const struct loop *loop)
 {
 	struct ibv_cq *cq = ibv_cq_ex_to_cq(rig->cq);
 
-	for (struct ibv_wc *wc = rig->wcs; wc != rig->wcs + ROUND; wc += batch)
-		REQUIRE(ibv_poll_cq(cq, batch, wc) == batch);
+	for (struct ibv_wc *wc = rig->wcs; wc != rig->wcs + ROUND; wc += loop->batch)
+		REQUIRE(ibv_poll_cq(cq, loop->batch, wc) == (int)loop->batch);
 }
 
-static void poll_cq_empty(void *argument)
+TEMPLATE struct ibv_cq_ex *start_visit(const struct visit *visit)
 {
-	struct rig *rig = argument;
+	*visit->reveals ^= PHASE_BIT;
+	return visit->cq;
+}
+
+TEMPLATE void poll_cq_alone(struct visits *visits, const struct loop *loop)
+{
+	for (unsigned i = 0, count = visits->count; i < count; i++) {
+		struct ibv_cq *cq = ibv_cq_ex_to_cq(start_visit(&visits->list[i]));
+
+		REQUIRE(ibv_poll_cq(cq, loop->batch, &visits->wcs[i]) == 1);
+	}
+}
+
+TEMPLATE void poll_cq_nothing(struct rig *rig, const struct loop *loop)
+{
 	struct ibv_cq *cq = ibv_cq_ex_to_cq(rig->cq);
 
 	for (unsigned i = 0; i < ROUND; i++)
-		REQUIRE(!ibv_poll_cq(cq, MAX_BATCH, rig->wcs));
+		REQUIRE(!ibv_poll_cq(cq, loop->batch, rig->wcs));
 }
 
-TEMPLATE void poll_ex(struct rig *rig, unsigned batch, enum puppet_queue queue)
+TEMPLATE void read_completion(struct ibv_cq_ex *cq, struct ibv_wc *wc, const struct loop *loop)
+{
+	bool client = loop->reader == CLIENT_FIELDS;
+	enum ibv_wc_opcode opcode;
+
+	wc->wr_id = cq->wr_id;
+	wc->status = cq->status;
+	wc->opcode = opcode = ibv_wc_read_opcode(cq);
+	if (client)
+		wc->qp_num = ibv_wc_read_qp_num(cq);
+	if (client ? opcode & IBV_WC_RECV : loop->traffic == RECVS) {
+		wc->byte_len = ibv_wc_read_byte_len(cq);
+		wc->wc_flags = ibv_wc_read_wc_flags(cq);
+		if (client && (wc->wc_flags & IBV_WC_WITH_IMM))
+			wc->imm_data = ibv_wc_read_imm_data(cq);
+		wc->src_qp = ibv_wc_read_src_qp(cq);
+		wc->slid = ibv_wc_read_slid(cq);
+	}
+}
+
+TEMPLATE void poll_ex(struct rig *rig, const struct loop *loop)
 {
 	struct ibv_cq_ex *cq = rig->cq;
 	struct ibv_poll_cq_attr attr = { 0 };
 
 	for (struct ibv_wc *wc = rig->wcs; wc != rig->wcs + ROUND;) {
 		REQUIRE(!ibv_start_poll(cq, &attr));
-		read_completion(cq, wc++, queue);
-		for (unsigned i = 1; i < batch; i++) {
+		read_completion(cq, wc++, loop);
+		for (unsigned i = 1; i < loop->batch; i++) {
 			REQUIRE(!ibv_next_poll(cq));
-			read_completion(cq, wc++, queue);
+			read_completion(cq, wc++, loop);
 		}
 		ibv_end_poll(cq);
 	}
 }
 
-static void poll_ex_empty(void *argument)
+TEMPLATE void poll_ex_alone(struct visits *visits, const struct loop *loop)
 {
-	struct ibv_cq_ex *cq = ((struct rig *)argument)->cq;
 	struct ibv_poll_cq_attr attr = { 0 };
 
-	for (unsigned i = 0; i < ROUND; i++)
+	for (unsigned i = 0, count = visits->count; i < count; i++) {
+		struct ibv_cq_ex *cq = start_visit(&visits->list[i]);
+
+		REQUIRE(!ibv_start_poll(cq, &attr));
+		read_completion(cq, &visits->wcs[i], loop);
+		REQUIRE(ibv_next_poll(cq) == ENOENT);
+		ibv_end_poll(cq);
+	}
+}
+
+TEMPLATE void poll_ex_nothing(struct rig *rig, const struct loop *loop)
+{
+	struct ibv_cq_ex *cq = rig->cq;
+	struct ibv_poll_cq_attr attr = { 0 };
+
+	for (unsigned i = 0; i < ROUND; i += loop->batch)
 		REQUIRE(ibv_start_poll(cq, &attr) == ENOENT);
 }
 
-static void read_counter(void *argument)
+TEMPLATE void read_counter(struct rig *rig, const struct loop *loop)
 {
-	struct ibv_comp_cntr *counter = ((struct rig *)argument)->counter;
+	struct ibv_comp_cntr *counter = rig->counter;
 	uint64_t value;
 
-	for (unsigned i = 0; i < ROUND; i++)
+	for (unsigned i = 0; i < ROUND; i += loop->batch)
 		REQUIRE(!ibv_read_comp_cntr(counter, &value) && value == COUNTER_VALUE);
 }
 
-/* Name, kind, batch, inline bytes, and the template with its arguments after the batch. */
-#define BATCHED_LOOPS(X)                                                           \
-	X(post_send, POSTS_SEND_LISTS, 1, 0, send_lists)                           \
-	X(post_send, POSTS_SEND_LISTS, 16, 0, send_lists)                          \
-	X(wr_send, POSTS_SENDS, 1, 0, wr_sessions, PUPPET_OP_SEND, 0)              \
-	X(wr_send, POSTS_SENDS, 16, 0, wr_sessions, PUPPET_OP_SEND, 0)             \
-	X(wr_inline32, POSTS_SENDS, 1, 32, wr_sessions, PUPPET_OP_SEND, 32)        \
-	X(wr_inline32, POSTS_SENDS, 16, 32, wr_sessions, PUPPET_OP_SEND, 32)       \
-	X(wr_inline80, POSTS_SENDS, 1, 80, wr_sessions, PUPPET_OP_SEND, 80)        \
-	X(wr_rdma_write, POSTS_WRITES, 1, 0, wr_sessions, PUPPET_OP_RDMA_WRITE, 0) \
-	X(wr_rdma_write, POSTS_WRITES, 16, 0, wr_sessions, PUPPET_OP_RDMA_WRITE, 0) \
-	X(post_recv, POSTS_RECV_LISTS, 1, 0, recv_lists)                           \
-	X(post_recv, POSTS_RECV_LISTS, 16, 0, recv_lists)                          \
-	X(poll_cq_send, POLLS_SENDS, 16, 0, poll_cq)                               \
-	X(poll_cq_recv, POLLS_RECVS, 1, 0, poll_cq)                                \
-	X(poll_cq_recv, POLLS_RECVS, 16, 0, poll_cq)                               \
-	X(poll_ex_send, POLLS_SENDS, 16, 0, poll_ex, PUPPET_SEND_QUEUE)            \
-	X(poll_ex_recv, POLLS_RECVS, 1, 0, poll_ex, PUPPET_RECV_QUEUE)             \
-	X(poll_ex_recv, POLLS_RECVS, 16, 0, poll_ex, PUPPET_RECV_QUEUE)
+/* Each of these gives a loop's template, and then some fields of its `struct loop`. */
+#define SESSIONS post_sessions, .kind = POSTS_SESSIONS
+#define LIST_SESSIONS SESSIONS, .list_setters = true
+#define SEND_LISTS post_lists, .kind = POSTS_LISTS
+#define RECV_LISTS SEND_LISTS, .traffic = RECVS
+#define POLL_CQ(what) poll_cq, .kind = POLLS, .traffic = what, ONE_BUFFER
+#define POLL_EX(what, fields) poll_ex, .kind = POLLS, .traffic = what, .reader = fields, ONE_BUFFER
+#define ALONE(template, what) template, .kind = POLLS_ALONE, .traffic = what, ONE_BUFFER
 
-#define DEFINE_LOOP(name, kind, batch, inline_bytes, template, ...) \
-	static void name##_##batch(void *rig)                       \
-	{                                                           \
-		template(rig, batch, ##__VA_ARGS__);                \
-	}
-#define LIST_LOOP(name, kind, batch, inline_bytes, ...) \
-	{ #name "/" #batch, name##_##batch, kind, batch, inline_bytes },
+/* These describe the send requests. */
+#define BUFFERS(count, ...) .request.buffers = count, .request.lengths = { __VA_ARGS__ }
+#define ONE_BUFFER BUFFERS(1, MESSAGE_BYTES)
+#define HEADER_AND_BUFFER BUFFERS(2, 64, MESSAGE_BYTES)
+#define INLINE(limit, ...) .max_inline_data = limit, .request.is_inline = true, BUFFERS(__VA_ARGS__)
+#define WRITE .request.op = PUPPET_OP_RDMA_WRITE
+#define READ .request.op = PUPPET_OP_RDMA_READ
+#define IMM .request.has_imm = true
 
-BATCHED_LOOPS(DEFINE_LOOP)
+/* The operations of cases.rs: X(name, batch, ...) is called NAME/BATCH, and Y(name, ...) NAME. */
+#define LOOPS(X, Y)                                                                   \
+	X(wr_send_list, 1, LIST_SESSIONS, ONE_BUFFER)                                 \
+	X(wr_send_list2, 1, LIST_SESSIONS, HEADER_AND_BUFFER)                         \
+	X(wr_send_list, 16, LIST_SESSIONS, ONE_BUFFER)                                \
+	X(wr_send_list_wide, 1, LIST_SESSIONS, ONE_BUFFER, .max_inline_data = 80)     \
+	X(wr_inline_list, 1, LIST_SESSIONS, INLINE(32, 1, 16))                        \
+	X(wr_inline_list2_imm, 1, LIST_SESSIONS, INLINE(32, 2, 8, 16), IMM)           \
+	X(wr_write_imm_list, 1, LIST_SESSIONS, ONE_BUFFER, WRITE, IMM)                \
+	X(wr_write_imm_list, 16, LIST_SESSIONS, ONE_BUFFER, WRITE, IMM)               \
+	X(wr_read_list, 1, LIST_SESSIONS, ONE_BUFFER, READ)                           \
+	X(post_send_sge2, 1, SEND_LISTS, HEADER_AND_BUFFER)                           \
+	X(post_send_inline, 1, SEND_LISTS, INLINE(32, 1, 16))                         \
+	X(post_send_inline2, 1, SEND_LISTS, INLINE(32, 2, 8, 16))                     \
+	X(poll_ex_mixed, 16, POLL_EX(MIXED, CLIENT_FIELDS))                           \
+	X(poll_cq_mixed, 16, POLL_CQ(MIXED))                                          \
+	X(poll_ex_unsolicited, 16, POLL_EX(UNSOLICITED, CLIENT_FIELDS))               \
+	X(poll_cq_unsolicited, 16, POLL_CQ(UNSOLICITED))                              \
+	Y(poll_ex_lone, 1, ALONE(poll_ex_alone, RECVS), .reader = CLIENT_FIELDS)      \
+	Y(poll_cq_lone, 16, ALONE(poll_cq_alone, RECVS))                              \
+                                                                                      \
+	X(post_send, 1, SEND_LISTS, ONE_BUFFER)                                       \
+	X(post_send, 16, SEND_LISTS, ONE_BUFFER)                                      \
+	X(wr_send, 1, SESSIONS, ONE_BUFFER)                                           \
+	X(wr_send, 16, SESSIONS, ONE_BUFFER)                                          \
+	X(wr_inline32, 1, SESSIONS, INLINE(32, 1, 32))                                \
+	X(wr_inline32, 16, SESSIONS, INLINE(32, 1, 32))                               \
+	X(wr_inline80, 1, SESSIONS, INLINE(80, 1, 80))                                \
+	X(wr_rdma_write, 1, SESSIONS, ONE_BUFFER, WRITE)                              \
+	X(wr_rdma_write, 16, SESSIONS, ONE_BUFFER, WRITE)                             \
+	X(post_recv, 1, RECV_LISTS)                                                   \
+	X(post_recv, 16, RECV_LISTS)                                                  \
+	X(poll_cq_send, 16, POLL_CQ(SENDS))                                           \
+	X(poll_cq_recv, 1, POLL_CQ(RECVS))                                            \
+	X(poll_cq_recv, 16, POLL_CQ(RECVS))                                           \
+	Y(poll_cq_empty, 16, poll_cq_nothing, .kind = POLLS_NOTHING)                  \
+	X(poll_ex_send, 16, POLL_EX(SENDS, PLAIN_FIELDS))                             \
+	X(poll_ex_recv, 1, POLL_EX(RECVS, PLAIN_FIELDS))                              \
+	X(poll_ex_recv, 16, POLL_EX(RECVS, PLAIN_FIELDS))                             \
+	Y(poll_ex_empty, 1, poll_ex_nothing, .kind = POLLS_NOTHING)                   \
+	Y(read_counter, 1, read_counter, .kind = READS_COUNTER)
 
-static const struct loop loops[] = {
-	{ "poll_cq_empty", poll_cq_empty, POLLS_NOTHING, 1, 0 },
-	{ "poll_ex_empty", poll_ex_empty, POLLS_NOTHING, 1, 0 },
-	{ "read_counter", read_counter, READS_COUNTER, 1, 0 },
-	BATCHED_LOOPS(LIST_LOOP)
-};
+/* The description is a constant, so the compiler leaves only the loop's own calls in its function. */
+#define DEFINE(id, text, size, template, ...)                                                      \
+	static void run_##id(void *argument);                                                      \
+	static const struct loop id = { .name = text, .run = run_##id, .batch = size, __VA_ARGS__ }; \
+	static void run_##id(void *argument) { template(argument, &id); }
+#define DEFINE_BATCHED(name, batch, ...) DEFINE(name##_##batch, #name "/" #batch, batch, __VA_ARGS__)
+#define DEFINE_OTHER(name, batch, ...) DEFINE(name##_##batch, #name, batch, __VA_ARGS__)
+#define ADDRESS(name, batch, ...) &name##_##batch,
+
+LOOPS(DEFINE_BATCHED, DEFINE_OTHER)
 
 const struct loop *find_loop(const char *name)
 {
+	static const struct loop *const loops[] = { LOOPS(ADDRESS, ADDRESS) };
+
 	for (size_t i = 0; i < ARRAY_SIZE(loops); i++)
-		if (!strcmp(loops[i].name, name))
-			return &loops[i];
+		if (!strcmp(loops[i]->name, name))
+			return loops[i];
 	return NULL;
+}
+
+struct rig_shape loop_shape(const struct loop *loop, unsigned qps, bool thread_domain)
+{
+	return (struct rig_shape){
+		.qps = qps,
+		.depth = ROUND,
+		.max_inline_data = loop->max_inline_data,
+		.thread_domain = thread_domain,
+		.unsolicited = loop->traffic == UNSOLICITED,
+	};
 }

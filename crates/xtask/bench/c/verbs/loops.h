@@ -1,50 +1,62 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* The timed loops. Each does ROUND operations through the public API. */
+/* The timed loops. Each does one round of operations through the public API. */
 #ifndef LOOPS_H
 #define LOOPS_H
 
-#include "rig.h"
+#include "nic.h"
 
-/* Decides the untimed work before and after a round. */
+/* What a loop does, which decides the untimed work before and after a round. */
 enum loop_kind {
-	POSTS_SEND_LISTS,
-	POSTS_SENDS,
-	POSTS_WRITES,
-	POSTS_RECV_LISTS,
-	POLLS_SENDS,
-	POLLS_RECVS,
+	POSTS_SESSIONS, /* with ibv_wr_start() */
+	POSTS_LISTS, /* with ibv_post_send() or ibv_post_recv() */
+	POLLS, /* a CQ that holds the whole round's completions */
+	POLLS_ALONE, /* CQs that show one completion at a time */
 	POLLS_NOTHING,
 	READS_COUNTER,
+};
+
+/* Which fields of a completion a loop reads. */
+enum reader {
+	/* All that ibv_poll_cq() fills in. */
+	WHOLE_WC,
+	/* The opcode, and for a receive its length, flags and sender. */
+	PLAIN_FIELDS,
+	/* Those, the QP number and any immediate data, as a client does that expects any traffic. */
+	CLIENT_FIELDS,
 };
 
 enum { COUNTER_VALUE = 42 };
 
 struct loop {
 	const char *name;
-	void (*run)(void *rig);
+	/* The argument is a `struct visits` if the kind is POLLS_ALONE, and otherwise a `struct rig`. */
+	void (*run)(void *argument);
 	enum loop_kind kind;
+	enum traffic traffic;
 	unsigned batch;
-	unsigned inline_bytes;
+	unsigned max_inline_data;
+	struct request request;
+	bool list_setters; /* a session uses ibv_wr_set_sge_list() and ibv_wr_set_inline_data_list() */
+	enum reader reader;
 };
 
-/* NULL if there is no such loop. */
+/* The polls of a POLLS_ALONE loop, each of which finds one completion. */
+struct visits {
+	unsigned count;
+	struct visit {
+		struct ibv_cq_ex *cq;
+		uint8_t *reveals; /* before this poll, the loop flips the phase bit in this byte */
+	} list[ROUND];
+	struct ibv_wc wcs[ROUND + MAX_BATCH];
+};
+
+/* Returns NULL if there is no such loop. */
 const struct loop *find_loop(const char *name);
+
+/* The queues that a loop needs. */
+struct rig_shape loop_shape(const struct loop *loop, unsigned qps, bool thread_domain);
 
 /* A function that is compiled anew for each caller's constant arguments. */
 #define TEMPLATE static inline __attribute__((always_inline))
-
-/* Reads what it takes to dispatch a completion and, for a receive, to know its size and sender. */
-TEMPLATE void read_completion(struct ibv_cq_ex *cq, struct ibv_wc *wc, enum puppet_queue queue)
-{
-	wc->wr_id = cq->wr_id;
-	wc->status = cq->status;
-	wc->opcode = ibv_wc_read_opcode(cq);
-	if (queue == PUPPET_RECV_QUEUE) {
-		wc->byte_len = ibv_wc_read_byte_len(cq);
-		wc->wc_flags = ibv_wc_read_wc_flags(cq);
-		wc->src_qp = ibv_wc_read_src_qp(cq);
-		wc->slid = ibv_wc_read_slid(cq);
-	}
-}
 
 #endif

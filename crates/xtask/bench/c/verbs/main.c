@@ -4,8 +4,8 @@
  * one request a line, so that the runner can alternate between providers every few milliseconds.
  *
  *   loop NAME THREAD_DOMAIN QPS ROUNDS      duplex NAME ROUNDS
- *   floor NAME THREAD_DOMAIN QPS ROUNDS     create OBJECT DEPTH ROUNDS
- *   lone EXTENDED THREAD_DOMAIN ROUNDS      weigh SEND_DEPTH RECV_DEPTH INLINE_BYTES
+ *   cold NAME THREAD_DOMAIN QPS ROUNDS      create OBJECT DEPTH ROUNDS
+ *   floor NAME THREAD_DOMAIN QPS ROUNDS     weigh SEND_DEPTH RECV_DEPTH INLINE_BYTES
  */
 #include "measure.h"
 #include "requests.h"
@@ -13,27 +13,25 @@
 static bool serve(const struct device *device, const char *request)
 {
 	struct ibv_qp_cap cap = { 0 };
-	unsigned extended, thread_domain, qps, depth, rounds;
+	unsigned thread_domain, qps, depth, rounds;
 	const struct loop *loop;
 	char verb[8], name[32];
 
 	if (sscanf(request, "weigh %u %u %u", &cap.max_send_wr, &cap.max_recv_wr,
 		   &cap.max_inline_data) == 3) {
 		weigh_qp(device, cap);
-	} else if (sscanf(request, "lone %u %u %u", &extended, &thread_domain, &rounds) == 3) {
-		time_lone(device, extended, thread_domain, rounds);
 	} else if (sscanf(request, "create %31s %u %u", name, &depth, &rounds) == 3) {
 		time_creation(device, name, depth, rounds);
 	} else if (sscanf(request, "duplex %31s %u", name, &rounds) == 2 && (loop = find_loop(name))) {
 		time_duplex(device, loop, rounds);
 	} else if (sscanf(request, "%7s %31s %u %u %u", verb, name, &thread_domain, &qps, &rounds) == 5 &&
 		   (loop = find_loop(name))) {
-		struct rig_shape shape = { qps, ROUND, loop->inline_bytes, thread_domain };
+		struct job job = { loop, loop_shape(loop, qps, thread_domain), !strcmp(verb, "cold"), rounds };
 
-		if (!strcmp(verb, "loop"))
-			time_loop(device, loop, shape, rounds);
+		if (!strcmp(verb, "loop") || job.cold)
+			time_loop(device, &job);
 		else if (!strcmp(verb, "floor"))
-			time_floor(device, loop, shape, rounds);
+			time_floor(device, &job);
 		else
 			return false;
 	} else {

@@ -5,6 +5,9 @@
 #include "measure.h"
 #include "requests.h"
 
+/* Queues with locks, as a program gets them by default. */
+static const struct rig_shape ORDINARY;
+
 struct creation {
 	const struct device *device;
 	unsigned depth;
@@ -23,7 +26,7 @@ static void new_cq(void *argument)
 {
 	struct creation *job = argument;
 
-	job->created = create_cq(job->device, job->depth, false);
+	job->created = create_cq(job->device, job->depth, ORDINARY);
 }
 
 static void new_qp(void *argument)
@@ -31,7 +34,7 @@ static void new_qp(void *argument)
 	struct creation *job = argument;
 	struct ibv_qp_cap cap = { .max_send_wr = job->depth, .max_recv_wr = job->depth };
 
-	job->created = create_qp(job->device->pd, job->cq, &cap);
+	job->created = create_qp(job->device, job->cq, &cap, ORDINARY);
 }
 
 static int close_context(void *context) { return ibv_close_device(context); }
@@ -51,7 +54,7 @@ static const struct object {
 
 void time_creation(const struct device *device, const char *name, unsigned depth, unsigned rounds)
 {
-	struct creation job = { device, depth, create_cq(device, ROUND, false), NULL };
+	struct creation job = { device, depth, create_cq(device, ROUND, ORDINARY), NULL };
 	struct sample sample = { .operations = 1 };
 	const struct object *object = objects;
 
@@ -115,12 +118,12 @@ void weigh_qp(const struct device *device, struct ibv_qp_cap cap)
 {
 	/* Many, so that the allocator's caches and the growth of shared tables average out. */
 	enum { QPS = 64 };
-	struct ibv_cq_ex *cq = create_cq(device, ROUND, false);
+	struct ibv_cq_ex *cq = create_cq(device, ROUND, ORDINARY);
 	struct ibv_qp *qps[QPS];
 	long before = private_bytes();
 
 	for (unsigned i = 0; i < QPS; i++) {
-		qps[i] = create_qp(device->pd, cq, &cap);
+		qps[i] = create_qp(device, cq, &cap, ORDINARY);
 		ready_qp(qps[i]);
 		run_largest_session(device, qps[i], cap.max_send_wr);
 	}

@@ -5,14 +5,17 @@
 
 #include "loops.h"
 
-/* Nanoseconds per operation of a loop, on the provider or on the floor. */
-void time_loop(const struct device *device, const struct loop *loop, struct rig_shape shape,
-	       unsigned rounds);
-void time_floor(const struct device *device, const struct loop *loop, struct rig_shape shape,
-		unsigned rounds);
+/* One sample of a loop. */
+struct job {
+	const struct loop *loop;
+	struct rig_shape shape;
+	bool cold; /* the completions are in no cache when a round starts */
+	unsigned rounds;
+};
 
-/* Nanoseconds per poll that finds exactly one receive completion. */
-void time_lone(const struct device *device, bool extended, bool thread_domain, unsigned rounds);
+/* Nanoseconds per operation of a loop, on the provider or on the floor. */
+void time_loop(const struct device *device, const struct job *job);
+void time_floor(const struct device *device, const struct job *job);
 
 /* Nanoseconds per message while this thread runs a posting loop and another polls the same QP. */
 void time_duplex(const struct device *device, const struct loop *loop, unsigned rounds);

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* The verbs objects that a case runs on, and the untimed work that surrounds its rounds. */
+/* The verbs objects that a case runs on. */
 #ifndef RIG_H
 #define RIG_H
 
@@ -8,17 +8,19 @@
 enum {
 	ROUND = 256, /* operations in a round, and the usual depth of a queue */
 	MAX_BATCH = 16,
+	MAX_BUFFERS = 2,
 	MAX_QPS = 256,
 	MESSAGE_BYTES = 1024,
 	PEER_QP = 0x123,
 	PEER_AH = 0x45,
 	QKEY = 0x11223344,
 	REMOTE_KEY = 0x778899,
+	IMMEDIATE = 0x0a0b0c0d, /* in host order */
 };
 
 #define REMOTE_ADDRESS UINT64_C(0x7f1234567000)
 
-/* What lasts as long as the program. */
+/* The objects that last as long as the program. */
 struct device {
 	struct ibv_context *context;
 	struct ibv_pd *pd;
@@ -27,27 +29,43 @@ struct device {
 	struct ibv_ah *ah;
 	uint16_t ah_number;
 	unsigned sub_cqs;
-	bool wide_ids;
+	bool id64;
 };
 
+/* What every send request of a case looks like. */
+struct request {
+	enum puppet_op op;
+	bool has_imm, is_inline;
+	unsigned buffers;
+	uint32_t lengths[MAX_BUFFERS];
+};
+
+/* How to create a rig's queues. */
 struct rig_shape {
-	unsigned qps, depth, inline_bytes;
+	unsigned qps, depth;
+	unsigned max_inline_data; /* above 32 bytes, the QPs have 128-byte WQEs */
 	bool thread_domain;
+	bool unsolicited; /* the QPs accept RDMA writes that consume no receive */
 };
 
+/* A QP, and the NIC's view of it. */
 struct lane {
 	struct ibv_qp *qp;
 	struct puppet_qp puppet;
 };
 
-/* One CQ with its SRD QPs. Timed loops post to the first QP. */
+/* One CQ with its SRD QPs. The timed loops post to the first QP. */
 struct rig {
 	const struct device *device;
 	struct ibv_qp_ex *qp;
 	struct ibv_cq_ex *cq;
 	struct ibv_comp_cntr *counter;
-	struct ibv_sge sge;
-	uint64_t first_id; /* of the current round */
+	uint64_t first_id; /* the wr_id of the current round's first request */
+	struct request request;
+	/* The request's buffers, in the two forms that the API takes. */
+	struct ibv_sge sges[MAX_BUFFERS];
+	struct ibv_data_buf pieces[MAX_BUFFERS];
+	struct ibv_sge recv_sge;
 	struct ibv_send_wr send_wrs[MAX_BATCH];
 	struct ibv_recv_wr recv_wrs[MAX_BATCH];
 	struct ibv_wc wcs[ROUND];
@@ -56,30 +74,21 @@ struct rig {
 	struct lane lanes[];
 };
 
-/* Fails unless the profile has the request-id width given here. */
-void device_open(struct device *device, unsigned sub_cqs, bool wide_ids);
+/* Opens the first device. The caller says what its profile has, and rig_create() checks the ids. */
+void device_open(struct device *device, unsigned sub_cqs, bool id64);
 
-/* Returns an SRD QP in RESET. `cap` gets the rounded depths. */
-struct ibv_qp *create_qp(struct ibv_pd *pd, struct ibv_cq_ex *cq, struct ibv_qp_cap *cap);
-struct ibv_cq_ex *create_cq(const struct device *device, unsigned entries, bool thread_domain);
+/* Creates an extended CQ. Only the shape's `thread_domain` and `unsolicited` matter here. */
+struct ibv_cq_ex *create_cq(const struct device *device, unsigned entries, struct rig_shape shape);
 
-struct rig *rig_create(const struct device *device, struct rig_shape shape);
+/* Creates an SRD QP in RESET, likewise. `cap` gets the rounded depths. */
+struct ibv_qp *create_qp(const struct device *device, struct ibv_cq_ex *cq, struct ibv_qp_cap *cap,
+			 struct rig_shape shape);
+
+/* Creates the queues, and prepares work requests that look like `request`. */
+struct rig *rig_create(const struct device *device, struct rig_shape shape, struct request request);
 void rig_destroy(struct rig *rig);
 
-/* Moves on to fresh request ids, and links the prepared WRs in chains of `batch`. */
+/* Moves on to fresh request ids, and links the prepared work requests in chains of `batch`. */
 void rig_start_round(struct rig *rig, unsigned batch);
-
-/* Posts a round's requests, spread over the QPs in turn. */
-void rig_post(struct rig *rig, enum puppet_queue queue);
-
-/* Plays the NIC: checks each of the round's requests in its ring, and writes its completion. */
-void rig_complete_sends(struct rig *rig, enum puppet_op op, unsigned inline_bytes);
-void rig_complete_recvs(struct rig *rig);
-
-/* Polls the round's completions into `wcs`. */
-void rig_drain(struct rig *rig);
-
-/* Checks `wcs`: all succeeded, and each of the round's `distinct_ids` came equally often. */
-void rig_check(struct rig *rig, enum ibv_wc_opcode opcode, unsigned distinct_ids);
 
 #endif

@@ -1,26 +1,33 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The speed of `efa-sim` itself.
 
 use anyhow::{Result, ensure};
 use testbed::{CProgram, CommandExt, Provider, Sim};
 
-use crate::bench::report::{Table, Target, number};
-use crate::bench::{Bench, Report};
+use super::Section;
+use crate::bench::report::number;
+use crate::bench::{Bench, Report, Table};
 
-enum Goal {
-    AtLeast(f64),
-    Under(f64),
-}
+pub const DEVICE: Section = Section {
+    name: "device",
+    title: "The speed of efa-sim itself",
+    method: "\
+What `efa-sim` can carry over SRD between two busy-polling processes, with the device as a third. Each figure is the mean
+over two seconds, with 16 RDMA requests, 512 messages or one ping in flight. \"Idle\" is the device's processor time with
+both QPs ready and nothing sent. These figures say nothing about EFA hardware.",
+    measure: speed,
+};
 
-/// In the order in which the program prints them: a name, its decimals, its goal.
-const FIGURES: [(&str, usize, Goal); 5] = [
-    ("RDMA write of 1 MiB, GB/s", 1, Goal::AtLeast(1.0)),
-    ("RDMA read of 1 MiB, GB/s", 1, Goal::AtLeast(1.0)),
-    ("64-byte messages a second", 0, Goal::AtLeast(200_000.0)),
-    ("Polling round trip, µs", 0, Goal::Under(300.0)),
-    ("Idle, % of a core", 1, Goal::Under(5.0)),
+/// The name and the decimals of each figure, in the order in which the program prints them.
+const FIGURES: [(&str, usize); 5] = [
+    ("RDMA write of 1 MiB, GB/s", 1),
+    ("RDMA read of 1 MiB, GB/s", 1),
+    ("64-byte messages a second", 0),
+    ("Polling round trip, µs", 0),
+    ("Idle, % of a core", 1),
 ];
 
-pub fn speed(bench: &Bench) -> Result<Report> {
+fn speed(bench: &Bench) -> Result<Report> {
     if !bench.selects("device") {
         return Ok(Report::default());
     }
@@ -30,15 +37,9 @@ pub fn speed(bench: &Bench) -> Result<Report> {
     let values = output.lines().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
     ensure!(values.len() == FIGURES.len(), "unexpected output: {output}");
 
-    let (mut table, mut targets) = (Table::new(["Measure", "Result"]), Vec::new());
-    for ((name, decimals, goal), value) in FIGURES.into_iter().zip(values) {
-        let (goal, met) = match goal {
-            Goal::AtLeast(least) => (format!("≥ {least}"), value >= least),
-            Goal::Under(limit) => (format!("< {limit}"), value < limit),
-        };
-        let figure = number(value, decimals);
-        table.row([name, &figure]);
-        targets.push(Target::new(format!("efa-sim: {name}"), figure, goal, met));
+    let mut table = Table::new(["Measure", "Result"]);
+    for ((name, decimals), value) in FIGURES.into_iter().zip(values) {
+        table.row([name, &number(value, decimals)]);
     }
-    Ok(Report::new(table, targets))
+    Ok(Report::new(table, []))
 }

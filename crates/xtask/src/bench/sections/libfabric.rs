@@ -1,65 +1,91 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Instructions per message of libfabric: on each provider, and on its own direct path.
-
-use std::path::Path;
 
 use anyhow::{Result, ensure};
 use testbed::{Provider, RdmaCore, Sim, conda, debian};
 
+use super::Section;
 use crate::bench::callgrind::{Count, Counter};
-use crate::bench::statistics::mean;
+use crate::bench::report::number;
 use crate::bench::worker::TIME_LIMIT;
-use crate::bench::{Bench, Report, Table, measuring_program};
+use crate::bench::{Bench, Finding, Report, Table, measuring_program};
 
-/// Messages in flight.
-const WINDOWS: [u32; 2] = [1, 16];
-/// Enough to take in the work that libfabric does only every few messages.
-const WINDOWS_COUNTED: usize = 32;
+pub const LIBFABRIC: Section = Section {
+    name: "libfabric",
+    title: "Instructions per libfabric message, end to end",
+    method: "\
+A message is 64 bytes in libfabric 2.6: one `fi_recv`, one `fi_send`, and the `fi_cq_read` of both completions. Two
+endpoints in one process exchange a *window* of messages at a time, with shared memory turned off. The program plays the
+NIC between the posts and the one read of each window, so no empty poll is counted and every run gives the same counts.
+
+\"On C\" and \"On Rust\" set `FI_EFA_USE_DATA_PATH_DIRECT=0`. With `=1`, libfabric drives the rings itself and calls no
+provider. The benchmark checks in the profile which of the two happened.",
+    measure: instructions,
+};
+
+/// The numbers of messages in flight.
+pub const WINDOWS: [u32; 2] = [1, 16];
+/// Enough messages to take in the work that libfabric does only now and then.
+const MESSAGES: u32 = 512;
 
 /// What drives the rings.
 #[derive(Clone, Copy, PartialEq)]
-enum DataPath {
+pub enum DataPath {
+    /// A provider, which libfabric calls through libibverbs.
     Verbs(Provider),
+    /// libfabric itself.
     Direct,
 }
 
-pub fn instructions(bench: &Bench) -> Result<Report> {
-    let fabrics: Vec<&str> = ["efa-direct", "efa"].into_iter().filter(|name| bench.selects(name)).collect();
-    if fabrics.is_empty() {
-        return Ok(Report::default());
+fn instructions(bench: &Bench) -> Result<Report> {
+    let mut totals = Table::new(["Fabric", "Window", "On C", "On Rust", "Own direct path"]);
+    let mut shares = Table::new(["Fabric", "Window", "By function", "In all", "Elsewhere"]).text_columns(3);
+    let mut report = Report::default();
+    for fabric in fabrics(bench) {
+        let stock = count_messages(fabric, DataPath::Verbs(Provider::Stock))?;
+        let ours = count_messages(fabric, DataPath::Verbs(Provider::Ours))?;
+        let direct = count_messages(fabric, DataPath::Direct)?;
+        for (i, window) in WINDOWS.iter().enumerate() {
+            let [on_stock, on_ours, bypassing] = [&stock, &ours, &direct].map(|counts| number(counts[i].total, 0));
+            let (window, share) = (window.to_string(), ours[i].in_provider());
+            totals.row([fabric, &window, &on_stock, &on_ours, &bypassing]);
+            let functions = ours[i].dearest_functions();
+            shares.row([fabric, &window, &functions, &number(share, 0), &number(ours[i].total - share, 0)]);
+            report.findings.push(Finding::new(
+                format!("Instructions per message on libfabric's `{fabric}`, window {window}"),
+                format!("{on_ours}, against {bypassing} on its direct path and {on_stock} on C"),
+            ));
+        }
     }
+    report.add_table("The whole message", &totals);
+    report.add_table("This provider's share", &shares);
+    Ok(report)
+}
+
+/// Those of libfabric's two EFA fabrics that the filters select.
+pub fn fabrics(bench: &Bench) -> impl Iterator<Item = &'static str> {
+    ["efa-direct", "efa"].into_iter().filter(|name| bench.selects(name))
+}
+
+/// The instructions per message for each of the [`WINDOWS`].
+pub fn count_messages(fabric: &str, path: DataPath) -> Result<Vec<Count>> {
     let rdma_core = format!("rdma-core={}", RdmaCore::LATEST);
     let rdma = RdmaCore::at(&conda::environment(&[&rdma_core, "libfabric1=2.6"])?)?;
     // conda-forge ships no headers. Older ones serve, as libfabric keeps its ABI.
     debian::ensure(&["libfabric-dev"])?;
     let program = measuring_program("bench-fabric")
-        .source("crates/xtask/bench/c/fabric.c")
+        .source("crates/testbed/c/puppet.c")
+        .sources_in("crates/xtask/bench/c/fabric")?
         .library(rdma.lib_dir.join("libfabric.so.1"))
+        .library("-ldl")
         .build(&rdma)?;
 
-    let mut table = Table::new(["Fabric", "Window", "On C", "On Rust", "Own direct path"]);
-    for fabric in fabrics {
-        let count = |path| count_messages(&rdma, &program, fabric, path);
-        let columns = [
-            count(DataPath::Verbs(Provider::Stock))?,
-            count(DataPath::Verbs(Provider::Ours))?,
-            count(DataPath::Direct)?,
-        ];
-        for (row, window) in WINDOWS.iter().enumerate() {
-            let cells = columns.iter().map(|column| format!("{:.0}", column[row]));
-            table.row([fabric.to_owned(), window.to_string()].into_iter().chain(cells));
-        }
-    }
-    Ok(Report::new(table, Vec::new()))
-}
-
-/// Instructions per message for each of the [`WINDOWS`].
-fn count_messages(rdma: &RdmaCore, program: &Path, fabric: &str, path: DataPath) -> Result<Vec<f64>> {
     let (provider, direct) = match path {
         DataPath::Verbs(provider) => (provider, "0"),
         DataPath::Direct => (Provider::Stock, "1"),
     };
     let mut counter = Counter::start(|wrapper| {
-        let mut command = Sim::new(rdma, provider).time_limit(TIME_LIMIT).command(wrapper[0])?;
+        let mut command = Sim::new(&rdma, provider).passive().time_limit(TIME_LIMIT).command(wrapper[0])?;
         command
             .args(&wrapper[1..])
             .arg(program)
@@ -70,25 +96,12 @@ fn count_messages(rdma: &RdmaCore, program: &Path, fabric: &str, path: DataPath)
         Ok(command)
     })?;
     for window in WINDOWS {
-        let (mut clean, mut microseconds) = (0, 2000);
-        while clean < WINDOWS_COUNTED {
-            if counter.ask(&format!("{window} {microseconds}"))?.figure == 1.0 {
-                clean += 1;
-            } else {
-                microseconds += microseconds / 2;
-                ensure!(microseconds < 2_000_000, "libfabric needs more than one read for a window");
-            }
-        }
+        counter.ask(&format!("{window} {}", MESSAGES / window))?;
     }
-
-    let clean: Vec<Count> = counter
-        .finish(&provider.path(rdma)?)?
-        .into_iter()
-        .filter_map(|(answer, count)| (answer.figure == 1.0).then_some(count))
-        .collect();
+    let counts = counter.finish(&provider.path(&rdma)?)?;
     ensure!(
-        clean.iter().all(|count| count.in_provider.is_empty() == (path == DataPath::Direct)),
+        counts.iter().all(|count| count.by_function.is_empty() == (path == DataPath::Direct)),
         "libfabric ignored FI_EFA_USE_DATA_PATH_DIRECT={direct}"
     );
-    Ok(clean.chunks(WINDOWS_COUNTED).map(|counts| mean(counts.iter().map(|count| count.total))).collect())
+    Ok(counts)
 }

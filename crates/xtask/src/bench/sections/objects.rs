@@ -1,14 +1,39 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! What objects cost, in memory and to create.
 
 use anyhow::Result;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use testbed::Provider;
 
+use super::Section;
 use crate::bench::callgrind::Side;
 use crate::bench::report::number;
 use crate::bench::timing::Effort;
 use crate::bench::worker::{Device, Worker};
-use crate::bench::{Bench, Report, Table, Target};
+use crate::bench::{Bench, Finding, Report, Table};
+
+pub const MEMORY: Section = Section {
+    name: "memory",
+    title: "Bytes per QP at every depth",
+    method: "\
+Bytes of heap and private mappings, as C / Rust, averaged over 64 QPs. Each QP has first built a session as large as its
+send queue, rolled it back, and then built and posted another. Device rings are not counted. Both figures include
+`efa-sim`'s own record of the QP, which is the same for either provider.
+
+`both` gives the depth to both queues. `send` and `inline80` (128-byte WQEs) give it to the send queue, and `recv` to the
+receive queue. The other queue is then as small as the device allows.",
+    measure: memory,
+};
+
+pub const CREATION: Section = Section {
+    name: "creation",
+    title: "Opening the device, creating a CQ and a QP",
+    method: "\
+`ibv_open_device`, `ibv_create_cq_ex` and `efadv_create_qp_ex`, at the depth after the slash. Times and counts include
+libibverbs and `efa-sim`'s stand-in for the kernel. callgrind counts each byte of a `rep stos` as an instruction, so
+clearing memory looks dearer than it is.",
+    measure: creation,
+};
 
 /// A QP whose deep queues have the depth under test, and whose others have the least.
 struct Shape {
@@ -49,7 +74,7 @@ impl Shape {
     }
 }
 
-pub fn memory(bench: &Bench) -> Result<Report> {
+fn memory(bench: &Bench) -> Result<Report> {
     let shapes: Vec<&Shape> = SHAPES.iter().filter(|shape| bench.selects(shape.name)).collect();
     let Some(greatest_depth) = shapes.iter().map(|shape| shape.greatest_depth()).max() else {
         return Ok(Report::default());
@@ -75,7 +100,7 @@ pub fn memory(bench: &Bench) -> Result<Report> {
     }
     let (share, place) = worst;
     let figure = format!("{:.1}% of C's ({place})", 100.0 * share);
-    Ok(Report::new(table, vec![Target::new("Memory per QP, worst case", figure, "≤ 100%", share <= 1.0)]))
+    Ok(Report::new(table, [Finding::new("Memory per QP, worst case", figure)]))
 }
 
 /// Opening a device talks to `efa-sim`'s own process, and takes half as long again when that is on another CPU.
@@ -88,7 +113,7 @@ fn on_one_cpu<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     result
 }
 
-pub fn creation(bench: &Bench) -> Result<Report> {
+fn creation(bench: &Bench) -> Result<Report> {
     let [device, _] = Device::both_widths(1);
     let (names, jobs) = bench.select_jobs(&[
         ("open_device", device, "create context 0"),
@@ -108,6 +133,6 @@ pub fn creation(bench: &Bench) -> Result<Report> {
         let [stock_count, our_count] = [stock_counts[i], our_counts[i]].map(|count| number(count, 0));
         table.row([names[i].to_owned(), stock, ours, timing.verdict(), stock_count, our_count]);
     }
-    let target = Target::least_speed_up("Opening and creating, worst case", names.iter().zip(&timings), 1.0);
-    Ok(Report::new(table, target.into_iter().collect()))
+    let worst = Finding::least_speed_up("Speed-up in opening and creating, worst case", names.iter().zip(&timings));
+    Ok(Report::new(table, worst))
 }

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Queues that are shared: among sub-CQs, threads or QPs.
 
 use std::thread::available_parallelism;
@@ -5,30 +6,50 @@ use std::thread::available_parallelism;
 use anyhow::{Result, ensure};
 use testbed::{Missing, Provider};
 
+use super::Section;
 use crate::bench::callgrind::Side;
-use crate::bench::cases::Case;
+use crate::bench::cases::{Case, Set};
 use crate::bench::report::number;
-use crate::bench::timing::{Effort, Job, Timing};
+use crate::bench::timing::{Effort, Timing};
 use crate::bench::worker::Device;
-use crate::bench::{Bench, Report, Table, Target};
+use crate::bench::{Bench, Finding, Report, Table};
 
-fn job_without_floor(case: &Case) -> Job {
-    Job { floor: None, ..case.job() }
+pub const SUB_CQS: Section = Section {
+    name: "sub-cqs",
+    title: "Polling on a device with two sub-CQs",
+    method: "The plain polling cases on a device whose CQs have two rings. One QP leaves a ring empty, and two keep both busy.",
+    measure: sub_cqs,
+};
+
+pub const THREADS: Section = Section {
+    name: "threads",
+    title: "One thread posts while another polls the same QP",
+    method: "\
+Two threads on two CPUs share a QP of depth 4096. In each round one posts 2048 sends while the other takes the previous
+2048 completions with `ibv_poll_cq`, 16 at a time. The round ends when both are done.",
+    measure: threads,
+};
+
+pub const SCALING: Section = Section {
+    name: "scaling",
+    title: "Cost per completion from 1 to 256 QPs on a CQ",
+    method: "\
+Nanoseconds per completion when successive completions belong to different QPs. With 256 QPs, each has one completion in
+a round, and their state does not fit in the first-level cache.",
+    measure: scaling,
+};
+
+fn plain_polls(bench: &Bench, sub_cqs: u32) -> impl Iterator<Item = Case> {
+    bench.cases(sub_cqs).into_iter().filter(|case| case.polls() && case.is_in(&[Set::Plain]))
 }
 
 fn both_times(timing: &Timing) -> String {
     format!("{:.1} / {:.1}", timing.stock(), timing.ours())
 }
 
-pub fn sub_cqs(bench: &Bench) -> Result<Report> {
-    // One QP leaves a sub-CQ empty; two keep both busy.
-    let cases: Vec<Case> = bench
-        .cases(2)
-        .into_iter()
-        .filter(Case::polls)
-        .flat_map(|case| [1, 2].map(|qps| Case { qps, ..case }))
-        .collect();
-    let jobs: Vec<_> = cases.iter().map(job_without_floor).collect();
+fn sub_cqs(bench: &Bench) -> Result<Report> {
+    let cases: Vec<Case> = plain_polls(bench, 2).flat_map(|case| [1, 2].map(|qps| Case { qps, ..case })).collect();
+    let jobs: Vec<_> = cases.iter().map(Case::job_without_floor).collect();
     let effort = Effort { launches: 8, passes: 3, rounds: 32 };
     let timings = bench.time(&jobs, effort)?;
 
@@ -37,11 +58,11 @@ pub fn sub_cqs(bench: &Bench) -> Result<Report> {
         let cells = timings.iter().flat_map(|timing| [both_times(timing), timing.verdict()]);
         table.row([cases[0].to_string()].into_iter().chain(cells));
     }
-    let target = Target::least_speed_up("Speed-up with two sub-CQs, worst case", cases.iter().zip(&timings), 1.0);
-    Ok(Report::new(table, target.into_iter().collect()))
+    let worst = Finding::least_speed_up("Speed-up with two sub-CQs, worst case", cases.iter().zip(&timings));
+    Ok(Report::new(table, worst))
 }
 
-pub fn threads(bench: &Bench) -> Result<Report> {
+fn threads(bench: &Bench) -> Result<Report> {
     ensure!(available_parallelism()?.get() >= 2, Missing("it needs two CPUs".to_owned()));
     let [id16, id64] = Device::both_widths(1);
     let (names, jobs) = bench.select_jobs(&[
@@ -58,28 +79,25 @@ pub fn threads(bench: &Bench) -> Result<Report> {
         let [stock, ours] = [timing.stock(), timing.ours()].map(|ns| number(1e3 / ns, 1));
         table.row([name.to_string(), stock, ours, timing.verdict()]);
     }
-    let target = Target::least_speed_up("Posting and polling threads, worst case", names.iter().zip(&timings), 2.0);
-    Ok(Report::new(table, target.into_iter().collect()))
+    let worst =
+        Finding::least_speed_up("Speed-up with a posting and a polling thread, worst case", names.iter().zip(&timings));
+    Ok(Report::new(table, worst))
 }
 
-pub fn scaling(bench: &Bench) -> Result<Report> {
+fn scaling(bench: &Bench) -> Result<Report> {
     const QPS: [u32; 5] = [1, 4, 16, 64, 256];
-    /// What counts as flat.
-    const MOST_GROWTH: f64 = 1.5;
 
-    let cases: Vec<Case> = bench
-        .cases(1)
-        .into_iter()
-        .filter(|case| case.polls() && case.operation.name.ends_with("/16") && !case.thread_domain)
+    let cases: Vec<Case> = plain_polls(bench, 1)
+        .filter(|case| case.operation.name.ends_with("/16") && !case.thread_domain)
         // The width of ids concerns sends alone.
         .filter(|case| case.device.id_bits == 16 || case.operation.name.contains("send"))
         .flat_map(|case| QPS.map(|qps| Case { qps, ..case }))
         .collect();
-    let jobs: Vec<_> = cases.iter().map(job_without_floor).collect();
+    let jobs: Vec<_> = cases.iter().map(Case::job_without_floor).collect();
     let effort = Effort { launches: 5, passes: 2, rounds: 32 };
     let timings = bench.time(&jobs, effort)?;
 
-    let extremes = |cases: &[Case]| [&cases[0], &cases[QPS.len() - 1]].map(job_without_floor);
+    let extremes = |cases: &[Case]| [&cases[0], &cases[QPS.len() - 1]].map(Case::job_without_floor);
     let jobs: Vec<_> = cases.chunks(QPS.len()).flat_map(extremes).collect();
     let counts = bench.count(&jobs, Side::Provider(Provider::Ours))?;
 
@@ -97,13 +115,11 @@ pub fn scaling(bench: &Bench) -> Result<Report> {
         growths.push((most.ours() / one.ours(), most.ours() - one.ours(), most.stock() - one.stock()));
     }
     let worst = growths.into_iter().max_by(|a, b| a.0.total_cmp(&b.0));
-    let target = worst.map(|(growth, ours, stock)| {
-        Target::new(
+    let worst = worst.map(|(growth, ours, stock)| {
+        Finding::new(
             "Cost per completion, 256 QPs against 1, worst case",
             format!("{growth:.2}× ({ours:+.1} ns; C {stock:+.1} ns)"),
-            format!("≤ {MOST_GROWTH}×"),
-            growth <= MOST_GROWTH,
         )
     });
-    Ok(Report::new(table, target.into_iter().collect()))
+    Ok(Report::new(table, worst))
 }

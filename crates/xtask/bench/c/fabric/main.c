@@ -1,9 +1,8 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /*
  * Messages between two libfabric endpoints of one process, for callgrind to count. The request
- * "WINDOW MICROSECONDS" posts that many receives and sends, sleeps while the NIC works, and reads
- * the CQ once. The answer is 1 if that read found every completion, so that no empty poll was
- * counted, and 0 if the runner must discard the count.
+ * "WINDOW ROUNDS" repeats this for each round: post WINDOW receives and sends, deliver them, and
+ * read the CQ once.
  */
 #include <rdma/fabric.h>
 #include <rdma/fi_cm.h>
@@ -12,6 +11,7 @@
 #include <rdma/fi_errno.h>
 
 #include "measure.h"
+#include "nic.h"
 
 enum { MESSAGE_BYTES = 64, MAX_WINDOW = 16, WARM_UP_WINDOWS = 8 };
 
@@ -25,7 +25,7 @@ static struct {
 	fi_addr_t receiver_address;
 	struct fid_cq *cq;
 	void *descriptor;
-	unsigned window, completed, seed;
+	unsigned window, seed;
 	struct message messages[MAX_WINDOW];
 	struct fi_cq_msg_entry entries[2 * MAX_WINDOW];
 } exchange;
@@ -58,6 +58,7 @@ static struct fid_ep *open_endpoint(struct fid_domain *domain, struct fi_info *i
 	CHECK_OK(fi_ep_bind(endpoint, &av->fid, 0));
 	CHECK_OK(fi_ep_bind(endpoint, &exchange.cq->fid, FI_TRANSMIT | FI_RECV));
 	CHECK_OK(fi_enable(endpoint));
+	attach_endpoint();
 	CHECK_OK(fi_getname(&endpoint->fid, name, &length));
 	CHECK_EQ(fi_av_insert(av, name, 1, address, 0, NULL), 1);
 	return endpoint;
@@ -101,42 +102,27 @@ static void post_window(void *unused)
 
 static void read_cq(void *unused)
 {
-	ssize_t count = fi_cq_read(exchange.cq, exchange.entries + exchange.completed,
-				   2 * exchange.window - exchange.completed);
-
 	(void)unused;
-	REQUIRE(count > 0 || count == -FI_EAGAIN);
-	if (count > 0)
-		exchange.completed += count;
+	REQUIRE(fi_cq_read(exchange.cq, exchange.entries, 2 * exchange.window) == 2 * exchange.window);
 }
 
-static bool window_is_complete(void)
+static void run_window(unsigned window, bool counted)
 {
-	if (exchange.completed < 2 * exchange.window)
-		read_cq(NULL);
-	return exchange.completed == 2 * exchange.window;
-}
+	struct sample untimed = { 0 };
 
-/* A window's messages are alike, since the device may reorder them. */
-static void start_window(unsigned window)
-{
 	exchange.window = window;
-	exchange.completed = 0;
-	exchange.seed++;
 	for (unsigned i = 0; i < window; i++)
-		fill_pattern(exchange.messages[i].sent, MESSAGE_BYTES, exchange.seed);
-}
-
-static void finish_window(void)
-{
-	WAIT_UNTIL(window_is_complete());
-	for (unsigned i = 0; i < exchange.window; i++)
-		CHECK(has_pattern(exchange.messages[i].received, MESSAGE_BYTES, exchange.seed));
+		fill_pattern(exchange.messages[i].sent, MESSAGE_BYTES, exchange.seed + i);
+	counted ? measure_round(&untimed, post_window, NULL) : post_window(NULL);
+	deliver_messages();
+	counted ? measure_round(&untimed, read_cq, NULL) : read_cq(NULL);
+	for (unsigned i = 0; i < window; i++)
+		CHECK(has_pattern(exchange.messages[i].received, MESSAGE_BYTES, exchange.seed++));
 }
 
 int main(int argc, char **argv)
 {
-	unsigned window, microseconds;
+	unsigned window, rounds;
 
 	if (argc != 2) {
 		fprintf(stderr, "usage: %s efa|efa-direct < REQUESTS\n", argv[0]);
@@ -146,24 +132,14 @@ int main(int argc, char **argv)
 	check_provider();
 	/* Lets the endpoints post their own buffers, shake hands and grow their pools. */
 	CHECK_EQ(fi_cq_read(exchange.cq, exchange.entries, 1), -FI_EAGAIN);
-	for (unsigned i = 0; i < WARM_UP_WINDOWS; i++) {
-		start_window(i ? MAX_WINDOW : 1);
-		post_window(NULL);
-		finish_window();
-	}
+	for (unsigned i = 0; i < WARM_UP_WINDOWS; i++)
+		run_window(MAX_WINDOW, false);
 
-	while (scanf("%u %u", &window, &microseconds) == 2) {
-		struct sample untimed = { 0 };
-
+	while (scanf("%u %u", &window, &rounds) == 2) {
 		CHECK(window && window <= MAX_WINDOW);
-		start_window(window);
-		measure_round(&untimed, post_window, NULL);
-		usleep(microseconds);
-		measure_round(&untimed, read_cq, NULL);
-		bool clean = exchange.completed == 2 * window;
-
-		finish_window();
-		answer(clean, window);
+		for (unsigned round = 0; round < rounds; round++)
+			run_window(window, true);
+		answer(0, window * rounds);
 	}
 	return EXIT_SUCCESS;
 }
