@@ -1,8 +1,6 @@
 /* Completions that belong to no request in flight: each is consumed, and gives EINVAL. */
 #include "rig.h"
 
-#define SAME_NUMBER " qp_number_reuse=true "
-
 /* Two entries of a destroyed QP, each between two of a live one: ids 1, 2 and 3. */
 static struct rig start_with_stale_entries(void)
 {
@@ -109,20 +107,20 @@ static void check_reuse(uint32_t old_depth, uint32_t new_depth, bool sends)
 	rig_close(&rig);
 }
 
-VARIANT_CASE(of_an_earlier_generation, PASSIVE SHAPES SAME_NUMBER)
+VARIANT_CASE(of_an_earlier_generation, PASSIVE SHAPES "qp_number_reuse=true")
 {
 	check_reuse(8, 8, false);
 	if (!setting("request_id_64"))
 		check_reuse(8, 8, true);
 }
 
-VARIANT_CASE(after_reuse_with_64_bit_ids, PASSIVE ID64_SHAPES SAME_NUMBER "stock=wrong")
+VARIANT_CASE(after_reuse_with_64_bit_ids, PASSIVE ID64_SHAPES "qp_number_reuse=true stock=wrong")
 {
 	trigger_fault();
 	check_reuse(8, 8, true);
 }
 
-VARIANT_CASE(after_reuse_with_another_depth, PASSIVE ID16_SHAPES SAME_NUMBER "stock=wrong")
+VARIANT_CASE(after_reuse_with_another_depth, PASSIVE ID16_SHAPES "qp_number_reuse=true stock=wrong")
 {
 	trigger_fault();
 	for (int sends = 0; sends < 2; sends++) {
@@ -131,7 +129,7 @@ VARIANT_CASE(after_reuse_with_another_depth, PASSIVE ID16_SHAPES SAME_NUMBER "st
 	}
 }
 
-VARIANT_CASE(of_many_generations_at_once, PASSIVE SHAPES SAME_NUMBER "stock=undefined")
+VARIANT_CASE(of_many_generations_at_once, PASSIVE SHAPES "qp_number_reuse=true stock=undefined")
 {
 	struct rig rig = rig_open();
 	unsigned int sub_cqs = rig.nic_cq.sub_cqs, stale = 0, live = 0;
@@ -179,20 +177,25 @@ VARIANT_CASE(written_before_reset, PASSIVE SHAPES "stock=wrong")
 	rig_check_recv_room(&rig, 0);
 }
 
+static void check_repeated(struct rig *rig, struct puppet_cqe cqe)
+{
+	nic_write(rig, cqe);
+	nic_write(rig, cqe);
+	rig_expect(rig, 1);
+	CHECK_POLL(rig, EINVAL);
+}
+
 VARIANT_CASE(with_an_id_that_is_not_in_flight, PASSIVE SHAPES "stock=wrong")
 {
 	struct rig rig = rig_start(8);
 
-	CHECK_OK(rig_send(&rig, 1));
-	CHECK_OK(rig_recv(&rig, 1));
-	struct puppet_cqe cqes[] = { nic_take_send(&rig), nic_take_recv(&rig) };
-
 	trigger_fault();
-	for (size_t i = 0; i < ARRAY_SIZE(cqes); i++) {
-		nic_write(&rig, cqes[i]);
-		nic_write(&rig, cqes[i]);
-		rig_expect(&rig, 1);
-		CHECK_POLL(&rig, EINVAL);
+	CHECK_OK(rig_recv(&rig, 1));
+	check_repeated(&rig, nic_take_recv(&rig));
+	/* A 64-bit id is always believed, since the application may have posted that send itself. */
+	if (!rig.nic.id64) {
+		CHECK_OK(rig_send(&rig, 1));
+		check_repeated(&rig, nic_take_send(&rig));
 	}
 	rig_check_send_room(&rig, 0);
 	rig_check_recv_room(&rig, 0);

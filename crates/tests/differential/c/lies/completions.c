@@ -73,12 +73,15 @@ static void account_for(uint32_t qp_num, enum ibv_wc_opcode opcode, uint64_t wr_
 	/* Unsolicited. */
 	if (is_recv && wr_id == 0)
 		return;
-	CHECK(queue->in_flight > 0);
-	/* A 64-bit id is the wr_id itself, so only the count can be checked. */
-	if (is_recv || !qp->puppet.id64)
-		while (queue->wr_ids[at] != wr_id)
-			if (++at == queue->in_flight)
-				FAIL("wr_id %lu is not in flight on that queue", wr_id);
+	/* A 64-bit id is the wr_id itself, so any is believed. It frees a place only if one is taken. */
+	if (!is_recv && qp->puppet.id64) {
+		queue->in_flight -= queue->in_flight > 0;
+		return;
+	}
+	while (at < queue->in_flight && queue->wr_ids[at] != wr_id)
+		at++;
+	if (at == queue->in_flight)
+		FAIL("wr_id %lu is not in flight on that queue", wr_id);
 	queue->wr_ids[at] = queue->wr_ids[--queue->in_flight];
 }
 
