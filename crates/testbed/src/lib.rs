@@ -16,6 +16,7 @@ pub mod cache;
 mod compile;
 pub mod conda;
 pub mod debian;
+pub mod job;
 mod pair;
 mod process;
 mod profile;

@@ -1,10 +1,11 @@
 //! Real programs, unmodified, on both providers. docs/applications.md has the same recipes.
 
-mod job;
 mod libfabric;
 mod mpi;
 mod perftest;
 mod pyverbs;
 mod ucx;
+
+use testbed::job;
 
 const MIB: u64 = 1 << 20;

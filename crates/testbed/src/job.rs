@@ -5,9 +5,9 @@ use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use crate::{CommandExt, Missing, Provider, RdmaCore, Sim, conda, debian, describe, isolated_pair, or_skip};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use testbed::{CommandExt, Missing, Provider, RdmaCore, Sim, conda, debian, describe, isolated_pair, or_skip};
 
 pub const DEVICE: &str = "rdmap79s0";
 
