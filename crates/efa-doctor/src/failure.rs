@@ -1,95 +1,89 @@
-//! The ways in which work on a device fails, and the finding for each.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 
-use std::io;
+//! The ways in which work on a device fails. A failure says what happened; `judge` adds the cause and the fix.
+
 use std::time::Duration;
+use std::{fmt, io};
 
-use crate::explain::{SECURITY_GROUP, Status};
-use crate::finding::{Finding, Id, REPORT_IT};
-use crate::memlock;
+use efa_abi::status;
+use serde::{Deserialize, Serialize};
 
+/// The result of work on a device.
 pub type Result<T> = std::result::Result<T, Failure>;
 
-#[derive(Debug)]
+/// What went wrong. It is serialised to pass it from the process that met it to the one that reports it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Failure {
-    Call { verb: &'static str, errno: i32 },
-    Status { what: &'static str, status: u32 },
-    NoCompletion { what: &'static str, waited: Duration },
+    /// libibverbs did not load, for the reason that the dynamic linker gave.
+    Libibverbs(String),
+    /// libefa did not load, or lacks a function.
+    Libefa(String),
+    /// A verb returned an error.
+    Call { verb: String, errno: i32 },
+    /// A request completed with one of the device's error statuses.
+    Status { what: String, status: u32 },
+    /// A request did not complete in time.
+    NoCompletion { what: String, waited: Duration },
+    /// A completion had a wrong field, which the text describes.
     WrongCompletion(String),
+    /// A transfer succeeded, but left a wrong byte at `offset`.
     Data { length: usize, offset: usize },
+    /// An armed CQ raised no event in time.
     NoEvent { waited: Duration },
-    Counter { what: &'static str, value: u64, expected: u64 },
+    /// A completion counter did not reach the right value in time.
+    Counter { what: String, value: u64, expected: u64 },
+    /// The process that did the work died, in the way that `ending` describes.
+    Crash { activity: String, ending: String },
+    /// The process that did the work had to be killed.
+    Hang { activity: String, waited: Duration },
 }
 
 impl Failure {
+    /// The failure of a verb.
+    pub fn call(verb: &str, errno: i32) -> Self {
+        Self::Call { verb: verb.to_owned(), errno }
+    }
+
+    /// Whether the device, the kernel or a library lacks what was asked for.
     pub fn is_unsupported(&self) -> bool {
         matches!(self, Self::Call { errno: libc::EOPNOTSUPP, .. })
     }
+
+    /// Whether the device was removed or reset.
+    pub fn is_device_gone(&self) -> bool {
+        matches!(self, Self::Call { errno: libc::EIO | libc::ENODEV | libc::ENXIO, .. })
+    }
 }
 
-impl From<Failure> for Finding {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Call { verb, errno } => failed_call(verb, errno),
-            Failure::Status { what, status } => failed_completion(what, status),
-            Failure::NoCompletion { what, waited } => Self::new(
-                Id::CompletionMissing,
-                format!("{what} did not complete within {waited:?}"),
-                format!("{SECURITY_GROUP} If that is so already, raise --timeout and look in dmesg."),
-            ),
-            Failure::WrongCompletion(text) => Self::new(Id::CompletionWrong, text, REPORT_IT),
-            Failure::Data { length, offset } => Self::new(
-                Id::DataCorrupt,
-                format!("a transfer of {length} bytes succeeded, but byte {offset} is wrong"),
-                REPORT_IT,
-            ),
-            Failure::NoEvent { waited } => Self::new(
-                Id::EventMissing,
-                format!("an armed CQ got a completion, but raised no event within {waited:?}"),
-                format!("Check that the efa lines of /proc/interrupts count up. {REPORT_IT}"),
-            ),
-            Failure::Counter { what, value, expected } => {
-                Self::new(Id::CounterWrong, format!("{what} is {value}, not {expected}"), REPORT_IT)
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Libibverbs(error) => write!(f, "libibverbs.so.1 does not load: {error}"),
+            Self::Libefa(error) => write!(f, "libefa.so.1 is unusable: {error}"),
+            Self::Call { verb, errno } => write!(f, "{verb} failed: {}", io::Error::from_raw_os_error(*errno)),
+            Self::Status { what, status } => {
+                write!(f, "{what} failed with status {status}")?;
+                let known = u8::try_from(*status).ok().and_then(status::describe);
+                known.map_or(Ok(()), |(name, cause)| write!(f, " ({name}): {cause}"))
             }
+            Self::NoCompletion { what, waited } => write!(f, "{what} did not complete within {waited:?}"),
+            Self::WrongCompletion(text) => f.write_str(text),
+            Self::Data { length, offset } => {
+                write!(f, "a transfer of {length} bytes succeeded, but byte {offset} is wrong")
+            }
+            Self::NoEvent { waited } => {
+                write!(f, "an armed CQ got a completion, but raised no event within {waited:?}")
+            }
+            Self::Counter { what, value, expected } => write!(f, "{what} is {value}, not {expected}"),
+            Self::Crash { activity, ending } => write!(f, "{activity} {ending}"),
+            Self::Hang { activity, waited } => write!(f, "{activity} hung, and was ended after {waited:?}"),
         }
     }
 }
 
-fn failed_call(verb: &str, errno: i32) -> Finding {
-    let summary = format!("{verb} failed: {}", io::Error::from_raw_os_error(errno));
-    let fix = match (verb, errno) {
-        (_, libc::EIO | libc::ENODEV | libc::ENXIO) => {
-            let fix = "The device was removed or reset: see dmesg. Reload the efa module, or stop \
-                       and start the instance.";
-            return Finding::new(Id::DeviceGone, summary, fix);
-        }
-        ("ibv_reg_mr", libc::ENOMEM | libc::EPERM) => memlock::RAISE_IT,
-        (_, libc::ENOMEM | libc::EAGAIN | libc::ENOSPC) => {
-            "The device or the RDMA cgroup has run out of such objects. `rdma resource show` names \
-             the processes that hold them: end those that are stale."
-        }
-        (_, libc::EPERM | libc::EACCES) => {
-            "A security policy refused it: check the container's seccomp profile, and SELinux or \
-             AppArmor."
-        }
-        (_, libc::EOPNOTSUPP | libc::EPROTONOSUPPORT) => {
-            "The kernel driver and the provider disagree on what the device can do: update the efa \
-             module and rdma-core together."
-        }
-        _ => REPORT_IT,
-    };
-    Finding::new(Id::CallFailed, summary, fix)
-}
-
-fn failed_completion(what: &str, status: u32) -> Finding {
-    let summary = format!("{what} failed with status {status}");
-    let Some(known) = u8::try_from(status).ok().and_then(Status::of) else {
-        return Finding::new(Id::CompletionFailed, summary, REPORT_IT);
-    };
-    // The advice for an application's mistakes does not help someone who ran a self-test.
-    let fix = match status {
-        13 | 15 => SECURITY_GROUP,
-        _ => REPORT_IT,
-    };
-    let summary = format!("{summary} ({}): {}", known.name, known.cause);
-    Finding::new(Id::CompletionFailed, summary, fix)
+/// A failure, with what libibverbs and the provider printed or logged meanwhile.
+#[derive(Clone)]
+pub struct Incident {
+    pub failure: Failure,
+    pub log: Vec<String>,
 }

@@ -1,21 +1,27 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! `efa-doctor`: finds out why EFA does not work.
 //!
-//! This process only reads sysfs and gathers results ([`examine`]). Whatever touches libibverbs
-//! runs in a [`worker`] process, so that a missing library, a crash or a hang is one more finding.
+//! Each command takes three steps, and a module uses only those above it in this table.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`words`], [`failure`] | The vocabulary that all steps share |
+//! | [`verbs`] | A safe interface to whichever libibverbs and provider the host has |
+//! | [`gather`] | Step 1: collect facts |
+//! | [`judge`] | Step 2: turn the facts into findings, each with its fix |
+//! | [`render`] | Step 3: write both as text |
 
-mod device;
-mod examine;
-mod explain;
 mod failure;
-mod finding;
-mod host;
-mod libraries;
-mod memlock;
+mod gather;
+#[forbid(unsafe_code)]
+mod judge;
+#[forbid(unsafe_code)]
 mod render;
-mod selftest;
 mod verbs;
-mod worker;
+mod words;
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -23,6 +29,9 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use serde::Serialize;
+
+use crate::judge::status::{self, Glossary};
+use crate::render::host::HostText;
 
 /// The `version` of every JSON document. Adding a member does not change it.
 const JSON_VERSION: u32 = 1;
@@ -47,6 +56,10 @@ struct Arguments {
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     timeout: Duration,
 
+    /// Show each device, also when several are identical and healthy
+    #[arg(short, long)]
+    verbose: bool,
+
     #[command(subcommand)]
     command: Option<Command>,
 }
@@ -56,7 +69,7 @@ enum Command {
     /// Decode a completion's status, which is its vendor_err
     Explain {
         /// A number such as 14 or 0xe, or a name [default: list all]
-        #[arg(value_parser = explain::parse)]
+        #[arg(value_parser = status::parse)]
         status: Option<u8>,
     },
     #[command(hide = true)]
@@ -84,20 +97,32 @@ fn main() -> ExitCode {
 
 /// Returns whether all is well.
 fn run(arguments: Arguments) -> Result<bool> {
-    match arguments.command {
+    let Arguments { json, devices, timeout, verbose, command } = arguments;
+    match command {
         None => {
-            let report = examine::run(&arguments.devices, arguments.timeout)?;
-            print(&report, arguments.json).map(|()| report.healthy)
+            let report = judge::host::judge(gather::host::examine(&devices, timeout)?);
+            print(json, &report, HostText { report: &report, verbose }).map(|()| report.healthy)
         }
-        Some(Command::Explain { status }) => print(&explain::Glossary::of(status)?, arguments.json).map(|()| true),
-        Some(Command::Worker { job }) => worker::serve(&job).map(|()| true),
+        Some(Command::Explain { status }) => {
+            let glossary = Glossary::of(status)?;
+            print(json, &glossary, &glossary).map(|()| true)
+        }
+        Some(Command::Worker { job }) => gather::worker::serve(&job).map(|()| true),
     }
 }
 
-fn print(document: &(impl Serialize + std::fmt::Display), json: bool) -> Result<()> {
+/// A JSON document: its version, and the members of its content.
+#[derive(Serialize)]
+struct Document<T> {
+    version: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+fn print(json: bool, content: impl Serialize, text: impl Display) -> Result<()> {
     let text = match json {
-        true => serde_json::to_string_pretty(document)? + "\n",
-        false => document.to_string(),
+        true => serde_json::to_string_pretty(&Document { version: JSON_VERSION, content })? + "\n",
+        false => text.to_string(),
     };
     match io::stdout().write_all(text.as_bytes()) {
         // `efa-doctor | head` is no error.

@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Options, `explain`, and the exit status of a mistake.
 
 use std::process::{Command, Output};
@@ -7,7 +9,7 @@ use serde_json::Value;
 use testbed::CommandExt;
 use testbed::artefacts::efa_doctor;
 
-use crate::patient::{Patient, list};
+use crate::host::{Host, list};
 
 fn explain(arguments: &[&str]) -> Result<String> {
     Command::new(efa_doctor()?).arg("explain").args(arguments).stdout_text()
@@ -52,14 +54,14 @@ fn mistakes_are_refused() -> Result<()> {
     ] {
         assert_refused(&Command::new(efa_doctor()?).args(arguments).output()?, expected);
     }
-    let output = Patient::new()?.output(&["--device", "mlx5_0"])?;
+    let output = Host::new()?.output(&["--device", "mlx5_0"])?;
     assert_refused(&output, "no EFA device is named mlx5_0 (found: rdmap79s0)");
     Ok(())
 }
 
 #[test]
 fn devices_can_be_chosen() -> Result<()> {
-    let report = Patient::new()?.sim("--devices=3").argument("--device=rdmap80s0").examine()?;
+    let report = Host::new()?.sim("--devices=3").argument("--device=rdmap80s0").examine()?;
     report.assert_healthy();
     assert_eq!(list(&report.json["devices"]).len(), 1);
     let qps = list(&report.stats["qps"]);

@@ -1,9 +1,11 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Faults that only the self-test shows.
 
 use anyhow::Result;
 use testbed::{Provider, RdmaCore, or_skip};
 
-use crate::patient::{Patient, list, text};
+use crate::host::{Host, list, text};
 
 #[test]
 fn a_refused_command() -> Result<()> {
@@ -11,21 +13,21 @@ fn a_refused_command() -> Result<()> {
         ("get-context", "EPERM", "ibv_open_device", "security policy"),
         ("query-port", "EINVAL", "ibv_query_port", "report it"),
         ("alloc-pd", "EAGAIN", "ibv_alloc_pd", "rdma resource show"),
-        ("reg-mr", "ENOMEM", "ibv_reg_mr", "ulimit -l unlimited"),
+        ("reg-mr", "ENOMEM", "ibv_reg_mr", "budget of registered pages"),
         ("create-ah", "EOPNOTSUPP", "ibv_create_ah", "update the efa module"),
         ("destroy-qp", "EBUSY", "ibv_destroy_qp", "report it"),
     ] {
-        let report = Patient::new()?.fault(&format!("command:name={command},errno={errno}")).examine()?;
+        let report = Host::new()?.fault(&format!("command:name={command},errno={errno}")).examine()?;
         let finding = report.assert_finds("call-failed", &format!("{verb} failed"), fix);
         assert!(text(&finding["log"][0]).contains(verb), "{finding:#}");
-        assert_eq!(report.problems().len(), 1, "one cause is one finding");
+        assert_eq!(report.findings().len(), 1, "one cause is one finding");
     }
     Ok(())
 }
 
 #[test]
 fn a_device_whose_qps_are_used_up() -> Result<()> {
-    let report = Patient::new()?.profile("max_qp = 1")?.examine()?;
+    let report = Host::new()?.profile("max_qp = 1")?.examine()?;
     report.assert_finds("call-failed", "ibv_create_qp failed: Cannot allocate memory", "run out");
     Ok(())
 }
@@ -40,7 +42,7 @@ fn a_failed_completion_on_either_provider() -> Result<()> {
             ("code=99,nth=100", "a send failed with status 99", "report it", "send-srd"),
             ("code=14,nth=200", "an RDMA read failed with status 14 (REMOTE_ERROR", "report it", "rdma-read"),
         ] {
-            let report = Patient::on(&rdma, Some(provider))?.fault(&format!("status:{fault}")).examine()?;
+            let report = Host::on(&rdma, Some(provider))?.fault(&format!("status:{fault}")).examine()?;
             report.assert_finds("completion-failed", summary, fix);
             assert_eq!(report.tests(0, "failed"), test);
         }
@@ -50,12 +52,12 @@ fn a_failed_completion_on_either_provider() -> Result<()> {
 
 #[test]
 fn a_completion_that_never_comes() -> Result<()> {
-    let silent = Patient::new()?.sim("--passive").argument("--timeout=0.05").examine()?;
+    let silent = Host::new()?.sim("--passive").argument("--timeout=0.05").examine()?;
     silent.assert_finds("completion-missing", "a send did not complete within 50ms", "security group");
     assert_eq!(silent.tests(0, "failed"), "send-ud send-srd");
     assert_eq!(silent.tests(0, "passed"), "");
 
-    let lossy = Patient::new()?.fault("ud-loss").argument("--timeout=3").examine()?;
+    let lossy = Host::new()?.fault("ud-loss").argument("--timeout=3").examine()?;
     lossy.assert_finds("completion-missing", "a receive did not complete", "security group");
     assert_eq!(lossy.tests(0, "failed"), "send-ud");
     Ok(())
@@ -69,14 +71,14 @@ fn a_completion_with_a_wrong_field() -> Result<()> {
         ("wrong-sender", "is from QP"),
         ("wrong-immediate", "has immediate data 0x1000000"),
     ] {
-        Patient::new()?.sabotage(fault)?.examine()?.assert_finds("completion-wrong", summary, "report it");
+        Host::new()?.preload_fault(fault)?.examine()?.assert_finds("completion-wrong", summary, "report it");
     }
     Ok(())
 }
 
 #[test]
 fn data_that_goes_astray() -> Result<()> {
-    let report = Patient::new()?.sabotage("other-pages")?.examine()?;
+    let report = Host::new()?.preload_fault("other-pages")?.examine()?;
     report.assert_finds("data-corrupt", "byte 0 is wrong", "report it");
     assert!(report.tests(0, "failed").starts_with("send-ud send-srd rdma-read rdma-write events"));
     Ok(())
@@ -84,7 +86,7 @@ fn data_that_goes_astray() -> Result<()> {
 
 #[test]
 fn an_event_that_never_comes() -> Result<()> {
-    let report = Patient::new()?.sabotage("no-event")?.argument("--timeout=3").examine()?;
+    let report = Host::new()?.preload_fault("no-event")?.argument("--timeout=3").examine()?;
     report.assert_finds("event-missing", "no event within 3s", "/proc/interrupts");
     assert_eq!(report.tests(0, "failed"), "events");
     Ok(())
@@ -95,8 +97,8 @@ fn a_counter_that_does_not_count() -> Result<()> {
     let Some(rdma) = or_skip("a stuck counter", RdmaCore::latest())? else {
         return Ok(());
     };
-    let patient = Patient::on(&rdma, Some(Provider::Ours))?.fault("counter-lag:time=1h");
-    let report = patient.argument("--timeout=3").examine()?;
+    let host = Host::on(&rdma, Some(Provider::Ours))?.fault("counter-lag:time=1h");
+    let report = host.argument("--timeout=3").examine()?;
     report.assert_finds("counter-wrong", "is 0, not 8", "report it");
     assert_eq!(report.tests(0, "failed"), "counters");
     Ok(())
@@ -104,9 +106,9 @@ fn a_counter_that_does_not_count() -> Result<()> {
 
 #[test]
 fn a_device_that_vanishes_spares_the_others() -> Result<()> {
-    let patient = Patient::new()?.sim("--devices=2").fault("vanish:request=1,device=0");
-    let report = patient.argument("--timeout=3").examine()?;
-    let problems = report.problems();
+    let host = Host::new()?.sim("--devices=2").fault("vanish:request=1,device=0");
+    let report = host.argument("--timeout=3").examine()?;
+    let problems = report.findings();
     assert!(problems.iter().all(|finding| finding["device"] == "rdmap79s0"), "{:#}", report.json);
     assert!(problems.iter().any(|finding| finding["id"] == "device-gone"), "{:#}", report.json);
     assert_eq!(list(&report.json["devices"][0]["tests"])[2]["detail"], "the device is gone");
@@ -117,7 +119,7 @@ fn a_device_that_vanishes_spares_the_others() -> Result<()> {
 #[test]
 fn a_self_test_that_dies_spares_the_others() -> Result<()> {
     for (fault, summary) in [("crash", "send-ud crashed (signal: 11"), ("exit", "send-ud ended early")] {
-        let report = Patient::new()?.sabotage(fault)?.examine()?;
+        let report = Host::new()?.preload_fault(fault)?.examine()?;
         report.assert_finds("crash", summary, "report it");
         assert_eq!(report.tests(0, "failed"), "send-ud");
     }
@@ -126,7 +128,7 @@ fn a_self_test_that_dies_spares_the_others() -> Result<()> {
 
 #[test]
 fn a_self_test_that_hangs() -> Result<()> {
-    let report = Patient::new()?.sabotage("hang")?.argument("--timeout=0.5").examine()?;
+    let report = Host::new()?.preload_fault("hang")?.argument("--timeout=0.5").examine()?;
     report.assert_finds("hang", "send-ud hung, and was ended after 6s", "report it");
     assert_eq!(report.tests(0, "skipped"), "send-srd rdma-read rdma-write events counters");
     Ok(())

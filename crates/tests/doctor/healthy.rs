@@ -1,10 +1,16 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! What is reported when nothing is wrong.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
 
 use anyhow::Result;
 use serde_json::json;
-use testbed::{Provider, RdmaCore, or_skip};
+use testbed::{Provider, RdmaCore, artefacts, or_skip};
 
-use crate::patient::{Patient, list, text};
+use crate::host::{Host, assert_reads, list, text};
 
 const ALL_TESTS: &str = "send-ud send-srd rdma-read rdma-write events counters";
 
@@ -12,7 +18,7 @@ const ALL_TESTS: &str = "send-ud send-srd rdma-read rdma-write events counters";
 fn every_release_passes_on_both_providers() -> Result<()> {
     for rdma in RdmaCore::all()? {
         for provider in Provider::BOTH {
-            let report = Patient::on(&rdma, Some(provider))?.examine()?;
+            let report = Host::on(&rdma, Some(provider))?.examine()?;
             report.assert_healthy();
             let skipped = match (provider, rdma.release) {
                 (_, 65..) => "",
@@ -25,13 +31,15 @@ fn every_release_passes_on_both_providers() -> Result<()> {
             let path = rdma.lib_dir.join("libibverbs.so.1").canonicalize()?;
             assert_eq!(library["path"], json!(path));
             assert!(text(&library["release"]).starts_with(&format!("{}.", rdma.release)));
+            let plugin = format!("libibverbs/libefa-rdmav{}.so", text(&library["private_abi"]));
+            assert!(rdma.lib_dir.join(&plugin).exists(), "release {} has no {plugin}", rdma.release);
             let (implementation, version) = match provider {
                 Provider::Stock => ("rdma-core", text(&library["release"])),
                 Provider::Ours => ("libefa-rs", env!("CARGO_PKG_VERSION")),
             };
             let expected = json!([{
                 "path": provider.path(&rdma)?, "implementation": implementation, "version": version,
-                "linked": true, "plugin": true,
+                "linked": true, "plugin": true, "serves": true,
             }]);
             assert_eq!(report.json["providers"], expected);
         }
@@ -41,7 +49,7 @@ fn every_release_passes_on_both_providers() -> Result<()> {
 
 #[test]
 fn the_traffic_goes_through_the_device_and_nothing_is_left_behind() -> Result<()> {
-    let report = Patient::new()?.sim("--reorder").examine()?;
+    let report = Host::new()?.sim("--reorder").examine()?;
     report.assert_healthy();
     let qps = list(&report.stats["qps"]);
     for (transport, kind, longest) in
@@ -67,7 +75,7 @@ fn each_limit_and_capability_is_the_device_s() -> Result<()> {
         max_rdma_size = 6000\nmax_mr_size = 7000000000\nrnr_retry = false\nmax_counters = 9\n\
         max_counter_value = 15\ncounter_ops = 0x17";
     for provider in Provider::BOTH {
-        let report = Patient::on(&rdma, Some(provider))?.profile(keys)?.examine()?;
+        let report = Host::on(&rdma, Some(provider))?.profile(keys)?.examine()?;
         report.assert_healthy();
         assert_eq!(report.tests(0, "passed"), ALL_TESTS);
         let device = &report.json["devices"][0];
@@ -104,12 +112,12 @@ fn each_limit_and_capability_is_the_device_s() -> Result<()> {
 
 #[test]
 fn what_a_device_lacks_is_skipped() -> Result<()> {
-    let old_part = Patient::new()?.sim("--profile=efa0").examine()?;
+    let old_part = Host::new()?.sim("--profile=efa0").examine()?;
     old_part.assert_healthy();
     assert_eq!(old_part.tests(0, "skipped"), "rdma-write counters");
 
     let keys = "rdma_read = false\nrdma_write = false\ncq_notifications = false";
-    let bare = Patient::new()?.profile(keys)?.examine()?;
+    let bare = Host::new()?.profile(keys)?.examine()?;
     bare.assert_healthy();
     assert!(bare.tests(0, "skipped").starts_with("rdma-read rdma-write events"));
     Ok(())
@@ -117,10 +125,10 @@ fn what_a_device_lacks_is_skipped() -> Result<()> {
 
 #[test]
 fn a_provider_is_found_whatever_its_file_is_called() -> Result<()> {
-    let patient = Patient::unforced()?;
-    let copy = patient.folder().canonicalize()?.join("candidate.so");
-    std::fs::copy(testbed::artefacts::provider()?, &copy)?;
-    let report = patient.preloading("candidate.so").examine()?;
+    let host = Host::unforced()?;
+    let copy = host.folder().canonicalize()?.join("candidate.so");
+    fs::copy(artefacts::provider()?, &copy)?;
+    let report = host.preloading("candidate.so").examine()?;
     report.assert_healthy();
     assert_eq!(report.json["providers"][0]["path"], json!(copy));
     assert_eq!(report.tests(0, "failed"), "");
@@ -133,35 +141,60 @@ fn counters_may_lag() -> Result<()> {
     let Some(rdma) = or_skip("lagging counters", RdmaCore::latest())? else {
         return Ok(());
     };
-    let report = Patient::on(&rdma, Some(Provider::Ours))?.fault("counter-lag:time=20ms").examine()?;
+    let report = Host::on(&rdma, Some(Provider::Ours))?.fault("counter-lag:time=20ms").examine()?;
     assert_eq!(report.tests(0, "passed"), ALL_TESTS);
     Ok(())
 }
 
 #[test]
 fn the_text_says_it_in_words() -> Result<()> {
-    let patient = Patient::new()?.sim("--profile=efa0").fault("status:code=15,nth=1");
-    let output = patient.output(&[])?;
-    assert_eq!(output.status.code(), Some(1));
-    let words = String::from_utf8(output.stdout)?.split_whitespace().collect::<Vec<_>>().join(" ");
-    let too_old = if patient.rdma.release < 59 { "CQs in dmabuf memory, " } else { "" };
-    for expected in [
-        &format!("libibverbs release {}.", patient.rdma.release),
-        concat!("Provider libefa-rs ", env!("CARGO_PKG_VERSION")),
-        "Locked memory",
-        "rdmap79s0 part 0xefa0",
-        "Node /dev/infiniband/uverbs0 opens for reading and writing",
-        "4096 sends, 32768 receives, 32768 completions",
-        "Has RDMA read, RNR retry",
-        &format!("Lacks RDMA write, unsolicited write-receive, {too_old}completion counters"),
-        "Test send-ud failed: a send failed with status 15",
-        "Test send-srd passed",
-        "Test rdma-write skipped",
-        "PROBLEM rdmap79s0: a send failed with status 15 (LOCAL_ERROR_UNREACH_REMOTE)",
-        "[completion-failed] Log rdmap79s0: QP",
-        "Fix Give the interface a security group",
-    ] {
-        assert!(words.contains(expected), "no {expected:?} in {words}");
-    }
+    let host = Host::new()?.sim("--profile=efa0").fault("status:code=15,nth=1");
+    let too_old = if host.rdma.release < 59 { "CQs in dmabuf memory, " } else { "" };
+    assert_reads(
+        &host.text(&[], 1)?,
+        &[
+            &format!("libibverbs release {}.", host.rdma.release),
+            concat!("Provider libefa-rs ", env!("CARGO_PKG_VERSION")),
+            "Locked memory",
+            "rdmap79s0 part 0xefa0",
+            "Node /dev/infiniband/uverbs0 opens for reading and writing",
+            "4096 sends, 32768 receives, 32768 completions",
+            "Has RDMA read, RNR retry",
+            &format!("Lacks RDMA write, unsolicited write-receive, {too_old}completion counters"),
+            "Test send-ud failed: a send failed with status 15",
+            "Test send-srd passed",
+            "Test rdma-write skipped",
+            "PROBLEM rdmap79s0: a send failed with status 15 (LOCAL_ERROR_UNREACH_REMOTE)",
+            "[completion-failed] Log rdmap79s0: QP",
+            "Fix Give the interface a security group",
+        ],
+    );
+    Ok(())
+}
+
+#[test]
+fn identical_devices_are_shown_once() -> Result<()> {
+    let text = Host::new()?.sim("--devices=32").text(&[], 0)?;
+    assert!(text.lines().count() <= 40, "{text}");
+    assert_reads(&text, &["32 devices part 0xefa", "rdmap79s0", "rdmap110s0", "Test rdma-write passed"]);
+
+    let host = Host::new()?.sim("--devices=3");
+    assert_eq!(host.text(&["--verbose"], 0)?.matches("  GID ").count(), 3);
+    let text = host.fault("status:code=2,nth=1").text(&[], 1)?;
+    assert_reads(&text, &["rdmap79s0 part 0xefa", "Test send-ud failed", "2 devices part 0xefa"]);
+    Ok(())
+}
+
+#[test]
+fn a_library_s_path_need_not_be_utf8() -> Result<()> {
+    let host = Host::unforced()?;
+    let folder = host.folder().canonicalize()?.join(OsStr::from_bytes(b"caf\xe9"));
+    fs::create_dir(&folder)?;
+    fs::copy(artefacts::provider()?, folder.join("libefa.so.1"))?;
+    let report = host.preloading(r"$(printf 'caf\351')/libefa.so.1").examine()?;
+    report.assert_healthy();
+    assert_eq!(report.json["providers"][0]["path"], json!(folder.join("libefa.so.1").to_string_lossy()));
+    assert_eq!(report.json["providers"][0]["implementation"], "libefa-rs");
+    assert!(report.tests(0, "passed").starts_with("send-ud send-srd"));
     Ok(())
 }

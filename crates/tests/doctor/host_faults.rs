@@ -1,15 +1,18 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Faults of the kernel's set-up, the device node and the process's limits.
 
 use anyhow::Result;
 use rustix::io::Errno;
 use rustix::thread::{self, CapabilitySet};
 use serde_json::json;
+use testbed::{Provider, RdmaCore, or_skip};
 
-use crate::patient::{Patient, list, text};
+use crate::host::{Host, list, text};
 
 #[test]
 fn no_hardware() -> Result<()> {
-    let report = Patient::new()?.with_sysfs_changed("rm -r bus class").examine()?;
+    let report = Host::new()?.with_sysfs_changed("rm -r bus class").examine()?;
     report.assert_finds("no-device", "no EFA device", "instance type");
     assert_eq!(report.json["devices"], json!([]));
     Ok(())
@@ -22,15 +25,15 @@ fn hardware_without_an_rdma_device() -> Result<()> {
         ("ln -sfn ../vfio-pci devices/*/*/driver", "is bound to vfio-pci", "Unbind"),
         ("true", "no RDMA device here", "network namespace"),
     ] {
-        let patient = Patient::new()?.with_sysfs_changed("rm -r class").after(change);
-        patient.examine()?.assert_finds("driver-not-bound", state, fix);
+        let host = Host::new()?.with_sysfs_changed("rm -r class").after(change);
+        host.examine()?.assert_finds("driver-not-bound", state, fix);
     }
     Ok(())
 }
 
 #[test]
 fn no_uverbs_module() -> Result<()> {
-    let report = Patient::new()?.with_sysfs_changed("rm -r class/infiniband_verbs").examine()?;
+    let report = Host::new()?.with_sysfs_changed("rm -r class/infiniband_verbs").examine()?;
     report.assert_finds("uverbs-missing", "no userspace interface", "modprobe ib_uverbs");
     Ok(())
 }
@@ -42,7 +45,7 @@ fn a_node_that_does_not_open() -> Result<()> {
         ("node-mode", "node-denied", "chmod 666 /dev/infiniband/uverbs0"),
         ("node-cgroup", "node-denied", "device cgroup"),
     ] {
-        let report = Patient::new()?.sabotage(fault)?.examine()?;
+        let report = Host::new()?.preload_fault(fault)?.examine()?;
         assert_eq!(report.assert_finds(id, "/dev/infiniband/uverbs0", fix)["device"], "rdmap79s0");
         assert_eq!(report.json["devices"][0]["accessible"], false);
     }
@@ -51,27 +54,59 @@ fn a_node_that_does_not_open() -> Result<()> {
 
 #[test]
 fn the_node_of_another_device() -> Result<()> {
-    let patient = Patient::new()?.with_sysfs_changed("echo 231:200 > class/infiniband_verbs/uverbs0/dev");
-    patient.examine()?.assert_finds("node-wrong", "not the character device 231:200", "renamed");
+    let host = Host::new()?.with_sysfs_changed("echo 231:200 > class/infiniband_verbs/uverbs0/dev");
+    host.examine()?.assert_finds("node-wrong", "not the character device 231:200", "renamed");
     Ok(())
 }
 
 #[test]
-fn little_locked_memory() -> Result<()> {
-    // Root would be exempt. This affects only the test's thread and its children.
+fn a_container_with_some_of_the_host_s_devices() -> Result<()> {
+    for (fault, id) in [("no-node", "node-missing"), ("node-cgroup", "node-denied")] {
+        let host = Host::new()?.sim("--devices=3").preload_fault(fault)?;
+        let host = host.after("export SPARED_NODE=/dev/infiniband/uverbs1");
+        let report = host.examine()?;
+        report.assert_warns("nodes-withheld", "1 of the host's 3 devices", "--device NAME");
+        let accessible: Vec<_> = list(&report.json["devices"]).iter().map(|device| &device["accessible"]).collect();
+        assert_eq!(accessible, [false, true, false]);
+        assert!(report.tests(1, "passed").starts_with("send-ud send-srd"));
+
+        let named = host.argument("--device=rdmap79s0").argument("--device=rdmap80s0").examine()?;
+        assert_eq!(named.assert_finds(id, "uverbs0", "Docker")["device"], "rdmap79s0");
+    }
+    Ok(())
+}
+
+/// Root is exempt from the limit on locked memory. This ends that for the calling thread and its children.
+fn give_up_exemption() -> Result<()> {
     let mut sets = thread::capabilities(None)?;
     sets.inheritable.remove(CapabilitySet::IPC_LOCK);
     thread::set_capabilities(None, sets)?;
     match thread::remove_capability_from_bounding_set(CapabilitySet::IPC_LOCK) {
-        Ok(()) | Err(Errno::PERM) => {}
-        Err(error) => return Err(error.into()),
+        Ok(()) | Err(Errno::PERM) => Ok(()),
+        Err(error) => Err(error.into()),
     }
+}
 
-    let report = Patient::new()?.after("ulimit -l 64").examine()?;
+#[test]
+fn little_locked_memory() -> Result<()> {
+    give_up_exemption()?;
+    let report = Host::new()?.after("ulimit -l 64").examine()?;
     assert_eq!(report.json["memlock"], json!({ "soft": 65536, "hard": 65536, "exempt": false }));
     let [finding] = list(&report.json["findings"]) else { panic!("{:#}", report.json) };
     assert_eq!([&finding["id"], &finding["severity"]], ["memlock-low", "problem"]);
     assert!(text(&finding["summary"]).contains("64 KiB"));
     assert!(text(&finding["fix"]).contains("--ulimit memlock=-1"));
+    Ok(())
+}
+
+#[test]
+fn a_low_limit_explains_what_locks_memory() -> Result<()> {
+    give_up_exemption()?;
+    let refusing = |host: Host, command| host.after("ulimit -l 64").fault(&format!("command:name={command}")).examine();
+    refusing(Host::new()?, "reg-mr")?.assert_finds("call-failed", "ibv_reg_mr failed", "ulimit -l unlimited");
+    if let Some(rdma) = or_skip("a counter under a low limit", RdmaCore::latest())? {
+        let report = refusing(Host::on(&rdma, Some(Provider::Ours))?, "create-counter")?;
+        report.assert_finds("call-failed", "ibv_create_comp_cntr failed", "two pages of memory. Raise the limit");
+    }
     Ok(())
 }

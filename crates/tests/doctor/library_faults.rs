@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Libraries that are missing, broken, mismatched or doubled.
 
 use std::fs;
@@ -7,11 +9,11 @@ use anyhow::Result;
 use serde_json::json;
 use testbed::{RdmaCore, artefacts, or_skip};
 
-use crate::patient::{Patient, list, text};
+use crate::host::{Host, list, text};
 
 #[test]
 fn no_libibverbs() -> Result<()> {
-    let report = Patient::unforced()?.without("libibverbs.so")?.examine()?;
+    let report = Host::unforced()?.without("libibverbs.so")?.examine()?;
     report.assert_finds("libibverbs-missing", "libibverbs.so.1", "libibverbs1");
     assert_eq!(report.json["libibverbs"], json!(null));
     // What needs no library is still reported.
@@ -22,17 +24,17 @@ fn no_libibverbs() -> Result<()> {
 #[test]
 fn a_truncated_library() -> Result<()> {
     for (name, id) in [("libibverbs.so.1", "libibverbs-broken"), ("libefa.so.1", "provider-broken")] {
-        let patient = Patient::unforced()?;
-        let file = patient.folder().join(name);
+        let host = Host::unforced()?;
+        let file = host.folder().join(name);
         fs::write(&file, "\x7fELF")?;
-        patient.examine()?.assert_finds(id, &file.to_string_lossy(), "Reinstall");
+        host.examine()?.assert_finds(id, &file.to_string_lossy(), "Reinstall");
     }
     Ok(())
 }
 
 #[test]
 fn no_provider() -> Result<()> {
-    let report = Patient::unforced()?.without("libefa.so libefa-rdmav")?.examine()?;
+    let report = Host::unforced()?.without("libefa.so libefa-rdmav")?.examine()?;
     report.assert_finds("provider-missing", "libefa.so.1", "ibverbs-providers");
     assert_eq!(report.json["providers"], json!([]));
     Ok(())
@@ -40,8 +42,9 @@ fn no_provider() -> Result<()> {
 
 #[test]
 fn no_plugin_link() -> Result<()> {
-    let report = Patient::unforced()?.without("libefa-rdmav")?.examine()?;
-    let finding = report.assert_finds("provider-not-configured", "link libefa", "libefa-rdmavN.so");
+    let report = Host::unforced()?.without("libefa-rdmav")?.examine()?;
+    let plugin = format!("libefa-rdmav{}.so", text(&report.json["libibverbs"]["private_abi"]));
+    let finding = report.assert_finds("provider-not-configured", "link libefa", &plugin);
     assert!(list(&finding["log"]).iter().any(|line| text(line).contains("couldn't load driver")));
     assert_eq!(report.tests(0, "failed"), "");
     Ok(())
@@ -53,18 +56,18 @@ fn a_provider_of_another_release() -> Result<()> {
     let Some((new, old)) = or_skip("mixed releases", releases)? else {
         return Ok(());
     };
-    let patient = Patient::on(&new, None)?;
-    symlink(old.stock_provider()?, patient.folder().join("libefa.so.1"))?;
-    patient.examine()?.assert_finds("provider-mismatch", "IBVERBS_PRIVATE_34", "one installation");
+    let host = Host::on(&new, None)?;
+    symlink(old.stock_provider()?, host.folder().join("libefa.so.1"))?;
+    host.examine()?.assert_finds("provider-mismatch", "IBVERBS_PRIVATE_34", "one installation");
     Ok(())
 }
 
 #[test]
 fn two_providers() -> Result<()> {
-    let patient = Patient::unforced()?;
-    let (ours, stock) = (artefacts::provider()?, patient.rdma.stock_provider()?);
-    symlink(&ours, patient.folder().join("libefa.so.1"))?;
-    let report = patient.examine()?;
+    let host = Host::unforced()?;
+    let (ours, stock) = (artefacts::provider()?, host.rdma.stock_provider()?);
+    symlink(&ours, host.folder().join("libefa.so.1"))?;
+    let report = host.examine()?;
     let both = format!("{} and {}", ours.display(), stock.display());
     report.assert_finds("second-provider", &both, "links to one file");
     let roles = list(&report.json["providers"]).iter().map(|found| json!([found["linked"], found["plugin"]]));
@@ -74,14 +77,14 @@ fn two_providers() -> Result<()> {
 
 #[test]
 fn a_part_that_the_provider_does_not_know() -> Result<()> {
-    let report = Patient::new()?.profile("netlink = false\npart_id = 0xefaf")?.examine()?;
+    let report = Host::new()?.profile("netlink = false\npart_id = 0xefaf")?.examine()?;
     report.assert_finds("device-unclaimed", "does not list it", "update it");
     Ok(())
 }
 
 #[test]
 fn a_library_that_crashes() -> Result<()> {
-    let report = Patient::new()?.sabotage("crash-on-load")?.examine()?;
+    let report = Host::new()?.preload_fault("crash-on-load")?.examine()?;
     report.assert_finds("crash", "loading the libraries crashed", "report it");
     Ok(())
 }

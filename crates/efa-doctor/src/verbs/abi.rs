@@ -1,17 +1,16 @@
-//! The structs of `verbs.h` and `efadv.h`: the provider's declarations, and those members that
-//! only an application uses.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
+//! The parts of `verbs.h` that only an application uses. `efa-abi` has those that the provider uses too.
 
 #![allow(non_camel_case_types)]
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::mem::offset_of;
 
+use efa_abi::verbs::*;
 use static_assertions::const_assert_eq;
 
-pub use efa_abi::{efadv, verbs};
-
-use verbs::*;
-
+/// An EFA device has one port.
 pub const PORT: u8 = 1;
 
 pub const IBV_QPS_INIT: c_uint = 1;
@@ -42,7 +41,7 @@ pub struct extended_ops {
     _rest: [usize; 14],
 }
 
-/// `ibv_device_attr`.
+/// `ibv_device_attr`, with the limits that the report shows.
 #[repr(C)]
 pub struct device_attr {
     pub fw_ver: [u8; 64],
@@ -61,7 +60,7 @@ pub struct device_attr {
     _rest: [u32; 7],
 }
 
-/// `ibv_port_attr`.
+/// `ibv_port_attr`, with the sizes that the report shows.
 #[repr(C)]
 pub struct port_attr {
     _state_and_max_mtu: [u32; 2],
@@ -71,7 +70,7 @@ pub struct port_attr {
     _rest: [u32; 8],
 }
 
-/// `ibv_mr`.
+/// `ibv_mr`, with its keys.
 #[repr(C)]
 pub struct mr {
     _owners_and_range: [usize; 4],
@@ -80,7 +79,7 @@ pub struct mr {
     pub rkey: u32,
 }
 
-/// `ibv_ah_attr`.
+/// `ibv_ah_attr`, with the members that EFA needs.
 #[repr(C, align(8))]
 pub struct ah_attr {
     pub dgid: [u8; 16],
@@ -89,7 +88,7 @@ pub struct ah_attr {
     pub port_num: u8,
 }
 
-/// `ibv_qp_attr`.
+/// `ibv_qp_attr`, with the members that take a QP to RTS.
 #[repr(C, align(8))]
 pub struct qp_attr {
     pub qp_state: c_uint,
@@ -100,12 +99,14 @@ pub struct qp_attr {
     _rest: [u8; 14],
 }
 
+/// The head of a completion channel.
 #[repr(C)]
 pub struct ibv_comp_channel {
     _context: *mut c_void,
     pub fd: c_int,
 }
 
+/// What a device's completion counters can do.
 #[repr(C)]
 pub struct ibv_comp_cntr_caps {
     pub max_value: u64,
@@ -113,6 +114,7 @@ pub struct ibv_comp_cntr_caps {
     pub supported_qp_attach_ops: u32,
 }
 
+/// Which operations of a QP a counter counts.
 #[repr(C)]
 pub struct ibv_qp_attach_comp_cntr_attr {
     pub comp_mask: u32,

@@ -1,24 +1,24 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Loading the libraries and finding their functions.
 
 use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
 use std::fs;
+use std::mem::zeroed;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::ptr::NonNull;
 
+use efa_abi::efadv::*;
+use efa_abi::verbs::*;
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
-use super::abi::efadv::*;
-use super::abi::verbs::*;
 use super::abi::*;
-use super::created;
-use crate::failure;
-use crate::finding::{Finding, Id};
+use super::call::created;
+use crate::failure::{self, Failure};
 
 const LIBIBVERBS: &str = "libibverbs.so.1";
-pub const LIBEFA: &str = "libefa.so.1";
-
-pub const REINSTALL: &str = "Reinstall the package of the file that the message names, or remove \
-    the file if it is a stray copy, then run `ldconfig`.";
+const LIBEFA: &str = "libefa.so.1";
 
 /// Declares a struct of functions that are found as they would be for a program linked to them.
 macro_rules! functions {
@@ -42,7 +42,7 @@ macro_rules! functions {
 }
 
 functions! {
-    /// Every supported release has these.
+    /// The functions that every supported release of libibverbs has.
     Ibverbs {
         ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
         ibv_get_device_name(*mut ibv_device) -> *const c_char;
@@ -71,7 +71,7 @@ functions! {
 }
 
 functions! {
-    /// From release 65.
+    /// The functions for completion counters, which libibverbs has from release 65.
     CounterVerbs {
         _ibv_query_comp_cntr_caps(*mut ibv_context, *mut ibv_comp_cntr_caps, usize) -> c_int;
         ibv_create_comp_cntr(*mut ibv_context, *mut ibv_comp_cntr_init_attr) -> *mut ibv_comp_cntr;
@@ -85,6 +85,7 @@ functions! {
 }
 
 functions! {
+    /// The provider's own functions.
     Efadv {
         efadv_query_device(*mut ibv_context, *mut efadv_device_attr, u32) -> c_int;
         efadv_create_qp_ex(*mut ibv_context, *mut ibv_qp_init_attr_ex, *mut efadv_qp_init_attr, u32) -> *mut ibv_qp;
@@ -98,46 +99,68 @@ fn load(name: &str) -> Result<(), String> {
     library.map(std::mem::forget).map_err(|error| error.to_string())
 }
 
-/// Whether the dynamic linker found no `library` at all, rather than one that it cannot use.
-pub fn is_absence(error: &str, library: &str) -> bool {
-    error.starts_with(&format!("{library}: cannot open shared object file"))
-}
-
+/// Loads the provider, as the dynamic linker would for a program that links it.
 pub fn load_libefa() -> Result<(), String> {
     load(LIBEFA)
 }
 
-/// The file of the library with this SONAME, if one is loaded, whatever the file is called.
-fn loaded_file(soname: &str, function: &str) -> Option<PathBuf> {
-    // SAFETY: nothing new is loaded, and `dladdr` fills its struct when it succeeds.
+/// The file that holds the code at this address.
+fn file_at(address: *const c_void) -> Option<PathBuf> {
+    // SAFETY: `dladdr` takes any address, and when it succeeds it names a file that stays loaded.
     let name = unsafe {
-        let library = Library::open(Some(soname), RTLD_NOW | libc::RTLD_NOLOAD).ok()?;
-        let address = library.get::<*mut c_void>(function.as_bytes()).ok()?.into_raw();
-        let mut place: libc::Dl_info = std::mem::zeroed();
+        let mut place: libc::Dl_info = zeroed();
         (libc::dladdr(address, &mut place) != 0).then(|| CStr::from_ptr(place.dli_fname))?
     };
     fs::canonicalize(OsStr::from_bytes(name.to_bytes())).ok()
 }
 
+/// The file of the library with this SONAME, if one is loaded, whatever the file is called.
+fn loaded_file(soname: &str, function: &str) -> Option<PathBuf> {
+    // SAFETY: nothing new is loaded, and the symbol is used only for its address.
+    file_at(unsafe {
+        let library = Library::open(Some(soname), RTLD_NOW | libc::RTLD_NOLOAD).ok()?;
+        library.get::<*mut c_void>(function.as_bytes()).ok()?.into_raw()
+    })
+}
+
+/// The file that is loaded as `libibverbs.so.1`.
 pub fn libibverbs_file() -> Option<PathBuf> {
     loaded_file(LIBIBVERBS, "ibv_get_device_list")
 }
 
+/// The file that is loaded as `libefa.so.1`.
 pub fn libefa_file() -> Option<PathBuf> {
     loaded_file(LIBEFA, "efadv_create_driver_qp")
 }
 
+/// The provider that libibverbs gave a device to.
+pub struct Server {
+    pub file: PathBuf,
+    /// Whether the `efadv_` functions that this program would call take the device for another provider's.
+    pub refuses_efadv: bool,
+}
+
 impl Ibverbs {
-    pub fn load() -> Result<Self, Finding> {
-        load(LIBIBVERBS).and_then(|()| Self::find()).map_err(|error| {
-            let summary = format!("{LIBIBVERBS} does not load: {error}");
-            if !is_absence(&error, LIBIBVERBS) {
-                return Finding::new(Id::LibibverbsBroken, summary, REINSTALL);
-            }
-            let fix = "Install rdma-core's library (libibverbs1 on Debian and Ubuntu, libibverbs on \
-                       Amazon Linux), or name its folder in LD_LIBRARY_PATH.";
-            Finding::new(Id::LibibverbsMissing, summary, fix)
-        })
+    /// Loads libibverbs, as the dynamic linker would for a program that links it.
+    pub fn load() -> failure::Result<Self> {
+        load(LIBIBVERBS).and_then(|()| Self::find()).map_err(Failure::Libibverbs)
+    }
+
+    /// Opens the first of the named devices that will open, to see whose code serves it.
+    pub fn server(&self, names: &[String]) -> Option<Server> {
+        let mut devices = self.devices().ok()?.into_iter().filter(|(name, _)| names.contains(name));
+        // SAFETY: the devices are from the list. The context starts with its operations, and is open until the end.
+        // The attributes are integers, and their size is passed.
+        unsafe {
+            let context = devices.find_map(|(_, device)| NonNull::new((self.ibv_open_device)(device)))?.as_ptr();
+            let file = file_at((*context.cast::<context_ops>()).post_recv as *const c_void);
+            let refuses_efadv = Efadv::find().is_ok_and(|efadv| {
+                let size = size_of::<efadv_device_attr>() as u32;
+                (efadv.efadv_query_device)(context, &mut zeroed(), size) == libc::EOPNOTSUPP
+            });
+            (self.ibv_close_device)(context);
+            Some(Server { file: file?, refuses_efadv })
+        }
     }
 
     /// The devices by name. The list is never freed, so they stay valid.

@@ -1,11 +1,17 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Completion counters.
 
-use super::abi::verbs::*;
+use efa_abi::verbs::*;
+
 use super::abi::*;
 use super::api::CounterVerbs;
-use super::{Device, Qp, check, created, offered};
+use super::call::{check, created, offered};
+use super::device::Device;
+use super::qp::Qp;
 use crate::failure::Result;
 
+/// A completion counter.
 #[derive(Clone, Copy)]
 pub struct Counter<'d> {
     verbs: &'d CounterVerbs,
@@ -13,6 +19,7 @@ pub struct Counter<'d> {
 }
 
 impl Device {
+    /// What the device's completion counters can do.
     pub fn counter_caps(&self) -> Result<ibv_comp_cntr_caps> {
         const VERB: &str = "ibv_query_comp_cntr_caps";
         let query = offered(VERB, self.counter_verbs.as_ref())?._ibv_query_comp_cntr_caps;
@@ -20,7 +27,7 @@ impl Device {
         unsafe { Self::query(VERB, |caps| query(self.context, caps, size_of::<ibv_comp_cntr_caps>())) }
     }
 
-    /// A counter must be older than the QPs that it is attached to, which alone can detach it.
+    /// Creates a counter. Create it before the QPs that it will count, since only destroying a QP detaches it.
     pub fn create_counter(&self) -> Result<Counter<'_>> {
         const VERB: &str = "ibv_create_comp_cntr";
         let verbs = offered(VERB, self.counter_verbs.as_ref())?;
@@ -35,6 +42,7 @@ impl Device {
 }
 
 impl Counter<'_> {
+    /// Has the counter count those operations of the QP whose bits are in the mask.
     pub fn attach(self, qp: Qp, op_mask: u32) -> Result<()> {
         let mut attr = ibv_qp_attach_comp_cntr_attr { comp_mask: 0, op_mask };
         // SAFETY: both are live while their device is borrowed.
@@ -42,23 +50,27 @@ impl Counter<'_> {
         check("ibv_qp_attach_comp_cntr", code)
     }
 
+    /// Sets the count of completions.
     pub fn set(self, value: u64) -> Result<()> {
         // SAFETY: the counter is live.
         check("ibv_set_comp_cntr", unsafe { (self.verbs.ibv_set_comp_cntr)(self.raw, value) })
     }
 
+    /// Adds to the count of completions.
     pub fn add(self, amount: u64) -> Result<()> {
         // SAFETY: the counter is live.
         check("ibv_inc_comp_cntr", unsafe { (self.verbs.ibv_inc_comp_cntr)(self.raw, amount) })
     }
 
+    /// Reads the count of completions.
     pub fn completions(self) -> Result<u64> {
         // SAFETY: the counter is live, and the verb fills an integer.
         unsafe { Device::query("ibv_read_comp_cntr", |value| (self.verbs.ibv_read_comp_cntr)(self.raw, value)) }
     }
 
+    /// Reads the count of errors.
     pub fn errors(self) -> Result<u64> {
-        // SAFETY: as in `completions`.
+        // SAFETY: the counter is live, and the verb fills an integer.
         unsafe { Device::query("ibv_read_err_comp_cntr", |value| (self.verbs.ibv_read_err_comp_cntr)(self.raw, value)) }
     }
 }

@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Completion queues and their events.
 
 use std::mem::zeroed;
@@ -5,19 +7,22 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::time::Duration;
 
+use efa_abi::verbs::*;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::abi::verbs::*;
 use super::abi::*;
-use super::{Device, check, created, offered};
+use super::call::{check, created, offered};
+use super::device::Device;
 use crate::failure::{Failure, Result};
 
+/// A completion channel.
 #[derive(Clone, Copy)]
 pub struct Channel<'d> {
     device: &'d Device,
     raw: *mut ibv_comp_channel,
 }
 
+/// A completion queue.
 #[derive(Clone, Copy)]
 pub struct Cq<'d> {
     device: &'d Device,
@@ -26,6 +31,7 @@ pub struct Cq<'d> {
     extended: bool,
 }
 
+/// The fields of a work completion that the checks look at.
 pub struct Completion {
     pub wr_id: u64,
     /// The device's own status, if the request failed.
@@ -36,6 +42,7 @@ pub struct Completion {
 }
 
 impl Device {
+    /// Creates a completion channel.
     pub fn create_channel(&self) -> Result<Channel<'_>> {
         let verbs = &self.ibverbs;
         // SAFETY: the context is open, and the channel's CQs will be newer.
@@ -46,6 +53,7 @@ impl Device {
         }
     }
 
+    /// Creates a CQ that is polled with `ibv_poll_cq`.
     pub fn create_cq(&self, depth: u32, channel: Option<Channel>) -> Result<Cq<'_>> {
         let channel = channel.map_or(null_mut(), |channel| channel.raw);
         // SAFETY: the context and the channel are live, and the CQ's QPs will be newer.
@@ -56,6 +64,7 @@ impl Device {
         }
     }
 
+    /// Creates a CQ that is polled with `ibv_start_poll`.
     pub fn create_extended_cq(&self, depth: u32) -> Result<Cq<'_>> {
         const VERB: &str = "ibv_create_cq_ex";
         // SAFETY: every provider's context has these members before it. Zeroes are valid
@@ -73,12 +82,12 @@ impl Device {
 
 impl Channel<'_> {
     /// Takes and acknowledges an event, unless none comes in time.
-    pub fn take_event(self, patience: Duration) -> Result<bool> {
+    pub fn take_event(self, timeout: Duration) -> Result<bool> {
         // SAFETY: the channel and its descriptor are live.
         let fd = unsafe { BorrowedFd::borrow_raw((*self.raw).fd) };
-        let timeout = Timespec::try_from(patience).ok();
+        let timeout = Timespec::try_from(timeout).ok();
         let ready = poll(&mut [PollFd::new(&fd, PollFlags::IN)], timeout.as_ref())
-            .map_err(|errno| Failure::Call { verb: "poll", errno: errno.raw_os_error() })?;
+            .map_err(|errno| Failure::call("poll", errno.raw_os_error()))?;
         if ready != 0 {
             let (verbs, mut cq, mut cq_context) = (&self.device.ibverbs, null_mut(), null_mut());
             // SAFETY: the channel is live, and so is the CQ that it names.
@@ -92,11 +101,13 @@ impl Channel<'_> {
 }
 
 impl Cq<'_> {
+    /// Asks for an event on the next completion.
     pub fn arm(self) -> Result<()> {
         // SAFETY: the CQ is live.
         check("ibv_req_notify_cq", unsafe { (self.device.ops().req_notify_cq)(self.raw, 0) })
     }
 
+    /// Takes the next completion, if there is one.
     pub fn poll(self) -> Result<Option<Completion>> {
         let wc = if self.extended { self.poll_extended() } else { self.poll_plain() };
         Ok(wc?.map(|wc| Completion {
@@ -115,7 +126,7 @@ impl Cq<'_> {
             match (self.device.ops().poll_cq)(self.raw, 1, &mut wc) {
                 0 => Ok(None),
                 1 => Ok(Some(wc)),
-                code => Err(Failure::Call { verb: "ibv_poll_cq", errno: -code }),
+                code => Err(Failure::call("ibv_poll_cq", -code)),
             }
         }
     }

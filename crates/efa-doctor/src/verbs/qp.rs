@@ -1,58 +1,65 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Queue pairs. UD ones use `ibv_post_send` and SRD ones `ibv_wr_*`, so that both get tested.
 
 use std::mem::zeroed;
 use std::ptr::null_mut;
 
-use super::abi::efadv::efadv_qp_init_attr;
-use super::abi::verbs::*;
+use efa_abi::efadv::efadv_qp_init_attr;
+use efa_abi::verbs::*;
+use serde::{Deserialize, Serialize};
+
 use super::abi::*;
-use super::{Ah, Cq, Device, Pd, Region, check, created, offered};
+use super::call::{check, created, offered};
+use super::cq::Cq;
+use super::device::Device;
+use super::domain::{Ah, Operation, Pd, Region, RemoteRegion};
 use crate::failure::Result;
 
 const QKEY: u32 = 0x0efa_d0c7;
 
-#[derive(Clone, Copy, PartialEq)]
+/// The type of a QP.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Transport {
     Ud,
     Srd,
 }
 
-/// Sends and writes carry immediate data.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Operation {
-    Send,
-    Read,
-    Write,
-}
-
-pub struct QpShape {
+/// What a QP is created with.
+pub struct QpShape<'a> {
     pub transport: Transport,
-    pub operation: Operation,
+    /// What its requests may do. A UD QP can only send.
+    pub operations: &'a [Operation],
+    /// The depth of each of its two queues.
     pub depth: u32,
     pub inline_bytes: u32,
 }
 
+/// A request for the send queue.
 pub struct Request<'d> {
+    pub operation: Operation,
     pub wr_id: u64,
-    pub immediate: u32,
+    /// A write without it uses no receive at the peer. A send without it carries 0, and a read ignores it.
+    pub immediate: Option<u32>,
     pub local: Region<'d>,
-    /// Ignored by a send.
-    pub remote: Region<'d>,
+    /// A send ignores it.
+    pub remote: RemoteRegion,
     pub inline: bool,
 }
 
+/// A queue pair.
 #[derive(Clone, Copy)]
 pub struct Qp<'d> {
     device: &'d Device,
     pub(super) raw: *mut ibv_qp,
     transport: Transport,
-    operation: Operation,
 }
 
 impl<'d> Pd<'d> {
-    /// A QP in the RESET state.
+    /// Creates a QP in the RESET state, with one CQ for both of its queues.
     pub fn create_qp(self, cq: Cq, shape: &QpShape) -> Result<Qp<'d>> {
-        let &QpShape { transport, operation, depth, inline_bytes } = shape;
+        let &QpShape { transport, operations, depth, inline_bytes } = shape;
         let device = self.device;
         // SAFETY: zeroes are valid attributes, of which the extended ones start with the plain.
         // The PD and the CQ are live, and older than the QP.
@@ -74,29 +81,32 @@ impl<'d> Pd<'d> {
                 Transport::Srd => {
                     (attr.qp_type, attr.pd) = (IBV_QPT_DRIVER, self.raw);
                     attr.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-                    attr.send_ops_flags = u64::from(match operation {
-                        Operation::Send => IBV_QP_EX_WITH_SEND_WITH_IMM,
-                        Operation::Read => IBV_QP_EX_WITH_RDMA_READ,
-                        Operation::Write => IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM,
-                    });
+                    for operation in operations {
+                        attr.send_ops_flags |= u64::from(match operation {
+                            Operation::Send => IBV_QP_EX_WITH_SEND_WITH_IMM,
+                            Operation::Read => IBV_QP_EX_WITH_RDMA_READ,
+                            Operation::Write => IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM,
+                        });
+                    }
                     let (mut srd, size) = (zeroed(), size_of::<efadv_qp_init_attr>() as u32);
                     let create = device.efadv.efadv_create_qp_ex;
                     created("efadv_create_qp_ex", create(device.context, &mut attr, &mut srd, size))?
                 }
             };
             device.own(raw, "ibv_destroy_qp", device.ibverbs.ibv_destroy_qp);
-            Ok(Qp { device, raw, transport, operation })
+            Ok(Qp { device, raw, transport })
         }
     }
 }
 
 impl Qp<'_> {
+    /// The QP number, by which peers address it.
     pub fn number(self) -> u32 {
         // SAFETY: the QP is live.
         unsafe { (*self.raw).qp_num }
     }
 
-    /// From RESET to RTS.
+    /// Takes the QP from RESET to RTS.
     pub fn make_ready(self) -> Result<()> {
         let steps = [
             (IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY),
@@ -111,23 +121,24 @@ impl Qp<'_> {
         })
     }
 
+    /// Posts a receive of one buffer.
     pub fn post_receive(self, wr_id: u64, buffer: Region) -> Result<()> {
         let mut sge = buffer.sge();
         let mut wr = ibv_recv_wr { wr_id, next: null_mut(), sg_list: &mut sge, num_sge: 1 };
-        // SAFETY: the QP is live, and registered memory is never freed.
+        // SAFETY: the QP is live, and so is the memory while its device is borrowed.
         check("ibv_post_recv", unsafe { (self.device.ops().post_recv)(self.raw, &mut wr, &mut null_mut()) })
     }
 
-    /// Posts requests of the QP's operation.
-    pub fn post(self, requests: &[Request], ah: Ah, peer: Qp) -> Result<()> {
+    /// Posts requests to the QP with the number `peer`, on the device of `ah`.
+    pub fn post(self, requests: &[Request], ah: Ah, peer: u32) -> Result<()> {
         match self.transport {
             Transport::Ud => requests.iter().try_for_each(|request| self.post_send(request, ah, peer)),
             Transport::Srd => self.post_batch(requests, ah, peer),
         }
     }
 
-    fn post_send(self, request: &Request, ah: Ah, peer: Qp) -> Result<()> {
-        /// The provider declares only the head of `ibv_send_wr`.
+    fn post_send(self, request: &Request, ah: Ah, peer: u32) -> Result<()> {
+        /// `efa-abi` declares only the head of `ibv_send_wr`.
         #[repr(C)]
         struct Whole(ibv_send_wr, [u64; 9]);
 
@@ -139,29 +150,33 @@ impl Qp<'_> {
             num_sge: 1,
             opcode: IBV_WR_SEND_WITH_IMM,
             send_flags: IBV_SEND_SIGNALED | if request.inline { IBV_SEND_INLINE } else { 0 },
-            imm_data: request.immediate.to_be(),
+            imm_data: request.immediate.unwrap_or(0).to_be(),
             ah: ah.0,
-            remote_qpn: peer.number(),
+            remote_qpn: peer,
             remote_qkey: QKEY,
         };
         let mut wr = Whole(head, [0; 9]);
-        // SAFETY: the QP and the address handle are live, and registered memory is never freed.
+        // SAFETY: the QP and the address handle are live, and so is the memory while its device is borrowed.
         let code = unsafe { (self.device.ops().post_send)(self.raw, (&raw mut wr).cast(), &mut null_mut()) };
         check("ibv_post_send", code)
     }
 
-    fn post_batch(self, requests: &[Request], ah: Ah, peer: Qp) -> Result<()> {
-        // SAFETY: as in `post_send`; and each request is built in the order that the verbs ask for.
+    fn post_batch(self, requests: &[Request], ah: Ah, peer: u32) -> Result<()> {
+        // SAFETY: the QP, the address handle and the memory are live while their device is borrowed. Each request is
+        // built in the order that the verbs ask for.
         unsafe {
             let qp = created("ibv_qp_to_qp_ex", (self.device.ibverbs.ibv_qp_to_qp_ex)(self.raw))?;
             offered("ibv_wr_start", (*qp).wr_start)?(qp);
-            for &Request { wr_id, immediate, local, remote, inline } in requests {
+            for &Request { operation, wr_id, immediate, local, remote, inline } in requests {
                 ((*qp).wr_id, (*qp).wr_flags) = (wr_id, IBV_SEND_SIGNALED);
-                let (rkey, address, immediate) = (remote.rkey, remote.start as u64, immediate.to_be());
-                match self.operation {
-                    Operation::Send => offered("ibv_wr_send_imm", (*qp).wr_send_imm)?(qp, immediate),
-                    Operation::Read => offered("ibv_wr_rdma_read", (*qp).wr_rdma_read)?(qp, rkey, address),
-                    Operation::Write => {
+                let RemoteRegion { address, rkey } = remote;
+                match (operation, immediate.map(u32::to_be)) {
+                    (Operation::Send, immediate) => {
+                        offered("ibv_wr_send_imm", (*qp).wr_send_imm)?(qp, immediate.unwrap_or(0));
+                    }
+                    (Operation::Read, _) => offered("ibv_wr_rdma_read", (*qp).wr_rdma_read)?(qp, rkey, address),
+                    (Operation::Write, None) => offered("ibv_wr_rdma_write", (*qp).wr_rdma_write)?(qp, rkey, address),
+                    (Operation::Write, Some(immediate)) => {
                         offered("ibv_wr_rdma_write_imm", (*qp).wr_rdma_write_imm)?(qp, rkey, address, immediate);
                     }
                 }
@@ -171,7 +186,7 @@ impl Qp<'_> {
                     let ibv_sge { addr, length, lkey } = local.sge();
                     offered("ibv_wr_set_sge", (*qp).wr_set_sge)?(qp, lkey, addr, length);
                 }
-                offered("ibv_wr_set_ud_addr", (*qp).wr_set_ud_addr)?(qp, ah.0, peer.number(), QKEY);
+                offered("ibv_wr_set_ud_addr", (*qp).wr_set_ud_addr)?(qp, ah.0, peer, QKEY);
             }
             check("ibv_wr_complete", offered("ibv_wr_complete", (*qp).wr_complete)?(qp))
         }

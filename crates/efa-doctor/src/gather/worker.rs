@@ -1,11 +1,14 @@
-//! Runs one job in a fresh copy of this program, and outlives whatever happens to it.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 
+//! Runs each job that uses libibverbs in a worker, which is a fresh copy of this program. A library that is missing,
+//! crashes or hangs is then one more thing to report.
+
+use std::env;
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Command, ExitStatus, Stdio};
-use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, OFlags, fcntl_setfl, memfd_create};
@@ -13,72 +16,72 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::finding::{Finding, Id, REPORT_IT};
-use crate::libraries::{self, Style};
-use crate::selftest::{self, Test};
-use crate::{device, verbs};
+use super::libraries::{self, Style};
+use super::selftest::{self, Test};
+use super::{child, device};
+use crate::failure::{self, Failure, Incident};
+use crate::verbs::Device;
+use crate::words;
 
 /// Starts the line of the answer, among whatever the libraries print.
 const ANSWER: &str = "efa-doctor answer: ";
 const MAX_LOG_LINES: usize = 20;
 
+/// What a worker is asked to do.
 #[derive(Serialize, Deserialize)]
 pub enum Job {
-    Survey(Style),
+    /// Load the libraries, and see who serves the EFA devices with these names.
+    Survey { style: Style, devices: Vec<String> },
+    /// Query a device.
     Describe { device: String },
-    Test { device: String, test: Test, patience: Duration },
+    /// Run one self-test.
+    Test { device: String, test: Test, timeout: Duration },
 }
 
 impl Job {
     fn activity(&self) -> String {
         match self {
-            Self::Survey(_) => "loading the libraries".to_owned(),
+            Self::Survey { .. } => "loading the libraries".to_owned(),
             Self::Describe { .. } => "querying the device".to_owned(),
-            Self::Test { test, .. } => format!("the self-test {test}"),
+            Self::Test { test, .. } => format!("the self-test {}", words::name(test)),
         }
     }
 }
 
-/// The worker's side.
+/// Does a job in this process, and prints the answer for the [`Supervisor`].
 pub fn serve(job: &str) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     let answer = match serde_json::from_str(job).context("not a job")? {
-        Job::Survey(style) => serde_json::to_string(&libraries::survey(style)),
-        Job::Describe { device } => serde_json::to_string(&on_device(&device, device::describe)),
-        Job::Test { device, test, patience } => {
-            serde_json::to_string(&on_device(&device, |open| selftest::run(open, test, patience)))
+        Job::Survey { style, devices } => serde_json::to_string(&libraries::survey(style, &devices)),
+        Job::Describe { device } => serde_json::to_string(&Device::with(&device, device::describe)),
+        Job::Test { device, test, timeout } => {
+            serde_json::to_string(&Device::with(&device, |open| selftest::run(open, test, timeout)))
         }
     };
     println!("\n{ANSWER}{}", answer?);
     Ok(())
 }
 
-fn on_device<T>(name: &str, work: impl FnOnce(&verbs::Device) -> crate::failure::Result<T>) -> Result<T, Finding> {
-    let device = verbs::Device::open(name)?;
-    let value = work(&device)?;
-    device.close()?;
-    Ok(value)
-}
-
-/// The supervisor's side.
+/// Starts workers, and ends those that take too long.
 pub struct Supervisor {
     time_limit: Duration,
 }
 
 /// A job's result, and what the libraries said meanwhile.
-pub type Outcome<T> = Result<(T, Vec<String>), Finding>;
+pub type Outcome<T> = Result<(T, Vec<String>), Incident>;
 
 impl Supervisor {
-    /// Leaves a job that waits `patience` for the device the time to say so itself.
-    pub fn new(patience: Duration) -> Self {
-        Self { time_limit: 2 * patience + Duration::from_secs(5) }
+    /// `timeout` is how long each job waits for the device.
+    pub fn new(timeout: Duration) -> Self {
+        Self { time_limit: child::time_to_answer(timeout) }
     }
 
+    /// Runs a job in a new worker. The outer error means that no worker could be run.
     pub fn run<T: DeserializeOwned>(&self, job: &Job) -> Result<Outcome<T>> {
         let mut transcript = File::from(memfd_create("efa-doctor", MemfdFlags::CLOEXEC)?);
         // The provider's log opens the same file again.
         fcntl_setfl(&transcript, OFlags::APPEND)?;
-        let mut command = Command::new(env::current_exe().context("is /proc mounted?")?);
+        let mut command = Command::new(child::own_program()?);
         command.arg("worker").arg(serde_json::to_string(job)?);
         command.stdin(Stdio::null()).stdout(transcript.try_clone()?).stderr(transcript.try_clone()?);
         for (name, value) in [("VERBS_LOG_LEVEL", "1"), ("VERBS_LOG_FILE", "/proc/self/fd/2")] {
@@ -86,44 +89,31 @@ impl Supervisor {
                 command.env(name, value);
             }
         }
-        let mut child = command.spawn().context("cannot start a worker process")?;
-        let ending = wait(&mut child, self.time_limit)?;
+        let mut worker = command.spawn().context("cannot start a worker process")?;
+        let ending = child::wait(&mut worker, self.time_limit)?;
         if ending.is_none() {
-            child.kill()?;
+            worker.kill()?;
             // A process that is stuck in the kernel cannot be killed.
-            wait(&mut child, Duration::from_secs(1))?;
+            child::wait(&mut worker, Duration::from_secs(1))?;
         }
 
         let (answer, log) = read_transcript(&mut transcript)?;
         let activity = job.activity();
-        let result = match (ending, answer) {
+        let result: failure::Result<T> = match (ending, answer) {
             (Some(status), Some(answer)) if status.success() => serde_json::from_str(&answer)?,
             (Some(status), _) => {
                 let how = match status.signal() {
                     Some(_) => "crashed",
                     None => "ended early",
                 };
-                Err(Finding::new(Id::Crash, format!("{activity} {how} ({status})"), REPORT_IT))
+                Err(Failure::Crash { activity, ending: format!("{how} ({status})") })
             }
-            (None, _) => {
-                let summary = format!("{activity} hung, and was ended after {:?}", self.time_limit);
-                Err(Finding::new(Id::Hang, summary, REPORT_IT))
-            }
+            (None, _) => Err(Failure::Hang { activity, waited: self.time_limit }),
         };
         Ok(match result {
             Ok(value) => Ok((value, log)),
-            Err(finding) => Err(finding.with_log(&log)),
+            Err(failure) => Err(Incident { failure, log }),
         })
-    }
-}
-
-fn wait(child: &mut Child, limit: Duration) -> Result<Option<ExitStatus>> {
-    let start = Instant::now();
-    loop {
-        match child.try_wait()? {
-            None if start.elapsed() < limit => thread::sleep(Duration::from_millis(2)),
-            ending => return Ok(ending),
-        }
     }
 }
 

@@ -1,13 +1,15 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! What the kernel shows of EFA, in sysfs and `/dev`. None of it needs libibverbs.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::{env, io, mem};
 
+use anyhow::{Result, bail};
 use serde::Serialize;
-
-use crate::finding::{Finding, Id};
 
 const AMAZON: u16 = 0x1d0f;
 
@@ -21,17 +23,41 @@ pub struct Adapter {
     pub node: Option<PathBuf>,
     /// The device number that the node must have, as `major:minor`.
     #[serde(skip)]
-    number: Option<String>,
+    pub number: Option<String>,
 }
 
-pub struct Sysfs(PathBuf);
+/// A PCI function of EFA that has no RDMA device.
+pub struct IdleFunction {
+    pub address: String,
+    /// The driver that it is bound to.
+    pub driver: Option<String>,
+}
+
+/// What comes of opening a device's node.
+pub enum NodeAccess {
+    /// It opens, and is the character device that sysfs names.
+    Usable,
+    /// The kernel has no userspace interface to the device, and so no node.
+    NoInterface,
+    /// It opens, but is another file or device.
+    OtherFile,
+    /// It does not open.
+    Refused(io::Error),
+}
+
+/// The statistics of a device and its port since the driver was loaded, by the kernel's names.
+pub type HwCounters = BTreeMap<String, u64>;
+
+/// The folder at which sysfs is mounted.
+pub struct Sysfs(pub PathBuf);
 
 impl Sysfs {
-    /// Where libibverbs looks too.
+    /// Finds sysfs where libibverbs looks for it.
     pub fn locate() -> Self {
         Self(env::var_os("SYSFS_PATH").map_or_else(|| "/sys".into(), PathBuf::from))
     }
 
+    /// Every RDMA device of the EFA driver. A container sees all of its host's, whichever it was given.
     pub fn adapters(&self) -> Vec<Adapter> {
         let interfaces = entries(&self.0.join("class/infiniband_verbs"));
         let adapter = |dir: PathBuf| {
@@ -52,85 +78,65 @@ impl Sysfs {
         entries(&self.0.join("class/infiniband")).into_iter().filter_map(adapter).collect()
     }
 
-    /// The findings for EFA hardware that is not among `adapters`, or for the lack of any.
-    pub fn absentees(&self, adapters: &[Adapter]) -> Vec<Finding> {
+    /// The EFA hardware that is not among `adapters`.
+    pub fn idle_functions(&self, adapters: &[Adapter]) -> Vec<IdleFunction> {
         let is_known = |function: &PathBuf| adapters.iter().any(|adapter| adapter.pci_address == file_name(function));
-        let mut findings: Vec<_> = entries(&self.0.join("bus/pci/devices"))
+        entries(&self.0.join("bus/pci/devices"))
             .into_iter()
             .filter(|function| is_efa(function) && !is_known(function))
-            .map(|function| without_rdma_device(&function))
-            .collect();
-        if findings.is_empty() && adapters.is_empty() {
-            findings.push(Finding::new(
-                Id::NoDevice,
-                format!("{} shows no EFA device", self.0.display()),
-                "Use an instance type that has EFA, and attach a network interface of type EFA \
-                 while the instance is stopped. A container needs /sys mounted. To work without \
-                 the hardware, use `efa-sim run -- COMMAND`.",
-            ));
-        }
-        findings
+            .map(|function| IdleFunction {
+                address: file_name(&function).unwrap_or_default(),
+                driver: driver(&function),
+            })
+            .collect()
+    }
+
+    /// Reads every statistic that this kernel has for the device.
+    pub fn hw_counters(&self, adapter: &Adapter) -> HwCounters {
+        let device = self.0.join("class/infiniband").join(&adapter.name);
+        let files = ["hw_counters", "ports/1/hw_counters"].into_iter().flat_map(|dir| entries(&device.join(dir)));
+        let counter = |file: PathBuf| Some((file_name(&file)?, fs::read_to_string(&file).ok()?.trim().parse().ok()?));
+        // That file is a setting: how long the kernel caches the others.
+        files.filter(|file| !file.ends_with("lifespan")).filter_map(counter).collect()
     }
 }
 
-fn without_rdma_device(function: &Path) -> Finding {
-    let address = file_name(function).unwrap_or_default();
-    let (state, fix) = match driver(function).as_deref() {
-        None => (
-            "has no driver".to_owned(),
-            "Run `modprobe efa` on the host. If the module is missing or older than the part, \
-             install a newer one; dmesg says if it refused the device.",
-        ),
-        Some("efa") => (
-            "has the efa driver, but no RDMA device here".to_owned(),
-            "It may be in another network namespace: see `rdma system show` on the host, and dmesg.",
-        ),
-        Some(other) => {
-            (format!("is bound to {other}, not efa"), "Unbind it from that driver and run `modprobe efa` on the host.")
-        }
-    };
-    Finding::new(Id::DriverNotBound, format!("the EFA at PCI address {address} {state}"), fix)
+/// Keeps the adapters that `--device` names, or all of them if it names none.
+pub fn choose(mut adapters: Vec<Adapter>, only: &[String]) -> Result<Vec<Adapter>> {
+    let names: Vec<_> = adapters.iter().map(|adapter| adapter.name.as_str()).collect();
+    if let Some(unknown) = only.iter().find(|name| !names.contains(&name.as_str())) {
+        let known = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+        bail!("no EFA device is named {unknown} (found: {known})");
+    }
+    adapters.retain(|adapter| only.is_empty() || only.contains(&adapter.name));
+    Ok(adapters)
 }
 
 impl Adapter {
     /// Opens the device node, as libibverbs would.
-    pub fn check_node(&self) -> Result<(), Finding> {
+    pub fn try_node(&self) -> NodeAccess {
         let Some(node) = &self.node else {
-            return Err(Finding::new(
-                Id::UverbsMissing,
-                "the kernel offers no userspace interface to the device",
-                "Run `modprobe ib_uverbs` on the host.",
-            ));
+            return NodeAccess::NoInterface;
         };
-        let path = node.display();
-        let pass_it = format!(
-            "Give a container the node: `--device {path}` for Docker, or the resource \
-             vpc.amazonaws.com/efa in Kubernetes."
-        );
         let opened = File::options().read(true).write(true).open(node);
         match opened.and_then(|file| character_device_number(&file)) {
-            Ok(Some(found)) if self.number.as_ref().is_none_or(|number| *number == found) => Ok(()),
-            Ok(_) => Err(Finding::new(
-                Id::NodeWrong,
-                format!("{path} is not the character device {}", self.number.as_deref().unwrap_or("of sysfs")),
-                format!("The node is stale, or was renamed on its way into a container. {pass_it}"),
-            )),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(Finding::new(
-                Id::NodeMissing,
-                format!("{path} does not exist"),
-                format!("{pass_it} On a host, run `udevadm trigger`."),
-            )),
-            Err(error) => {
-                let (id, fix) = match error.raw_os_error() {
-                    Some(libc::EACCES) => {
-                        (Id::NodeDenied, format!("Install rdma-core's udev rules, or run `chmod 666 {path}`."))
-                    }
-                    Some(libc::EPERM) => (Id::NodeDenied, format!("The device cgroup forbids it. {pass_it}")),
-                    _ => (Id::NodeWrong, format!("Look in dmesg for the cause. {pass_it}")),
-                };
-                Err(Finding::new(id, format!("cannot open {path}: {error}"), fix))
-            }
+            Ok(Some(found)) if self.number.as_ref().is_none_or(|number| *number == found) => NodeAccess::Usable,
+            Ok(_) => NodeAccess::OtherFile,
+            Err(error) => NodeAccess::Refused(error),
         }
+    }
+}
+
+impl NodeAccess {
+    /// Whether libibverbs can use the device.
+    pub fn is_usable(&self) -> bool {
+        matches!(self, Self::Usable)
+    }
+
+    /// Whether this is what a container or a batch job meets on a device that it was not given: the node is absent, or
+    /// the device cgroup forbids it.
+    pub fn is_withheld(&self) -> bool {
+        matches!(self, Self::Refused(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EPERM)))
     }
 }
 

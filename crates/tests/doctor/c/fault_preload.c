@@ -1,4 +1,5 @@
-/* Preloaded before efa-sim, to cause the fault that $SABOTAGE names: those that no device causes. */
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+/* Preloaded before efa-sim, to cause the fault that $PRELOAD_FAULT names: those that no device causes. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -19,7 +20,7 @@
 
 static bool wanted(const char *fault)
 {
-	const char *chosen = getenv("SABOTAGE");
+	const char *chosen = getenv("PRELOAD_FAULT");
 
 	return chosen && !strcmp(chosen, fault);
 }
@@ -31,12 +32,14 @@ static void crash(void)
 	raise(SIGSEGV);
 }
 
+/* Every device node but $SPARED_NODE fails to open. */
 int open64(const char *path, int flags, ...)
 {
+	const char *spared = getenv("SPARED_NODE");
 	int error = wanted("no-node") ? ENOENT : wanted("node-mode") ? EACCES :
 		    wanted("node-cgroup") ? EPERM : 0;
 
-	if (error && strstr(path, "/dev/infiniband/") == path) {
+	if (error && strstr(path, "/dev/infiniband/") == path && !(spared && !strcmp(path, spared))) {
 		errno = error;
 		return -1;
 	}

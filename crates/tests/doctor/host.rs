@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! A simulated host to examine, and the report on it.
 
 use std::ffi::{OsStr, OsString};
@@ -13,7 +15,8 @@ use testbed::{CProgram, Provider, RdmaCore, artefacts, describe, time_limited};
 
 const MANUAL: &str = include_str!("../../../docs/troubleshooting.md");
 
-pub struct Patient {
+/// A run of `efa-sim` in which to start `efa-doctor`.
+pub struct Host {
     pub rdma: RdmaCore,
     provider: Option<PathBuf>,
     /// Comes first in `LD_LIBRARY_PATH`.
@@ -25,7 +28,7 @@ pub struct Patient {
     arguments: Vec<&'static str>,
 }
 
-impl Patient {
+impl Host {
     /// Our provider, on the newest libibverbs.
     pub fn new() -> Result<Self> {
         Self::on(&RdmaCore::latest_or_system()?, Some(Provider::Ours))
@@ -44,19 +47,23 @@ impl Patient {
         })
     }
 
+    /// The newest libibverbs, with whichever provider the dynamic linker finds.
     pub fn unforced() -> Result<Self> {
         Self::on(&RdmaCore::latest_or_system()?, None)
     }
 
+    /// The doctor's working folder, which is also searched first for libraries.
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }
 
+    /// Adds an argument of `efa-sim run`.
     pub fn sim(mut self, option: impl AsRef<OsStr>) -> Self {
         self.sim_options.push(option.as_ref().to_owned());
         self
     }
 
+    /// Injects one of `efa-sim`'s faults.
     pub fn fault(self, fault: &str) -> Self {
         self.sim("--fault").sim(fault)
     }
@@ -68,6 +75,7 @@ impl Patient {
         Ok(self.sim("--profile").sim(path))
     }
 
+    /// Runs shell commands on the host before the doctor.
     pub fn after(mut self, commands: &str) -> Self {
         self.preparation += &format!("{commands}\n");
         self
@@ -78,14 +86,14 @@ impl Patient {
         self.after(r#"cp -a "$EFA_SIM_FOLDER/sys" sys; export SYSFS_PATH="$PWD/sys"; cd sys"#).after(commands)
     }
 
-    /// One of the faults of `saboteur.c`.
-    pub fn sabotage(self, fault: &str) -> Result<Self> {
-        self.with_library("saboteur", "LD_PRELOAD", ("SABOTAGE", fault))
+    /// Causes one of the faults of `fault_preload.c`.
+    pub fn preload_fault(self, fault: &str) -> Result<Self> {
+        self.with_library("fault_preload", "LD_PRELOAD", ("PRELOAD_FAULT", fault))
     }
 
     /// The libraries whose names start with one of these words are not installed.
     pub fn without(self, libraries: &str) -> Result<Self> {
-        self.with_library("hider", "LD_AUDIT", ("HIDE", libraries))
+        self.with_library("hide_libraries", "LD_AUDIT", ("HIDE", libraries))
     }
 
     fn with_library(mut self, name: &str, hook: &'static str, setting: (&'static str, &str)) -> Result<Self> {
@@ -102,17 +110,19 @@ impl Patient {
         Ok(self)
     }
 
-    /// A library in [`Self::folder`].
+    /// Preloads a library that is in [`Self::folder`].
     pub fn preloading(self, name: &str) -> Self {
         let directory = self.rdma.lib_dir.display().to_string();
         self.after(&format!(r#"export LD_LIBRARY_PATH="{directory}" LD_PRELOAD="$LD_PRELOAD:$PWD/{name}""#))
     }
 
+    /// Adds an argument of the doctor.
     pub fn argument(mut self, argument: &'static str) -> Self {
         self.arguments.push(argument);
         self
     }
 
+    /// Runs the doctor, with these last arguments.
     pub fn output(&self, arguments: &[&str]) -> Result<Output> {
         let mut command = time_limited(artefacts::efa_sim()?, Duration::from_secs(120));
         command.args(["run", "--stats=stats.json"]).args(&self.sim_options);
@@ -136,7 +146,14 @@ impl Patient {
         Ok(command.output()?)
     }
 
-    /// Also checks what must hold of every report.
+    /// Runs the doctor for its text, which must come with this exit status.
+    pub fn text(&self, arguments: &[&str], status: i32) -> Result<String> {
+        let output = self.output(arguments)?;
+        assert_eq!(output.status.code(), Some(status), "{}", describe(&output));
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
+    /// Runs the doctor for its JSON, and checks what must hold of every report.
     pub fn examine(&self) -> Result<Report> {
         let output = self.output(&["--json"])?;
         let json: Value = serde_json::from_slice(&output.stdout).with_context(|| describe(&output))?;
@@ -160,6 +177,7 @@ impl Patient {
     }
 }
 
+/// What the doctor printed as JSON.
 pub struct Report {
     pub json: Value,
     /// What `efa-sim` saw.
@@ -168,26 +186,33 @@ pub struct Report {
 
 impl Report {
     /// All findings but those on locked memory, which depend on who runs the tests.
-    pub fn problems(&self) -> Vec<&Value> {
+    pub fn findings(&self) -> Vec<&Value> {
         let is_wanted = |finding: &&Value| !text(&finding["id"]).starts_with("memlock-");
         list(&self.json["findings"]).iter().filter(is_wanted).collect()
     }
 
     #[track_caller]
     pub fn assert_healthy(&self) {
-        assert!(self.problems().is_empty(), "{:#}", self.json);
+        assert!(self.findings().is_empty(), "{:#}", self.json);
     }
 
     /// There are problems, all of this kind, and the first says these things.
     #[track_caller]
     pub fn assert_finds(&self, id: &str, in_summary: &str, in_fix: &str) -> &Value {
-        let problems = self.problems();
+        let problems = self.findings();
         let is_of_kind = |finding: &&Value| finding["id"] == id && finding["severity"] == "problem";
         assert!(!problems.is_empty() && problems.iter().all(is_of_kind), "not just {id}: {:#}", self.json);
-        let first = problems[0];
-        assert!(text(&first["summary"]).contains(in_summary), "no {in_summary:?} in {first:#}");
-        assert!(text(&first["fix"]).contains(in_fix), "no {in_fix:?} in {first:#}");
-        first
+        assert_says(problems[0], in_summary, in_fix);
+        problems[0]
+    }
+
+    /// There is just this one finding, which is a warning and says these things.
+    #[track_caller]
+    pub fn assert_warns(&self, id: &str, in_summary: &str, in_fix: &str) -> &Value {
+        let [finding] = self.findings()[..] else { panic!("not just {id}: {:#}", self.json) };
+        assert_eq!([&finding["id"], &finding["severity"]], [id, "warning"], "{finding:#}");
+        assert_says(finding, in_summary, in_fix);
+        finding
     }
 
     /// The names of a device's tests with this result, separated by spaces.
@@ -195,6 +220,21 @@ impl Report {
         let tests = list(&self.json["devices"][device]["tests"]).iter();
         let names = tests.filter(|test| test["result"] == result).map(|test| text(&test["name"]));
         names.collect::<Vec<_>>().join(" ")
+    }
+}
+
+#[track_caller]
+fn assert_says(finding: &Value, in_summary: &str, in_fix: &str) {
+    assert!(text(&finding["summary"]).contains(in_summary), "no {in_summary:?} in {finding:#}");
+    assert!(text(&finding["fix"]).contains(in_fix), "no {in_fix:?} in {finding:#}");
+}
+
+/// Asserts that a text has each of these phrases, however its lines are broken and padded.
+#[track_caller]
+pub fn assert_reads(text: &str, phrases: &[&str]) {
+    let words = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    for phrase in phrases {
+        assert!(words.contains(phrase), "no {phrase:?} in\n{text}");
     }
 }
 

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* For LD_AUDIT: the dynamic linker finds no file whose name starts with a word of $HIDE. */
 #include <link.h>
 #include <stdlib.h>

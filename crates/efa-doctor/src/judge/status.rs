@@ -1,11 +1,14 @@
-//! `efa-doctor explain`: the device's completion statuses, and what to do about each.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 
-use std::fmt;
+//! `efa-doctor explain`: the device's completion statuses, and what to do about each.
 
 use anyhow::{Context, Result};
 use efa_abi::status;
 use serde::Serialize;
 
+use super::advice::SECURITY_GROUP;
+
+/// A completion status, explained.
 #[derive(Serialize)]
 pub struct Status {
     pub status: u8,
@@ -15,6 +18,7 @@ pub struct Status {
 }
 
 impl Status {
+    /// Explains a status, if it is a known one.
     pub fn of(status: u8) -> Option<Self> {
         let (name, cause) = status::describe(status)?;
         Some(Self { status, name, cause, fix: fix(status) })
@@ -24,9 +28,6 @@ impl Status {
         (0..=u8::MAX).filter_map(Self::of)
     }
 }
-
-pub const SECURITY_GROUP: &str = "Give the interface a security group that allows all traffic to \
-    and from that same group, and keep the peers in one Availability Zone.";
 
 fn fix(status: u8) -> &'static str {
     match status {
@@ -67,7 +68,7 @@ fn fix(status: u8) -> &'static str {
     }
 }
 
-/// Takes a number, or a name with or without the prefix that libfabric's messages give it.
+/// Parses a status, which is a number, or a name with or without the prefix that libfabric's messages give it.
 pub fn parse(text: &str) -> Result<u8, &'static str> {
     let text = text.to_ascii_uppercase();
     let name = text.strip_prefix("EFA_IO_COMP_STATUS_").unwrap_or(&text);
@@ -81,14 +82,14 @@ pub fn parse(text: &str) -> Result<u8, &'static str> {
         .ok_or("expected a number from 0 to 255, or a name that `efa-doctor explain` lists")
 }
 
+/// What `efa-doctor explain` prints.
 #[derive(Serialize)]
 pub struct Glossary {
-    version: u32,
-    statuses: Vec<Status>,
+    pub statuses: Vec<Status>,
 }
 
 impl Glossary {
-    /// One status, or all of them.
+    /// Explains one status, or all of them.
     pub fn of(status: Option<u8>) -> Result<Self> {
         let statuses =
             match status {
@@ -97,15 +98,6 @@ impl Glossary {
                     format!("status {status} is not known; `efa-doctor explain` lists those that are")
                 })?],
             };
-        Ok(Self { version: crate::JSON_VERSION, statuses })
-    }
-}
-
-impl fmt::Display for Glossary {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Status { status, name, cause, fix } in &self.statuses {
-            writeln!(f, "{status} {name}\n  Cause: {cause}.\n  Fix: {fix}")?;
-        }
-        Ok(())
+        Ok(Self { statuses })
     }
 }

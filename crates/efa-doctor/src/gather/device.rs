@@ -1,21 +1,28 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! A device's limits and capabilities.
 
+use std::net::Ipv6Addr;
+
+use efa_abi::efadv::DeviceCaps::*;
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Result;
-use crate::verbs::{Device, DeviceCaps::*};
+use crate::verbs::Device;
 
+/// What the verbs say about a device.
 #[derive(Serialize, Deserialize)]
 pub struct Description {
     pub firmware: String,
-    pub gid: String,
+    pub gid: Ipv6Addr,
     pub limits: Limits,
     pub capabilities: Vec<Capability>,
     /// `None` unless the device, the kernel and libibverbs all have completion counters.
     pub counters: Option<Counters>,
 }
 
-#[derive(Serialize, Deserialize)]
+/// The most that a device allows of each thing.
+#[derive(PartialEq, Serialize, Deserialize)]
 pub struct Limits {
     pub qps: u32,
     pub cqs: u32,
@@ -35,6 +42,7 @@ pub struct Limits {
     pub mr_bytes: u64,
 }
 
+/// A feature that some devices, drivers or providers lack.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Capability {
@@ -49,7 +57,7 @@ pub enum Capability {
 }
 
 impl Capability {
-    /// Each in words, with its bit of `device_caps`. No bit tells of events.
+    /// Each capability, its name in words, and its bit of `device_caps`. Events have no bit.
     #[rustfmt::skip]
     pub const ALL: [(Self, &str, u32); 8] = [
         (Self::RdmaRead, "RDMA read", EFADV_DEVICE_ATTR_CAPS_RDMA_READ as u32),
@@ -63,7 +71,8 @@ impl Capability {
     ];
 }
 
-#[derive(Serialize, Deserialize)]
+/// What a device's completion counters can do.
+#[derive(PartialEq, Serialize, Deserialize)]
 pub struct Counters {
     pub max_counters: u32,
     pub max_value: u64,
@@ -85,18 +94,20 @@ pub enum Counted {
 impl Counted {
     const ALL: [Self; 6] = [Self::Send, Self::Receive, Self::Read, Self::RemoteRead, Self::Write, Self::RemoteWrite];
 
+    /// This operation's bit in an operation mask.
     pub fn bit(self) -> u32 {
         1 << self as u32
     }
 }
 
 impl Description {
+    /// Whether the device, its driver and the provider all have the capability.
     pub fn has(&self, capability: Capability) -> bool {
         self.capabilities.contains(&capability)
     }
 }
 
-/// Runs in a worker.
+/// Queries an open device.
 pub fn describe(device: &Device) -> Result<Description> {
     let (common, efa) = (device.attributes()?, device.efa_attributes()?);
     let has_events = has_events(device)?;
@@ -107,13 +118,14 @@ pub fn describe(device: &Device) -> Result<Description> {
     let firmware = common.fw_ver.split(|&byte| byte == 0).next().unwrap_or_default();
     Ok(Description {
         firmware: String::from_utf8_lossy(firmware).into_owned(),
-        gid: std::net::Ipv6Addr::from(device.gid()?).to_string(),
+        gid: device.gid()?,
         limits: limits(device)?,
         capabilities: capabilities.collect(),
         counters: counters(device)?,
     })
 }
 
+/// Queries the limits alone, which needs no object to be created.
 pub fn limits(device: &Device) -> Result<Limits> {
     let (common, efa, port) = (device.attributes()?, device.efa_attributes()?, device.port()?);
     Ok(Limits {
@@ -141,6 +153,7 @@ fn has_events(device: &Device) -> Result<bool> {
     Ok(if_supported(device.create_cq(1, Some(device.create_channel()?)))?.is_some())
 }
 
+/// Queries the completion counters, if there are any.
 pub fn counters(device: &Device) -> Result<Option<Counters>> {
     if device.efa_attributes()?.device_caps & EFADV_DEVICE_ATTR_CAPS_COMP_CNTR as u32 == 0 {
         return Ok(None);

@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
+//! The files that a process has mapped, from `/proc`.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io, str};
+
+/// One mapping of a file.
+#[derive(Debug, PartialEq)]
+pub struct Mapping {
+    pub start: u64,
+    pub length: u64,
+    /// As `/proc` shows them, such as `r--s`.
+    pub permissions: String,
+    pub path: PathBuf,
+    /// Whether the file has been removed or replaced since it was mapped.
+    pub deleted: bool,
+}
+
+/// Lists the mappings of the process whose folder in `/proc` is given.
+pub fn read(process: &Path) -> io::Result<Vec<Mapping>> {
+    Ok(fs::read(process.join("maps"))?.split(|&byte| byte == b'\n').filter_map(parse).collect())
+}
+
+fn parse(line: &[u8]) -> Option<Mapping> {
+    let (fields, path) = line.split_at(line.iter().position(|&byte| byte == b'/')?);
+    let mut fields = str::from_utf8(fields).ok()?.split(' ');
+    let (start, end) = fields.next()?.split_once('-')?;
+    let (start, end) = (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
+    let former_path = path.strip_suffix(b" (deleted)");
+    Some(Mapping {
+        start,
+        length: end.checked_sub(start)?,
+        permissions: fields.next()?.to_owned(),
+        path: OsStr::from_bytes(former_path.unwrap_or(path)).into(),
+        deleted: former_path.is_some(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_may_hold_any_bytes() {
+        let found = parse(b"7f00-8f00 r--s 00000000 08:01 42     /a b/\xff.so (deleted)");
+        let path = OsStr::from_bytes(b"/a b/\xff.so").into();
+        let expected = Mapping { start: 0x7f00, length: 0x1000, permissions: "r--s".into(), path, deleted: true };
+        assert_eq!(found, Some(expected));
+        assert_eq!(parse(b"7f00-8f00 rw-p 00000000 00:00 0     [heap]"), None);
+    }
+}

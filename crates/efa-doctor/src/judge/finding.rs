@@ -1,0 +1,108 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
+//! Findings, and the report that carries them.
+
+use std::collections::HashSet;
+
+use serde::Serialize;
+
+/// How much a finding matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Severity {
+    /// EFA does not work, or not for every program.
+    Problem,
+    /// EFA works, but something is worth knowing. A warning leaves the exit status alone.
+    Warning,
+}
+
+/// The kinds of finding. Scripts match their names, which `docs/troubleshooting.md` lists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Id {
+    LibibverbsMissing,
+    LibibverbsBroken,
+    ProviderMissing,
+    ProviderMismatch,
+    ProviderBroken,
+    ProviderNotConfigured,
+    ProviderStoodAside,
+    SecondProvider,
+    NoDevice,
+    DriverNotBound,
+    UverbsMissing,
+    NodeMissing,
+    NodeDenied,
+    NodeWrong,
+    NodesWithheld,
+    DeviceUnclaimed,
+    DeviceGone,
+    MemlockLow,
+    MemlockLimited,
+    PacketsDropped,
+    PeerTimeouts,
+    CallFailed,
+    CompletionFailed,
+    CompletionMissing,
+    CompletionWrong,
+    DataCorrupt,
+    EventMissing,
+    CounterWrong,
+    Crash,
+    Hang,
+}
+
+/// One thing that is wrong, with its fix.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Finding {
+    pub id: Id,
+    pub severity: Severity,
+    pub device: Option<String>,
+    pub summary: String,
+    pub fix: String,
+    /// What libibverbs and the provider printed or logged meanwhile.
+    pub log: Vec<String>,
+}
+
+impl Finding {
+    /// A finding that makes the report unhealthy.
+    pub fn problem(id: Id, summary: impl Into<String>, fix: impl Into<String>) -> Self {
+        let (summary, fix) = (summary.into(), fix.into());
+        Self { id, severity: Severity::Problem, device: None, summary, fix, log: Vec::new() }
+    }
+
+    /// A finding that leaves the report healthy.
+    pub fn warning(id: Id, summary: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { severity: Severity::Warning, ..Self::problem(id, summary, fix) }
+    }
+
+    /// Names the device that the finding is about.
+    pub fn on(self, device: &str) -> Self {
+        Self { device: Some(device.to_owned()), ..self }
+    }
+
+    /// Adds what the libraries said.
+    pub fn with_log(self, log: &[String]) -> Self {
+        Self { log: log.to_vec(), ..self }
+    }
+}
+
+/// The facts that a command gathered, and the judgement on them.
+#[derive(Serialize)]
+pub struct Report<Facts> {
+    /// Whether no finding is a problem.
+    pub healthy: bool,
+    #[serde(flatten)]
+    pub facts: Facts,
+    pub findings: Vec<Finding>,
+}
+
+impl<Facts> Report<Facts> {
+    /// Several checks often fail for one reason, so findings that say the same are given once.
+    pub fn new(facts: Facts, all_findings: Vec<Finding>) -> Self {
+        let mut said = HashSet::new();
+        let mut findings = all_findings;
+        findings.retain(|finding| said.insert((finding.device.clone(), finding.summary.clone())));
+        Self { healthy: findings.iter().all(|finding| finding.severity != Severity::Problem), facts, findings }
+    }
+}

@@ -1,0 +1,12 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
+//! Says what the gathered facts mean, and what to do about them. Nothing here reads a file or uses a device.
+
+mod advice;
+mod failure;
+pub mod finding;
+pub mod host;
+mod hw_counters;
+mod libraries;
+mod memlock;
+pub mod status;

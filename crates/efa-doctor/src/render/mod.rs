@@ -1,0 +1,7 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
+//! Writes each report as text for people. The JSON comes from the reports' own types.
+
+mod glossary;
+pub mod host;
+mod text;

@@ -1,0 +1,57 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
+//! How sizes, counts and names are written in text for people.
+
+use std::fmt::{self, Display, Formatter};
+
+use serde::Serialize;
+
+/// A size, which is shown in the largest unit that divides it.
+pub struct Bytes(pub u64);
+
+impl Display for Bytes {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+        match units.iter().find(|(shift, _)| self.0 != 0 && self.0.trailing_zeros() >= *shift) {
+            Some((shift, unit)) => write!(f, "{} {unit}", self.0 >> shift),
+            None => write!(f, "{} bytes", self.0),
+        }
+    }
+}
+
+/// The name that an enum's variant has in JSON, so that the text can use the same word.
+pub fn name(variant: impl Serialize) -> String {
+    let value = serde_json::to_value(variant).unwrap_or_default();
+    value.as_str().unwrap_or_default().to_owned()
+}
+
+/// A number with its noun, such as "1 send" or "2 sends".
+pub fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// Lists the first few items, and says how many more there are.
+pub fn first_few<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    let mut items = items.into_iter();
+    let shown: Vec<_> = items.by_ref().take(4).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_never_rounded() {
+        let texts = [0, 8928, 4096, 1536 << 10, 96 << 30].map(|size| Bytes(size).to_string());
+        assert_eq!(texts, ["0 bytes", "8928 bytes", "4 KiB", "1536 KiB", "96 GiB"]);
+    }
+
+    #[test]
+    fn a_long_list_is_cut() {
+        assert_eq!([first_few(1..=4), first_few(1..=32)], ["1, 2, 3, 4", "1, 2, 3, 4 and 28 more"]);
+    }
+}
