@@ -14,6 +14,8 @@ pub enum Set {
     Core,
     /// The other client operations, which follow the record of `cargo xtask bench --record-calls`.
     Recorded,
+    /// The plain operations that the record has too. They count in both means.
+    Shared,
     /// The simplest use of each call: one buffer, and completions of one kind.
     Plain,
     /// Reading a counter, which has no variants and no floor and is part of no mean.
@@ -22,7 +24,9 @@ pub enum Set {
 
 impl Set {
     /// The operations that real clients perform.
-    pub const CLIENT: &[Self] = &[Self::Core, Self::Recorded];
+    pub const CLIENT: &[Self] = &[Self::Core, Self::Recorded, Self::Shared];
+    /// The plain operations.
+    pub const PLAIN: &[Self] = &[Self::Shared, Self::Plain];
 }
 
 /// A timed loop of `verbs/loops.c`.
@@ -59,7 +63,14 @@ const OPERATIONS: &[Operation] = &[
     operation(Set::Core, "poll_cq_unsolicited/16", "ibv_poll_cq, 16 unsolicited"),
     operation(Set::Core, "poll_ex_lone", "extended poll, 1 receive, then empty"),
     operation(Set::Core, "poll_cq_lone", "ibv_poll_cq, 1 receive, then empty"),
-    operation(Set::Plain, "post_send/1", "ibv_post_send"),
+    operation(Set::Recorded, "wr_send_list2/16", "ibv_wr_send, list of 2, 16 a session"),
+    operation(Set::Recorded, "wr_inline_list2/1", "ibv_wr_send, inline list of 8 + 16 B"),
+    operation(Set::Recorded, "wr_write_list/1", "ibv_wr_rdma_write, list of 1"),
+    operation(Set::Recorded, "poll_ex_efa_mixed/16", "poll as efa does, 16 sends and receives in turn"),
+    operation(Set::Recorded, "poll_ex_efa_lone", "poll as efa does, 1 receive, then empty"),
+    operation(Set::Recorded, "poll_ex_direct_lone", "poll as efa-direct does, 1 receive, then empty"),
+    operation(Set::Recorded, "poll_cq_send_lone", "ibv_poll_cq, 1 send, then empty"),
+    operation(Set::Shared, "post_send/1", "ibv_post_send"),
     operation(Set::Plain, "post_send/16", "ibv_post_send, 16 a call"),
     operation(Set::Plain, "wr_send/1", "ibv_wr_send"),
     operation(Set::Plain, "wr_send/16", "ibv_wr_send, 16 a session"),
@@ -68,16 +79,16 @@ const OPERATIONS: &[Operation] = &[
     operation(Set::Plain, "wr_inline80/1", "ibv_wr_send, 80 B inline, 128-byte WQE"),
     operation(Set::Plain, "wr_rdma_write/1", "ibv_wr_rdma_write"),
     operation(Set::Plain, "wr_rdma_write/16", "ibv_wr_rdma_write, 16 a session"),
-    operation(Set::Plain, "post_recv/1", "ibv_post_recv"),
-    operation(Set::Plain, "post_recv/16", "ibv_post_recv, 16 a call"),
-    operation(Set::Plain, "poll_cq_send/16", "ibv_poll_cq, 16 sends"),
+    operation(Set::Shared, "post_recv/1", "ibv_post_recv"),
+    operation(Set::Shared, "post_recv/16", "ibv_post_recv, 16 a call"),
+    operation(Set::Shared, "poll_cq_send/16", "ibv_poll_cq, 16 sends"),
     operation(Set::Plain, "poll_cq_recv/1", "ibv_poll_cq, 1 of many receives"),
-    operation(Set::Plain, "poll_cq_recv/16", "ibv_poll_cq, 16 receives"),
-    operation(Set::Plain, "poll_cq_empty", "ibv_poll_cq, empty"),
+    operation(Set::Shared, "poll_cq_recv/16", "ibv_poll_cq, 16 receives"),
+    operation(Set::Shared, "poll_cq_empty", "ibv_poll_cq, empty"),
     operation(Set::Plain, "poll_ex_send/16", "extended poll, 16 sends"),
     operation(Set::Plain, "poll_ex_recv/1", "extended poll, 1 of many receives"),
     operation(Set::Plain, "poll_ex_recv/16", "extended poll, 16 receives"),
-    operation(Set::Plain, "poll_ex_empty", "extended poll, empty"),
+    operation(Set::Shared, "poll_ex_empty", "extended poll, empty"),
     operation(Set::Counter, "read_counter", "ibv_read_comp_cntr"),
 ];
 
@@ -123,6 +134,11 @@ impl Case {
         self.operation.name.starts_with("poll")
     }
 
+    /// Whether the case is a plain one that times a poll.
+    pub fn is_plain_poll(&self) -> bool {
+        self.polls() && self.is_in(Set::PLAIN)
+    }
+
     /// The job that measures the case and its floor.
     pub fn job(&self) -> Job {
         let floor = (self.operation.set != Set::Counter).then(|| self.request("floor"));
@@ -153,11 +169,14 @@ impl fmt::Display for Case {
 impl Bench {
     /// The cases that the filters select, on devices whose CQs have `sub_cqs` rings.
     ///
-    /// A filter sees the name after `client/` or `plain/`, so that it can choose a set.
+    /// A filter sees the name after `client/`, `core/` or `plain/` as well, so that it can choose a set.
     pub(super) fn cases(&self, sub_cqs: u32) -> Vec<Case> {
         let selected = |case: &Case| {
-            let set = if case.is_in(Set::CLIENT) { "client" } else { "plain" };
-            self.selects(&format!("{set}/{case}"))
+            let in_set = |name, sets| case.is_in(sets) && self.selects(&format!("{name}/{case}"));
+            in_set("client", Set::CLIENT)
+                || in_set("core", &[Set::Core])
+                || in_set("plain", Set::PLAIN)
+                || self.selects(&case.to_string())
         };
         Case::all(sub_cqs).filter(selected).collect()
     }

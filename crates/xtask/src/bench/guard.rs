@@ -26,15 +26,21 @@ fn baseline_path() -> PathBuf {
     root().join(format!("crates/xtask/bench/baseline-{}.txt", env::consts::ARCH))
 }
 
+/// The cases of `time`, and the plain polls again on a CQ with two rings.
+fn guarded_cases() -> Vec<Case> {
+    let polls = Case::all(2).filter(Case::is_plain_poll).map(|case| Case { qps: 2, ..case });
+    Case::all(1).chain(polls).collect()
+}
+
+fn name_of(case: &Case) -> String {
+    format!("{case}/subcq{}", case.device.sub_cqs)
+}
+
 fn measure() -> Result<Counts> {
-    let bench = Bench::new(false, &[])?;
-    let mut cases = bench.cases(1);
-    let polls = bench.cases(2).into_iter().filter(|case| case.polls() && case.is_in(&[Set::Plain]));
-    cases.extend(polls.map(|case| Case { qps: 2, ..case }));
+    let cases = guarded_cases();
     let jobs: Vec<_> = cases.iter().map(Case::job).collect();
-    let counts = bench.count(&jobs, Side::Provider(Provider::Ours))?;
-    let names = cases.iter().map(|case| format!("{case}/subcq{}", case.device.sub_cqs));
-    Ok(names.zip(counts).collect())
+    let counts = Bench::new(false, &[])?.count(&jobs, Side::Provider(Provider::Ours))?;
+    Ok(cases.iter().map(name_of).zip(counts).collect())
 }
 
 /// Records today's counts as the baseline.
@@ -46,16 +52,22 @@ pub fn update_baseline() -> Result<()> {
     Ok(())
 }
 
-/// Fails if a case, or the mean of all, has grown by more than a change of compiler explains.
+/// Fails if a case, or the mean of either set, has grown by more than a change of compiler explains.
 pub fn check() -> Result<()> {
     let path = baseline_path();
     ensure!(path.exists(), Missing(format!("no {}: run `{UPDATE_COMMAND}`", path.display())));
     let baseline = parse(&fs::read_to_string(&path)?)?;
-    let mean =
-        compare(&baseline, &measure()?).with_context(|| format!("if this cost is meant, run `{UPDATE_COMMAND}`"))?;
-    eprintln!("{} cases take {:.1}% of the baseline's instructions", baseline.len(), 100.0 * mean);
-    if mean < 1.0 / MEAN_GROWTH {
-        eprintln!("To guard this gain, run `{UPDATE_COMMAND}`");
+    let counts = measure()?;
+    let advice = || format!("if this is meant, run `{UPDATE_COMMAND}`");
+    compare_cases(&baseline, &counts).with_context(advice)?;
+    for (set_name, sets) in [("client", Set::CLIENT), ("plain", Set::PLAIN)] {
+        let names: Vec<_> = guarded_cases().iter().filter(|case| case.is_in(sets)).map(name_of).collect();
+        let mean =
+            compare_mean(&baseline, &counts, &names).context(format!("the {set_name} cases")).with_context(advice)?;
+        eprintln!("{} {set_name} cases take {:.1}% of the baseline's instructions", names.len(), 100.0 * mean);
+        if mean < 1.0 / MEAN_GROWTH {
+            eprintln!("To guard this gain, run `{UPDATE_COMMAND}`");
+        }
     }
     Ok(())
 }
@@ -71,19 +83,21 @@ fn parse(text: &str) -> Result<Counts> {
         .collect()
 }
 
-/// The geometric mean of the growth, if it is acceptable.
-fn compare(baseline: &Counts, counts: &Counts) -> Result<f64> {
+fn compare_cases(baseline: &Counts, counts: &Counts) -> Result<()> {
     ensure!(baseline.keys().eq(counts.keys()), "the baseline lists other cases than the benchmark");
-    let mut faults: Vec<String> = counts
+    let faults: Vec<String> = counts
         .iter()
         .filter(|&(name, &count)| count > baseline[name] * CASE_GROWTH + CASE_SLACK)
         .map(|(name, count)| format!("{name}: {:.1} -> {count:.1}", baseline[name]))
         .collect();
-    let mean = geometric_mean(counts.iter().map(|(name, count)| count / baseline[name]));
-    if mean > MEAN_GROWTH {
-        faults.push(format!("geometric mean: {:+.1}%", 100.0 * (mean - 1.0)));
-    }
     ensure!(faults.is_empty(), "instruction counts have grown:\n{}", faults.join("\n"));
+    Ok(())
+}
+
+/// The geometric mean of the growth of the cases in `names`, if it is acceptable.
+fn compare_mean(baseline: &Counts, counts: &Counts, names: &[String]) -> Result<f64> {
+    let mean = geometric_mean(names.iter().map(|name| counts[name] / baseline[name]));
+    ensure!(mean <= MEAN_GROWTH, "instruction counts have grown, in the geometric mean: {:+.1}%", 100.0 * (mean - 1.0));
     Ok(mean)
 }
 
@@ -93,6 +107,11 @@ mod tests {
 
     fn counts(first: f64, rest: f64) -> Counts {
         (0..20).map(|i| (format!("case{i}"), if i == 0 { first } else { rest })).collect()
+    }
+
+    fn compare(baseline: &Counts, counts: &Counts) -> Result<f64> {
+        compare_cases(baseline, counts)?;
+        compare_mean(baseline, counts, &Vec::from_iter(counts.keys().cloned()))
     }
 
     #[test]

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod callgrind;
+mod calls;
 mod cases;
 mod chart;
 pub mod command;
@@ -42,10 +43,7 @@ impl Bench {
     /// Builds the C program. Given `filters`, only cases whose names contain one of them will run.
     pub fn new(quick: bool, filters: &[String]) -> Result<Self> {
         let rdma = RdmaCore::latest()?;
-        let verbs_program = measuring_program("bench-verbs")
-            .source("crates/testbed/c/puppet.c")
-            .sources_in("crates/xtask/bench/c/verbs")?
-            .build(&rdma)?;
+        let verbs_program = measuring_program("bench-verbs").sources_in("crates/xtask/bench/c/verbs")?.build(&rdma)?;
         Ok(Self { rdma, quick, filters: filters.to_vec(), verbs_program })
     }
 
@@ -55,7 +53,7 @@ impl Bench {
     }
 }
 
-/// A C program that has the harness and `measure.h`.
+/// A C program that has the tests' fixture and `measure.h`.
 fn measuring_program(name: &str) -> CProgram {
-    CProgram::new(name).harness().include("crates/xtask/bench/c").source("crates/xtask/bench/c/measure.c")
+    CProgram::new(name).rig().include("crates/xtask/bench/c").source("crates/xtask/bench/c/measure.c")
 }

@@ -3,12 +3,11 @@
 
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Write};
-use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use testbed::{Provider, Sim, root};
+use testbed::{Profile, Provider, Sim};
 
 use crate::bench::Bench;
 
@@ -30,9 +29,8 @@ impl Device {
         [16, 64].map(|id_bits| Self { sub_cqs, id_bits })
     }
 
-    fn profile(self) -> PathBuf {
-        let Self { sub_cqs, id_bits } = self;
-        root().join(format!("crates/xtask/bench/profiles/id{id_bits}-subcq{sub_cqs}.toml"))
+    fn profile(self) -> Profile {
+        Profile::default().with(&format!("sub_cqs={} request_id_64={}", self.sub_cqs, self.id_bits == 64))
     }
 }
 
@@ -42,11 +40,11 @@ impl Bench {
         let mut words = wrapper.to_vec();
         words.push(self.verbs_program.as_os_str());
         let mut command = Sim::new(&self.rdma, provider)
-            .profile(device.profile())
+            .device(&device.profile())?
             .passive()
             .time_limit(TIME_LIMIT)
             .command(words[0])?;
-        command.args(&words[1..]).args([device.sub_cqs, device.id_bits].map(|number| number.to_string()));
+        command.args(&words[1..]);
         Ok(command)
     }
 }

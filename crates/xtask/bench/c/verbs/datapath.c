@@ -4,12 +4,12 @@
 #include "measure.h"
 #include "requests.h"
 
-static void deliver(struct rig *rig, const struct loop *loop, unsigned count, bool cold)
+static void deliver(struct queues *queues, const struct loop *loop, unsigned count, bool cold)
 {
-	post_requests(rig, loop->traffic, count);
-	complete_requests(rig, loop->traffic, count);
+	post_requests(queues, loop->traffic, count);
+	complete_requests(queues, loop->traffic, count);
 	if (cold)
-		evict_completions(rig);
+		evict_completions(queues);
 }
 
 static struct expected expect(const struct loop *loop, unsigned count)
@@ -18,61 +18,62 @@ static struct expected expect(const struct loop *loop, unsigned count)
 		.traffic = loop->traffic,
 		.count = count,
 		.distinct_ids = loop->kind == POSTS_LISTS ? MAX_BATCH : count,
-		.has_qp_num = loop->reader != PLAIN_FIELDS,
+		.has_qp_num = loop->reader != PLAIN_FIELDS && loop->reader != EFA_DIRECT_FIELDS,
+		.has_sender = loop->reader != EFA_DIRECT_FIELDS,
 	};
 }
 
-static void add_counter(struct rig *rig)
+static void add_counter(struct queues *queues)
 {
 	struct ibv_comp_cntr_init_attr attr = { .type = IBV_COMP_CNTR_TYPE_WRS };
 
-	REQUIRE(rig->counter = ibv_create_comp_cntr(rig->device->context, &attr));
-	REQUIRE(!ibv_set_comp_cntr(rig->counter, COUNTER_VALUE));
+	REQUIRE(queues->counter = ibv_create_comp_cntr(queues->rig->context, &attr));
+	REQUIRE(!ibv_set_comp_cntr(queues->counter, COUNTER_VALUE));
 }
 
-static void time_one_cq(const struct device *device, const struct job *job)
+static void time_one_cq(const struct rig *rig, const struct job *job)
 {
 	const struct loop *loop = job->loop;
 	bool posts = loop->kind == POSTS_SESSIONS || loop->kind == POSTS_LISTS;
-	struct rig *rig = rig_create(device, job->shape, loop->request);
+	struct queues *queues = queues_create(rig, job->shape, loop->request);
 	struct sample sample = { .operations = ROUND };
 
 	if (loop->kind == READS_COUNTER)
-		add_counter(rig);
+		add_counter(queues);
 	while (sample.rounds < job->rounds) {
-		rig_start_round(rig, loop->batch);
+		queues_start_round(queues, loop->batch);
 		if (loop->kind == POLLS)
-			deliver(rig, loop, ROUND, job->cold);
-		run_round(&sample, loop->run, rig);
+			deliver(queues, loop, ROUND, job->cold);
+		run_round(&sample, loop->run, queues);
 		if (posts) {
-			complete_requests(rig, loop->traffic, ROUND);
-			REQUIRE(ibv_poll_cq(ibv_cq_ex_to_cq(rig->cq), ROUND, rig->wcs) == ROUND);
+			complete_requests(queues, loop->traffic, ROUND);
+			REQUIRE(ibv_poll_cq(ibv_cq_ex_to_cq(queues->cq), ROUND, queues->wcs) == ROUND);
 		}
 		if (posts || loop->kind == POLLS)
-			check_completions(rig, expect(loop, ROUND));
+			check_completions(queues, expect(loop, ROUND));
 	}
-	rig_destroy(rig);
+	queues_destroy(queues);
 	answer_time(&sample);
 }
 
 /* Plans `count` polls of some CQs in turn, none of which reveals a completion. */
-static void plan_visits(struct visits *visits, struct rig *const *rigs, unsigned cqs, unsigned count)
+static void plan_visits(struct visits *visits, struct queues *const *sets, unsigned cqs, unsigned count)
 {
 	static uint8_t unused;
 
 	visits->count = count;
 	for (unsigned i = 0; i < count; i++)
-		visits->list[i] = (struct visit){ rigs[i % cqs]->cq, &unused };
+		visits->list[i] = (struct visit){ sets[i % cqs]->cq, &unused };
 }
 
 /*
  * Hides every completion but the first behind a wrong phase bit, for the visit before its own to
  * reveal. That visit polls another CQ, so the store has landed before the provider reads the entry.
  */
-static void hide_completions(struct visits *visits, struct rig *const *rigs, unsigned cqs)
+static void hide_completions(struct visits *visits, struct queues *const *sets, unsigned cqs)
 {
 	for (unsigned i = 1; i < visits->count; i++) {
-		visits->list[i - 1].reveals = phase_byte(rigs[i % cqs], (visits->count - 1 - i) / cqs);
+		visits->list[i - 1].reveals = phase_byte(sets[i % cqs], (visits->count - 1 - i) / cqs);
 		*visits->list[i - 1].reveals ^= PHASE_BIT;
 	}
 }
@@ -82,68 +83,69 @@ static void hide_completions(struct visits *visits, struct rig *const *rigs, uns
  * round polls two CQs in turn. Revealing an entry would bring it into the cache, so a cold round
  * polls many CQs, each of which holds one.
  */
-static void time_lone_completions(const struct device *device, const struct job *job)
+static void time_lone_completions(const struct rig *rig, const struct job *job)
 {
 	enum { WARM_CQS = 2, COLD_CQS = 32 };
 	const struct loop *loop = job->loop;
 	unsigned cqs = job->cold ? COLD_CQS : WARM_CQS, each = job->cold ? 1 : ROUND / WARM_CQS;
 	struct sample sample = { .operations = cqs * each };
-	struct rig *rigs[COLD_CQS];
-	struct visits visits;
+	struct queues *sets[COLD_CQS];
+	struct visits visits = { 0 };
 
 	for (unsigned i = 0; i < cqs; i++) {
-		rigs[i] = rig_create(device, job->shape, loop->request);
-		rig_start_round(rigs[i], 1);
+		sets[i] = queues_create(rig, job->shape, loop->request);
+		queues_start_round(sets[i], 1);
 		/* Rings in step would share one cache set, and rings evenly apart would be prefetched. */
 		int skipped = 1 + i * (i + 1) * 37 / 2 % ROUND;
 
-		deliver(rigs[i], loop, skipped, false);
-		REQUIRE(ibv_poll_cq(ibv_cq_ex_to_cq(rigs[i]->cq), skipped, visits.wcs) == skipped);
+		deliver(sets[i], loop, skipped, false);
+		REQUIRE(ibv_poll_cq(ibv_cq_ex_to_cq(sets[i]->cq), skipped, visits.wcs) == skipped);
 	}
-	plan_visits(&visits, rigs, cqs, sample.operations);
+	plan_visits(&visits, sets, cqs, sample.operations);
 	while (sample.rounds < job->rounds) {
 		for (unsigned i = 0; i < cqs; i++) {
-			rig_start_round(rigs[i], 1);
-			deliver(rigs[i], loop, each, job->cold);
+			queues_start_round(sets[i], 1);
+			deliver(sets[i], loop, each, job->cold);
 		}
 		if (!job->cold)
-			hide_completions(&visits, rigs, cqs);
+			hide_completions(&visits, sets, cqs);
 		run_round(&sample, loop->run, &visits);
 		for (unsigned i = 0; i < visits.count; i++)
-			rigs[i % cqs]->wcs[i / cqs] = visits.wcs[i];
+			sets[i % cqs]->wcs[i / cqs] = visits.wcs[i];
 		for (unsigned i = 0; i < cqs; i++)
-			check_completions(rigs[i], expect(loop, each));
+			check_completions(sets[i], expect(loop, each));
 	}
 	for (unsigned i = 0; i < cqs; i++)
-		rig_destroy(rigs[i]);
+		queues_destroy(sets[i]);
 	answer_time(&sample);
 }
 
-void time_loop(const struct device *device, const struct job *job)
+void time_loop(const struct rig *rig, const struct job *job)
 {
 	/* Moves the heap about, so that no result rests on one lucky placement of the queues. */
 	void *volatile padding = malloc(rand() % 8192);
 
+	efadv_cq_of = efadv_cq_from_ibv_cq_ex;
 	if (job->loop->kind == POLLS_ALONE)
-		time_lone_completions(device, job);
+		time_lone_completions(rig, job);
 	else
-		time_one_cq(device, job);
+		time_one_cq(rig, job);
 	free(padding);
 }
 
-void time_floor(const struct device *device, const struct job *job)
+void time_floor(const struct rig *rig, const struct job *job)
 {
 	const struct loop *loop = job->loop;
 	bool lone = loop->kind == POLLS_ALONE;
-	struct floor_queues floor = floor_queues(loop, job->shape.thread_domain);
-	struct rig rig = { .device = device, .qp = floor.qp, .cq = floor.cq };
+	struct floor floor = set_up_floor(loop, job->shape.thread_domain);
+	struct queues queues = { .rig = rig, .qp = floor.qp, .cq = floor.cq };
 	struct sample sample = { .operations = ROUND };
-	struct visits visits;
+	struct visits visits = { 0 };
 
 	REQUIRE(loop->kind != READS_COUNTER);
-	plan_visits(&visits, &(struct rig *){ &rig }, 1, ROUND);
-	rig_start_round(&rig, loop->batch);
+	plan_visits(&visits, &(struct queues *){ &queues }, 1, ROUND);
+	queues_start_round(&queues, loop->batch);
 	while (sample.rounds < job->rounds)
-		run_round(&sample, loop->run, lone ? (void *)&visits : &rig);
+		run_round(&sample, loop->run, lone ? (void *)&visits : &queues);
 	answer_time(&sample);
 }

@@ -18,7 +18,7 @@ enum step { IDLE, WRITE_CQES, READY, POLL, POLLED, CHECK, QUIT = 7 };
 
 struct duplex {
 	_Alignas(128) _Atomic enum step step;
-	_Alignas(128) struct rig *rig;
+	_Alignas(128) struct queues *queues;
 	const struct loop *loop;
 	uint64_t first_id; /* of the half that is being drained */
 	struct puppet_cqe cqes[HALF];
@@ -59,14 +59,14 @@ static void poll_half(struct ibv_cq *cq, uint64_t *ids)
 static void *poller_main(void *argument)
 {
 	struct duplex *duplex = argument;
-	struct ibv_cq *cq = ibv_cq_ex_to_cq(duplex->rig->cq);
+	struct ibv_cq *cq = ibv_cq_ex_to_cq(duplex->queues->cq);
 
 	pin_thread(1);
 	for (;;) {
 		switch (await_move(duplex, true)) {
 		case WRITE_CQES:
 			for (unsigned i = 0; i < HALF; i++)
-				puppet_write_cqe(&duplex->rig->puppet, 0, &duplex->cqes[i]);
+				puppet_write_cqe(&duplex->queues->puppet, 0, &duplex->cqes[i]);
 			hand_over(duplex, READY);
 			break;
 		case POLL:
@@ -87,8 +87,8 @@ static void *poller_main(void *argument)
 static void post_half(struct duplex *duplex)
 {
 	for (unsigned posted = 0; posted < HALF; posted += ROUND) {
-		duplex->loop->run(duplex->rig);
-		duplex->rig->first_id += ROUND;
+		duplex->loop->run(duplex->queues);
+		duplex->queues->first_id += ROUND;
 	}
 }
 
@@ -102,28 +102,28 @@ static void post_while_polling(void *argument)
 /* The poster reads its own WQEs: from the other core, that would pull the ring out of its cache. */
 static void complete_half(struct duplex *duplex)
 {
-	struct puppet_qp *qp = &duplex->rig->lanes[0].puppet;
+	struct puppet_qp *qp = &duplex->queues->lanes[0].puppet;
 	struct puppet_send send;
 
 	for (unsigned i = 0; i < HALF; i++) {
 		REQUIRE(puppet_take_send(qp, &send) && send.phase_ok);
 		duplex->cqes[i] = puppet_send_cqe(qp, &send);
 	}
-	duplex->first_id = duplex->rig->first_id - HALF;
+	duplex->first_id = duplex->queues->first_id - HALF;
 	hand_over(duplex, WRITE_CQES);
 	await_move(duplex, false);
 }
 
-void time_duplex(const struct device *device, const struct loop *loop, unsigned rounds)
+void time_duplex(const struct rig *rig, const struct loop *loop, unsigned rounds)
 {
 	static struct duplex duplex;
 	struct sample sample = { .operations = HALF };
-	struct rig_shape shape = loop_shape(loop, 1, false);
+	struct queue_shape shape = loop_shape(loop, 1, false);
 	pthread_t poller;
 
 	REQUIRE(loop->kind == POSTS_SESSIONS);
 	shape.depth = DEPTH;
-	duplex.rig = rig_create(device, shape, loop->request);
+	duplex.queues = queues_create(rig, shape, loop->request);
 	duplex.loop = loop;
 	duplex.step = IDLE;
 	REQUIRE(!pthread_create(&poller, NULL, poller_main, &duplex));
@@ -138,6 +138,6 @@ void time_duplex(const struct device *device, const struct loop *loop, unsigned 
 
 	hand_over(&duplex, QUIT);
 	REQUIRE(!pthread_join(poller, NULL));
-	rig_destroy(duplex.rig);
+	queues_destroy(duplex.queues);
 	answer_time(&sample);
 }

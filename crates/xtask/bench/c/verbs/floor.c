@@ -64,7 +64,7 @@ TEMPLATE void store_slot(uint32_t count, unsigned words, uint64_t value)
 		slot[i] = value;
 }
 
-TEMPLATE int post_send(bool locked, struct ibv_send_wr *wr)
+TEMPLATE int write_sends(bool locked, struct ibv_send_wr *wr)
 {
 	open_send_ring(locked);
 	uint32_t count = queue.count;
@@ -75,7 +75,7 @@ TEMPLATE int post_send(bool locked, struct ibv_send_wr *wr)
 	return close_send_ring(locked);
 }
 
-TEMPLATE int post_recv(bool locked, struct ibv_recv_wr *wr)
+TEMPLATE int write_recvs(bool locked, struct ibv_recv_wr *wr)
 {
 	lock(locked);
 	uint32_t count = queue.count;
@@ -87,7 +87,7 @@ TEMPLATE int post_recv(bool locked, struct ibv_recv_wr *wr)
 	return 0;
 }
 
-TEMPLATE int poll_cq(bool locked, int entries, struct ibv_wc *wc)
+TEMPLATE int fill_wcs(bool locked, int entries, struct ibv_wc *wc)
 {
 	lock(locked);
 	for (int i = 0; i < entries; i++)
@@ -96,7 +96,7 @@ TEMPLATE int poll_cq(bool locked, int entries, struct ibv_wc *wc)
 	return entries;
 }
 
-static int next_poll(struct ibv_cq_ex *cq)
+static int take_entry(struct ibv_cq_ex *cq)
 {
 	cq->wr_id = queue.ring[0];
 	cq->status = IBV_WC_SUCCESS;
@@ -108,19 +108,19 @@ static int next_poll(struct ibv_cq_ex *cq)
 
 #define LOCKING_STUBS(variant, locked)                                                               \
 	static int post_send_##variant(struct ibv_qp *qp, struct ibv_send_wr *wr,                    \
-				       struct ibv_send_wr **bad) { return post_send(locked, wr); }   \
+				       struct ibv_send_wr **bad) { return write_sends(locked, wr); } \
 	static int post_recv_##variant(struct ibv_qp *qp, struct ibv_recv_wr *wr,                    \
-				       struct ibv_recv_wr **bad) { return post_recv(locked, wr); }   \
+				       struct ibv_recv_wr **bad) { return write_recvs(locked, wr); } \
 	static int poll_cq_##variant(struct ibv_cq *cq, int entries,                                 \
-				     struct ibv_wc *wc) { return poll_cq(locked, entries, wc); }     \
+				     struct ibv_wc *wc) { return fill_wcs(locked, entries, wc); }    \
 	static int poll_cq_lone_##variant(struct ibv_cq *cq, int entries,                            \
-					  struct ibv_wc *wc) { return poll_cq(locked, 1, wc); }      \
+					  struct ibv_wc *wc) { return fill_wcs(locked, 1, wc); }     \
 	static void wr_start_##variant(struct ibv_qp_ex *qp) { open_send_ring(locked); }             \
 	static int wr_complete_##variant(struct ibv_qp_ex *qp) { return close_send_ring(locked); }   \
 	static int start_poll_##variant(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr)         \
 	{                                                                                            \
 		lock(locked);                                                                        \
-		return next_poll(cq);                                                                \
+		return take_entry(cq);                                                               \
 	}                                                                                            \
 	static void end_poll_##variant(struct ibv_cq_ex *cq) { ring_and_unlock(locked); }
 
@@ -142,12 +142,20 @@ static int start_poll_empty(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr)
 static int next_poll_empty(struct ibv_cq_ex *cq) { return ENOENT; }
 static uint32_t read_zero(struct ibv_cq_ex *cq) { return 0; }
 static uint32_t read_with_imm(struct ibv_cq_ex *cq) { return IBV_WC_WITH_IMM; }
+static bool is_unsolicited(struct efadv_cq *cq) { return false; }
+
+static struct efadv_cq *floor_efadv_cq(struct ibv_cq_ex *cq)
+{
+	static struct efadv_cq efa_cq = { .wc_is_unsolicited = is_unsolicited };
+
+	return &efa_cq;
+}
 
 /* The loops choose what to read by the opcode and the flags, so these must fit the traffic. */
 static enum ibv_wc_opcode read_opcode(struct ibv_cq_ex *cq) { return queue.opcode; }
 static enum ibv_wc_opcode read_opcode_in_turn(struct ibv_cq_ex *cq) { return queue.opcode ^= IBV_WC_RECV; }
 
-struct floor_queues floor_queues(const struct loop *loop, bool thread_domain)
+struct floor set_up_floor(const struct loop *loop, bool thread_domain)
 {
 #define VARIANT(name) (thread_domain ? name##_unlocked : name##_locked)
 	static struct ibv_context context;
@@ -155,6 +163,7 @@ struct floor_queues floor_queues(const struct loop *loop, bool thread_domain)
 	static struct ibv_cq_ex cq;
 	bool empty = loop->kind == POLLS_NOTHING, lone = loop->kind == POLLS_ALONE;
 
+	efadv_cq_of = floor_efadv_cq;
 	queue.opcode = completion_opcode(loop->traffic, 1);
 	context.ops.post_send = VARIANT(post_send);
 	context.ops.post_recv = VARIANT(post_recv);
@@ -177,7 +186,7 @@ struct floor_queues floor_queues(const struct loop *loop, bool thread_domain)
 	cq = (struct ibv_cq_ex){
 		.context = &context,
 		.start_poll = empty ? start_poll_empty : VARIANT(start_poll),
-		.next_poll = lone ? next_poll_empty : next_poll,
+		.next_poll = lone ? next_poll_empty : take_entry,
 		.end_poll = VARIANT(end_poll),
 		.read_opcode = loop->traffic == MIXED ? read_opcode_in_turn : read_opcode,
 		.read_wc_flags = loop->traffic == UNSOLICITED ? read_with_imm : read_zero,
@@ -187,5 +196,5 @@ struct floor_queues floor_queues(const struct loop *loop, bool thread_domain)
 		.read_src_qp = read_zero,
 		.read_slid = read_zero,
 	};
-	return (struct floor_queues){ &qp, &cq };
+	return (struct floor){ &qp, &cq };
 }

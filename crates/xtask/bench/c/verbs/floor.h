@@ -8,12 +8,13 @@
 
 #include "loops.h"
 
-struct floor_queues {
+/* The stub's queues. */
+struct floor {
 	struct ibv_qp_ex *qp;
 	struct ibv_cq_ex *cq;
 };
 
-/* Sets up the one stub QP and CQ for this loop. */
-struct floor_queues floor_queues(const struct loop *loop, bool thread_domain);
+/* Sets up the one stub QP and CQ, and `efadv_cq_of`, for this loop. */
+struct floor set_up_floor(const struct loop *loop, bool thread_domain);
 
 #endif

@@ -3,17 +3,19 @@
 
 #include "measure.h"
 
-TEMPLATE void post_lists(struct rig *rig, const struct loop *loop)
+struct efadv_cq *(*efadv_cq_of)(struct ibv_cq_ex *cq);
+
+TEMPLATE void post_lists(struct queues *queues, const struct loop *loop)
 {
-	struct ibv_qp *qp = &rig->qp->qp_base;
+	struct ibv_qp *qp = &queues->qp->qp_base;
 	struct ibv_send_wr *bad_send;
 	struct ibv_recv_wr *bad_recv;
 
 	for (unsigned i = 0; i < ROUND; i += loop->batch) {
 		if (loop->traffic == SENDS)
-			REQUIRE(!ibv_post_send(qp, &rig->send_wrs[i % MAX_BATCH], &bad_send));
+			REQUIRE(!ibv_post_send(qp, &queues->send_wrs[i % MAX_BATCH], &bad_send));
 		else
-			REQUIRE(!ibv_post_recv(qp, &rig->recv_wrs[i % MAX_BATCH], &bad_recv));
+			REQUIRE(!ibv_post_recv(qp, &queues->recv_wrs[i % MAX_BATCH], &bad_recv));
 	}
 }
 
@@ -31,43 +33,43 @@ TEMPLATE void start_request(struct ibv_qp_ex *qp, const struct request *request)
 		ibv_wr_send(qp);
 }
 
-TEMPLATE void set_buffers(struct ibv_qp_ex *qp, const struct rig *rig, const struct loop *loop)
+TEMPLATE void set_buffers(struct ibv_qp_ex *qp, const struct queues *queues, const struct loop *loop)
 {
 	const struct request *request = &loop->request;
 
 	if (loop->list_setters && request->is_inline)
-		ibv_wr_set_inline_data_list(qp, request->buffers, rig->pieces);
+		ibv_wr_set_inline_data_list(qp, request->buffers, queues->pieces);
 	else if (loop->list_setters)
-		ibv_wr_set_sge_list(qp, request->buffers, rig->sges);
+		ibv_wr_set_sge_list(qp, request->buffers, queues->sges);
 	else if (request->is_inline)
-		ibv_wr_set_inline_data(qp, rig->pieces[0].addr, request->lengths[0]);
+		ibv_wr_set_inline_data(qp, queues->pieces[0].addr, request->lengths[0]);
 	else
-		ibv_wr_set_sge(qp, rig->sges[0].lkey, rig->sges[0].addr, request->lengths[0]);
+		ibv_wr_set_sge(qp, queues->sges[0].lkey, queues->sges[0].addr, request->lengths[0]);
 }
 
-TEMPLATE void post_sessions(struct rig *rig, const struct loop *loop)
+TEMPLATE void post_sessions(struct queues *queues, const struct loop *loop)
 {
-	struct ibv_qp_ex *qp = rig->qp;
-	struct ibv_ah *ah = rig->device->ah;
+	struct ibv_qp_ex *qp = queues->qp;
+	struct ibv_ah *ah = queues->rig->ah;
 
-	for (uint64_t id = rig->first_id, end = id + ROUND; id != end;) {
+	for (uint64_t id = queues->first_id, end = id + ROUND; id != end;) {
 		ibv_wr_start(qp);
 		for (unsigned i = 0; i < loop->batch; i++) {
 			qp->wr_id = id++;
 			qp->wr_flags = IBV_SEND_SIGNALED;
 			start_request(qp, &loop->request);
-			set_buffers(qp, rig, loop);
+			set_buffers(qp, queues, loop);
 			ibv_wr_set_ud_addr(qp, ah, PEER_QP, QKEY);
 		}
 		REQUIRE(!ibv_wr_complete(qp));
 	}
 }
 
-TEMPLATE void poll_cq(struct rig *rig, const struct loop *loop)
+TEMPLATE void poll_cq(struct queues *queues, const struct loop *loop)
 {
-	struct ibv_cq *cq = ibv_cq_ex_to_cq(rig->cq);
+	struct ibv_cq *cq = ibv_cq_ex_to_cq(queues->cq);
 
-	for (struct ibv_wc *wc = rig->wcs; wc != rig->wcs + ROUND; wc += loop->batch)
+	for (struct ibv_wc *wc = queues->wcs; wc != queues->wcs + ROUND; wc += loop->batch)
 		REQUIRE(ibv_poll_cq(cq, loop->batch, wc) == (int)loop->batch);
 }
 
@@ -86,12 +88,30 @@ TEMPLATE void poll_cq_alone(struct visits *visits, const struct loop *loop)
 	}
 }
 
-TEMPLATE void poll_cq_nothing(struct rig *rig, const struct loop *loop)
+TEMPLATE void poll_cq_nothing(struct queues *queues, const struct loop *loop)
 {
-	struct ibv_cq *cq = ibv_cq_ex_to_cq(rig->cq);
+	struct ibv_cq *cq = ibv_cq_ex_to_cq(queues->cq);
 
 	for (unsigned i = 0; i < ROUND; i++)
-		REQUIRE(!ibv_poll_cq(cq, loop->batch, rig->wcs));
+		REQUIRE(!ibv_poll_cq(cq, loop->batch, queues->wcs));
+}
+
+TEMPLATE void read_like_libfabric(struct ibv_cq_ex *cq, struct ibv_wc *wc, const struct loop *loop)
+{
+	if (loop->reader == EFA_FIELDS)
+		wc->qp_num = ibv_wc_read_qp_num(cq);
+	wc->opcode = ibv_wc_read_opcode(cq);
+	REQUIRE(!efadv_wc_is_unsolicited(efadv_cq_of(cq)));
+	if (loop->reader == EFA_FIELDS && (wc->opcode & IBV_WC_RECV)) {
+		wc->byte_len = ibv_wc_read_byte_len(cq);
+		wc->slid = ibv_wc_read_slid(cq);
+		wc->src_qp = ibv_wc_read_src_qp(cq);
+	}
+}
+
+TEMPLATE bool is_like_libfabric(const struct loop *loop)
+{
+	return loop->reader == EFA_FIELDS || loop->reader == EFA_DIRECT_FIELDS;
 }
 
 TEMPLATE void read_completion(struct ibv_cq_ex *cq, struct ibv_wc *wc, const struct loop *loop)
@@ -101,6 +121,10 @@ TEMPLATE void read_completion(struct ibv_cq_ex *cq, struct ibv_wc *wc, const str
 
 	wc->wr_id = cq->wr_id;
 	wc->status = cq->status;
+	if (is_like_libfabric(loop)) {
+		read_like_libfabric(cq, wc, loop);
+		return;
+	}
 	wc->opcode = opcode = ibv_wc_read_opcode(cq);
 	if (client)
 		wc->qp_num = ibv_wc_read_qp_num(cq);
@@ -114,12 +138,12 @@ TEMPLATE void read_completion(struct ibv_cq_ex *cq, struct ibv_wc *wc, const str
 	}
 }
 
-TEMPLATE void poll_ex(struct rig *rig, const struct loop *loop)
+TEMPLATE void poll_ex(struct queues *queues, const struct loop *loop)
 {
-	struct ibv_cq_ex *cq = rig->cq;
+	struct ibv_cq_ex *cq = queues->cq;
 	struct ibv_poll_cq_attr attr = { 0 };
 
-	for (struct ibv_wc *wc = rig->wcs; wc != rig->wcs + ROUND;) {
+	for (struct ibv_wc *wc = queues->wcs; wc != queues->wcs + ROUND;) {
 		REQUIRE(!ibv_start_poll(cq, &attr));
 		read_completion(cq, wc++, loop);
 		for (unsigned i = 1; i < loop->batch; i++) {
@@ -144,18 +168,18 @@ TEMPLATE void poll_ex_alone(struct visits *visits, const struct loop *loop)
 	}
 }
 
-TEMPLATE void poll_ex_nothing(struct rig *rig, const struct loop *loop)
+TEMPLATE void poll_ex_nothing(struct queues *queues, const struct loop *loop)
 {
-	struct ibv_cq_ex *cq = rig->cq;
+	struct ibv_cq_ex *cq = queues->cq;
 	struct ibv_poll_cq_attr attr = { 0 };
 
 	for (unsigned i = 0; i < ROUND; i += loop->batch)
 		REQUIRE(ibv_start_poll(cq, &attr) == ENOENT);
 }
 
-TEMPLATE void read_counter(struct rig *rig, const struct loop *loop)
+TEMPLATE void read_counter(struct queues *queues, const struct loop *loop)
 {
-	struct ibv_comp_cntr *counter = rig->counter;
+	struct ibv_comp_cntr *counter = queues->counter;
 	uint64_t value;
 
 	for (unsigned i = 0; i < ROUND; i += loop->batch)
@@ -169,7 +193,7 @@ TEMPLATE void read_counter(struct rig *rig, const struct loop *loop)
 #define RECV_LISTS SEND_LISTS, .traffic = RECVS
 #define POLL_CQ(what) poll_cq, .kind = POLLS, .traffic = what, ONE_BUFFER
 #define POLL_EX(what, fields) poll_ex, .kind = POLLS, .traffic = what, .reader = fields, ONE_BUFFER
-#define ALONE(template, what) template, .kind = POLLS_ALONE, .traffic = what, ONE_BUFFER
+#define ALONE(template, what, fields) template, .kind = POLLS_ALONE, .traffic = what, .reader = fields, ONE_BUFFER
 
 /* These describe the send requests. */
 #define BUFFERS(count, ...) .request.buffers = count, .request.lengths = { __VA_ARGS__ }
@@ -198,8 +222,16 @@ TEMPLATE void read_counter(struct rig *rig, const struct loop *loop)
 	X(poll_cq_mixed, 16, POLL_CQ(MIXED))                                          \
 	X(poll_ex_unsolicited, 16, POLL_EX(UNSOLICITED, CLIENT_FIELDS))               \
 	X(poll_cq_unsolicited, 16, POLL_CQ(UNSOLICITED))                              \
-	Y(poll_ex_lone, 1, ALONE(poll_ex_alone, RECVS), .reader = CLIENT_FIELDS)      \
-	Y(poll_cq_lone, 16, ALONE(poll_cq_alone, RECVS))                              \
+	Y(poll_ex_lone, 1, ALONE(poll_ex_alone, RECVS, CLIENT_FIELDS))                \
+	Y(poll_cq_lone, 16, ALONE(poll_cq_alone, RECVS, WHOLE_WC))                    \
+                                                                                      \
+	X(wr_send_list2, 16, LIST_SESSIONS, HEADER_AND_BUFFER)                        \
+	X(wr_inline_list2, 1, LIST_SESSIONS, INLINE(32, 2, 8, 16))                    \
+	X(wr_write_list, 1, LIST_SESSIONS, ONE_BUFFER, WRITE)                         \
+	X(poll_ex_efa_mixed, 16, POLL_EX(MIXED, EFA_FIELDS))                          \
+	Y(poll_ex_efa_lone, 1, ALONE(poll_ex_alone, RECVS, EFA_FIELDS))               \
+	Y(poll_ex_direct_lone, 1, ALONE(poll_ex_alone, RECVS, EFA_DIRECT_FIELDS))     \
+	Y(poll_cq_send_lone, 16, ALONE(poll_cq_alone, SENDS, WHOLE_WC))               \
                                                                                       \
 	X(post_send, 1, SEND_LISTS, ONE_BUFFER)                                       \
 	X(post_send, 16, SEND_LISTS, ONE_BUFFER)                                      \
@@ -223,8 +255,8 @@ TEMPLATE void read_counter(struct rig *rig, const struct loop *loop)
 	Y(read_counter, 1, read_counter, .kind = READS_COUNTER)
 
 /* The description is a constant, so the compiler leaves only the loop's own calls in its function. */
-#define DEFINE(id, text, size, template, ...)                                                      \
-	static void run_##id(void *argument);                                                      \
+#define DEFINE(id, text, size, template, ...)                                                        \
+	static void run_##id(void *argument);                                                        \
 	static const struct loop id = { .name = text, .run = run_##id, .batch = size, __VA_ARGS__ }; \
 	static void run_##id(void *argument) { template(argument, &id); }
 #define DEFINE_BATCHED(name, batch, ...) DEFINE(name##_##batch, #name "/" #batch, batch, __VA_ARGS__)
@@ -243,13 +275,14 @@ const struct loop *find_loop(const char *name)
 	return NULL;
 }
 
-struct rig_shape loop_shape(const struct loop *loop, unsigned qps, bool thread_domain)
+struct queue_shape loop_shape(const struct loop *loop, unsigned qps, bool thread_domain)
 {
-	return (struct rig_shape){
+	return (struct queue_shape){
 		.qps = qps,
 		.depth = ROUND,
 		.max_inline_data = loop->max_inline_data,
 		.thread_domain = thread_domain,
-		.unsolicited = loop->traffic == UNSOLICITED,
+		.source_gids = is_like_libfabric(loop),
+		.unsolicited = is_like_libfabric(loop) || loop->traffic == UNSOLICITED,
 	};
 }

@@ -23,13 +23,16 @@ enum reader {
 	PLAIN_FIELDS,
 	/* Those, the QP number and any immediate data, as a client does that expects any traffic. */
 	CLIENT_FIELDS,
+	/* What libfabric was recorded to read on its `efa` and `efa-direct` fabrics. */
+	EFA_FIELDS,
+	EFA_DIRECT_FIELDS,
 };
 
 enum { COUNTER_VALUE = 42 };
 
 struct loop {
 	const char *name;
-	/* The argument is a `struct visits` if the kind is POLLS_ALONE, and otherwise a `struct rig`. */
+	/* The argument is a `struct visits` if the kind is POLLS_ALONE, and otherwise a `struct queues`. */
 	void (*run)(void *argument);
 	enum loop_kind kind;
 	enum traffic traffic;
@@ -50,11 +53,14 @@ struct visits {
 	struct ibv_wc wcs[ROUND + MAX_BATCH];
 };
 
+/* efadv_cq_from_ibv_cq_ex(), or the floor's version of it. A call costs the same as through the PLT. */
+extern struct efadv_cq *(*efadv_cq_of)(struct ibv_cq_ex *cq);
+
 /* Returns NULL if there is no such loop. */
 const struct loop *find_loop(const char *name);
 
 /* The queues that a loop needs. */
-struct rig_shape loop_shape(const struct loop *loop, unsigned qps, bool thread_domain);
+struct queue_shape loop_shape(const struct loop *loop, unsigned qps, bool thread_domain);
 
 /* A function that is compiled anew for each caller's constant arguments. */
 #define TEMPLATE static inline __attribute__((always_inline))

@@ -10,7 +10,7 @@
 #include "measure.h"
 #include "requests.h"
 
-static bool serve(const struct device *device, const char *request)
+static bool serve(const struct rig *rig, const char *request)
 {
 	struct ibv_qp_cap cap = { 0 };
 	unsigned thread_domain, qps, depth, rounds;
@@ -19,19 +19,19 @@ static bool serve(const struct device *device, const char *request)
 
 	if (sscanf(request, "weigh %u %u %u", &cap.max_send_wr, &cap.max_recv_wr,
 		   &cap.max_inline_data) == 3) {
-		weigh_qp(device, cap);
+		weigh_qp(rig, cap);
 	} else if (sscanf(request, "create %31s %u %u", name, &depth, &rounds) == 3) {
-		time_creation(device, name, depth, rounds);
+		time_creation(rig, name, depth, rounds);
 	} else if (sscanf(request, "duplex %31s %u", name, &rounds) == 2 && (loop = find_loop(name))) {
-		time_duplex(device, loop, rounds);
+		time_duplex(rig, loop, rounds);
 	} else if (sscanf(request, "%7s %31s %u %u %u", verb, name, &thread_domain, &qps, &rounds) == 5 &&
 		   (loop = find_loop(name))) {
 		struct job job = { loop, loop_shape(loop, qps, thread_domain), !strcmp(verb, "cold"), rounds };
 
 		if (!strcmp(verb, "loop") || job.cold)
-			time_loop(device, &job);
+			time_loop(rig, &job);
 		else if (!strcmp(verb, "floor"))
-			time_floor(device, &job);
+			time_floor(rig, &job);
 		else
 			return false;
 	} else {
@@ -40,19 +40,17 @@ static bool serve(const struct device *device, const char *request)
 	return true;
 }
 
-int main(int argc, char **argv)
+int main(void)
 {
-	struct device device;
 	char request[128];
 
-	if (argc != 3) {
-		fprintf(stderr, "usage: %s SUB_CQS REQUEST_ID_BITS < REQUESTS\n", argv[0]);
-		return EXIT_FAILURE;
-	}
 	pin_thread(0);
-	device_open(&device, atoi(argv[1]), atoi(argv[2]) == 64);
+	variant.thread_domain = true;
+	struct rig rig = rig_open();
+
+	fill_pattern(rig.memory, rig.mr->length, 1);
 	while (fgets(request, sizeof(request), stdin)) {
-		if (!serve(&device, request)) {
+		if (!serve(&rig, request)) {
 			fprintf(stderr, "bad request: %s", request);
 			return EXIT_FAILURE;
 		}

@@ -3,7 +3,7 @@
 #ifndef NIC_H
 #define NIC_H
 
-#include "rig.h"
+#include "queues.h"
 
 /* What the completions of a round are for. */
 enum traffic {
@@ -17,18 +17,18 @@ enum traffic {
 enum ibv_wc_opcode completion_opcode(enum traffic traffic, unsigned nth);
 
 /* Posts the requests that `count` completions need, to each QP in turn. */
-void post_requests(struct rig *rig, enum traffic traffic, unsigned count);
+void post_requests(struct queues *queues, enum traffic traffic, unsigned count);
 
 /* Checks the bytes of each request in its ring, and writes `count` completions in order. */
-void complete_requests(struct rig *rig, enum traffic traffic, unsigned count);
+void complete_requests(struct queues *queues, enum traffic traffic, unsigned count);
 
 enum { PHASE_BIT = 1 };
 
 /* The byte that holds the phase bit of the newest completion but `back`, on a CQ with one ring. */
-uint8_t *phase_byte(const struct rig *rig, unsigned back);
+uint8_t *phase_byte(const struct queues *queues, unsigned back);
 
 /* Moves the CQ's rings out of every cache, to where a NIC's writes would leave them. */
-void evict_completions(const struct rig *rig);
+void evict_completions(const struct queues *queues);
 
 /* What check_completions() expects. */
 struct expected {
@@ -36,9 +36,10 @@ struct expected {
 	unsigned count;
 	unsigned distinct_ids; /* fewer than `count` if the same work requests were posted again */
 	bool has_qp_num; /* the loop read the QP number */
+	bool has_sender; /* it read a receive's length and sender */
 };
 
-/* Checks each completion in the rig's `wcs`, and that each of the round's ids came equally often. */
-void check_completions(const struct rig *rig, struct expected expected);
+/* Checks each completion in `wcs`, and that each of the round's ids came equally often. */
+void check_completions(const struct queues *queues, struct expected expected);
 
 #endif

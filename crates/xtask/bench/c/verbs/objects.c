@@ -6,10 +6,10 @@
 #include "requests.h"
 
 /* Queues with locks, as a program gets them by default. */
-static const struct rig_shape ORDINARY;
+static const struct queue_shape ORDINARY;
 
 struct creation {
-	const struct device *device;
+	const struct rig *rig;
 	unsigned depth;
 	struct ibv_cq_ex *cq;
 	void *created;
@@ -19,14 +19,14 @@ static void open_context(void *argument)
 {
 	struct creation *job = argument;
 
-	REQUIRE(job->created = ibv_open_device(job->device->context->device));
+	REQUIRE(job->created = ibv_open_device(job->rig->context->device));
 }
 
 static void new_cq(void *argument)
 {
 	struct creation *job = argument;
 
-	job->created = create_cq(job->device, job->depth, ORDINARY);
+	job->created = create_cq(job->rig, job->depth, ORDINARY);
 }
 
 static void new_qp(void *argument)
@@ -34,7 +34,7 @@ static void new_qp(void *argument)
 	struct creation *job = argument;
 	struct ibv_qp_cap cap = { .max_send_wr = job->depth, .max_recv_wr = job->depth };
 
-	job->created = create_qp(job->device, job->cq, &cap, ORDINARY);
+	job->created = create_qp(job->rig, job->cq, &cap, ORDINARY);
 }
 
 static int close_context(void *context) { return ibv_close_device(context); }
@@ -52,9 +52,9 @@ static const struct object {
 	{ 0 },
 };
 
-void time_creation(const struct device *device, const char *name, unsigned depth, unsigned rounds)
+void time_creation(const struct rig *rig, const char *name, unsigned depth, unsigned rounds)
 {
-	struct creation job = { device, depth, create_cq(device, ROUND, ORDINARY), NULL };
+	struct creation job = { rig, depth, create_cq(rig, ROUND, ORDINARY), NULL };
 	struct sample sample = { .operations = 1 };
 	const struct object *object = objects;
 
@@ -87,45 +87,45 @@ static long private_bytes(void)
 	return data_kib * 1024 - (long)heap.fordblks;
 }
 
-static void stage_whole_queue(const struct device *device, struct ibv_qp_ex *qp, unsigned depth)
+static void stage_whole_queue(const struct rig *rig, struct ibv_qp_ex *qp, unsigned depth)
 {
 	ibv_wr_start(qp);
 	for (unsigned i = 0; i < depth; i++) {
 		qp->wr_id = i;
 		qp->wr_flags = IBV_SEND_SIGNALED;
 		ibv_wr_send(qp);
-		ibv_wr_set_sge(qp, device->mr->lkey, (uintptr_t)device->mr->addr, MESSAGE_BYTES);
-		ibv_wr_set_ud_addr(qp, device->ah, PEER_QP, QKEY);
+		ibv_wr_set_sge(qp, rig->mr->lkey, (uintptr_t)rig->mr->addr, MESSAGE_BYTES);
+		ibv_wr_set_ud_addr(qp, rig->ah, PEER_QP, QKEY);
 	}
 }
 
 /* A provider that allocates late must have done so after this. */
-static void run_largest_session(const struct device *device, struct ibv_qp *qp, unsigned depth)
+static void run_largest_session(const struct rig *rig, struct ibv_qp *qp, unsigned depth)
 {
 	struct ibv_qp_ex *qp_ex = ibv_qp_to_qp_ex(qp);
 	struct puppet_qp puppet;
 
 	REQUIRE(!puppet_qp_attach(&puppet, qp));
-	stage_whole_queue(device, qp_ex, depth);
+	stage_whole_queue(rig, qp_ex, depth);
 	ibv_wr_abort(qp_ex);
 	REQUIRE(!puppet_pending(&puppet.sq));
-	stage_whole_queue(device, qp_ex, depth);
+	stage_whole_queue(rig, qp_ex, depth);
 	REQUIRE(!ibv_wr_complete(qp_ex));
 	REQUIRE(puppet_pending(&puppet.sq) == depth);
 }
 
-void weigh_qp(const struct device *device, struct ibv_qp_cap cap)
+void weigh_qp(const struct rig *rig, struct ibv_qp_cap cap)
 {
 	/* Many, so that the allocator's caches and the growth of shared tables average out. */
 	enum { QPS = 64 };
-	struct ibv_cq_ex *cq = create_cq(device, ROUND, ORDINARY);
+	struct ibv_cq_ex *cq = create_cq(rig, ROUND, ORDINARY);
 	struct ibv_qp *qps[QPS];
 	long before = private_bytes();
 
 	for (unsigned i = 0; i < QPS; i++) {
-		qps[i] = create_qp(device, cq, &cap, ORDINARY);
+		qps[i] = create_qp(rig, cq, &cap, ORDINARY);
 		ready_qp(qps[i]);
-		run_largest_session(device, qps[i], cap.max_send_wr);
+		run_largest_session(rig, qps[i], cap.max_send_wr);
 	}
 	long growth = private_bytes() - before;
 

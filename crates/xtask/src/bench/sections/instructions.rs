@@ -53,7 +53,7 @@ fn instructions(bench: &Bench) -> Result<Report> {
         };
         table.row([row[0].case.operation.name.to_owned()].into_iter().chain(VARIANTS.map(cell)));
     }
-    let means = [mean("client", Set::CLIENT, &counted), mean("plain", &[Set::Plain], &counted)];
+    let means = [mean("client", Set::CLIENT, &counted), mean("plain", Set::PLAIN, &counted)];
     Ok(Report::new(table, means.into_iter().flatten()))
 }
 

@@ -74,7 +74,6 @@ pub fn count_messages(fabric: &str, path: DataPath) -> Result<Vec<Count>> {
     // conda-forge ships no headers. Older ones serve, as libfabric keeps its ABI.
     debian::ensure(&["libfabric-dev"])?;
     let program = measuring_program("bench-fabric")
-        .source("crates/testbed/c/puppet.c")
         .sources_in("crates/xtask/bench/c/fabric")?
         .library(rdma.lib_dir.join("libfabric.so.1"))
         .library("-ldl")

@@ -8,7 +8,7 @@ use testbed::{Missing, Provider};
 
 use super::Section;
 use crate::bench::callgrind::Side;
-use crate::bench::cases::{Case, Set};
+use crate::bench::cases::Case;
 use crate::bench::report::number;
 use crate::bench::timing::{Effort, Timing};
 use crate::bench::worker::Device;
@@ -40,7 +40,7 @@ a round, and their state does not fit in the first-level cache.",
 };
 
 fn plain_polls(bench: &Bench, sub_cqs: u32) -> impl Iterator<Item = Case> {
-    bench.cases(sub_cqs).into_iter().filter(|case| case.polls() && case.is_in(&[Set::Plain]))
+    bench.cases(sub_cqs).into_iter().filter(Case::is_plain_poll)
 }
 
 fn both_times(timing: &Timing) -> String {

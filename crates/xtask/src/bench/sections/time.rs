@@ -20,7 +20,8 @@ Times are per work request, per completion or per empty poll, and include the ca
 `id64` give the width of the device's send request ids.
 
 An extended poll of a plain case reads `wr_id`, the status and the opcode, and for a receive also the length, the flags,
-the source QP and `slid`. That of a core client case also reads the QP number and any immediate data. In a `lone` case no
+the source QP and `slid`. That of a core client case also reads the QP number and any immediate data. The `efa` and
+`direct` polls read what libfabric's two fabrics were [recorded](performance-calls.md) to read. In a `lone` case no
 read barrier can serve two completions: the loop polls two CQs in turn, and makes one completion visible in each, with a
 single store, while it polls the other.",
     measure: |bench| time(bench, bench.cases(1)),
@@ -52,12 +53,13 @@ fn time(bench: &Bench, cases: Vec<Case>) -> Result<Report> {
     let jobs: Vec<_> = cases.iter().map(Case::job).collect();
     let timings = bench.time(&jobs, Effort { launches: 12, passes: 4, rounds: 32 })?;
     let of = |sets: &[Set]| -> Vec<Timed> { cases.iter().zip(&timings).filter(|(case, _)| case.is_in(sets)).collect() };
-    let (client, core, plain) = (of(Set::CLIENT), of(&[Set::Core]), of(&[Set::Plain]));
+    let (client, core, plain) = (of(Set::CLIENT), of(&[Set::Core]), of(Set::PLAIN));
 
     let mut report = Report::default();
     report.add_table("Core client cases", &table(&core));
     report.add_table("Other client cases", &table(&of(&[Set::Recorded])));
-    report.add_table("Plain cases", &table(&plain));
+    report.add_table("Plain cases that are client cases too", &table(&of(&[Set::Shared])));
+    report.add_table("Other plain cases", &table(&of(&[Set::Plain])));
     report.add_table("In no mean", &table(&of(&[Set::Counter])));
     report.findings.extend(mean_and_worst("client cases", &client));
     if core.len() < client.len() {

@@ -1,9 +1,12 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* The verbs objects that a case runs on. */
-#ifndef RIG_H
-#define RIG_H
+/*
+ * The queues that a case runs on. They are created anew for each sample, in the context of a rig that
+ * lasts as long as the program. The rig's own CQ and QP would not do, as a case may need many of each.
+ */
+#ifndef QUEUES_H
+#define QUEUES_H
 
-#include "puppet.h"
+#include "rig.h"
 
 enum {
 	ROUND = 256, /* operations in a round, and the usual depth of a queue */
@@ -20,18 +23,6 @@ enum {
 
 #define REMOTE_ADDRESS UINT64_C(0x7f1234567000)
 
-/* The objects that last as long as the program. */
-struct device {
-	struct ibv_context *context;
-	struct ibv_pd *pd;
-	struct ibv_pd *thread_pd; /* a parent domain with a thread domain */
-	struct ibv_mr *mr;
-	struct ibv_ah *ah;
-	uint16_t ah_number;
-	unsigned sub_cqs;
-	bool id64;
-};
-
 /* What every send request of a case looks like. */
 struct request {
 	enum puppet_op op;
@@ -40,11 +31,12 @@ struct request {
 	uint32_t lengths[MAX_BUFFERS];
 };
 
-/* How to create a rig's queues. */
-struct rig_shape {
+/* How to create a case's queues. */
+struct queue_shape {
 	unsigned qps, depth;
 	unsigned max_inline_data; /* above 32 bytes, the QPs have 128-byte WQEs */
 	bool thread_domain;
+	bool source_gids; /* the CQ reports the GID of an unknown sender */
 	bool unsolicited; /* the QPs accept RDMA writes that consume no receive */
 };
 
@@ -55,11 +47,12 @@ struct lane {
 };
 
 /* One CQ with its SRD QPs. The timed loops post to the first QP. */
-struct rig {
-	const struct device *device;
+struct queues {
+	const struct rig *rig;
 	struct ibv_qp_ex *qp;
 	struct ibv_cq_ex *cq;
 	struct ibv_comp_cntr *counter;
+	uint16_t ah_number;
 	uint64_t first_id; /* the wr_id of the current round's first request */
 	struct request request;
 	/* The request's buffers, in the two forms that the API takes. */
@@ -74,21 +67,18 @@ struct rig {
 	struct lane lanes[];
 };
 
-/* Opens the first device. The caller says what its profile has, and rig_create() checks the ids. */
-void device_open(struct device *device, unsigned sub_cqs, bool id64);
-
-/* Creates an extended CQ. Only the shape's `thread_domain` and `unsolicited` matter here. */
-struct ibv_cq_ex *create_cq(const struct device *device, unsigned entries, struct rig_shape shape);
+/* Creates an extended CQ, by the shape's booleans. The rig must have a thread domain. */
+struct ibv_cq_ex *create_cq(const struct rig *rig, unsigned entries, struct queue_shape shape);
 
 /* Creates an SRD QP in RESET, likewise. `cap` gets the rounded depths. */
-struct ibv_qp *create_qp(const struct device *device, struct ibv_cq_ex *cq, struct ibv_qp_cap *cap,
-			 struct rig_shape shape);
+struct ibv_qp *create_qp(const struct rig *rig, struct ibv_cq_ex *cq, struct ibv_qp_cap *cap,
+			 struct queue_shape shape);
 
 /* Creates the queues, and prepares work requests that look like `request`. */
-struct rig *rig_create(const struct device *device, struct rig_shape shape, struct request request);
-void rig_destroy(struct rig *rig);
+struct queues *queues_create(const struct rig *rig, struct queue_shape shape, struct request request);
+void queues_destroy(struct queues *queues);
 
 /* Moves on to fresh request ids, and links the prepared work requests in chains of `batch`. */
-void rig_start_round(struct rig *rig, unsigned batch);
+void queues_start_round(struct queues *queues, unsigned batch);
 
 #endif
