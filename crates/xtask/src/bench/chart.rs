@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The bar chart of `docs/performance.md`.
 
-/// One operation's nanoseconds on the C provider, on this one and on the floor.
+/// One operation's nanoseconds on the C provider, on this one and on the floor, and its speed-up.
 pub struct Bars {
     pub label: &'static str,
     pub stock: f64,
     pub ours: f64,
     pub floor: f64,
+    pub speed_up: f64,
 }
 
 const WIDTH: f64 = 900.0;
@@ -69,7 +70,7 @@ pub fn draw(rows: &[Bars]) -> String {
             rectangle(LEFT, middle - BAR_HEIGHT, row.stock * scale, BAR_HEIGHT, STOCK_COLOUR),
             rectangle(LEFT, middle, row.ours * scale, BAR_HEIGHT, OUR_COLOUR),
             rectangle(LEFT + row.floor * scale - 1.0, middle - BAR_HEIGHT, 2.0, 2.0 * BAR_HEIGHT, INK),
-            text(WIDTH - 16.0, middle + 4.0, bold_end, &format!("{:.1}×", row.stock / row.ours)),
+            text(WIDTH - 16.0, middle + 4.0, bold_end, &format!("{:.1}×", row.speed_up)),
         ]);
     }
     svg.push("</svg>\n".to_owned());

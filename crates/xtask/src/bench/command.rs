@@ -63,10 +63,12 @@ pub fn run(args: &Args) -> Result<()> {
     let (mut reports, mut failed) = (Vec::new(), Vec::new());
     // A full run takes minutes on a quiet machine, so one failure does not throw away the rest.
     for section in sections {
+        let section_start = Instant::now();
         let report = (section.measure)(&bench);
         match if args.write_docs { report.map(Some) } else { or_skip(section.name, report) } {
             Ok(Some(report)) if !report.text.is_empty() => {
                 println!("\n## {}: {}\n\n{}", section.name, section.title, report.text);
+                eprintln!("The section {} took {:.0} s", section.name, section_start.elapsed().as_secs_f64());
                 reports.push((section, report));
             }
             Ok(_) => {}

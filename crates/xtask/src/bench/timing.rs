@@ -56,8 +56,16 @@ impl Timing {
     }
 
     /// The C provider's time over this one's.
+    ///
+    /// A busy neighbour slows both samples of a pair alike, so the median of the pairs' ratios is steadier than
+    /// the ratio of the medians.
     pub fn speed_up(&self) -> f64 {
-        self.stock() / self.ours()
+        median(self.pairs())
+    }
+
+    /// The C provider's time over the floor's, or NaN if the job has no floor.
+    pub fn floor_speed_up(&self) -> f64 {
+        median(self.stock.iter().zip(&self.floor).map(|(stock, floor)| stock / floor))
     }
 
     /// The speed-up in each pair of samples.

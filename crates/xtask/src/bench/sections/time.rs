@@ -123,7 +123,7 @@ fn mean_and_worst(what: &str, timed: &[Timed]) -> Vec<Finding> {
     let by_pass: Vec<f64> = passes.map(|pass| mean_of(timed, |timing| timing.pairs()[pass])).collect();
     let [low, high] = [0.05, 0.95].map(|fraction| quantile(by_pass.iter().copied(), fraction));
     let mut figure = format!("**{:.2}×** (90% of passes {low:.2}–{high:.2})", mean_of(timed, Timing::speed_up));
-    let floor = mean_of(timed, |timing| timing.stock() / timing.floor());
+    let floor = mean_of(timed, Timing::floor_speed_up);
     if !floor.is_nan() {
         figure += &format!("; the floor has {floor:.2}×");
     }
@@ -138,6 +138,7 @@ fn draw(timed: &[Timed]) -> String {
             stock: mean_of(variants, Timing::stock),
             ours: mean_of(variants, Timing::ours),
             floor: mean_of(variants, Timing::floor),
+            speed_up: mean_of(variants, Timing::speed_up),
         })
         .collect();
     chart::draw(&rows)
