@@ -26,7 +26,12 @@ static bool serve(const struct rig *rig, const char *request)
 		time_duplex(rig, loop, rounds);
 	} else if (sscanf(request, "%7s %31s %u %u %u", verb, name, &thread_domain, &qps, &rounds) == 5 &&
 		   (loop = find_loop(name))) {
-		struct job job = { loop, loop_shape(loop, qps, thread_domain), !strcmp(verb, "cold"), rounds };
+		struct job job = {
+			.loop = loop,
+			.shape = loop_shape(loop, qps, thread_domain),
+			.cold = !strcmp(verb, "cold"),
+			.rounds = rounds,
+		};
 
 		if (!strcmp(verb, "loop") || job.cold)
 			time_loop(rig, &job);
@@ -45,11 +50,14 @@ int main(void)
 	char request[128];
 
 	pin_thread(0);
+	/* The rig then has both kinds of domain: `base_pd` for locked queues, and `pd` for the others. */
 	variant.thread_domain = true;
 	struct rig rig = rig_open();
 
 	fill_pattern(rig.memory, rig.mr->length, 1);
 	while (fgets(request, sizeof(request), stdin)) {
+		/* A failed check prints errno, which must not be left over from the set-up. */
+		errno = 0;
 		if (!serve(&rig, request)) {
 			fprintf(stderr, "bad request: %s", request);
 			return EXIT_FAILURE;

@@ -131,7 +131,7 @@ fn mean_and_worst(what: &str, timed: &[Timed]) -> Vec<Finding> {
 }
 
 fn draw(timed: &[Timed]) -> String {
-    let rows: Vec<Bars> = timed
+    let mut rows: Vec<Bars> = timed
         .chunk_by(|a, b| a.0.operation == b.0.operation)
         .map(|variants| Bars {
             label: variants[0].0.operation.label,
@@ -141,5 +141,7 @@ fn draw(timed: &[Timed]) -> String {
             speed_up: mean_of(variants, Timing::speed_up),
         })
         .collect();
+    // This puts the uses of each call side by side.
+    rows.sort_by_key(|row| row.label);
     chart::draw(&rows)
 }
