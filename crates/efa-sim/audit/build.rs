@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 fn main() {
     // No libc, and a link error rather than a silent failure to load should anything need one.
     for argument in ["-nostdlib", "-Wl,-z,defs"] {

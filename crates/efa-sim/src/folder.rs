@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The run's private folder: the socket, and the files that stand in for `/sys` and `/dev`.
 
 use std::fs::{self, Permissions};
@@ -5,10 +6,11 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use efa_sim_model::Config;
-use efa_sim_model::identity::{CHAR_MAJOR, DRIVER_ABI, DeviceId, NODE_TYPE, VENDOR_ID};
+use efa_sim_kernel::identity::{CHAR_MAJOR, DRIVER_ABI, DeviceIndex, NODE_TYPE, VENDOR_ID};
+use efa_sim_kernel::protocol::{PROFILE_FILE, SOCKET_FILE};
+use efa_sim_model::Cluster;
+use efa_sim_model::fabric::{Fabric, NicId};
 use efa_sim_model::profile::Profile;
-use efa_sim_model::protocol::{PROFILE_FILE, SOCKET_FILE};
 use rustix::fs::{FlockOperation, flock};
 use tempfile::TempDir;
 
@@ -23,7 +25,7 @@ pub struct Folder {
 }
 
 impl Folder {
-    pub fn create(config: &Config) -> Result<Self> {
+    pub fn create(cluster: &Cluster) -> Result<Self> {
         let usable = |path: &PathBuf| path.as_os_str().len() <= LONGEST_PARENT && is_loadable(path);
         let parent = std::env::temp_dir().canonicalize().ok().filter(usable).unwrap_or_else(|| "/tmp".into());
         remove_stale(&parent);
@@ -33,10 +35,10 @@ impl Folder {
         let lock = fs::File::open(root.path())?;
         flock(&lock, FlockOperation::LockExclusive)?;
         let folder = Self { root, _lock: lock };
-        folder.write(PROFILE_FILE, &config.profile.to_string())?;
+        folder.write(PROFILE_FILE, &cluster.profile().to_string())?;
         folder.write("sys/class/infiniband_verbs/abi_version", "6")?;
-        for index in 0..config.devices {
-            folder.add_device(DeviceId(index), &config.profile).context("cannot write the device's files")?;
+        for nic in cluster.fabric().nics() {
+            folder.add_device(cluster.fabric(), nic, cluster.profile()).context("cannot write the device's files")?;
         }
         Ok(folder)
     }
@@ -71,7 +73,8 @@ impl Folder {
         symlink(up + target.trim_start_matches("sys/"), self.place(path)?)
     }
 
-    fn add_device(&self, id: DeviceId, profile: &Profile) -> std::io::Result<()> {
+    fn add_device(&self, fabric: &Fabric, nic: NicId, profile: &Profile) -> std::io::Result<()> {
+        let id = DeviceIndex(fabric.index(nic));
         let (name, node, part) = (id.name(), id.node_name(), profile.part_id);
         let slot = format!("{}:00.0", id.pci_bus());
         let pci = format!("sys/devices/pci{}/{slot}", id.pci_bus());
@@ -85,7 +88,7 @@ impl Folder {
             (&pci, "numa_node", "-1".into()),
             (&ib, "node_type", format!("{NODE_TYPE}: unspecified")),
             (&ib, "node_desc", format!("efa-sim: {}", profile.description)),
-            (&ib, "node_guid", grouped(&id.guid())),
+            (&ib, "node_guid", grouped(&fabric.guid(nic))),
             (&ib, "sys_image_guid", grouped(&[0; 8])),
             (&ib, "fw_ver", "0.0.0.0".into()),
             (&ib, "ports/1/state", "4: ACTIVE".into()),
@@ -93,7 +96,7 @@ impl Folder {
             (&ib, "ports/1/link_layer", "Unknown".into()),
             (&ib, "ports/1/lid", "0x0".into()),
             (&ib, "ports/1/rate", format!("{} Gb/sec", profile.link_gbps)),
-            (&ib, "ports/1/gids/0", grouped(&id.gid())),
+            (&ib, "ports/1/gids/0", grouped(&fabric.gid(nic))),
             (&ib, "ports/1/gid_attrs/types/0", "IB/RoCE v1".into()),
             (&ib, "ports/1/pkeys/0", "0xffff".into()),
             (&verbs, "ibdev", name.clone()),
@@ -115,7 +118,7 @@ impl Folder {
         fs::write(self.place(&node)?, "")
     }
 
-    pub fn remove_device(&self, id: DeviceId) {
+    pub fn remove_device(&self, id: DeviceIndex) {
         for path in entrances(id) {
             let _ = fs::remove_file(self.path().join(path));
         }
@@ -123,7 +126,7 @@ impl Folder {
 }
 
 /// The paths by which programs find a device.
-fn entrances(id: DeviceId) -> [String; 3] {
+fn entrances(id: DeviceIndex) -> [String; 3] {
     let (name, node) = (id.name(), id.node_name());
     [
         format!("sys/class/infiniband/{name}"),

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Which EFA provider a process has loaded.
 
 use std::io::Read;
@@ -5,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use efa_sim_model::maps;
+use efa_sim_kernel::{Process, maps};
 
 /// Checks the argument of `--provider`, and gives its real path.
 pub fn locate(path: &Path) -> Result<PathBuf> {
@@ -22,8 +23,11 @@ pub fn is_same_file(left: &Path, right: &Path) -> bool {
 }
 
 /// The providers mapped in a process: the forced one, and any file named like one.
-pub fn mapped(pid: i32, forced: Option<&Path>) -> Vec<PathBuf> {
-    let mut files = maps::files(pid).unwrap_or_default();
+pub fn mapped(process: &Process, forced: Option<&Path>) -> Vec<PathBuf> {
+    let mappings = process.maps().and_then(|maps| maps::files(&maps)).unwrap_or_default();
+    let mut files: Vec<_> = mappings.into_iter().map(|mapping| mapping.path).collect();
+    files.sort();
+    files.dedup();
     files.retain(|path| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         name.starts_with("libefa.so")

@@ -1,73 +1,37 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! `efa-sim run`: its options, the command's environment, and the outcome.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Read};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result, bail, ensure};
-use efa_sim_model::fault::Fault;
-use efa_sim_model::identity::MAX_DEVICES;
-use efa_sim_model::protocol::{FOLDER_VARIABLE, IN_PROCESS_VARIABLE, PROVIDER_VARIABLE};
-use efa_sim_model::{Config, Machine};
+use anyhow::{Context, Result, ensure};
+use efa_sim_kernel::protocol::{FOLDER_VARIABLE, IN_PROCESS_VARIABLE, PROVIDER_VARIABLE};
+use efa_sim_kernel::{Kernel, command_names};
+use efa_sim_model::{Cluster, Config};
 
-use crate::child::{self, Child};
+use crate::child::Child;
 use crate::folder::Folder;
+use crate::options::{DeviceOptions, FAULT_HELP};
+use crate::provider;
 use crate::server::Server;
-use crate::{load_profile, provider};
+use crate::signals::{self, Signals};
+use crate::status::{CANNOT_EXECUTE, NOT_FOUND, RULE_BROKEN};
 
 const LIBRARY: &str = "libefa_sim.so";
 const AUDITOR: &str = "libefa_sim_audit.so";
-const RULE_BROKEN: u8 = 123;
-const CANNOT_EXECUTE: u8 = 126;
-const NOT_FOUND: u8 = 127;
-
-const FAULT_HELP: &str = "\
-Faults (without nth or share, a fault hits every time):
-  status:code=CODE[,nth=N|share=P]        a work request fails with this status
-  ud-loss[:nth=N|share=P]                 a datagram never arrives
-  delay:time=T[,nth=N|share=P]            a work request is held back
-  counter-lag:time=T                      completion counters reach memory late
-  command[:nth=N|share=P][,errno=E][,name=COMMAND]
-                                          a kernel command fails
-  vanish:request=N|command=N|after=T[,device=INDEX]
-                                          the device disappears
-
-The exit status is the command's, or 123 if it broke a rule of the device, 125 if efa-sim
-itself failed, 126 or 127 if the command could not be started.";
 
 #[derive(clap::Args)]
 #[command(after_help = FAULT_HELP)]
 pub struct Options {
-    /// The device's shape: efa0, efa1, full, or a TOML file
-    #[arg(long, value_name = "NAME|FILE", default_value = "full")]
-    profile: PathBuf,
+    #[command(flatten)]
+    device: DeviceOptions,
     /// Use this libefa, and fail if another one gets loaded
     #[arg(long, value_name = "FILE")]
     provider: Option<PathBuf>,
-    /// How many NICs the fabric has
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=MAX_DEVICES as i64))]
-    devices: u8,
-    /// Deliver SRD requests out of order
-    #[arg(long)]
-    reorder: bool,
-    /// Inject a fault; may be repeated
-    #[arg(long = "fault", value_name = "KIND:KEY=VALUE,...")]
-    faults: Vec<Fault>,
-    /// Seed for --reorder and for faults with a share
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    seed: u64,
-    /// Print each QP's traffic and each process's leaks at the end, or write them to FILE as JSON
-    #[arg(long, value_name = "FILE", num_args = 0..=1, require_equals = true)]
-    stats: Option<Option<PathBuf>>,
-    /// Print every command, WQE and CQE, or write them to FILE
-    #[arg(long, value_name = "FILE", num_args = 0..=1, require_equals = true)]
-    trace: Option<Option<PathBuf>>,
-    /// Catch every CQ overrun, in programs that poll only with ibv_poll_cq
-    #[arg(long)]
-    strict_cq: bool,
     /// Let the command run on after it has broken a rule
     #[arg(long)]
     keep_going: bool,
@@ -84,33 +48,14 @@ pub struct Options {
 
 impl Options {
     fn config(&self) -> Result<Config> {
-        let devices = self.devices.into();
-        for fault in &self.faults {
-            match fault {
-                Fault::Vanish(device, _) if device.0 >= devices => {
-                    bail!("there is no device {} to vanish: they count from 0", device.0)
-                }
-                Fault::Status(..) | Fault::UdLoss(_) | Fault::Delay(..) if self.passive => {
-                    bail!("--passive runs no work requests for a fault to hit")
-                }
-                _ => {}
-            }
-        }
-        Ok(Config {
-            profile: load_profile(&self.profile)?,
-            devices,
-            passive: self.passive,
-            reorder: self.reorder,
-            strict_cq: self.strict_cq,
-            seed: self.seed,
-            faults: self.faults.clone(),
-            stats: self.stats.is_some(),
-        })
+        let config = Config { passive: self.passive, ..self.device.config(&command_names())? };
+        crate::options::check_faults(&config, &command_names())?;
+        Ok(config)
     }
 
     /// Whether nothing needs a view of all processes, so that each can run its own kernel.
     fn in_process(&self) -> bool {
-        self.passive && self.faults.is_empty() && self.stats.is_none() && self.trace.is_none()
+        self.passive && !self.device.observes()
     }
 
     fn command(&self, folder: &Folder, provider: Option<&Path>) -> Result<Command> {
@@ -120,7 +65,7 @@ impl Options {
         command.env_remove("SYSFS_PATH").env_remove(IN_PROCESS_VARIABLE).env_remove(PROVIDER_VARIABLE);
         append(&mut command, "LD_PRELOAD", folder.loadable_name(&library)?.as_os_str());
         if self.in_process() {
-            command.env(IN_PROCESS_VARIABLE, self.devices.to_string());
+            command.env(IN_PROCESS_VARIABLE, self.device.devices.to_string());
         }
         if let Some(provider) = provider {
             command.env(PROVIDER_VARIABLE, provider);
@@ -181,25 +126,17 @@ fn find_library(named: Option<&Path>) -> Result<PathBuf> {
     })
 }
 
-/// The file that an option names, or else standard error.
-fn sink(path: Option<&PathBuf>) -> Result<Box<dyn Write>> {
-    Ok(match path {
-        Some(path) => Box::new(File::create(path).with_context(|| format!("cannot write {}", path.display()))?),
-        None => Box::new(std::io::stderr()),
-    })
-}
-
 pub fn run(options: Options) -> Result<ExitCode> {
     let config = options.config()?;
     let provider = options.provider.as_deref().map(provider::locate).transpose()?;
-    let trace = options.trace.as_ref().map(|path| sink(path.as_ref())).transpose()?;
-    let stats_sink = options.stats.as_ref().map(|path| sink(path.as_ref())).transpose()?;
+    let (reports, trace) = options.device.open_reports()?;
+    let cluster = Cluster::new(config, trace);
 
     // From here on a signal must not end us before the folder is removed.
-    let signals = child::catch_signals()?;
-    let folder = Folder::create(&config)?;
+    let signals = Signals::catch()?;
+    let folder = Folder::create(&cluster)?;
     let command = options.command(&folder, provider.as_deref())?;
-    let mut server = Server::new(Machine::new(config, trace), folder, provider, !options.in_process())?;
+    let mut server = Server::new(Kernel::new(cluster), folder, provider, !options.in_process(), reports)?;
     let child = match Child::spawn(command, signals) {
         Ok(child) => child,
         Err(error) => {
@@ -208,21 +145,14 @@ pub fn run(options: Options) -> Result<ExitCode> {
         }
     };
     let status = server.run(&child, options.keep_going)?;
-    let stats = server.finish();
-
-    if let Some(mut sink) = stats_sink {
-        let text = match options.stats {
-            Some(Some(_)) => serde_json::to_string_pretty(&stats)? + "\n",
-            _ => stats.to_string(),
-        };
-        sink.write_all(text.as_bytes()).context("cannot write the statistics")?;
-    }
+    let (stats, reports) = server.finish();
+    reports.finish(&stats)?;
     if !stats.violations.is_empty() {
         eprintln!("efa-sim: the run failed, because of the violations above");
         return Ok(RULE_BROKEN.into());
     }
     Ok(match status.signal() {
-        Some(signal) => child::die_of(signal),
+        Some(signal) => signals::die_of(signal),
         None => status.code().map_or(ExitCode::FAILURE, |code| (code as u8).into()),
     })
 }

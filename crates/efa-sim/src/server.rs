@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The one thread that is the kernel and the NICs of a run.
 
 use std::collections::BTreeMap;
@@ -6,13 +7,16 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::process::ExitStatus;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use efa_sim_model::identity::DeviceId;
-use efa_sim_model::protocol::{Call, Reply, Request, SOCKET_FILE};
+use efa_sim_kernel::identity::DeviceIndex;
+use efa_sim_kernel::protocol::{Call, Reply, Request, SOCKET_FILE};
+use efa_sim_kernel::{Errno, Kernel, Process};
+use efa_sim_model::fabric::HostId;
 use efa_sim_model::report::Stats;
-use efa_sim_model::{Activity, Errno, Machine, Process};
+use efa_sim_model::{Activity, Event};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{
     self, AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags,
@@ -24,6 +28,7 @@ use zerocopy::{IntoBytes, TryFromBytes};
 use crate::child::Child;
 use crate::folder::Folder;
 use crate::provider;
+use crate::reports::Reports;
 
 /// Between looks at the doorbells the thread sleeps, because one that spins or yields would wait a
 /// whole time slice behind busy-polling programs. The sleep grows with the silence.
@@ -36,7 +41,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
 const GRACE: Duration = Duration::from_secs(2);
 
 pub struct Server {
-    machine: Machine,
+    kernel: Kernel,
     folder: Folder,
     provider: Option<PathBuf>,
     /// Whether the machine must reach into the programs' memory.
@@ -45,27 +50,32 @@ pub struct Server {
     /// Those whose request has yet to arrive.
     connections: Vec<OwnedFd>,
     /// A pidfd for each process that has used a device.
-    processes: BTreeMap<i32, OwnedFd>,
-    listed_devices: Vec<DeviceId>,
+    processes: BTreeMap<i32, (OwnedFd, Rc<Process>)>,
+    reports: Reports,
 }
 
 impl Server {
-    pub fn new(machine: Machine, folder: Folder, provider: Option<PathBuf>, needs_memory: bool) -> Result<Self> {
+    pub fn new(
+        kernel: Kernel,
+        folder: Folder,
+        provider: Option<PathBuf>,
+        needs_memory: bool,
+        reports: Reports,
+    ) -> Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let listener = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
         net::bind(&listener, &SocketAddrUnix::new(folder.path().join(SOCKET_FILE))?)
             .context("cannot make the run's socket")?;
         net::listen(&listener, 1024)?;
-        let listed_devices = machine.present_devices().collect();
         Ok(Self {
-            machine,
+            kernel,
             folder,
             provider,
             needs_memory,
             listener,
             connections: Vec::new(),
             processes: BTreeMap::new(),
-            listed_devices,
+            reports,
         })
     }
 
@@ -75,17 +85,17 @@ impl Server {
         let (mut last_work, mut last_sweep) = (Instant::now(), Instant::now());
         let mut first_violation = None;
         loop {
-            let activity = self.machine.poll();
-            self.unlist_vanished();
+            let activity = self.kernel.poll();
+            self.handle_events();
             let now = Instant::now();
             if activity >= Activity::Worked {
                 last_work = now;
             }
             if now - last_sweep > SWEEP_INTERVAL {
                 last_sweep = now;
-                self.machine.release_closed();
+                self.kernel.sweep(64);
             }
-            let failing = self.machine.has_violations() && !keep_going;
+            let failing = self.reports.has_violations() && !keep_going;
             if failing && now - *first_violation.get_or_insert(now) > GRACE {
                 self.kill_users();
                 child.kill();
@@ -97,8 +107,9 @@ impl Server {
             };
             let events = self.wait(child, nap)?;
             for &pid in &events.exited {
-                self.processes.remove(&pid);
-                self.machine.process_exited(pid);
+                if let Some((_, process)) = self.processes.remove(&pid) {
+                    self.kernel.process_exited(&process);
+                }
             }
             if events.requests {
                 self.answer_requests();
@@ -110,21 +121,25 @@ impl Server {
         }
     }
 
-    pub fn finish(self) -> Stats {
+    pub fn finish(mut self) -> (Stats, Reports) {
         // With the device gone, a process that still polls it would spin for ever.
         self.kill_users();
-        self.machine.finish()
+        self.kernel.shut_down();
+        self.handle_events();
+        (self.kernel.stats(), self.reports)
     }
 
     fn kill_users(&self) {
-        for process in self.processes.values() {
+        for (process, _) in self.processes.values() {
             let _ = process::pidfd_send_signal(process, Signal::KILL);
         }
     }
 
     fn wait(&self, child: &Child, nap: Option<Duration>) -> Result<Events> {
         let sockets = [&self.listener].into_iter().chain(&self.connections);
-        let files = [child.events()].into_iter().chain(self.processes.values().chain(sockets).map(AsFd::as_fd));
+        let files = [child.events().as_fd()]
+            .into_iter()
+            .chain(self.processes.values().map(|(pidfd, _)| pidfd).chain(sockets).map(AsFd::as_fd));
         let mut watched: Vec<_> = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)).collect();
         let timeout = nap.map(Timespec::try_from).transpose()?;
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, timeout.as_ref()))?;
@@ -136,11 +151,13 @@ impl Server {
         })
     }
 
-    fn unlist_vanished(&mut self) {
-        if self.machine.present_devices().count() != self.listed_devices.len() {
-            let present: Vec<_> = self.machine.present_devices().collect();
-            self.listed_devices.iter().filter(|id| !present.contains(id)).for_each(|&id| self.folder.remove_device(id));
-            self.listed_devices = present;
+    fn handle_events(&mut self) {
+        while let Some(event) = self.kernel.next_event() {
+            match event {
+                Event::Vanished(nic) => self.folder.remove_device(DeviceIndex(nic.0)),
+                Event::Violation { message, .. } => self.reports.violation(&message),
+                Event::Completion { .. } => {}
+            }
         }
     }
 
@@ -161,7 +178,7 @@ impl Server {
         let request = Request::try_read_from_bytes(&bytes[..length]).map_err(|_| Errno::INVAL)?;
         let peer = net::sockopt::socket_peercred(connection)?;
         let reply = self.serve(peer.pid, request).unwrap_or_else(Reply::from);
-        self.unlist_vanished();
+        self.handle_events();
 
         let descriptors: Vec<_> = reply.descriptor.iter().map(AsFd::as_fd).collect();
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -175,33 +192,39 @@ impl Server {
 
     fn serve(&mut self, process: Pid, request: Request) -> Result<Reply, Errno> {
         let pid = process.as_raw_nonzero().get();
+        let known = self.processes.get(&pid).map(|(_, process)| Rc::clone(process));
+        let caller = known.unwrap_or_else(|| Process::new(pid, format!("/proc/{pid}")));
         if matches!(request.call, Call::Introduce | Call::Open | Call::Ioctl) && !self.processes.contains_key(&pid) {
-            self.processes.insert(pid, process::pidfd_open(process, PidfdFlags::empty())?);
+            self.processes.insert(pid, (process::pidfd_open(process, PidfdFlags::empty())?, Rc::clone(&caller)));
         }
         if request.call == Call::Introduce {
-            self.admit(pid, request.arguments[0])?;
+            self.admit(&caller, request.arguments[0])?;
         }
-        Ok(self.machine.serve(pid, request))
+        Ok(self.kernel.serve(HostId(0), &caller, request))
     }
 
     /// Decides whether a process may open a device.
-    fn admit(&mut self, pid: i32, probe: u64) -> Result<(), Errno> {
+    fn admit(&mut self, process: &Rc<Process>, probe: u64) -> Result<(), Errno> {
+        let pid = process.pid();
+        process.hold_memory();
         let forced = self.provider.as_deref();
-        let mapped = provider::mapped(pid, forced);
+        let mapped = provider::mapped(process, forced);
         if let Some(forced) = forced {
             if let Some(other) = mapped.iter().find(|path| !provider::is_same_file(path, forced)) {
                 let (other, forced) = (other.display(), forced.display());
-                self.machine.report_violation(format!("pid {pid} loaded the provider {other}, not only {forced}"));
+                self.kernel
+                    .cluster_mut()
+                    .violation(process.owner(), format!("pid {pid} loaded the provider {other}, not only {forced}"));
                 return Err(Errno::PERM);
             }
         }
-        if self.needs_memory && Process::new(pid).read_value(probe) != Ok(probe) {
+        if self.needs_memory && process.read_value(probe) != Ok(probe) {
             eprintln!(
                 "efa-sim: cannot reach the memory of pid {pid}: process_vm_readv is forbidden here, or the program is not dumpable or is emulated"
             );
             return Err(Errno::PERM);
         }
-        self.machine.introduce(pid, mapped.iter().map(|path| path.display().to_string()).collect());
+        self.kernel.introduce(HostId(0), process, mapped.iter().map(|path| path.display().to_string()).collect());
         Ok(())
     }
 }

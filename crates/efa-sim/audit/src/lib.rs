@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! `efa-sim run --provider`, through the dynamic linker's auditing interface. A search path would
 //! lose to a `DT_RPATH`, and preloading the provider would break every program that has no
 //! libibverbs.

@@ -1,39 +1,85 @@
-//! Faults on request: the `--fault` syntax, and the choice of what each one hits.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! The faults that a user can ask for, and their syntax.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::time::Duration;
 
-use fastrand::Rng;
+use rustix::io::Errno;
 
-use crate::identity::DeviceId;
-use crate::{Errno, Status, kernel};
+use crate::status::Status;
 
+/// Something that is to go wrong.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Fault {
     /// A work request completes with this status and does nothing.
     Status(Status, Choice),
     /// A datagram is sent and never arrives.
     UdLoss(Choice),
+    /// A work request is held back for this long.
     Delay(Duration, Choice),
+    /// Each change to a completion counter takes this long to reach memory.
     CounterLag(Duration),
-    /// A kernel command, or one of this name, fails and does nothing.
+    /// A front end's command, or one of this name, fails and does nothing.
     Command(Errno, Option<String>, Choice),
-    Vanish(DeviceId, Moment),
+    /// A NIC stops working. The index picks one of the NICs that the fault applies to.
+    Failure(Failure, Option<usize>, Moment),
 }
 
-/// Which of the events that a fault could hit, it does.
+/// The way in which a NIC stops working.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Failure {
+    /// It disappears from its host.
+    Vanish,
+    /// It stays, but its firmware answers nothing.
+    FirmwareHang,
+}
+
+/// Which of the events that a fault could hit, it does hit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Choice {
+    /// Only this one, counting from 1.
     Nth(u64),
+    /// Each with this probability.
     Share(f64),
 }
 
+/// When a NIC stops working.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Moment {
+    /// At this work request, counting from 1.
     Request(u64),
+    /// At this command, counting from 1.
     Command(u64),
+    /// Once this much time has passed.
     After(Duration),
+}
+
+impl Fault {
+    /// Checks what the syntax cannot: that the fault can hit something. `devices` is the number of
+    /// NICs that it applies to, and `commands` are the names that the front end knows.
+    pub fn check(&self, devices: usize, commands: &[&str], passive: bool) -> Result<(), String> {
+        match self {
+            Self::Failure(_, Some(index), _) if *index >= devices => {
+                Err(format!("there is no device {index} for the fault to hit: they count from 0"))
+            }
+            Self::Command(_, Some(name), _) if !commands.contains(&name.as_str()) => {
+                Err(format!("`name` must be one of {}, not `{name}`", commands.join(", ")))
+            }
+            Self::Status(..) | Self::UdLoss(_) | Self::Delay(..) if passive => {
+                Err("--passive runs no work requests for a fault to hit".into())
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// What [`parse_time`] accepts, for error messages.
+pub const TIME_SYNTAX: &str = "a time of up to a day, such as 5ms";
+
+/// Reads a time such as `5ms`. The limit of a day keeps every sum of times from overflowing.
+pub fn parse_time(text: &str) -> Option<Duration> {
+    humantime::parse_duration(text).ok().filter(|time| time.as_secs() <= 86_400)
 }
 
 const ERRNOS: [(&str, Errno); 10] = [
@@ -74,8 +120,7 @@ impl<'a> Settings<'a> {
     }
 
     fn duration(&mut self, key: &str) -> Result<Option<Duration>, String> {
-        let parse = |value: &str| humantime::parse_duration(value).ok().filter(|time| time.as_secs() <= 86_400);
-        self.take(key, "a time of up to a day, such as 5ms", parse)
+        self.take(key, TIME_SYNTAX, parse_time)
     }
 
     fn time(&mut self) -> Result<Duration, String> {
@@ -98,22 +143,19 @@ impl<'a> Settings<'a> {
             let named = ERRNOS.iter().find(|(name, _)| *name == value).map(|&(_, errno)| errno);
             named.or_else(|| value.parse().ok().filter(|code| (1..4096).contains(code)).map(Errno::from_raw_os_error))
         })?;
-        let names: Vec<_> = kernel::command_names().collect();
-        let name = self.take("name", &format!("one of {}", names.join(", ")), |value| {
-            names.contains(&value).then(|| value.to_owned())
-        })?;
+        let name = self.0.remove("name").map(str::to_owned);
         Ok(Fault::Command(errno.unwrap_or(Errno::NOMEM), name, self.choice()?))
     }
 
-    fn vanish(&mut self) -> Result<Fault, String> {
+    fn failure(&mut self, failure: Failure) -> Result<Fault, String> {
         let device = self.take("device", "a device's index", |value| value.parse().ok())?;
         let moment = match (self.ordinal("request")?, self.ordinal("command")?, self.duration("after")?) {
             (Some(nth), None, None) => Moment::Request(nth),
             (None, Some(nth), None) => Moment::Command(nth),
-            (None, None, Some(time)) => Moment::After(time),
-            _ => return Err("give one of `request`, `command` and `after`".to_owned()),
+            (None, None, time) => Moment::After(time.unwrap_or_default()),
+            _ => return Err("give only one of `request`, `command` and `after`".to_owned()),
         };
-        Ok(Fault::Vanish(DeviceId(device.unwrap_or(0)), moment))
+        Ok(Fault::Failure(failure, device, moment))
     }
 }
 
@@ -133,9 +175,10 @@ impl FromStr for Fault {
             "delay" => Self::Delay(settings.time()?, settings.choice()?),
             "counter-lag" => Self::CounterLag(settings.time()?),
             "command" => settings.command()?,
-            "vanish" => settings.vanish()?,
+            "vanish" => settings.failure(Failure::Vanish)?,
+            "firmware-hang" => settings.failure(Failure::FirmwareHang)?,
             _ => {
-                let kinds = "status, ud-loss, delay, counter-lag, command and vanish";
+                let kinds = "status, ud-loss, delay, counter-lag, command, vanish and firmware-hang";
                 return Err(format!("the kinds of fault are {kinds}"));
             }
         };
@@ -143,95 +186,5 @@ impl FromStr for Fault {
             Some(key) => Err(format!("`{kind}` has no setting `{key}`")),
             None => Ok(fault),
         }
-    }
-}
-
-/// What the faults do to one work request.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Fate {
-    pub status: Option<Status>,
-    pub lost: bool,
-    pub delay: Duration,
-}
-
-/// The run's faults, each with the count of events that it could have hit.
-pub(crate) struct Injector {
-    faults: Vec<(Fault, u64)>,
-    command_rng: Rng,
-    /// Devices whose moment has come, for the machine to remove.
-    pub vanishing: Vec<DeviceId>,
-}
-
-fn hits(choice: Choice, seen: &mut u64, rng: &mut Rng) -> bool {
-    *seen += 1;
-    match choice {
-        Choice::Nth(nth) => *seen == nth,
-        Choice::Share(share) => rng.f64() < share,
-    }
-}
-
-impl Injector {
-    pub fn new(faults: &[Fault], seed: u64) -> Self {
-        let faults = faults.iter().map(|fault| (fault.clone(), 0)).collect();
-        Self { faults, command_rng: Rng::with_seed(seed), vanishing: Vec::new() }
-    }
-
-    /// Each QP brings its own generator, so that its fate does not depend on how QPs interleave.
-    pub fn on_request(&mut self, datagram: bool, rng: &mut Rng) -> Fate {
-        let mut fate = Fate::default();
-        for (fault, seen) in &mut self.faults {
-            match *fault {
-                Fault::Status(status, choice) if hits(choice, seen, rng) => fate.status = Some(status),
-                Fault::UdLoss(choice) if datagram && hits(choice, seen, rng) => fate.lost = true,
-                Fault::Delay(time, choice) if hits(choice, seen, rng) => fate.delay += time,
-                Fault::Vanish(device, Moment::Request(nth)) if hits(Choice::Nth(nth), seen, rng) => {
-                    self.vanishing.push(device)
-                }
-                _ => {}
-            }
-        }
-        fate
-    }
-
-    pub fn on_command(&mut self, name: &str) -> Option<Errno> {
-        let (mut failure, rng) = (None, &mut self.command_rng);
-        for (fault, seen) in &mut self.faults {
-            match fault {
-                Fault::Command(errno, only, choice)
-                    if only.as_ref().is_none_or(|only| only == name) && hits(*choice, seen, rng) =>
-                {
-                    failure = Some(*errno);
-                }
-                Fault::Vanish(device, Moment::Command(nth)) if hits(Choice::Nth(*nth), seen, rng) => {
-                    self.vanishing.push(*device)
-                }
-                _ => {}
-            }
-        }
-        failure
-    }
-
-    /// Returns whether a fault is still waiting for its time.
-    pub fn on_time(&mut self, elapsed: Duration) -> bool {
-        let mut waiting = false;
-        self.faults.retain(|(fault, _)| match *fault {
-            Fault::Vanish(device, Moment::After(time)) if time <= elapsed => {
-                self.vanishing.push(device);
-                false
-            }
-            Fault::Vanish(_, Moment::After(_)) => {
-                waiting = true;
-                true
-            }
-            _ => true,
-        });
-        waiting
-    }
-
-    pub fn counter_lag(&self) -> Duration {
-        let lag = |(fault, _): &(Fault, u64)| {
-            if let Fault::CounterLag(time) = fault { Some(*time) } else { None }
-        };
-        self.faults.iter().filter_map(lag).sum()
     }
 }

@@ -1,25 +1,37 @@
-//! A model of the EFA kernel driver and NIC.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! A model of EFA NICs, and of the fabric between them.
 //!
-//! A [`Machine`] is one host's worth of devices on one fabric. Programs reach its `kernel` half
-//! through the requests in [`protocol`]; its `nic` half moves data in each [`Machine::poll`].
+//! ```text
+//! front ends   the stand-in kernel          the PCI function
+//!                        \                     /
+//! device       admin commands, rings, counters and faults
+//! fabric       hosts, addresses and links
+//! ```
+//!
+//! A [`Cluster`] holds both layers. A front end plays the driver: it makes objects with the commands
+//! in [`admin`], lends the device memory through [`memory::Memory`], and calls [`Cluster::poll`] to
+//! move data. Nothing here knows of uverbs or of processes.
 
-#![deny(unsafe_code)]
+#![forbid(unsafe_code)]
 
-mod arena;
+pub mod admin;
+mod cluster;
+mod config;
 mod device;
+pub mod fabric;
 pub mod fault;
-pub mod identity;
-mod kernel;
-mod machine;
-pub mod maps;
-mod memory;
-mod nic;
-mod pool;
+mod injector;
+mod log;
+pub mod memory;
 pub mod profile;
-pub mod protocol;
 pub mod report;
+mod status;
+pub mod table;
 
-pub use machine::{Config, Machine};
-pub use memory::Process;
-pub use nic::{Activity, Status};
-pub use rustix::io::{Errno, Result};
+pub use cluster::{Cluster, Doorbell};
+pub use config::Config;
+pub use device::nic::Health;
+pub use device::pass::Activity;
+pub use log::{Event, MAX_VIOLATIONS, Owner};
+pub use rustix::io::Errno;
+pub use status::Status;

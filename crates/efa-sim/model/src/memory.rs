@@ -1,186 +1,176 @@
-//! The programs' memory, as the kernel and the NIC reach it.
-//!
-//! Every access is a system call that can fail, so no address that a program names can crash the
-//! device.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! How the device reaches memory: rings, doorbells, counters and registered regions alike.
 
-use std::cell::Cell;
-use std::os::fd::OwnedFd;
+use std::ops::Range;
 use std::rc::Rc;
+use std::sync::atomic::AtomicU32;
 
-use rustix::fs::{Mode, OFlags};
-use zerocopy::{FromBytes, IntoBytes};
-
-use crate::{Errno, Result, maps};
-
-/// A process that uses the devices.
-pub struct Process {
-    pub(crate) pid: i32,
-    /// Cleared at exit, after which the pid may be somebody else's.
-    pub(crate) alive: Cell<bool>,
+/// Why an access failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemoryError {
+    /// Nothing is at the address. Hardware would still hold the pages and see no error, so the
+    /// device drops the write, or reads zeros.
+    Unmapped,
+    /// The whole address space has ended. The request meets silence.
+    Gone,
+    /// The front end has lost its permission to reach the memory. The run fails.
+    Denied,
 }
 
-impl Process {
-    pub fn new(pid: i32) -> Self {
-        Self { pid, alive: Cell::new(true) }
+type Result<T = ()> = std::result::Result<T, MemoryError>;
+
+/// An address space that a front end lends to the device. No address or length may crash it.
+pub trait Memory {
+    /// Fills `bytes` from `address`.
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Result;
+
+    /// Stores `bytes` at `address`.
+    fn write(&self, address: u64, bytes: &[u8]) -> Result;
+
+    /// Fills `bytes` from one range after another. The ranges add up to the length of `bytes`.
+    fn read_ranges(&self, ranges: &[Range<u64>], bytes: &mut [u8]) -> Result {
+        pieces(ranges).try_for_each(|(address, piece)| self.read(address, &mut bytes[piece]))
     }
 
-    pub fn read_value<T: FromBytes + IntoBytes>(&self, address: u64) -> Result<T> {
-        let mut value = T::new_zeroed();
-        self.read(address, value.as_mut_bytes())?;
-        Ok(value)
+    /// Spreads `bytes` over one range after another. The ranges add up to the length of `bytes`.
+    fn write_ranges(&self, ranges: &[Range<u64>], bytes: &[u8]) -> Result {
+        pieces(ranges).try_for_each(|(address, piece)| self.write(address, &bytes[piece]))
     }
 
-    pub(crate) fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        self.read_ranges(&[range(address, bytes.len())], bytes)
+    /// The aligned word at `address`, if the front end has it mapped. A polled doorbell must be.
+    fn word(&self, _address: u64) -> Option<&AtomicU32> {
+        None
     }
 
-    pub(crate) fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        self.write_ranges(&[range(address, bytes.len())], bytes)
-    }
-
-    #[allow(unsafe_code)]
-    fn read_ranges(&self, theirs: &[libc::iovec], bytes: &mut [u8]) -> Result<()> {
-        // SAFETY: `bytes` is writable for its length.
-        unsafe { self.transfer(libc::SYS_process_vm_readv, bytes.as_mut_ptr(), bytes.len(), theirs) }
-    }
-
-    #[allow(unsafe_code)]
-    fn write_ranges(&self, theirs: &[libc::iovec], bytes: &[u8]) -> Result<()> {
-        // SAFETY: `bytes` is readable for its length, and this call only reads it.
-        unsafe { self.transfer(libc::SYS_process_vm_writev, bytes.as_ptr().cast_mut(), bytes.len(), theirs) }
-    }
-
-    /// # Safety
-    /// `ours` must be valid for `length` bytes in the direction that `call` copies.
-    #[allow(unsafe_code)]
-    unsafe fn transfer(&self, call: libc::c_long, ours: *mut u8, length: usize, theirs: &[libc::iovec]) -> Result<()> {
-        if !self.alive.get() {
-            return Err(Errno::SRCH);
-        }
-        if length == 0 {
-            return Ok(());
-        }
-        let local = range(ours as u64, length);
-        // SAFETY: the caller vouches for `local`, and the kernel checks `theirs`.
-        let copied = unsafe { libc::syscall(call, self.pid, &local, 1_usize, theirs.as_ptr(), theirs.len(), 0_usize) };
-        if copied >= 0 {
-            return whole(copied as usize, length);
-        }
-        let errno = Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::FAULT);
-        if errno != Errno::NOSYS || self.pid != std::process::id() as i32 {
-            return Err(errno);
-        }
-        // qemu-user lacks these calls, but a kernel inside the program can do without them.
-        let theirs = match theirs {
-            [only] if !only.iov_base.is_null() && only.iov_len == length => only.iov_base.cast(),
-            _ => return Err(Errno::FAULT),
-        };
-        let (from, to) = if call == libc::SYS_process_vm_readv { (theirs, ours) } else { (ours, theirs) };
-        // SAFETY: the caller vouches for `ours`, and the program for the buffer that it named.
-        unsafe { std::ptr::copy(from, to, length) };
-        Ok(())
-    }
-
-    pub(crate) fn descriptor_path(&self, descriptor: i32) -> String {
-        format!("/proc/{}/fd/{descriptor}", self.pid)
+    /// Whether it is certain that software has never looked at the ring that starts at `address`.
+    fn never_read(&self, _address: u64) -> bool {
+        false
     }
 }
 
-/// Memory that a program has handed to the device.
+/// Each range's address, and its place in a buffer that holds all the ranges end to end.
+pub fn pieces(ranges: &[Range<u64>]) -> impl Iterator<Item = (u64, Range<usize>)> {
+    ranges.iter().scan(0, |done, range| {
+        let start = std::mem::replace(done, *done + (range.end - range.start) as usize);
+        Some((range.start, start..*done))
+    })
+}
+
+/// A range of a [`Memory`]. No access through it leaves the range.
 #[derive(Clone)]
 pub struct Window {
-    backing: Backing,
+    memory: Rc<dyn Memory>,
     start: u64,
     length: u64,
 }
 
-#[derive(Clone)]
-enum Backing {
-    Process(Rc<Process>),
-    /// A memfd, standing in for a dmabuf.
-    File(Rc<OwnedFd>),
-}
-
 impl Window {
-    pub fn pin(process: &Rc<Process>, start: u64, length: u64, write: bool) -> Result<Self> {
-        let end = start.checked_add(length).ok_or(Errno::INVAL)?;
-        maps::check_pinnable(process.pid, start..end, write)?;
-        Ok(Self { backing: Backing::Process(Rc::clone(process)), start, length })
+    /// The `length` bytes at `start`, cut short if they would pass the end of the address space.
+    pub fn new(memory: Rc<dyn Memory>, start: u64, length: u64) -> Self {
+        Self { memory, start, length: length.min(u64::MAX - start) }
     }
 
-    pub fn dmabuf(process: &Process, descriptor: i32, start: u64, length: u64) -> Result<Self> {
-        let path = process.descriptor_path(descriptor);
-        let target = rustix::fs::readlink(&path, Vec::new()).map_err(|_| Errno::BADF)?;
-        if !target.as_bytes().starts_with(b"/memfd:") {
-            return Err(Errno::INVAL);
-        }
-        let file = rustix::fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
-        let size = rustix::fs::fstat(&file)?.st_size as u64;
-        if start.checked_add(length).is_none_or(|end| end > size) {
-            return Err(Errno::INVAL);
-        }
-        Ok(Self { backing: Backing::File(Rc::new(file)), start, length })
+    /// The `length` bytes that start `offset` bytes into a list of pages, if the list holds them.
+    pub fn paged(memory: Rc<dyn Memory>, page_size: u64, pages: Vec<u64>, offset: u64, length: u64) -> Option<Self> {
+        let valid = page_size != 0 && pages.iter().all(|page| page.checked_add(page_size).is_some());
+        let size = page_size.checked_mul(pages.len() as u64).filter(|_| valid)?;
+        Self::new(Rc::new(PageList { memory, page_size, pages }), 0, size).part(offset, length)
     }
 
+    /// The size in bytes.
     pub fn length(&self) -> u64 {
         self.length
     }
 
+    /// A window on part of this one, if it fits.
     pub fn part(&self, offset: u64, length: u64) -> Option<Self> {
         let start = self.locate(offset, length).ok()?;
-        Some(Self { backing: self.backing.clone(), start, length })
+        Some(Self { memory: Rc::clone(&self.memory), start, length })
     }
 
     fn locate(&self, offset: u64, length: u64) -> Result<u64> {
         match offset.checked_add(length) {
             Some(end) if end <= self.length => Ok(self.start + offset),
-            _ => Err(Errno::RANGE),
+            _ => Err(MemoryError::Unmapped),
         }
     }
 
-    pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        let (at, length) = (self.locate(offset, bytes.len() as u64)?, bytes.len());
-        match &self.backing {
-            Backing::Process(process) => process.read(at, bytes),
-            Backing::File(file) => whole(rustix::io::pread(file, bytes, at)?, length),
+    /// Fills `bytes` from `offset` bytes into the window.
+    pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result {
+        self.memory.read(self.locate(offset, bytes.len() as u64)?, bytes)
+    }
+
+    /// Stores `bytes` at `offset` bytes into the window.
+    pub fn write(&self, offset: u64, bytes: &[u8]) -> Result {
+        self.memory.write(self.locate(offset, bytes.len() as u64)?, bytes)
+    }
+
+    pub(crate) fn word(&self, offset: u64) -> Option<&AtomicU32> {
+        self.memory.word(self.locate(offset, 4).ok()?)
+    }
+
+    pub(crate) fn never_read(&self) -> bool {
+        self.memory.never_read(self.start)
+    }
+
+    /// Reads several windows in one call. Fails unless they are all on the same memory.
+    pub(crate) fn read_all(windows: &[Self], bytes: &mut [u8]) -> Result {
+        let (memory, ranges) = Self::ranges(windows).ok_or(MemoryError::Unmapped)?;
+        memory.read_ranges(&ranges, bytes)
+    }
+
+    /// Writes several windows in one call. Fails unless they are all on the same memory.
+    pub(crate) fn write_all(windows: &[Self], bytes: &[u8]) -> Result {
+        let (memory, ranges) = Self::ranges(windows).ok_or(MemoryError::Unmapped)?;
+        memory.write_ranges(&ranges, bytes)
+    }
+
+    fn ranges(windows: &[Self]) -> Option<(&dyn Memory, Vec<Range<u64>>)> {
+        let memory = &windows.first()?.memory;
+        let range =
+            |window: &Self| Rc::ptr_eq(&window.memory, memory).then(|| window.start..window.start + window.length);
+        Some((&**memory, windows.iter().map(range).collect::<Option<_>>()?))
+    }
+}
+
+/// Scattered pages of another memory, seen end to end. Only a window on all of it, or less, reaches it.
+struct PageList {
+    memory: Rc<dyn Memory>,
+    page_size: u64,
+    pages: Vec<u64>,
+}
+
+impl PageList {
+    /// Where the bytes of an access really are. Pages that follow each other share a range.
+    fn translate(&self, mut address: u64, length: usize) -> Vec<Range<u64>> {
+        let (end, mut ranges) = (address + length as u64, Vec::<Range<u64>>::new());
+        while address < end {
+            let inside = address % self.page_size;
+            let start = self.pages[(address / self.page_size) as usize] + inside;
+            let length = (self.page_size - inside).min(end - address);
+            match ranges.last_mut() {
+                Some(last) if last.end == start => last.end += length,
+                _ => ranges.push(start..start + length),
+            }
+            address += length;
         }
+        ranges
+    }
+}
+
+impl Memory for PageList {
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Result {
+        self.memory.read_ranges(&self.translate(address, bytes.len()), bytes)
     }
 
-    pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        let at = self.locate(offset, bytes.len() as u64)?;
-        match &self.backing {
-            Backing::Process(process) => process.write(at, bytes),
-            Backing::File(file) => whole(rustix::io::pwrite(file, bytes, at)?, bytes.len()),
-        }
+    fn write(&self, address: u64, bytes: &[u8]) -> Result {
+        self.memory.write_ranges(&self.translate(address, bytes.len()), bytes)
     }
 
-    /// Reads several windows of one process, one after another, in a single call.
-    pub fn read_all(windows: &[Self], bytes: &mut [u8]) -> Result<()> {
-        let (process, ranges) = Self::ranges(windows).ok_or(Errno::XDEV)?;
-        process.read_ranges(&ranges, bytes)
-    }
-
-    pub fn write_all(windows: &[Self], bytes: &[u8]) -> Result<()> {
-        let (process, ranges) = Self::ranges(windows).ok_or(Errno::XDEV)?;
-        process.write_ranges(&ranges, bytes)
-    }
-
-    fn ranges(windows: &[Self]) -> Option<(&Process, Vec<libc::iovec>)> {
-        let Backing::Process(process) = &windows.first()?.backing else {
-            return None;
-        };
-        let ranges = windows.iter().map(|window| match &window.backing {
-            Backing::Process(same) if Rc::ptr_eq(same, process) => Some(range(window.start, window.length as usize)),
+    fn word(&self, address: u64) -> Option<&AtomicU32> {
+        match &self.translate(address, 4)[..] {
+            [only] => self.memory.word(only.start),
             _ => None,
-        });
-        Some((process, ranges.collect::<Option<_>>()?))
+        }
     }
-}
-
-fn range(address: u64, length: usize) -> libc::iovec {
-    libc::iovec { iov_base: address as *mut libc::c_void, iov_len: length }
-}
-
-fn whole(copied: usize, wanted: usize) -> Result<()> {
-    if copied == wanted { Ok(()) } else { Err(Errno::FAULT) }
 }

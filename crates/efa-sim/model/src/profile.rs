@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Device profiles: the built-in ones, and TOML files that override them.
 
 use std::fmt;
@@ -19,7 +20,9 @@ pub const BUILT_IN: [(&str, &str); 3] = [
 /// Why a profile was refused.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Error {
+    /// The line of the file, counting from 1.
     pub line: usize,
+    /// What is wrong there.
     pub message: String,
 }
 
@@ -55,8 +58,10 @@ macro_rules! keys {
         /// The shape of a device. docs/efa-sim.md describes each key.
         #[derive(Clone, Debug, Default, PartialEq, Eq)]
         pub struct Profile {
+            /// A line that says what the profile stands for.
             pub description: String,
-            $(pub $key: $type,)*
+            $(#[doc = concat!("The value of the key `", stringify!($key), "`.")]
+            pub $key: $type,)*
         }
 
         #[derive(Deserialize)]
@@ -113,6 +118,8 @@ keys! {
     max_ah: u32 = 1..=65535,
     max_mr: u32 = 1..=1 << 23,
     max_counters: u32 = 0..=65536,
+    max_contexts: u32 = 0..=65536,
+    page_budget: u64,
     max_cq_depth: u32 = 1..=1 << 22,
     max_sq_depth: u32 = 1..=32768,
     max_rq_depth: u32 = 1..=32768,
@@ -157,12 +164,14 @@ keys! {
 }
 
 impl Profile {
+    /// The built-in profile of this name.
     pub fn built_in(name: &str) -> Option<Self> {
         let (_, text) = BUILT_IN.iter().find(|(known, _)| *known == name)?;
         let root = (name == "full").then(Self::default);
         Some(Self::parse_over(text, root).expect("built-in profiles are valid"))
     }
 
+    /// Reads a profile file.
     pub fn parse(text: &str) -> Result<Self, Error> {
         Self::parse_over(text, None)
     }
@@ -209,12 +218,13 @@ impl Profile {
         rules.into_iter().find(|(holds, ..)| !holds).map(|(_, keys, rule)| (keys, rule))
     }
 
-    pub(crate) fn max_inline(&self) -> u32 {
+    /// The most bytes that a WQE of either size can carry inline.
+    pub fn max_inline(&self) -> u32 {
         self.inline_size.max(self.inline_size_ex).into()
     }
 }
 
-/// Checked first and alone, since a later format may have keys that this one would refuse.
+/// The version is checked first and alone, since a later format may have keys that this one would refuse.
 fn check_version(text: &str) -> Result<(), Error> {
     #[derive(Deserialize)]
     struct Header {

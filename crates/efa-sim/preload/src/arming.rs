@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Making sure that the device sees each arming of a CQ.
 //!
 //! Hardware sees every store to a doorbell; the model sees only the latest. A poll straight after
@@ -8,7 +9,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use efa_sim_model::protocol::Call;
+use efa_sim_kernel::protocol::Call;
 
 use crate::client::ask;
 use crate::device::context_of;

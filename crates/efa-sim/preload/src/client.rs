@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Asking the machine. Each request has a connection of its own, so there is no lock or hidden
 //! descriptor for a fork, a signal or a `closefrom` to upset, and nothing here allocates.
 
@@ -7,8 +8,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 
-use efa_sim_model::protocol::{self, Call, MAX_REPLY, Outcome, Request};
-use efa_sim_model::{Errno, Result};
+use efa_sim_kernel::protocol::{self, Call, MAX_REPLY, Outcome, Request};
+use efa_sim_kernel::{Errno, Result};
 use rustix::io::retry_on_intr;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags,

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The system calls on an open device.
 
 use std::ffi::{c_int, c_ulong, c_void};
@@ -5,9 +6,9 @@ use std::os::fd::{BorrowedFd, IntoRawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
-use efa_sim_model::identity::DeviceId;
-use efa_sim_model::protocol::Call;
-use efa_sim_model::{Errno, Result};
+use efa_sim_kernel::identity::DeviceIndex;
+use efa_sim_kernel::protocol::Call;
+use efa_sim_kernel::{Errno, Result};
 use rustix::io::FdFlags;
 
 use crate::arming;
@@ -19,8 +20,8 @@ const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
 /// Spares `close` a system call in the many processes that never open a device.
 static EVER_OPENED: AtomicBool = AtomicBool::new(false);
 
-pub fn identify(mode: u32, unlinked: bool, size: i64) -> Option<DeviceId> {
-    DeviceId::from_context_file_size(size as u64).filter(|_| unlinked && mode & libc::S_IFMT == libc::S_IFREG)
+pub fn identify(mode: u32, unlinked: bool, size: i64) -> Option<DeviceIndex> {
+    DeviceIndex::from_context_file_size(size as u64).filter(|_| unlinked && mode & libc::S_IFMT == libc::S_IFREG)
 }
 
 /// How the machine knows the open device behind a descriptor, if that is what it is.
@@ -33,11 +34,11 @@ pub fn context_of(descriptor: c_int) -> Option<u64> {
     identify(status.st_mode, status.st_nlink == 0, status.st_size).map(|_| status.st_ino)
 }
 
-pub fn open(id: DeviceId, flags: c_int) -> c_int {
+pub fn open(id: DeviceIndex, flags: c_int) -> c_int {
     try_open(id, flags).unwrap_or_else(|errno| fail(errno, -1))
 }
 
-fn try_open(id: DeviceId, flags: c_int) -> Result<c_int> {
+fn try_open(id: DeviceIndex, flags: c_int) -> Result<c_int> {
     let mut probe = 0_u64;
     let address = &raw mut probe;
     // SAFETY: a local. The write is volatile because another process reads it.
@@ -55,12 +56,12 @@ fn try_open(id: DeviceId, flags: c_int) -> Result<c_int> {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn close(descriptor: c_int) -> c_int {
-    let was_device = EVER_OPENED.load(Relaxed) && context_of(descriptor).is_some();
+    let context = EVER_OPENED.load(Relaxed).then(|| context_of(descriptor)).flatten();
     // SAFETY: the argument goes to the function that the caller meant it for.
     let result = unsafe { next!(close: fn(c_int) -> c_int)(descriptor) };
-    if was_device {
+    if let Some(context) = context {
         // Only a hint: the machine also notices on its own.
-        let _ = ask(Call::Closed, 0, [0; 2]);
+        let _ = ask(Call::Closed, context, [0; 2]);
     }
     result
 }

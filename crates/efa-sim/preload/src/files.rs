@@ -1,9 +1,10 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The functions that take a path. glibc's functions do not call each other through the dynamic
 //! linker, so each one that programs use on `/sys` is replaced on its own.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use efa_sim_model::identity::{CHAR_MAJOR, DeviceId};
+use efa_sim_kernel::identity::{CHAR_MAJOR, DeviceIndex};
 
 use crate::device;
 use crate::paths::{self, PathBuffer};
@@ -79,7 +80,7 @@ open! {
 }
 
 /// Makes a device's node, or an open device, look like the character device that it stands for.
-fn disguise(status: &mut libc::stat, node: Option<DeviceId>) {
+fn disguise(status: &mut libc::stat, node: Option<DeviceIndex>) {
     if let Some(id) = node.or_else(|| device::identify(status.st_mode, status.st_nlink == 0, status.st_size)) {
         status.st_mode = libc::S_IFCHR | 0o600;
         status.st_rdev = libc::makedev(CHAR_MAJOR, id.char_minor());

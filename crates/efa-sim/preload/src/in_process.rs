@@ -1,29 +1,35 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! A kernel inside the program. With `--passive` processes share nothing, so each can answer its
 //! own commands: far faster than a round trip, and possible under an emulator.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::UnsafeCell;
 use std::ffi::c_void;
+use std::rc::Rc;
 
+use efa_sim_kernel::protocol::{PROFILE_FILE, Reply, Request};
+use efa_sim_kernel::{Errno, Kernel, Process, Result, maps};
+use efa_sim_model::fabric::HostId;
 use efa_sim_model::profile::Profile;
-use efa_sim_model::protocol::{PROFILE_FILE, Reply, Request};
-use efa_sim_model::{Config, Errno, Machine, Result, maps};
+use efa_sim_model::{Cluster, Config};
 
 use crate::client;
 use crate::paths::PathBuffer;
 
-struct Kernel {
+struct Shared {
     /// A pthread mutex, which race detectors understand and which refuses re-entry.
     lock: UnsafeCell<libc::pthread_mutex_t>,
-    machine: UnsafeCell<Option<Machine>>,
+    /// The kernel, and this process as the kernel knows it.
+    state: UnsafeCell<Option<(Kernel, Rc<Process>)>>,
 }
 
-// SAFETY: the machine is reached only under the lock, and none of its `Rc`s leaves it.
-unsafe impl Sync for Kernel {}
+// SAFETY: the state is reached only under the lock, and none of its `Rc`s leaves it.
+unsafe impl Sync for Shared {}
 
-static KERNEL: Kernel =
-    Kernel { lock: UnsafeCell::new(libc::PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP), machine: UnsafeCell::new(None) };
+static KERNEL: Shared =
+    Shared { lock: UnsafeCell::new(libc::PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP), state: UnsafeCell::new(None) };
 
+/// Answers a request, with a kernel that has this many devices.
 pub fn serve(devices: usize, request: Request) -> Result<Reply> {
     // The kernel's own `close` calls come back here, and are turned away.
     // SAFETY: the mutex is initialised and never moves.
@@ -31,21 +37,29 @@ pub fn serve(devices: usize, request: Request) -> Result<Reply> {
         return Err(Errno::DEADLK);
     }
     // SAFETY: the lock is held.
-    let machine = unsafe { &mut *KERNEL.machine.get() };
-    if machine.is_none() {
-        *machine = boot(devices);
+    let state = unsafe { &mut *KERNEL.state.get() };
+    let pid = std::process::id() as i32;
+    let this_process = || Process::new(pid, "/proc/self".into());
+    if state.is_none() {
+        *state = boot(devices).map(|kernel| (kernel, this_process()));
     }
-    let reply = machine.as_mut().map(|machine| machine.serve(std::process::id() as i32, request));
+    let reply = state.as_mut().map(|(kernel, process)| {
+        // A child of `fork` carries on with a copy of its parent's kernel.
+        if process.pid() != pid {
+            *process = this_process();
+        }
+        kernel.serve(HostId(0), process, request)
+    });
     unlock();
     reply.ok_or(Errno::IO)
 }
 
-fn boot(devices: usize) -> Option<Machine> {
+fn boot(devices: usize) -> Option<Kernel> {
     let text = maps::read_file(client::run_file(&mut PathBuffer::new(), PROFILE_FILE).ok()?).ok()?;
     let profile = Profile::parse(std::str::from_utf8(&text).ok()?).ok()?;
     // SAFETY: the handlers only work the mutex.
     unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(renew_lock)) };
-    Some(Machine::new(Config { profile, devices, passive: true, ..Config::default() }, None))
+    Some(Kernel::new(Cluster::new(Config { passive: true, ..Config::new(profile, devices) }, None)))
 }
 
 extern "C" fn lock() {

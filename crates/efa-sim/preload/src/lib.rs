@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The library that `efa-sim` loads into every program of a run.
 //!
 //! It holds no device state. It points the device's paths at the run's folder, and turns the

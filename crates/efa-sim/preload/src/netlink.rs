@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! RDMA netlink, which is how libibverbs lists devices and learns that `fork` is safe.
 //!
 //! The program gets a real netlink socket of the protocol that is left to user space. What it sends
@@ -5,9 +6,10 @@
 
 use std::ffi::{c_int, c_void};
 
-use efa_sim_model::Errno;
-use efa_sim_model::identity::{CHAR_MAJOR, DRIVER_ABI, DRIVER_ID, DeviceId, MAX_DEVICES, NODE_TYPE};
-use efa_sim_model::protocol::Call;
+use efa_sim_kernel::Errno;
+use efa_sim_kernel::identity::{CHAR_MAJOR, DRIVER_ABI, DRIVER_ID, DeviceIndex, NODE_TYPE};
+use efa_sim_kernel::protocol::Call;
+use efa_sim_model::fabric::{Fabric, Host, MAX_DEVICES, NicId};
 use libc::{sockaddr, sockaddr_nl, socklen_t};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -118,7 +120,7 @@ fn answer(socket: c_int, request: &[u8]) -> isize {
 /// Each reply's type, flags and payload.
 fn replies(kind: u16, attributes: &[u8], header: &[u8]) -> Vec<(u16, c_int, Vec<u8>)> {
     let present = ask(Call::ListDevices, 0, [0; 2]).map_or(0, |answer| answer.outcome.value);
-    let mut devices = (0..MAX_DEVICES).filter(|index| present & (1 << index) != 0).map(DeviceId);
+    let mut devices = (0..MAX_DEVICES).filter(|index| present & (1 << index) != 0).map(DeviceIndex);
     let error = |errno: c_int| vec![(libc::NLMSG_ERROR as u16, 0, [(-errno).as_bytes(), header].concat())];
     match kind {
         GET_DEVICES => {
@@ -136,17 +138,17 @@ fn replies(kind: u16, attributes: &[u8], header: &[u8]) -> Vec<(u16, c_int, Vec<
     }
 }
 
-fn describe_device(id: DeviceId) -> Vec<u8> {
+fn describe_device(id: DeviceIndex) -> Vec<u8> {
     encode(&[
         (INDEX, (id.0 as u32).as_bytes()),
         (NAME, (id.name() + "\0").as_bytes()),
         (PORTS, 1_u32.as_bytes()),
-        (GUID, u64::from_be_bytes(id.guid()).as_bytes()),
+        (GUID, u64::from_be_bytes(Fabric::new(vec![Host::default()], MAX_DEVICES, 0).guid(NicId(id.0))).as_bytes()),
         (TYPE, &[NODE_TYPE]),
     ])
 }
 
-fn describe_node(id: DeviceId) -> Vec<u8> {
+fn describe_node(id: DeviceIndex) -> Vec<u8> {
     encode(&[
         (CHARDEV, u64::from((CHAR_MAJOR << 8) | id.char_minor()).as_bytes()),
         (CHARDEV_ABI, u64::from(DRIVER_ABI).as_bytes()),

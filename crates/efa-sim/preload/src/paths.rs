@@ -1,9 +1,11 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Which paths belong to the simulated devices, and where they really are.
 
 use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
 
-use efa_sim_model::identity::{DeviceId, MAX_DEVICES};
+use efa_sim_kernel::identity::DeviceIndex;
+use efa_sim_model::fabric::MAX_DEVICES;
 
 use crate::client;
 
@@ -57,11 +59,11 @@ unsafe fn bytes<'a>(path: *const c_char) -> &'a [u8] {
 ///
 /// # Safety
 /// `path` must be null or a C string.
-pub unsafe fn device_node(path: *const c_char) -> Option<DeviceId> {
+pub unsafe fn device_node(path: *const c_char) -> Option<DeviceIndex> {
     // SAFETY: passed on from the caller.
     let index = unsafe { bytes(path) }.strip_prefix(b"/dev/infiniband/uverbs")?;
     client::settings().folder?;
-    std::str::from_utf8(index).ok()?.parse().ok().filter(|&index| index < MAX_DEVICES).map(DeviceId)
+    std::str::from_utf8(index).ok()?.parse().ok().filter(|&index| index < MAX_DEVICES).map(DeviceIndex)
 }
 
 /// Takes the run's folder off the front of a resolved path, in place.

@@ -1,6 +1,7 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Reaching the functions that this library replaces.
 
-use efa_sim_model::Errno;
+use efa_sim_kernel::Errno;
 
 /// The next definition of a C function, as a pointer of the given type.
 macro_rules! next {

@@ -1,0 +1,184 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! An open device: its handles and event files.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use efa_sim_model::Cluster;
+use efa_sim_model::admin::{QpState, Transport};
+use efa_sim_model::fabric::NicId;
+use efa_sim_model::table::Table;
+use zerocopy::IntoBytes;
+
+use crate::arena::Arena;
+use crate::channel::Channel;
+use crate::driver::Driver;
+use crate::process::Process;
+use crate::{Errno, Result};
+
+/// What the kernel remembers of a QP.
+#[derive(Clone, Copy)]
+#[expect(dead_code, reason = "`pd` is for `rdma resource`")]
+pub struct QpRecord {
+    pub number: u16,
+    pub pd: u16,
+    pub transport: Transport,
+    /// The state that the program last asked for.
+    pub state: QpState,
+    /// The capacities that the program asked for, to be reported back.
+    pub caps: [u32; 5],
+    /// The process that made it, which may be a child of the one that opened the device.
+    pub pid: i32,
+}
+
+/// What a handle stands for. The numbers are the device's.
+#[derive(Clone, Copy)]
+#[expect(dead_code, reason = "the sizes and PDs are for `rdma resource`")]
+pub enum Object {
+    Pd(u16),
+    Mr {
+        key: u32,
+        pd: u16,
+        length: u64,
+    },
+    Ah {
+        number: u16,
+        pd: u16,
+    },
+    Cq {
+        number: u16,
+        depth: u32,
+        user_handle: u64,
+    },
+    Qp(QpRecord),
+    /// The device's counter of completions, then its counter of errors.
+    Counter([u32; 2]),
+}
+
+impl Object {
+    /// The object's name in the statistics.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Pd(_) => "pd",
+            Self::Mr { .. } => "mr",
+            Self::Ah { .. } => "ah",
+            Self::Cq { .. } => "cq",
+            Self::Qp(_) => "qp",
+            Self::Counter(_) => "counter",
+        }
+    }
+
+    /// Destroys the object on the device, which refuses if another depends on it.
+    pub fn destroy(&self, driver: &mut Driver, cluster: &mut Cluster) -> Result<()> {
+        match *self {
+            Self::Pd(number) => driver.admin(cluster, |admin| admin.dealloc_pd(number)),
+            Self::Mr { key, .. } => driver.admin(cluster, |admin| admin.dereg_mr(key)),
+            Self::Ah { number, pd } => driver.admin(cluster, |admin| admin.destroy_ah(pd, number)),
+            Self::Cq { number, .. } => driver.admin(cluster, |admin| admin.destroy_cq(number)),
+            Self::Qp(qp) => driver.admin(cluster, |admin| admin.destroy_qp(qp.number)),
+            Self::Counter(pair) => {
+                pair.into_iter().try_for_each(|counter| driver.admin(cluster, |admin| admin.destroy_counter(counter)))
+            }
+        }
+    }
+}
+
+pub struct Context {
+    pub nic: NicId,
+    /// The process that opened it.
+    pub owner: Rc<Process>,
+    /// Every process that has used it.
+    pub users: BTreeSet<i32>,
+    pub arena: Rc<Arena>,
+    /// The user access region that the get-context command took, once that has run.
+    pub uar: Option<u16>,
+    /// By the inode number of their pipes.
+    pub completion_channels: BTreeMap<u64, Rc<Channel>>,
+    pub async_channels: Vec<Rc<Channel>>,
+    /// The numbers of the CQs that raise events, by the program's own handles for them.
+    pub notifying_cqs: BTreeMap<u64, u16>,
+    pub objects: Table<Object>,
+}
+
+impl Context {
+    pub fn new(nic: NicId, owner: Rc<Process>, arena: Rc<Arena>) -> Self {
+        Self {
+            nic,
+            users: BTreeSet::from([owner.pid()]),
+            owner,
+            arena,
+            uar: None,
+            completion_channels: BTreeMap::new(),
+            async_channels: Vec::new(),
+            notifying_cqs: BTreeMap::new(),
+            objects: Table::new(u32::MAX),
+        }
+    }
+
+    pub fn object(&mut self, handle: u64) -> Result<&mut Object> {
+        u32::try_from(handle).ok().and_then(|handle| self.objects.get_mut(handle)).ok_or(Errno::NOENT)
+    }
+
+    pub fn pd(&mut self, handle: u64) -> Result<u16> {
+        if let Object::Pd(number) = self.object(handle)? { Ok(*number) } else { Err(Errno::INVAL) }
+    }
+
+    pub fn cq(&mut self, handle: u64) -> Result<u16> {
+        if let Object::Cq { number, .. } = self.object(handle)? { Ok(*number) } else { Err(Errno::INVAL) }
+    }
+
+    pub fn qp(&mut self, handle: u64) -> Result<&mut QpRecord> {
+        if let Object::Qp(qp) = self.object(handle)? { Ok(qp) } else { Err(Errno::INVAL) }
+    }
+
+    pub fn counter(&mut self, handle: u64) -> Result<[u32; 2]> {
+        if let Object::Counter(pair) = self.object(handle)? { Ok(*pair) } else { Err(Errno::INVAL) }
+    }
+
+    pub fn qps(&self) -> impl Iterator<Item = &QpRecord> {
+        self.objects.iter().filter_map(|(_, object)| if let Object::Qp(qp) = object { Some(qp) } else { None })
+    }
+
+    /// Destroys an object and frees its handle. For a CQ, returns how many events the program has
+    /// read, and so must acknowledge.
+    pub fn destroy(&mut self, handle: u64, driver: &mut Driver, cluster: &mut Cluster) -> Result<u32> {
+        let object = *self.object(handle)?;
+        object.destroy(driver, cluster)?;
+        self.objects.remove(handle as u32);
+        let Object::Cq { number, user_handle, .. } = object else { return Ok(0) };
+        self.notifying_cqs.remove(&user_handle);
+        let subscriber = driver.subscribers.remove(&number);
+        Ok(subscriber.map_or(0, |subscriber| subscriber.events.wrapping_sub(subscriber.channel.withdraw(user_handle))))
+    }
+
+    /// Destroys what the program has left, as Linux does at the last close. Returns each object's kind.
+    pub fn clean_up(mut self, driver: &mut Driver, cluster: &mut Cluster) -> Vec<&'static str> {
+        self.qps().for_each(|qp| cluster.abandon_qp(self.nic, qp.number));
+        let mut left: Vec<_> = self.objects.iter().map(|(handle, object)| (handle, *object)).collect();
+        // Nothing depends on a QP, and a PD depends on nothing.
+        left.sort_by_key(|(_, object)| (!matches!(object, Object::Qp(_)), matches!(object, Object::Pd(_))));
+        // A device that has stopped keeps its objects until it is reset.
+        for &(handle, _) in &left {
+            let _ = self.destroy(handle.into(), driver, cluster);
+        }
+        self.notifying_cqs.values().for_each(|cq| _ = driver.subscribers.remove(cq));
+        if let Some(uar) = self.uar {
+            let _ = driver.admin(cluster, |admin| admin.dealloc_uar(uar));
+        }
+        left.iter().map(|(_, object)| object.kind()).collect()
+    }
+
+    pub fn release_closed_channels(&mut self) {
+        self.completion_channels.retain(|_, channel| !channel.is_closed());
+        self.async_channels.retain(|channel| !channel.is_closed());
+    }
+
+    /// Tells the program that the device is gone, and wakes whoever waits for an event.
+    pub fn disassociate(&self) {
+        const DEVICE_FATAL: u32 = 8;
+        for channel in &self.async_channels {
+            channel.post([0, 0, DEVICE_FATAL, 0].as_bytes());
+        }
+        self.async_channels.iter().chain(self.completion_channels.values()).for_each(|channel| channel.hang_up());
+    }
+}

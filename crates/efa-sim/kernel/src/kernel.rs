@@ -1,0 +1,272 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! The kernels of all the hosts: their open contexts, and the requests of their processes.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Bound::{Excluded, Unbounded};
+use std::rc::Rc;
+
+use efa_sim_model::fabric::{HostId, NicId};
+use efa_sim_model::report::{ProcessStats, Stats};
+use efa_sim_model::{Activity, Cluster, Event, Health};
+
+use crate::arena::Arena;
+use crate::context::Context;
+use crate::driver::Driver;
+use crate::identity::DeviceIndex;
+use crate::process::Process;
+use crate::protocol::{Call, Reply, Request};
+use crate::uverbs::Ioctl;
+use crate::{Errno, Result, maps};
+
+/// How many contexts each open checks for having been closed without a word, as by `exec`.
+const CHECKS_PER_OPEN: usize = 4;
+
+/// The uverbs core and the EFA driver of every host of a cluster.
+pub struct Kernel {
+    cluster: Cluster,
+    /// By NIC.
+    drivers: Vec<Driver>,
+    /// By the inode number of their files.
+    contexts: BTreeMap<u64, Context>,
+    /// Each process with each context that it has used.
+    uses: BTreeSet<(i32, u64)>,
+    /// The context that `sweep` checked last.
+    last_swept: u64,
+    /// The statistics of the processes that have opened a device, the oldest first.
+    processes: VecDeque<(Rc<Process>, ProcessStats)>,
+    /// The cluster's events that are not the kernel's to handle alone.
+    events: VecDeque<Event>,
+}
+
+impl Kernel {
+    /// Loads a driver for each NIC of the cluster.
+    pub fn new(cluster: Cluster) -> Self {
+        Self {
+            drivers: cluster.fabric().nics().map(Driver::new).collect(),
+            cluster,
+            contexts: BTreeMap::new(),
+            uses: BTreeSet::new(),
+            last_swept: 0,
+            processes: VecDeque::new(),
+            events: VecDeque::new(),
+        }
+    }
+
+    /// The NICs and the fabric.
+    pub fn cluster(&self) -> &Cluster {
+        &self.cluster
+    }
+
+    /// The NICs and the fabric, to inject faults or report violations. Call `poll` afterwards.
+    pub fn cluster_mut(&mut self) -> &mut Cluster {
+        &mut self.cluster
+    }
+
+    /// Answers one request from a process on a host.
+    pub fn serve(&mut self, host: HostId, process: &Rc<Process>, request: Request) -> Reply {
+        let [first, second] = request.arguments;
+        if let Some((nic, cq)) = self.notifying_cq(request.context, first).filter(|_| request.call == Call::Armed) {
+            self.cluster.expect_arming(nic, cq);
+        }
+        // Real hardware would have seen by now any doorbell that was rung before this call.
+        self.poll();
+        let result = match request.call {
+            Call::Open => self.open(host, process, first, second),
+            Call::Ioctl => {
+                let result = self.ioctl(process, request.context, first, second as i32);
+                // And it would have flushed a QP before the move to the error state returned.
+                self.poll();
+                result
+            }
+            Call::Mmap => self.mmap(request.context, first, second).map(|()| Reply::default()),
+            Call::Closed => {
+                self.release_if_closed(request.context);
+                Ok(Reply::default())
+            }
+            Call::ListDevices if self.cluster.profile().netlink => {
+                let fabric = self.cluster.fabric();
+                Ok(Reply::with_value(self.present_nics(host).map(|nic| 1 << fabric.index(nic)).sum()))
+            }
+            Call::ListDevices => Err(Errno::PROTONOSUPPORT),
+            Call::Introduce | Call::Armed => Ok(Reply::default()),
+        };
+        result.unwrap_or_else(Reply::from)
+    }
+
+    /// Lets the NICs make one pass, and delivers the events that come of it.
+    pub fn poll(&mut self) -> Activity {
+        let activity = self.cluster.poll();
+        while let Some(event) = self.cluster.next_event() {
+            match event {
+                Event::Completion { nic, cq } => self.drivers[nic.0].notify(cq),
+                Event::Vanished(nic) => {
+                    self.contexts.values().filter(|context| context.nic == nic).for_each(Context::disassociate);
+                    self.events.push_back(event);
+                }
+                Event::Violation { .. } => self.events.push_back(event),
+            }
+        }
+        activity
+    }
+
+    /// The oldest violation or vanished NIC that the caller has not heard of.
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    fn is_present(&self, nic: NicId) -> bool {
+        self.cluster.health(nic) != Health::Vanished
+    }
+
+    fn present_nics(&self, host: HostId) -> impl Iterator<Item = NicId> {
+        self.cluster.fabric().nics_of(host).iter().filter(|&nic| self.is_present(nic))
+    }
+
+    fn notifying_cq(&self, inode: u64, user_handle: u64) -> Option<(NicId, u16)> {
+        let context = self.contexts.get(&inode)?;
+        Some((context.nic, *context.notifying_cqs.get(&user_handle)?))
+    }
+
+    fn open(&mut self, host: HostId, process: &Rc<Process>, index: u64, page_size: u64) -> Result<Reply> {
+        let nic = self.cluster.fabric().nics_of(host).iter().nth(index as usize);
+        let nic = nic.filter(|&nic| self.is_present(nic)).ok_or(Errno::NOENT)?;
+        if !page_size.is_power_of_two() || !(4096..=1 << 20).contains(&page_size) {
+            return Err(Errno::INVAL);
+        }
+        self.sweep(CHECKS_PER_OPEN);
+        self.cluster.start_clock();
+        let (arena, descriptor) = Arena::new(DeviceIndex(index as usize), page_size, !self.cluster.config().passive)?;
+        self.uses.insert((process.pid(), arena.inode));
+        self.contexts.insert(arena.inode, Context::new(nic, Rc::clone(process), arena));
+        Ok(Reply { descriptor: Some(descriptor), ..Reply::default() })
+    }
+
+    fn ioctl(&mut self, process: &Rc<Process>, inode: u64, address: u64, descriptor: i32) -> Result<Reply> {
+        let context = self.contexts.get_mut(&inode).ok_or(Errno::IO)?;
+        if context.users.insert(process.pid()) {
+            self.uses.insert((process.pid(), inode));
+        }
+        let (nic, mut ioctl) = (context.nic, Ioctl::new(process, address, descriptor));
+        let mut result = ioctl.run(context, &mut self.drivers[nic.0], &mut self.cluster);
+        // What the device lacks may be held by a context whose closing has yet to be noticed.
+        if matches!(result, Err(Errno::NOMEM)) && !ioctl.was_injected() && self.release_closed(Some(nic)) {
+            let context = self.contexts.get_mut(&inode).ok_or(Errno::IO)?;
+            result = ioctl.run(context, &mut self.drivers[nic.0], &mut self.cluster);
+        }
+        ioctl.record(&result, &mut self.drivers[nic.0], &mut self.cluster);
+        result
+    }
+
+    fn mmap(&mut self, inode: u64, key: u64, length: u64) -> Result<()> {
+        let context = self.contexts.get(&inode).filter(|context| self.is_present(context.nic)).ok_or(Errno::IO)?;
+        context.arena.check_mmap(key, length).inspect_err(|_| self.drivers[context.nic.0].count_failure("mmap"))
+    }
+
+    /// Starts or updates the statistics of a process that is about to open a device.
+    pub fn introduce(&mut self, host: HostId, process: &Rc<Process>, providers: Vec<String>) {
+        let command = maps::read_file(process.proc_path("comm")).unwrap_or_default();
+        let command = String::from_utf8_lossy(command.trim_ascii()).into_owned();
+        if let Some(stats) = self.stats_of(process) {
+            (stats.command, stats.providers) = (command, providers);
+            return;
+        }
+        let host = self.cluster.fabric().host_name(host).to_owned();
+        let stats = ProcessStats { pid: process.pid(), host, command, providers, undestroyed: BTreeMap::new() };
+        self.processes.push_back((Rc::clone(process), stats));
+        if self.processes.len() > self.cluster.config().history {
+            self.processes.pop_front();
+        }
+    }
+
+    fn stats_of(&mut self, process: &Rc<Process>) -> Option<&mut ProcessStats> {
+        self.processes.iter_mut().rfind(|(known, _)| Rc::ptr_eq(known, process)).map(|(_, stats)| stats)
+    }
+
+    /// Silences the QPs of a process that has ended, and frees the contexts that only it held.
+    pub fn process_exited(&mut self, process: &Process) {
+        process.mark_exited();
+        let pid = process.pid();
+        let used: Vec<_> = self.uses.range((pid, 0)..=(pid, u64::MAX)).map(|&(_, inode)| inode).collect();
+        for inode in used {
+            self.uses.remove(&(pid, inode));
+            if let Some(context) = self.contexts.get_mut(&inode) {
+                context.users.remove(&pid);
+                context.qps().filter(|qp| qp.pid == pid).for_each(|qp| self.cluster.abandon_qp(context.nic, qp.number));
+            }
+            self.release_if_closed(inode);
+        }
+    }
+
+    /// Checks the next few contexts, in turn, for descriptors that were closed without a word.
+    pub fn sweep(&mut self, most: usize) {
+        let in_turn = self.contexts.range((Excluded(self.last_swept), Unbounded)).chain(&self.contexts);
+        for inode in in_turn.take(most.min(self.contexts.len())).map(|(&inode, _)| inode).collect::<Vec<_>>() {
+            self.last_swept = inode;
+            self.release_if_closed(inode);
+        }
+    }
+
+    /// Frees every closed context, or those of one NIC. Returns whether there was any.
+    fn release_closed(&mut self, nic: Option<NicId>) -> bool {
+        self.release_where(|context| nic.is_none_or(|nic| context.nic == nic) && context.arena.is_closed())
+    }
+
+    fn release_where(&mut self, doomed: impl Fn(&Context) -> bool) -> bool {
+        let inodes: Vec<_> = self.contexts.iter().filter(|(_, context)| doomed(context)).map(|(&key, _)| key).collect();
+        inodes.iter().for_each(|&inode| self.release(inode));
+        !inodes.is_empty()
+    }
+
+    fn release_if_closed(&mut self, inode: u64) {
+        match self.contexts.get_mut(&inode) {
+            Some(context) if context.arena.is_closed() => self.release(inode),
+            Some(context) => context.release_closed_channels(),
+            None => {}
+        }
+    }
+
+    fn release(&mut self, inode: u64) {
+        let Some(context) = self.contexts.remove(&inode) else { return };
+        context.users.iter().for_each(|&pid| _ = self.uses.remove(&(pid, inode)));
+        let (owner, driver) = (Rc::clone(&context.owner), &mut self.drivers[context.nic.0]);
+        let left = context.clean_up(driver, &mut self.cluster);
+        if let Some(stats) = self.stats_of(&owner).filter(|_| !left.is_empty()) {
+            left.into_iter().for_each(|kind| *stats.undestroyed.entry(kind).or_default() += 1);
+        }
+    }
+
+    /// Takes a host down: its contexts end, and its NICs fall silent.
+    pub fn switch_off(&mut self, host: HostId) {
+        let nics = self.cluster.fabric().nics_of(host);
+        self.release_where(|context| nics.contains(context.nic));
+        nics.iter().for_each(|nic| self.cluster.switch_off(nic));
+    }
+
+    /// Boots a host again if it is down. Its NICs come back empty, with their old addresses.
+    pub fn switch_on(&mut self, host: HostId) {
+        for nic in self.cluster.fabric().nics_of(host).iter() {
+            if self.cluster.health(nic) == Health::Off {
+                self.cluster.reset(nic);
+                self.drivers[nic.0] = Driver::new(nic);
+            }
+        }
+    }
+
+    /// The counters that the driver keeps for a NIC, under their names in `hw_counters`.
+    pub fn driver_counters(&mut self, nic: NicId) -> Vec<(&'static str, u64)> {
+        self.drivers[nic.0].counters(self.cluster.health(nic))
+    }
+
+    /// The statistics as they are now.
+    pub fn stats(&mut self) -> Stats {
+        self.poll();
+        self.release_closed(None);
+        Stats { processes: self.processes.iter().map(|(_, stats)| stats.clone()).collect(), ..self.cluster.stats() }
+    }
+
+    /// Lets the NICs make a last pass, and closes every context.
+    pub fn shut_down(&mut self) {
+        self.poll();
+        self.release_where(|_| true);
+    }
+}

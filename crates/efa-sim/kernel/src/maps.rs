@@ -1,0 +1,140 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! What a process has mapped.
+
+use std::ffi::OsString;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+use rustix::fs::{Mode, OFlags};
+
+use crate::{Errno, Result};
+
+/// Reads a file without libc, whose functions the program around us may have replaced.
+pub fn read_file(path: impl rustix::path::Arg) -> Result<Vec<u8>> {
+    read_all(&open(path, OFlags::RDONLY)?)
+}
+
+pub(crate) fn open(path: impl rustix::path::Arg, access: OFlags) -> Result<OwnedFd> {
+    rustix::fs::open(path, access | OFlags::CLOEXEC, Mode::empty())
+}
+
+fn read_all(file: &OwnedFd) -> Result<Vec<u8>> {
+    let (mut bytes, mut chunk) = (Vec::new(), [0; 4096]);
+    loop {
+        match rustix::io::pread(file, &mut chunk, bytes.len() as u64)? {
+            0 => return Ok(bytes),
+            length => bytes.extend_from_slice(&chunk[..length]),
+        }
+    }
+}
+
+#[derive(Clone)]
+struct Area {
+    addresses: Range<u64>,
+    readable: bool,
+    writable: bool,
+}
+
+/// One line of `/proc/PID/maps`.
+struct Line<'a> {
+    area: Area,
+    offset: u64,
+    inode: u64,
+    path: &'a [u8],
+}
+
+fn parse(line: &[u8]) -> Option<Line<'_>> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut text = || std::str::from_utf8(fields.next()?).ok();
+    let hex = |digits| u64::from_str_radix(digits, 16).ok();
+    let (start, end) = text()?.split_once('-')?;
+    let rights = text()?;
+    let area =
+        Area { addresses: hex(start)?..hex(end)?, readable: rights.contains('r'), writable: rights.contains('w') };
+    let (offset, _device, inode) = (hex(text()?)?, text()?, text()?.parse().ok()?);
+    Some(Line { area, offset, inode, path: fields.next().unwrap_or_default().trim_ascii() })
+}
+
+fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    text.split(|&byte| byte == b'\n')
+}
+
+/// A part of a file that a process has mapped.
+#[derive(Clone, Debug)]
+pub struct Mapping {
+    /// Where it is mapped.
+    pub addresses: Range<u64>,
+    /// The file's inode number.
+    pub inode: u64,
+    /// The file's real path.
+    pub path: PathBuf,
+}
+
+/// The files in a process's list of mappings.
+pub fn files(maps: &OwnedFd) -> Result<Vec<Mapping>> {
+    let text = read_all(maps)?;
+    let files = lines(&text).filter_map(parse).filter(|line| line.path.starts_with(b"/"));
+    let files = files.filter(|line| !line.path.starts_with(b"/memfd:efa-sim-"));
+    Ok(files.map(|line| Mapping { addresses: line.area.addresses, inode: line.inode, path: path(line.path) }).collect())
+}
+
+/// The path that the list shows like this. It marks a file that is gone, and escapes only newlines.
+fn path(shown: &[u8]) -> PathBuf {
+    let (mut rest, mut path) = (shown.strip_suffix(b" (deleted)").unwrap_or(shown), Vec::new());
+    while let [first, tail @ ..] = rest {
+        let (byte, tail) = rest.strip_prefix(b"\\012").map_or((*first, tail), |tail| (b'\n', tail));
+        path.push(byte);
+        rest = tail;
+    }
+    OsString::from_vec(path).into()
+}
+
+/// Whether a process's `smaps` show that it maps this part of a file and has never touched it.
+pub(crate) fn never_touched(smaps: &[u8], inode: u64, offset: u64) -> bool {
+    let (mut inside, mut found) = (false, false);
+    for line in lines(smaps) {
+        if let Some(header) = parse(line) {
+            inside = (header.inode, header.offset) == (inode, offset);
+            found |= inside;
+        } else if inside && (line.starts_with(b"Rss:") || line.starts_with(b"Swap:")) && !line.ends_with(b" 0 kB") {
+            return false;
+        }
+    }
+    found
+}
+
+/// Fails as pinning would, unless all of `addresses` is mapped with the rights needed.
+pub(crate) fn check_pinnable(maps: &OwnedFd, addresses: Range<u64>, write: bool) -> Result<()> {
+    let mut listed: Option<Vec<Area>> = None;
+    let mut next = addresses.start;
+    while next < addresses.end {
+        let area = match query(maps, next) {
+            Some(area) => area,
+            None => {
+                if listed.is_none() {
+                    listed = Some(lines(&read_all(maps)?).filter_map(parse).map(|line| line.area).collect());
+                }
+                listed.iter().flatten().find(|area| area.addresses.contains(&next)).ok_or(Errno::FAULT)?.clone()
+            }
+        };
+        if !(area.writable || (area.readable && !write)) {
+            return Err(Errno::FAULT);
+        }
+        next = area.addresses.end;
+    }
+    Ok(())
+}
+
+/// Finds the mapping at an address with `PROCMAP_QUERY` (Linux 6.11), which is far quicker than reading the whole list.
+#[allow(unsafe_code)]
+fn query(maps: &OwnedFd, address: u64) -> Option<Area> {
+    const PROCMAP_QUERY: libc::c_ulong = 0xc068_6611;
+    let mut words = [0_u64; 13];
+    (words[0], words[2]) = (size_of_val(&words) as u64, address);
+    // SAFETY: `words` has the size of `struct procmap_query`, and names no further buffer.
+    let result = unsafe { libc::syscall(libc::SYS_ioctl, maps.as_raw_fd(), PROCMAP_QUERY, words.as_mut_ptr()) };
+    let [_, _, _, start, end, rights, ..] = words;
+    (result == 0).then_some(Area { addresses: start..end, readable: rights & 1 != 0, writable: rights & 2 != 0 })
+}

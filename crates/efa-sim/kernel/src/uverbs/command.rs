@@ -1,0 +1,63 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! What a command's handler works on.
+
+use std::fmt::{self, Write};
+
+use efa_sim_model::Cluster;
+use efa_sim_model::admin::{Admin, Refusal};
+use efa_sim_model::profile::Profile;
+
+use super::call::{Call, DRIVER_IN, is_zero, require};
+use crate::context::{Context, Object};
+use crate::driver::Driver;
+use crate::{Errno, Result};
+
+pub struct Command<'a> {
+    pub call: Call,
+    pub context: &'a mut Context,
+    pub driver: &'a mut Driver,
+    pub cluster: &'a mut Cluster,
+    /// The handle that the command made, to undo if the reply cannot be written.
+    pub created: Option<u64>,
+    /// The decoded arguments and results, when tracing.
+    pub notes: &'a mut Option<String>,
+}
+
+impl Command<'_> {
+    pub fn profile(&self) -> &Profile {
+        self.cluster.profile()
+    }
+
+    /// Sends the device one admin command.
+    pub fn admin<T>(&mut self, command: impl FnOnce(&mut Admin<'_>) -> std::result::Result<T, Refusal>) -> Result<T> {
+        self.driver.admin(self.cluster, command)
+    }
+
+    /// Adds to the command's line in the trace.
+    pub fn note(&mut self, note: fmt::Arguments<'_>) {
+        if let Some(notes) = self.notes {
+            let _ = write!(notes, " {note}");
+        }
+    }
+
+    /// Gives a handle to an object that the device has just made.
+    pub fn create(&mut self, object: Object) -> Result<u32> {
+        let handle = self.context.objects.insert(|_| object).ok_or(Errno::NOMEM)?;
+        self.created = Some(handle.into());
+        self.note(format_args!("handle={handle}"));
+        Ok(handle)
+    }
+
+    /// Destroys the object that attribute 0 names. Returns how many of its events the program has read.
+    pub fn destroy(&mut self, kind: &str) -> Result<u32> {
+        let handle = self.call.object(0)?;
+        self.note(format_args!("handle={handle}"));
+        require(self.context.object(handle)?.kind() == kind, Errno::INVAL)?;
+        self.context.destroy(handle, self.driver, self.cluster)
+    }
+
+    /// Fails unless the driver's part of the input is absent or all zeros.
+    pub fn refuse_driver_input(&self) -> Result<()> {
+        require(is_zero(&self.call.bytes(DRIVER_IN)?), Errno::INVAL)
+    }
+}

@@ -1,0 +1,80 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! Completion counters. Each is two counters of the device: one for completions, one for errors.
+
+use efa_sim_model::admin::{Change, CounterEvents};
+use efa_sim_model::memory::Window;
+
+use super::abi::BufferDescriptor;
+use super::call::require;
+use super::command::Command;
+use crate::context::Object;
+use crate::{Errno, Result};
+
+const HANDLE: u16 = 0;
+
+pub fn query_caps(command: &mut Command<'_>) -> Result<()> {
+    let [max_counters, max_value, operations] = [0, 1, 2];
+    let profile = command.cluster.profile();
+    command.call.output(max_counters, profile.max_counters);
+    command.call.output(max_value, profile.max_counter_value);
+    command.call.output(operations, profile.counter_ops);
+    Ok(())
+}
+
+fn pin_word(command: &Command<'_>, id: u16) -> Result<Window> {
+    const DMABUF: u32 = 0;
+    const ADDRESS: u32 = 1;
+    let (buffer, process): (BufferDescriptor, _) = (command.call.input(id)?, &command.call.process);
+    require(buffer.flags == 0, Errno::INVAL)?;
+    let window = match buffer.kind {
+        DMABUF => process.dmabuf(buffer.descriptor, buffer.address, buffer.length)?,
+        ADDRESS => process.pin(buffer.address, buffer.length, true)?,
+        _ => return Err(Errno::INVAL),
+    };
+    window.part(0, 8).filter(|_| buffer.address % 8 == 0).ok_or(Errno::INVAL)
+}
+
+pub fn create(command: &mut Command<'_>) -> Result<()> {
+    let (completions, errors) = (pin_word(command, 0x1000)?, pin_word(command, 0x1001)?);
+    let completions = command.admin(|admin| admin.create_counter(completions))?;
+    let errors = command.admin(|admin| admin.create_counter(errors)).inspect_err(|_| {
+        let _ = command.admin(|admin| admin.destroy_counter(completions));
+    })?;
+    let handle = command.create(Object::Counter([completions, errors]))?;
+    command.call.output_handle(HANDLE, handle)
+}
+
+pub fn modify(command: &mut Command<'_>) -> Result<()> {
+    let [entry, operation, value] = [1, 2, 3];
+    let handle = command.call.object(HANDLE)?;
+    let [completions, errors] = command.context.counter(handle)?;
+    let (entry, counter) = match command.call.input::<u64>(entry)? {
+        0 => ("Completions", completions),
+        1 => ("Errors", errors),
+        _ => return Err(Errno::INVAL),
+    };
+    let change = match (command.call.input::<u64>(operation)?, command.call.input(value)?) {
+        (0, value) => Change::Set(value),
+        (1, amount) => Change::Add(amount),
+        _ => return Err(Errno::INVAL),
+    };
+    command.note(format_args!("handle={handle} entry={entry} change={change:?}"));
+    command.admin(|admin| admin.modify_counter(counter, change))
+}
+
+/// The driver has no such command, since EFA's counters are read from memory.
+pub fn read(command: &mut Command<'_>) -> Result<()> {
+    command.context.counter(command.call.object(HANDLE)?)?;
+    Err(Errno::OPNOTSUPP)
+}
+
+pub fn attach(command: &mut Command<'_>) -> Result<()> {
+    let [counter, operations] = [1, 2];
+    let qp = command.context.qp(command.call.object(HANDLE)?)?.number;
+    let [completions, errors] = command.context.counter(command.call.object(counter)?)?;
+    let operations: u64 = command.call.input(operations)?;
+    command.note(format_args!("qp={qp} operations={operations:#x}"));
+    let mask = u32::try_from(operations).ok().filter(|&mask| mask != 0).ok_or(Errno::INVAL)?;
+    command.admin(|admin| admin.attach_counter(qp, completions, CounterEvents { completions: mask, errors: 0 }))?;
+    command.admin(|admin| admin.attach_counter(qp, errors, CounterEvents { completions: 0, errors: mask }))
+}

@@ -1,0 +1,49 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! The settings of a cluster.
+
+use crate::fabric::Host;
+use crate::fault::Fault;
+use crate::profile::Profile;
+
+/// Everything that is chosen before a cluster starts.
+#[derive(Clone)]
+pub struct Config {
+    /// The shape of every NIC.
+    pub profile: Profile,
+    /// The hosts. There is at least one.
+    pub hosts: Vec<Host>,
+    /// How many NICs each host has.
+    pub devices: usize,
+    /// Part of every address, so that one cluster's addresses mean nothing in another.
+    pub fabric_id: u32,
+    /// The NICs answer admin commands, but never read a doorbell or write a ring.
+    pub passive: bool,
+    /// SRD requests arrive out of order.
+    pub reorder: bool,
+    /// The consumer index in a CQ's doorbell is taken to be up to date.
+    pub strict_cq: bool,
+    /// The seed for reordering, and for faults that hit a share of their events.
+    pub seed: u64,
+    /// The faults that apply from the start. Each must have passed [`Fault::check`].
+    pub faults: Vec<Fault>,
+    /// How many destroyed QPs keep their place in the statistics.
+    pub history: usize,
+}
+
+impl Config {
+    /// One host with this many NICs, on which nothing goes wrong.
+    pub fn new(profile: Profile, devices: usize) -> Self {
+        Self {
+            profile,
+            hosts: vec![Host::default()],
+            devices,
+            fabric_id: 0,
+            passive: false,
+            reorder: false,
+            strict_cq: false,
+            seed: 0,
+            faults: Vec::new(),
+            history: 0,
+        }
+    }
+}

@@ -1,0 +1,129 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! One NIC's tables of objects.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+
+use super::Shared;
+use super::counter::Counter;
+use super::cq::Cq;
+use super::domain::Domains;
+use super::qp::Qp;
+use super::refusal::{Refusal, Result};
+use crate::profile::Profile;
+use crate::report::PortCounters;
+use crate::table::Table;
+
+/// Whether a NIC works. One that does not is silent on the fabric, and answers no admin command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    /// It works.
+    Up,
+    /// Its host is down.
+    Off,
+    /// Its firmware has stopped.
+    Hung,
+    /// It has been removed from its host.
+    Vanished,
+}
+
+impl Health {
+    /// The word for it in the trace and the statistics.
+    pub fn name(self) -> &'static str {
+        ["up", "off", "hung", "vanished"][self as usize]
+    }
+}
+
+/// A place in the table of QPs. The low bits of a QP's number are its place.
+struct QpPlace {
+    number: u16,
+    /// Absent once an abandoned QP has been destroyed.
+    qp: Option<Shared<Qp>>,
+}
+
+pub struct Nic {
+    pub health: Health,
+    pub uars: Table<()>,
+    pub domains: Domains,
+    pub cqs: Table<Shared<Cq>>,
+    pub counters: Table<Shared<Counter>>,
+    pub port: RefCell<PortCounters>,
+    qps: Table<QpPlace>,
+    place_mask: u32,
+    /// How often each place has been used, if numbers are not to come back exactly.
+    generations: BTreeMap<u32, u32>,
+    /// The places that abandoned QPs keep until the room is needed, the oldest first.
+    abandoned: VecDeque<u32>,
+}
+
+impl Nic {
+    pub fn new(profile: &Profile) -> Self {
+        Self {
+            health: Health::Up,
+            uars: Table::new(if profile.max_contexts == 0 { 1 << 16 } else { profile.max_contexts }),
+            domains: Domains::new(profile),
+            cqs: Table::new(profile.max_cq),
+            counters: Table::new(2 * profile.max_counters),
+            port: RefCell::default(),
+            qps: Table::new(profile.max_qp),
+            place_mask: profile.max_qp.next_power_of_two() - 1,
+            generations: BTreeMap::new(),
+            abandoned: VecDeque::new(),
+        }
+    }
+
+    fn place(&self, number: u16) -> Option<&QpPlace> {
+        self.qps.get(u32::from(number) & self.place_mask).filter(|place| place.number == number)
+    }
+
+    pub fn qp(&self, number: u16) -> Option<&Shared<Qp>> {
+        self.place(number)?.qp.as_ref()
+    }
+
+    pub fn live_qps(&self) -> impl Iterator<Item = &Shared<Qp>> {
+        self.qps.iter().filter_map(|(_, place)| place.qp.as_ref())
+    }
+
+    /// Whether requests for this QP number get no answer at all.
+    pub fn is_silent(&self, number: u16) -> bool {
+        let abandoned = |place: &QpPlace| place.qp.as_ref().is_none_or(|qp| qp.borrow().abandoned);
+        self.health != Health::Up || self.place(number).is_some_and(abandoned)
+    }
+
+    /// Reserves a number for a QP, which `place_qp` must then bring.
+    pub fn take_qp_number(&mut self, profile: &Profile) -> Result<u16> {
+        if self.qps.is_full() {
+            self.qps.remove(self.abandoned.pop_front().ok_or(Refusal::OutOfResources)?);
+        }
+        let mut number = 0;
+        self.qps.insert(|place| {
+            number = place as u16;
+            if !profile.qp_number_reuse {
+                let generation = self.generations.entry(place).or_default();
+                number |= generation.wrapping_mul(self.place_mask + 1) as u16;
+                *generation = generation.wrapping_add(1);
+            }
+            QpPlace { number, qp: None }
+        });
+        Ok(number)
+    }
+
+    pub fn place_qp(&mut self, qp: Shared<Qp>) {
+        let number = qp.borrow().number;
+        if let Some(place) = self.qps.get_mut(u32::from(number) & self.place_mask) {
+            place.qp = Some(qp);
+        }
+    }
+
+    pub fn remove_qp(&mut self, qp: &Qp) {
+        let index = u32::from(qp.number) & self.place_mask;
+        match self.qps.get_mut(index) {
+            Some(place) if qp.abandoned => {
+                place.qp = None;
+                self.abandoned.push_back(index);
+            }
+            _ => _ = self.qps.remove(index),
+        }
+        self.domains.release_pd(qp.pd);
+    }
+}

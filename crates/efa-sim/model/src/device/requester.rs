@@ -1,0 +1,288 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! The sending side of a QP: taking WQEs, ordering and retrying them, and completing them.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use super::Shared;
+use super::nic::Health;
+use super::pass::{Activity, Pass, Work};
+use super::qp::{Flight, Qp, QpState, RETRY_FOR_EVER, Request, Transport};
+use super::responder::Answer;
+use super::wire::{Arrival, Completion, Operation, Violation, Wqe, WqeLimits};
+use crate::fabric::NicId;
+use crate::status::Status;
+
+/// How much one QP may move in a pass before the others get a turn. A request costs one unit, and
+/// another for each `BYTES_PER_UNIT` of RDMA.
+const UNITS_PER_PASS: u32 = 256;
+const BYTES_PER_UNIT: u32 = 8192;
+/// With `--reorder`, each SRD request takes up to this much longer than the next.
+const REORDER_WINDOW_NS: u64 = 200_000;
+/// How often a request goes to a silent peer, at even intervals, before the response timeout ends it.
+const ATTEMPTS: u32 = 4;
+
+/// What became of a request's turn.
+#[derive(PartialEq)]
+enum Step {
+    Completed,
+    /// More of its payload is still to move.
+    Moving,
+    /// It waits for its peer.
+    Stalled,
+}
+
+impl Pass<'_> {
+    /// Gives a QP its turn in this pass.
+    pub fn serve(&mut self, shared: &Shared<Qp>) {
+        let mut qp = shared.borrow_mut();
+        let had_its_turn = std::mem::replace(&mut qp.last_pass, self.engine.passes) == self.engine.passes;
+        if had_its_turn || qp.abandoned || self.nic(qp.nic).health != Health::Up {
+            return;
+        }
+        self.take_wqes(&mut qp);
+        if let Err(rule) = qp.rq.announced("receive", 0) {
+            qp.rq.halted = true;
+            self.violation(&mut qp, &rule);
+        }
+        if qp.state == QpState::Error {
+            return self.flush(&mut qp);
+        }
+        if qp.in_flight == 0 {
+            return;
+        }
+        self.note(Activity::Idle);
+        self.engine.schedule.keep_busy(shared, &mut qp, self.now);
+        // A NIC that this pass has doomed must stop before the request that doomed it moves.
+        if !self.injector.failing.is_empty() {
+            return;
+        }
+        // A QP may be its own peer, so it must not stay borrowed while its requests travel.
+        let mut flight = std::mem::take(&mut qp.flight);
+        drop(qp);
+        self.advance(shared, &mut flight);
+        shared.borrow_mut().flight = flight;
+    }
+
+    fn take_wqes(&mut self, qp: &mut Qp) {
+        let announced = match qp.sq.announced("send", qp.in_flight) {
+            Ok(0) => return,
+            Ok(announced) if matches!(qp.state, QpState::Rts | QpState::Error) => Ok(announced),
+            Ok(_) if matches!(qp.state, QpState::Sqd | QpState::Sqe) => return,
+            Ok(_) => Err(format!("the send doorbell rang in state {:?}", qp.state)),
+            Err(rule) => Err(rule),
+        };
+        self.note(Activity::Worked);
+        // The pass may have begun long before the doorbell rang, and timers must not run early.
+        self.now = Instant::now();
+        let taken = announced.and_then(|announced| (0..announced).try_for_each(|_| self.take_wqe(qp)));
+        if let Err(rule) = taken {
+            qp.sq.halted = true;
+            self.violation(qp, &rule);
+        }
+    }
+
+    fn take_wqe(&mut self, qp: &mut Qp) -> Result<(), Violation> {
+        let profile = &self.config.profile;
+        let limits = WqeLimits {
+            wqe_size: qp.shape.wqe_size,
+            id64: qp.shape.id64,
+            inline: profile.max_inline(),
+            send_buffers: profile.max_sq_sge,
+            rdma_buffers: profile.max_rdma_sge,
+        };
+        let mut wqe = Wqe([0; 32]);
+        qp.sq.copy(0, &mut wqe.0[..limits.wqe_size as usize / 4]);
+        let index = qp.sq.taken;
+        self.log.trace(format_args!("{qp} wqe {index} {wqe}"));
+        let checked = wqe.check(qp.sq.phase(), &limits);
+        qp.sq.taken = index.wrapping_add(1);
+        qp.in_flight += 1;
+
+        let datagram = qp.shape.transport == Transport::Ud;
+        let fate = self.injector.on_request(qp.nic, datagram, &mut qp.rng);
+        let (queue, mut due) = (&mut qp.flight.queue, self.now + fate.delay);
+        let mut place = queue.len();
+        if self.config.reorder && !datagram {
+            due += Duration::from_nanos(qp.rng.u64(..REORDER_WINDOW_NS));
+            place = queue.partition_point(|earlier| earlier.due <= due);
+        }
+        let verdict = if checked.is_ok() { fate.status } else { Some(Status::QP_ERROR) };
+        let route = self.nic(qp.nic).domains.route(qp.pd, wqe.ah());
+        queue.insert(
+            place,
+            Request {
+                wqe,
+                route: route.map(Rc::downgrade),
+                target: route.and_then(|route| route.target),
+                due,
+                verdict,
+                lost: fate.lost,
+                progress: 0,
+                peer_incarnation: None,
+                met_rnr: false,
+                answered: None,
+                retransmissions: 0,
+                delivered: false,
+            },
+        );
+        checked.map_err(|rule| format!("WQE {index}: {rule}"))
+    }
+
+    fn advance(&mut self, qp: &Shared<Qp>, flight: &mut Flight) {
+        let mut budget = UNITS_PER_PASS;
+        flight.stalled.retain(|_, waiting| {
+            while self.step_first(qp, waiting, &mut budget).is_some_and(|step| step != Step::Stalled) {}
+            !waiting.is_empty()
+        });
+        while let Some(request) = flight.queue.front().filter(|request| request.due <= self.now) {
+            let flow = request.wqe.flow();
+            // Messages to one peer keep their order, but plain RDMA does not wait for receives.
+            let is_message = request.wqe.operation() == Some(Operation::Send) || request.wqe.immediate().is_some();
+            let step = if is_message && flight.stalled.contains_key(&flow) {
+                Some(Step::Stalled)
+            } else {
+                self.step_first(qp, &mut flight.queue, &mut budget)
+            };
+            match step {
+                Some(Step::Stalled) => flight.stalled.entry(flow).or_default().extend(flight.queue.pop_front()),
+                Some(Step::Completed | Step::Moving) => {}
+                None => break,
+            }
+        }
+    }
+
+    /// Gives the first request a turn if the budget allows, and removes it if it completes.
+    fn step_first(&mut self, qp: &Shared<Qp>, requests: &mut VecDeque<Request>, budget: &mut u32) -> Option<Step> {
+        self.deliver_ahead(qp, requests, *budget);
+        let request = requests.front_mut()?;
+        if *budget == 0 {
+            self.note(Activity::Backlog);
+            return None;
+        }
+        let before = request.progress;
+        let step = self.step(qp, request);
+        if step != Step::Stalled {
+            *budget = budget.saturating_sub(1 + (request.progress - before) / BYTES_PER_UNIT);
+        }
+        if step == Step::Completed {
+            let (flow, answered) = (request.wqe.flow(), request.answered);
+            requests.pop_front();
+            // A request that waited behind this one times a silence from the same last answer.
+            if let Some(next) = requests.front_mut().filter(|next| next.wqe.flow() == flow) {
+                next.answered = answered;
+            }
+        }
+        Some(step)
+    }
+
+    /// Makes one attempt at a request, and completes it if that settles it.
+    fn step(&mut self, shared: &Shared<Qp>, request: &mut Request) -> Step {
+        let answer = self.transmit(shared, request);
+        let mut qp = shared.borrow_mut();
+        let status = match answer {
+            Answer::InTransit => return Step::Stalled,
+            Answer::Moving => return Step::Moving,
+            Answer::Local(status) => Some(status),
+            Answer::Remote(Status::OK) => {
+                self.count_payload(qp.nic, request.target, &request.wqe);
+                Some(Status::OK)
+            }
+            _ if qp.shape.transport == Transport::Ud => {
+                qp.stats.dropped += 1;
+                self.count_payload(qp.nic, None, &request.wqe);
+                if let Some(target) = request.target.filter(|_| answer != Answer::Silence) {
+                    self.port(target).rx_drops += 1;
+                }
+                Some(Status::OK)
+            }
+            Answer::Remote(status) => Some(status),
+            Answer::NotReady => self.wait_for_receive(&mut qp, request),
+            Answer::Silence => self.wait_for_answer(&qp, request),
+        };
+        let Some(status) = status else { return Step::Stalled };
+        self.complete(&mut qp, &request.wqe, status);
+        Step::Completed
+    }
+
+    /// Counts a request's payload at the port that it left, and at the one that it reached, if any.
+    fn count_payload(&self, requester: NicId, responder: Option<NicId>, wqe: &Wqe) {
+        let (bytes, packets) = (wqe.length(), self.packets(wqe.length() as u32));
+        let reading = wqe.operation() == Some(Operation::Read);
+        let (from, to) = if reading { (responder, Some(requester)) } else { (Some(requester), responder) };
+        if let Some(mut port) = from.map(|nic| self.port(nic)) {
+            port.tx_bytes += bytes;
+            port.tx_pkts += packets;
+        }
+        if let Some(mut port) = to.map(|nic| self.port(nic)) {
+            port.rx_bytes += bytes;
+            port.rx_pkts += packets;
+        }
+    }
+
+    /// When a request first reaches its peer, or would. Its timers run from then.
+    fn arrival_time(&self, qp: &Qp, request: &Request) -> Instant {
+        request.due + request.target.map_or(Duration::ZERO, |target| self.fabric.link(qp.nic, target).delay)
+    }
+
+    /// The status of a request that has found no receive, once its retries are used up.
+    fn wait_for_receive(&self, qp: &mut Qp, request: &mut Request) -> Option<Status> {
+        qp.stats.rnr_waits += u64::from(!std::mem::replace(&mut request.met_rnr, true));
+        let patience = Duration::from_micros(self.config.profile.rnr_timer_us.into()) * qp.rnr_retry.into();
+        (qp.rnr_retry != RETRY_FOR_EVER && self.now >= self.arrival_time(qp, request) + patience).then_some(Status::RNR)
+    }
+
+    /// The status of a request that has met silence, once the response timeout has passed.
+    fn wait_for_answer(&self, qp: &Qp, request: &mut Request) -> Option<Status> {
+        let profile = &self.config.profile;
+        let since = self.arrival_time(qp, request).max(request.answered.unwrap_or(request.due));
+        let waited = self.now.saturating_duration_since(since).as_micros() * u128::from(ATTEMPTS);
+        let expiries = waited.checked_div(profile.response_timeout_us.into()).unwrap_or(u128::MAX);
+        let expiries = expiries.min(ATTEMPTS.into()) as u32;
+
+        let retransmissions = expiries.min(ATTEMPTS - 1);
+        let added = u64::from(retransmissions.saturating_sub(request.retransmissions));
+        request.retransmissions = retransmissions;
+        let payload = if request.wqe.operation() == Some(Operation::Read) { 0 } else { request.wqe.length() };
+        let mut port = self.port(qp.nic);
+        port.retrans_timeout_events += added;
+        port.retrans_pkts += added;
+        port.retrans_bytes += added * payload.min(profile.max_message_size.into());
+        if expiries < ATTEMPTS {
+            return None;
+        }
+        port.unresponsive_remote_events += 1;
+        let has_answered = request.target.is_some_and(|target| qp.answered_by.contains(&target));
+        Some(if has_answered { Status::UNRESPONSIVE } else { Status::UNREACHABLE })
+    }
+
+    fn complete(&mut self, qp: &mut Qp, wqe: &Wqe, status: Status) {
+        let operation = wqe.operation().unwrap_or(Operation::Send);
+        let work = match operation {
+            Operation::Send => Work::Send,
+            Operation::Read => Work::Read,
+            Operation::Write => Work::Write,
+        };
+        qp.in_flight -= 1;
+        self.account(qp, work, status, wqe.length() as u32);
+        if wqe.is_signalled() || status != Status::OK {
+            self.write_completion(qp, &Completion { id: wqe.id(), qp: qp.number, status, operation, arrival: None });
+        }
+    }
+
+    fn flush(&mut self, qp: &mut Qp) {
+        let Flight { queue, stalled } = std::mem::take(&mut qp.flight);
+        for request in stalled.into_values().flatten().chain(queue) {
+            let status = request.verdict.filter(|&status| status == Status::QP_ERROR).unwrap_or(Status::FLUSHED);
+            self.complete(qp, &request.wqe, status);
+        }
+        // Bounded, since software may go on ringing the doorbell.
+        for _ in 0..qp.rq.depth {
+            let Some(receive) = self.next_receive(qp) else {
+                break;
+            };
+            self.complete_receive(qp, Some(&receive), Operation::Send, Status::FLUSHED, Arrival::default());
+        }
+    }
+}

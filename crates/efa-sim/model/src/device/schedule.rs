@@ -1,0 +1,115 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! Which queues a pass looks at.
+//!
+//! A store to a polled doorbell wakes nobody, so the device has to look. While there are few
+//! doorbells, each pass looks at them all. With many, that would make every pass slow. Then a pass
+//! takes the QPs that are busy, and the others get their turns at a fixed rate.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Unbounded};
+use std::rc::{Rc, Weak};
+use std::time::{Duration, Instant};
+
+use super::Shared;
+use super::cq::Cq;
+use super::qp::Qp;
+use crate::fabric::NicId;
+
+/// Up to this many polled queues are all looked at in every pass.
+const FEW: usize = 256;
+/// With more, one of them gets its turn each time that this much time has passed.
+const TURN: Duration = Duration::from_micros(5);
+/// How long a QP counts as busy after it last had work.
+const LINGER: Duration = Duration::from_millis(50);
+
+/// A queue for a pass to look at.
+#[derive(Clone)]
+pub enum Watched {
+    Cq(Shared<Cq>),
+    Qp(Shared<Qp>),
+}
+
+/// A queue's NIC, whether it is a QP, and its number.
+type Key = (NicId, bool, u16);
+
+impl Watched {
+    fn key(&self) -> Key {
+        match self {
+            Self::Cq(cq) => (cq.borrow().nic, false, cq.borrow().number),
+            Self::Qp(qp) => (qp.borrow().nic, true, qp.borrow().number),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Schedule {
+    /// The queues whose doorbells are polled.
+    polled: BTreeMap<Key, Watched>,
+    /// The last of them to get a turn, and when the turns were last counted.
+    cursor: Option<(Key, Instant)>,
+    /// The QPs whose `busy_until` is set.
+    busy: Vec<Weak<RefCell<Qp>>>,
+}
+
+impl Schedule {
+    pub fn watch(&mut self, queue: Watched) {
+        self.polled.insert(queue.key(), queue);
+    }
+
+    pub fn forget(&mut self, queue: &Watched) {
+        self.polled.remove(&queue.key());
+    }
+
+    pub fn forget_nic(&mut self, nic: NicId) {
+        self.polled.retain(|key, _| key.0 != nic);
+    }
+
+    /// Whether work can appear without the front end's knowledge.
+    pub fn is_watching(&self) -> bool {
+        !self.polled.is_empty()
+    }
+
+    /// Gives a QP a turn in the next pass. `qp` is `shared`, borrowed.
+    pub fn wake(&mut self, shared: &Shared<Qp>, qp: &mut Qp) {
+        if qp.busy_until.is_none() {
+            self.keep_busy_until(shared, qp, Instant::now());
+        }
+    }
+
+    /// Gives a QP that has work a turn in every pass for a while, since more is likely to follow.
+    pub fn keep_busy(&mut self, shared: &Shared<Qp>, qp: &mut Qp, now: Instant) {
+        self.keep_busy_until(shared, qp, now + LINGER);
+    }
+
+    fn keep_busy_until(&mut self, shared: &Shared<Qp>, qp: &mut Qp, end: Instant) {
+        if qp.busy_until.replace(end).is_none() {
+            self.busy.push(Rc::downgrade(shared));
+        }
+    }
+
+    /// The queues for this pass. A QP may be listed twice.
+    pub fn take_due(&mut self, now: Instant) -> Vec<Watched> {
+        let mut due = if self.polled.len() <= FEW { self.polled.values().cloned().collect() } else { self.turns(now) };
+        self.busy.retain(|qp| {
+            let Some(shared) = qp.upgrade() else { return false };
+            let mut qp = shared.borrow_mut();
+            qp.busy_until.take_if(|end| *end <= now);
+            due.push(Watched::Qp(Rc::clone(&shared)));
+            qp.busy_until.is_some()
+        });
+        due
+    }
+
+    /// The polled queues whose turns have come since the last pass.
+    fn turns(&mut self, now: Instant) -> Vec<Watched> {
+        let (last, since) = *self.cursor.get_or_insert(((NicId(0), false, 0), now));
+        let count = ((now - since).as_nanos() / TURN.as_nanos()).min(self.polled.len() as u128) as usize;
+        let in_turn = self.polled.range((Excluded(last), Unbounded)).chain(&self.polled).take(count);
+        let take = |(&key, queue): (&Key, &Watched)| {
+            self.cursor = Some((key, now));
+            queue.clone()
+        };
+        in_turn.map(take).collect()
+    }
+}

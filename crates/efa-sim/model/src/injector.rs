@@ -1,0 +1,144 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! The faults in force, and the choice of what each one hits.
+
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use rustix::io::Errno;
+
+use crate::fabric::{NicId, NicSet};
+use crate::fault::{Choice, Failure, Fault, Moment};
+use crate::status::Status;
+
+/// What the faults do to one work request.
+#[derive(Clone, Copy, Default)]
+pub struct Fate {
+    pub status: Option<Status>,
+    pub lost: bool,
+    pub delay: Duration,
+}
+
+struct Active {
+    fault: Fault,
+    /// The NICs whose events the fault counts, or `None` for all.
+    scope: Option<NicSet>,
+    /// How many events it could have hit so far.
+    seen: u64,
+    /// When its clock started, once it has.
+    since: Option<Instant>,
+}
+
+impl Active {
+    fn applies_to(&self, nic: NicId) -> bool {
+        self.scope.as_ref().is_none_or(|scope| scope.contains(nic))
+    }
+
+    /// The NICs that stop when the moment of a `Fault::Failure` has come.
+    fn victims(&self) -> Vec<(NicId, Failure)> {
+        match (&self.fault, &self.scope) {
+            (&Fault::Failure(how, index, _), None) => vec![(NicId(index.unwrap_or(0)), how)],
+            (&Fault::Failure(how, index, _), Some(scope)) => {
+                let chosen = scope.iter().enumerate().filter(|&(place, _)| index.is_none_or(|index| index == place));
+                chosen.map(|(_, nic)| (nic, how)).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+fn hits(choice: Choice, seen: &mut u64, rng: &mut Rng) -> bool {
+    *seen += 1;
+    match choice {
+        Choice::Nth(nth) => *seen == nth,
+        Choice::Share(share) => rng.f64() < share,
+    }
+}
+
+pub struct Injector {
+    faults: Vec<Active>,
+    command_rng: Rng,
+    /// The NICs whose moment has come, for the cluster to stop.
+    pub failing: Vec<(NicId, Failure)>,
+}
+
+impl Injector {
+    pub fn new(faults: &[Fault], seed: u64) -> Self {
+        let mut injector = Self { faults: Vec::new(), command_rng: Rng::with_seed(seed), failing: Vec::new() };
+        faults.iter().for_each(|fault| injector.add(fault.clone(), None, None));
+        injector
+    }
+
+    pub fn add(&mut self, fault: Fault, scope: Option<NicSet>, since: Option<Instant>) {
+        self.faults.push(Active { fault, scope, seen: 0, since });
+    }
+
+    pub fn clear(&mut self) {
+        self.faults.clear();
+    }
+
+    pub fn start_clocks(&mut self) {
+        self.faults.iter_mut().for_each(|active| _ = active.since.get_or_insert_with(Instant::now));
+    }
+
+    /// Each QP brings its own generator, so that its fate does not depend on how QPs interleave.
+    pub fn on_request(&mut self, nic: NicId, datagram: bool, rng: &mut Rng) -> Fate {
+        let mut fate = Fate::default();
+        for active in self.faults.iter_mut().filter(|active| active.applies_to(nic)) {
+            let seen = &mut active.seen;
+            match active.fault {
+                Fault::Status(status, choice) if hits(choice, seen, rng) => fate.status = Some(status),
+                Fault::UdLoss(choice) if datagram && hits(choice, seen, rng) => fate.lost = true,
+                Fault::Delay(time, choice) if hits(choice, seen, rng) => fate.delay += time,
+                Fault::Failure(_, _, Moment::Request(nth)) if hits(Choice::Nth(nth), seen, rng) => {
+                    self.failing.extend(active.victims());
+                }
+                _ => {}
+            }
+        }
+        fate
+    }
+
+    pub fn on_command(&mut self, nic: NicId, name: &str) -> Option<Errno> {
+        let (mut failure, rng) = (None, &mut self.command_rng);
+        for active in self.faults.iter_mut().filter(|active| active.applies_to(nic)) {
+            let seen = &mut active.seen;
+            match active.fault {
+                Fault::Command(errno, ref only, choice)
+                    if only.as_ref().is_none_or(|only| only == name) && hits(choice, seen, rng) =>
+                {
+                    failure = Some(errno);
+                }
+                Fault::Failure(_, _, Moment::Command(nth)) if hits(Choice::Nth(nth), seen, rng) => {
+                    self.failing.extend(active.victims());
+                }
+                _ => {}
+            }
+        }
+        failure
+    }
+
+    /// Fires the faults whose time has come. Returns whether another is still waiting for its time.
+    pub fn on_time(&mut self, now: Instant) -> bool {
+        let mut waiting = false;
+        self.faults.retain(|active| {
+            let (Fault::Failure(_, _, Moment::After(time)), Some(since)) = (&active.fault, active.since) else {
+                return true;
+            };
+            let early = now < since + *time;
+            if !early {
+                self.failing.extend(active.victims());
+            }
+            waiting |= early;
+            early
+        });
+        waiting
+    }
+
+    pub fn counter_lag(&self, nic: NicId) -> Duration {
+        let lag = |active: &Active| match active.fault {
+            Fault::CounterLag(time) if active.applies_to(nic) => time,
+            _ => Duration::ZERO,
+        };
+        self.faults.iter().map(lag).sum()
+    }
+}

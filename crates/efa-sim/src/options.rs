@@ -1,0 +1,92 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! The options that describe the devices, which every front end takes.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+use efa_sim_model::Config;
+use efa_sim_model::fabric::MAX_DEVICES;
+use efa_sim_model::fault::Fault;
+
+use crate::profiles;
+use crate::reports::Reports;
+
+/// Without `--stats`, how many ended QPs and processes are remembered for `efa-sim ctl stats`.
+const SHORT_HISTORY: usize = 10_000;
+
+/// The syntax of faults, for the end of `--help`.
+pub const FAULT_HELP: &str = "\
+Faults (without nth or share, a fault hits every time):
+  status:code=CODE[,nth=N|share=P]        a work request fails with this status
+  ud-loss[:nth=N|share=P]                 a datagram never arrives
+  delay:time=T[,nth=N|share=P]            a work request is held back
+  counter-lag:time=T                      completion counters reach memory late
+  command[:nth=N|share=P][,errno=E][,name=COMMAND]
+                                          a command fails
+  firmware-hang[:request=N|command=N|after=T][,device=INDEX]
+                                          the device stops answering, and nobody is told
+  vanish[:request=N|command=N|after=T][,device=INDEX]
+                                          the device disappears, with a fatal event";
+
+/// The shape and behaviour of the devices, and what to report about them.
+#[derive(clap::Args)]
+#[group(id = "device_options")]
+pub struct DeviceOptions {
+    /// The device's shape: efa0, efa1, full, or a TOML file
+    #[arg(long, value_name = "NAME|FILE", default_value = "full")]
+    profile: PathBuf,
+    /// How many NICs each host has
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=MAX_DEVICES as i64))]
+    pub devices: u8,
+    /// Deliver SRD requests out of order
+    #[arg(long)]
+    reorder: bool,
+    /// Inject a fault; may be repeated
+    #[arg(long = "fault", value_name = "KIND:KEY=VALUE,...")]
+    faults: Vec<Fault>,
+    /// Seed for --reorder and for faults with a share
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Print each QP's traffic and each process's leaks at the end, or write them to FILE as JSON
+    #[arg(long, value_name = "FILE", num_args = 0..=1, require_equals = true)]
+    stats: Option<Option<PathBuf>>,
+    /// Print every command, WQE and CQE, or write them to FILE
+    #[arg(long, value_name = "FILE", num_args = 0..=1, require_equals = true)]
+    trace: Option<Option<PathBuf>>,
+    /// Catch every CQ overrun, in programs that poll only with ibv_poll_cq
+    #[arg(long)]
+    strict_cq: bool,
+}
+
+impl DeviceOptions {
+    /// The settings of a cluster of one host. `commands` are the names that a `command` fault may use.
+    pub fn config(&self, commands: &[&str]) -> Result<Config> {
+        let config = Config {
+            reorder: self.reorder,
+            strict_cq: self.strict_cq,
+            seed: self.seed,
+            faults: self.faults.clone(),
+            history: if self.stats.is_some() { usize::MAX } else { SHORT_HISTORY },
+            ..Config::new(profiles::load(&self.profile)?, self.devices.into())
+        };
+        check_faults(&config, commands)?;
+        Ok(config)
+    }
+
+    /// Whether a fault, the statistics or the trace need a view of all that happens.
+    pub fn observes(&self) -> bool {
+        !self.faults.is_empty() || self.stats.is_some() || self.trace.is_some()
+    }
+
+    /// Creates the files of `--stats` and `--trace`. Also returns where the cluster is to write its trace.
+    pub fn open_reports(&self) -> Result<(Reports, Option<Box<dyn Write>>)> {
+        Reports::open(self.stats.as_ref().map(Option::as_deref), self.trace.as_ref().map(Option::as_deref))
+    }
+}
+
+/// Refuses a fault that could hit nothing in a cluster of these settings.
+pub fn check_faults(config: &Config, commands: &[&str]) -> Result<()> {
+    let check = |fault: &Fault| fault.check(config.devices, commands, config.passive);
+    config.faults.iter().try_for_each(check).map_err(|reason| anyhow!("--fault: {reason}"))
+}
