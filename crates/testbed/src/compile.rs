@@ -138,6 +138,10 @@ impl CProgram {
                     false => rdma.stock_provider()?,
                 });
         }
+        if let Some(root) = private_root(rdma) {
+            let dir = debian::private_library_dir(&root);
+            link.arg("-L").arg(&dir).args(["-Xlinker", "-rpath", "-Xlinker"]).arg(dir);
+        }
         produce(link, (), &self.name)
     }
 
@@ -153,6 +157,9 @@ impl CProgram {
         } else if rdma.prefix != Path::new("/usr") {
             flags.extend(["-isystem".into(), rdma.prefix.join("include").into()]);
         }
+        if let Some(root) = private_root(rdma) {
+            flags.extend(["-idirafter".into(), root.join("usr/include").into()]);
+        }
         flags
     }
 
@@ -167,6 +174,11 @@ impl CProgram {
         }
         files.iter().map(|file| fs::read(file).with_context(|| format!("no {}", file.display()))).collect()
     }
+}
+
+/// The root of the Debian packages that were unpacked for want of root, if there is one and the build is native.
+fn private_root(rdma: &RdmaCore) -> Option<PathBuf> {
+    debian::private_root().ok().filter(|root| rdma.sysroot.is_none() && root.exists())
 }
 
 /// Runs `command -o FILE`, unless the same command has already run on the same `inputs`.

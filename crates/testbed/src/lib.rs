@@ -33,7 +33,7 @@ use anyhow::{Context, Result};
 
 pub use compile::CProgram;
 pub use pair::{Outcome, Pair, isolated_pair};
-pub use process::{CommandExt, cargo, describe, exit_code, find_program, time_limited};
+pub use process::{CommandExt, cargo, describe, exit_code, find_program, progress, time_limited};
 pub use profile::Profile;
 pub use rdma_core::RdmaCore;
 pub use sim::{Provider, Sim};

@@ -1,6 +1,7 @@
 //! Running other programs.
 
 use std::ffi::OsStr;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::{Command, ExitCode, Output};
 use std::time::Duration;
@@ -50,6 +51,12 @@ pub fn describe(output: &Output) -> String {
     format!("{ending}\n{stdout}{stderr}")
 }
 
+/// Tells the user about slow work. Unlike `eprintln!`, this is not hidden by the test harness.
+pub fn progress(line: &str) {
+    // Nothing can be done about a closed standard error.
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
 /// Prints the error, if there is one, and returns the status with which `main` should end.
 pub fn exit_code(result: Result<()>) -> ExitCode {
     match result {
@@ -86,7 +93,8 @@ pub(crate) fn cargo_at(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-/// Looks for a program on the `PATH`.
+/// Looks for a program on the `PATH`, passing over folders and files that this user may not use.
 pub fn find_program(name: &str) -> Option<PathBuf> {
-    env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())
+    let can_run = |path: &PathBuf| path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok();
+    env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(name)).find(can_run)
 }

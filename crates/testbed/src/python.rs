@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::{CommandExt, cache, conda};
+use crate::{CommandExt, cache, conda, progress};
 
 /// The interpreter is conda-forge's, so that every host has the same one and needs none of its own.
 const PYTHON: &str = "python=3.12";
@@ -20,7 +20,7 @@ pub fn environment(requirements: &[&str]) -> Result<PathBuf> {
         let python = conda::environment(&[PYTHON])?.join("bin/python");
         Command::new(python).args(["-m", "venv"]).arg(prefix).stdout_text()?;
         if !requirements.is_empty() {
-            eprintln!("Getting {} from PyPI into {}", requirements.join(" "), prefix.display());
+            progress(&format!("Getting {} from PyPI into {}", requirements.join(" "), prefix.display()));
             Command::new(prefix.join("bin/python"))
                 .args(["-m", "pip", "install", "--only-binary=:all:"])
                 .args(requirements)

@@ -63,18 +63,18 @@ impl RdmaCore {
         Self::at(&conda::environment(&[&format!("rdma-core={release}")])?)
     }
 
-    /// The distribution's own: release 44 on Debian 12.
+    /// The distribution's own: release 44 on Debian 12, and 56 on Debian 13.
     pub fn system() -> Result<Self> {
         let complete = |found: &Self| {
             found.program("ibv_devinfo").exists()
                 && found.prefix.join("include/infiniband/verbs.h").exists()
                 && found.stock_provider().is_ok()
         };
-        let usr = Path::new("/usr");
-        if !Self::at(usr).is_ok_and(|found| complete(&found)) {
-            debian::ensure(&["libibverbs-dev", "ibverbs-providers", "ibverbs-utils"])?;
+        if let Some(found) = Self::at(Path::new("/usr")).ok().filter(complete) {
+            return Ok(found);
         }
-        Self::at(usr)
+        let root = debian::provide(&["libibverbs1", "libibverbs-dev", "ibverbs-providers", "ibverbs-utils"])?;
+        Self::at(&root.join("usr"))
     }
 
     /// The installation under `prefix`.

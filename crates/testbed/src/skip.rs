@@ -5,7 +5,10 @@ use std::{env, fmt, fs};
 
 use anyhow::Result;
 
-/// Names a file that collects every skip, so that `cargo xtask test` can repeat them at its end.
+use crate::progress;
+
+/// Names a file that takes the skips in place of standard error, so that `cargo xtask test` can list them at its end.
+/// Each line has what was skipped, a tab, and the reason.
 pub const SKIP_LOG_VARIABLE: &str = "LIBEFA_SKIP_LOG";
 
 /// The error for a prerequisite that is not installed. Its text says what to install.
@@ -32,12 +35,12 @@ pub fn or_skip<T>(what: &str, result: Result<T>) -> Result<Option<T>> {
         Err(error) if !error.is::<Missing>() => Err(error),
         Err(error) if in_ci() => Err(error.context(format!("CI may not skip {what}"))),
         Err(error) => {
-            let line = format!("skipped {what}: {error:#}\n");
-            // Not `eprint!`, which the test harness would capture and hide.
-            std::io::stderr().write_all(line.as_bytes())?;
-            if let Some(path) = env::var_os(SKIP_LOG_VARIABLE) {
-                let mut log = fs::File::options().create(true).append(true).open(path)?;
-                log.write_all(line.as_bytes())?;
+            match env::var_os(SKIP_LOG_VARIABLE) {
+                Some(path) => {
+                    let line = format!("{what}\t{}\n", error.root_cause().to_string().replace('\n', " "));
+                    fs::File::options().create(true).append(true).open(path)?.write_all(line.as_bytes())?;
+                }
+                None => progress(&format!("skipped {what}: {error:#}")),
             }
             Ok(None)
         }

@@ -1,8 +1,10 @@
-//! Debian's tools, on Debian's libfabric 1.17 and on conda-forge's 2.6.
+//! Debian's tools, on Debian's libfabric and on conda-forge's 2.6.
+
+use std::process::Command;
 
 use crate::job::{DEVICE, Job, conda_stack, debian_stack, with};
-use anyhow::Result;
-use testbed::{CProgram, RdmaCore, debian};
+use anyhow::{Context, Result};
+use testbed::{CProgram, CommandExt, RdmaCore, debian};
 
 use crate::MIB;
 
@@ -83,17 +85,23 @@ impl Library {
 }
 
 #[test]
-fn v1_17_info() -> Result<()> {
-    Library::Old.info("117.")
+fn debians_info() -> Result<()> {
+    // Debian 12 has 1.17 and Debian 13 has 2.1.
+    with(Library::Old.stack(), |_| {
+        let about = Command::new("fi_info").arg("--version").stdout_text()?;
+        let api = about.lines().find_map(|line| line.strip_prefix("libfabric api: ")?.split_once('.'));
+        let (major, minor) = api.context("fi_info gives no version")?;
+        Library::Old.info(&format!("{major}{minor:0>2}."))
+    })
 }
 
 #[test]
-fn v1_17_pingpong() -> Result<()> {
+fn debians_pingpong() -> Result<()> {
     Library::Old.pingpong()
 }
 
 #[test]
-fn v1_17_fork() -> Result<()> {
+fn debians_fork() -> Result<()> {
     Library::Old.fork()
 }
 

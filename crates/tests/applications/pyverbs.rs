@@ -5,7 +5,7 @@ use std::process::Command;
 
 use crate::job::{DEVICE, Job, debian_stack, with};
 use anyhow::{Result, ensure};
-use testbed::{CommandExt, Provider};
+use testbed::{CommandExt, Provider, debian};
 
 const SUITE: &str = "/usr/share/doc/rdma-core/tests";
 /// What passes in release 44 on the C provider. The rest skip themselves on an EFA.
@@ -32,9 +32,14 @@ unittest.main(module='tests', testRunner=unittest.TextTestRunner(resultclass=Res
 fn what_passes_on_the_c_provider_passes_on_ours() -> Result<()> {
     with(debian_stack(&["python3-pyverbs"]), |rdma| {
         let copy = tempfile::tempdir()?;
-        Command::new("cp").args(["-R", SUITE]).arg(copy.path()).run()?;
+        Command::new("cp").arg("-R").arg(debian::path(SUITE)).arg(copy.path()).run()?;
         Command::new("gunzip").arg("-r").arg(copy.path()).run()?;
-        let job = Job::new("/usr/bin/python3", "-c").arg(RUNNER).arg(copy.path()).arg("--dev").arg(DEVICE);
+        let job = Job::new(debian::path("/usr/bin/python3"), "-c")
+            .env("PYTHONPATH", debian::path("/usr/lib/python3/dist-packages"))
+            .arg(RUNNER)
+            .arg(copy.path())
+            .arg("--dev")
+            .arg(DEVICE);
         let [stock, ours] = Provider::BOTH.map(|provider| -> Result<BTreeSet<String>> {
             let outcome = job.run(rdma, provider)?;
             outcome.carried("ud", &["recv"], 1)?;

@@ -91,7 +91,7 @@ fn libfabric_2_6_runs_on_the_systems_libibverbs() -> Result<()> {
     let Some(rdma) = or_skip("libfabric 2.6", libfabric_alone(dir.path()))? else {
         return Ok(());
     };
-    let library_path = format!("LD_LIBRARY_PATH={}", dir.path().display());
+    let library_path = format!("LD_LIBRARY_PATH={}:{}", dir.path().display(), rdma.lib_dir.display());
 
     // EFA_1.4 came with release 59.
     if rdma.release < 59 {

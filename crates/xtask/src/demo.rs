@@ -3,9 +3,10 @@
 use anyhow::Result;
 use testbed::{CommandExt, Pair, Provider, RdmaCore, Sim, artefacts};
 
+/// Shows the device, a ping-pong and the completion counters.
 pub fn run() -> Result<()> {
-    let rdma = RdmaCore::latest_or_system()?;
     artefacts::build()?;
+    let rdma = RdmaCore::latest_or_system()?;
     println!("rdma-core {}: {}", rdma.release, rdma.prefix.display());
     println!("Provider: {}", artefacts::provider()?.display());
     println!("Device: efa-sim, in software");

@@ -7,8 +7,19 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use testbed::{CommandExt, cargo, debian, root};
 
+use crate::oldest_rust;
+
+/// Returns the user's cargo if it has `subcommand`, which a minimal Rust lacks, and otherwise conda-forge's.
+fn cargo_with(subcommand: &str) -> Result<Command> {
+    if cargo().args([subcommand, "--version"]).stdout_text().is_ok() {
+        return Ok(cargo());
+    }
+    oldest_rust::cargo()
+}
+
+/// Checks the formatting of every package.
 pub fn rustfmt() -> Result<()> {
-    cargo().args(["fmt", "--all", "--check"]).run()
+    cargo_with("fmt")?.args(["fmt", "--all", "--check"]).run()
 }
 
 /// Checks what users build. In the whole workspace, test tools would add features to its crates.
@@ -16,10 +27,12 @@ pub fn check() -> Result<()> {
     cargo().args(["check", "--locked"]).run()
 }
 
+/// Runs clippy on all targets, with warnings denied.
 pub fn clippy() -> Result<()> {
-    clippy_with(|| Ok(cargo()))
+    clippy_with(|| cargo_with("clippy"))
 }
 
+/// The same, with the toolchain whose command `cargo` returns.
 pub fn clippy_with(cargo: impl Fn() -> Result<Command>) -> Result<()> {
     // The provider is alone, since another member may turn on `std` in a crate that it uses.
     let selections: [&[&str]; 2] = [&["--package=libefa"], &["--workspace", "--exclude=libefa"]];
@@ -28,6 +41,7 @@ pub fn clippy_with(cargo: impl Fn() -> Result<Command>) -> Result<()> {
     })
 }
 
+/// Runs shellcheck on every shell script in the checkout.
 pub fn shellcheck() -> Result<()> {
     debian::ensure_program("shellcheck", "shellcheck")?;
     let mut scripts = Vec::new();

@@ -6,6 +6,7 @@ mod lint;
 mod mutants;
 mod oldest_rust;
 mod packages;
+mod runner;
 mod subject;
 mod test;
 
@@ -33,6 +34,9 @@ enum Task {
     Cycles(subject::Args),
     /// Run every check, or the named steps
     Test(test::Args),
+    /// Do the work of one step, for `test`
+    #[command(hide = true)]
+    Step { name: String },
     /// Build, install and remove the Debian packages, the tarball and a git clone
     TestPackages(packages::TestArgs),
 }
@@ -47,6 +51,7 @@ fn main() -> ExitCode {
         Task::Threads(args) => return args.pass_to("differential", "threads"),
         Task::Cycles(args) => return args.pass_to("differential", "cycles"),
         Task::Test(args) => test::run(&args),
+        Task::Step { name } => test::run_step(&name),
         Task::TestPackages(args) => packages::test(&args),
     })
 }

@@ -1,6 +1,7 @@
 //! The library builds with the oldest supported Rust, where there is no libibverbs, and that Rust's clippy passes.
 
 use std::env;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -8,31 +9,40 @@ use testbed::{CommandExt, artefacts, conda};
 
 use crate::{lint, subject};
 
+fn prefix() -> Result<PathBuf> {
+    conda::environment(&[concat!("rust=", env!("CARGO_PKG_RUST_VERSION"))])
+}
+
+fn target_dir() -> PathBuf {
+    artefacts::target_dir().join("oldest-rust")
+}
+
+/// Returns the cargo of the oldest supported Rust, with an output folder of its own.
+pub fn cargo() -> Result<Command> {
+    let mut cargo = conda::cargo(&prefix()?)?;
+    cargo.env("CARGO_TARGET_DIR", target_dir());
+    Ok(cargo)
+}
+
+/// Builds the library with the oldest Rust, runs that Rust's clippy, and tests what was built.
 pub fn check() -> Result<()> {
-    let prefix = conda::environment(&[concat!("rust=", env!("CARGO_PKG_RUST_VERSION"))])?;
-    let bin = prefix.join("bin");
+    let bin = prefix()?.join("bin");
     // conda's compiler has a sysroot of its own, which stands for a machine without rdma-core.
     let cc = bin.join(format!("{}-conda-linux-gnu-gcc", env::consts::ARCH));
     let found = Command::new(&cc).arg("-print-file-name=libibverbs.so").stdout_text()?;
     ensure!(found.trim() == "libibverbs.so", "{} can find {found}", cc.display());
 
-    let target_dir = artefacts::target_dir().join("oldest-rust");
     let triple = format!("{}_UNKNOWN_LINUX_GNU", env::consts::ARCH.to_uppercase());
-    conda::cargo(&prefix)?
-        .args(["build", "--release", "--locked", "--package=libefa", "--target-dir"])
-        .arg(&target_dir)
+    cargo()?
+        .args(["build", "--release", "--locked", "--package=libefa"])
         .env(format!("CARGO_TARGET_{triple}_LINKER"), cc)
         .run()?;
 
     // It is what a user of Debian 12 gets, and its lints differ.
-    lint::clippy_with(|| {
-        let mut cargo = conda::cargo(&prefix)?;
-        cargo.env("CARGO_TARGET_DIR", &target_dir);
-        Ok(cargo)
-    })?;
+    lint::clippy_with(cargo)?;
 
     // What another compiler and linker made must be the same library.
-    let built = target_dir.join("release/libefa.so");
+    let built = target_dir().join("release/libefa.so");
     [("loading", "library::"), ("conformance", "ours::")].into_iter().try_for_each(|(name, filter)| {
         subject::command(name).args(["--quiet", filter]).env("LIBEFA_PROVIDER", &built).run()
     })

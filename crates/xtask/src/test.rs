@@ -1,25 +1,26 @@
 //! `cargo xtask test`: every check, as a list of named steps.
 
-use std::time::Instant;
-use std::{env, fs};
+use std::num::NonZeroUsize;
+use std::thread;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use clap::builder::{PossibleValue, PossibleValuesParser};
-use testbed::{CommandExt, RdmaCore, SKIP_LOG_VARIABLE, artefacts, cargo, or_skip};
+use testbed::{CommandExt, cargo, or_skip};
 
+use crate::runner::{self, Planned};
 use crate::{bench, lint, oldest_rust, subject};
 
 /// A step's name, its line in `--help`, and its work.
 struct Step(&'static str, &'static str, fn() -> Result<()>);
 
-/// In the order in which they run. The release build is up to date before the first.
+/// The steps start in this order, once the release build is up to date.
 #[rustfmt::skip]
 const STEPS: &[Step] = &[
     Step("fmt", "rustfmt", lint::rustfmt),
     Step("check", "cargo check of what users build", lint::check),
     Step("clippy", "clippy on all targets, warnings denied", lint::clippy),
     Step("shellcheck", "shellcheck on every script", lint::shellcheck),
-    Step("unit", "The provider's unit and property tests", unit),
+    Step("unit", "The provider's unit and property tests", || cargo_test(&["--package=libefa"])),
     Step("sim", "efa-sim, under the C provider", || subject::test("sim", &[])),
     Step("bench", "The benchmark, on a few cases of each section", || cargo_test(&["--package=xtask", "--bin=xtask", "bench::"])),
     Step("differential", "Seeded call sequences, compared with the C provider", || differential("differential")),
@@ -39,14 +40,22 @@ const STEPS: &[Step] = &[
     Step("doctor", "efa-doctor, on each fault that it diagnoses", doctor),
     Step("oldest-rust", "The library built with Rust 1.85 and no libibverbs; its clippy", oldest_rust::check),
     Step("aarch64", "Unit tests, C cases and a ping-pong under qemu-user", aarch64),
-    Step("set-up", "These commands on a machine without conda", || cargo_test(&["--package=xtask", "--test=without_conda"])),
+    Step("set-up", "These commands, on a machine without conda or root", set_up),
 ];
 
+/// These steps have the machine to themselves, after the others. Their programs spin, so company wastes time.
+const ALONE: &[&str] = &["applications"];
+
+/// The arguments of `cargo xtask test`.
 #[derive(clap::Args)]
 pub struct Args {
     /// The steps to run [default: all]
     #[arg(value_name = "STEP", value_parser = step_names())]
     steps: Vec<String>,
+
+    /// How many steps to run at once [default: one for each CPU, up to 4]
+    #[arg(long, short)]
+    jobs: Option<NonZeroUsize>,
 }
 
 fn step_names() -> PossibleValuesParser {
@@ -56,12 +65,6 @@ fn step_names() -> PossibleValuesParser {
 /// Runs `cargo test` with `arguments`.
 pub fn cargo_test(arguments: &[&str]) -> Result<()> {
     cargo().args(["test", "--locked", "--quiet"]).args(arguments).run()
-}
-
-fn unit() -> Result<()> {
-    // The tests never call libibverbs, but Cargo links them as it links the library.
-    RdmaCore::system()?;
-    cargo_test(&["--package=libefa"])
 }
 
 fn differential(check: &str) -> Result<()> {
@@ -78,6 +81,10 @@ fn doctor() -> Result<()> {
     subject::test("doctor", &[])
 }
 
+fn set_up() -> Result<()> {
+    cargo_test(&["--package=testbed", "--package=xtask", "--", "--skip=bench::"])
+}
+
 fn aarch64() -> Result<()> {
     testbed::aarch64::cargo("test")?
         .args(["--quiet", "--package=libefa", "--lib"])
@@ -87,41 +94,17 @@ fn aarch64() -> Result<()> {
     subject::test("conformance-aarch64", &[])
 }
 
+/// Runs the chosen steps.
 pub fn run(args: &Args) -> Result<()> {
-    let start = Instant::now();
-    artefacts::build()?;
-    let mut summary = vec![summary_line("build", "ok", start)];
-
-    let skip_log = tempfile::NamedTempFile::new()?;
-    // SAFETY: this program has started no thread that could be reading the environment.
-    unsafe { env::set_var(SKIP_LOG_VARIABLE, skip_log.path()) };
-
-    let mut failed = Vec::new();
-    for &Step(name, help, work) in STEPS {
-        if !args.steps.is_empty() && !args.steps.iter().any(|step| step == name) {
-            continue;
-        }
-        eprintln!("\n== {name}: {help}");
-        let step_start = Instant::now();
-        let outcome = match or_skip(name, work()) {
-            Ok(Some(())) => "ok",
-            Ok(None) => "skipped",
-            Err(error) => {
-                eprintln!("error: {error:#}");
-                failed.push(name);
-                "FAILED"
-            }
-        };
-        summary.push(summary_line(name, outcome, step_start));
-    }
-
-    summary.push(summary_line("total", if failed.is_empty() { "ok" } else { "FAILED" }, start));
-    eprintln!("\n{}", summary.join("\n"));
-    eprint!("{}", fs::read_to_string(skip_log)?);
-    ensure!(failed.is_empty(), "to repeat what failed: cargo xtask test {}", failed.join(" "));
-    Ok(())
+    let chosen = STEPS.iter().filter(|step| args.steps.is_empty() || args.steps.iter().any(|name| name == step.0));
+    let plan = chosen.map(|&Step(name, help, _)| Planned { name, help, alone: ALONE.contains(&name) });
+    let jobs =
+        args.jobs.map_or_else(|| thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4)), usize::from);
+    runner::run(&plan.collect::<Vec<_>>(), jobs)
 }
 
-fn summary_line(name: &str, outcome: &str, start: Instant) -> String {
-    format!("{name:<16} {outcome:<8} {:>6.1} s", start.elapsed().as_secs_f64())
+/// Does the work of one step in this process.
+pub fn run_step(name: &str) -> Result<()> {
+    let Step(_, _, work) = STEPS.iter().find(|step| step.0 == name).context("no such step")?;
+    or_skip(name, work()).map(drop)
 }

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Downloading Debian packages and unpacking them, which needs no root and leaves the system alone.
 
+use std::ffi::OsStr;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{fs, iter};
@@ -8,7 +10,7 @@ use std::{fs, iter};
 use anyhow::{Result, bail};
 use tempfile::TempDir;
 
-use crate::{CommandExt, Missing, cache, files_in, find_program};
+use crate::{CommandExt, Missing, cache, files_in, find_program, progress};
 
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
@@ -45,24 +47,28 @@ impl Archive {
 
     /// Returns a cached root folder that holds `packages` and everything that they depend on.
     pub fn unpack(&self, packages: &[&str]) -> Result<PathBuf> {
-        self.cached("with", packages, |apt| apt.download_with_dependencies(packages, "/dev/null"))
+        self.cached("with", packages, |apt| apt.download_with_dependencies(packages))
     }
 
     /// Returns a cached root folder that holds `packages` and nothing else.
     pub fn unpack_alone(&self, packages: &[&str]) -> Result<PathBuf> {
-        self.cached("only", packages, |apt| {
-            let debs = cache::scratch_dir()?;
-            apt.apt_get().arg("download").args(packages).current_dir(&debs).stdout_text()?;
-            Ok(debs)
-        })
+        self.cached("only", packages, |apt| apt.download(packages))
     }
 
     fn cached(&self, kind: &str, packages: &[&str], download: impl Fn(&Apt) -> Result<TempDir>) -> Result<PathBuf> {
         let name = self.name();
         cache::entry(&cache::name_for(&[&[&name, kind], packages].concat()), |root| {
-            eprintln!("Getting {} from {name} into {}", packages.join(" "), root.display());
+            progress(&format!("Getting {} from Debian into {}", packages.join(" "), root.display()));
             let debs = download(&self.open()?)?;
-            files_in(debs.path(), "deb")?.iter().try_for_each(|deb| extract(deb, root))
+            extract_all(&debs, root)?;
+            // From Debian 13 on, packages leave these links to the installer, and the dynamic loader needs them.
+            for dir in ["bin", "lib", "lib64", "sbin"] {
+                let (link, target) = (root.join(dir), Path::new("usr").join(dir));
+                if root.join(&target).exists() && link.symlink_metadata().is_err() {
+                    symlink(target, link)?;
+                }
+            }
+            Ok(())
         })
     }
 
@@ -142,21 +148,42 @@ impl Apt {
         Ok(first.ok_or_else(|| Missing(format!("add a {label} mirror to apt's sources")))?)
     }
 
-    /// Downloads what installing `packages` would add to the system that the dpkg `status` file describes.
-    pub(super) fn download_with_dependencies(&self, packages: &[&str], status: &str) -> Result<TempDir> {
+    /// Downloads `packages` and nothing else.
+    pub(super) fn download(&self, packages: &[impl AsRef<OsStr>]) -> Result<TempDir> {
+        let debs = cache::scratch_dir()?;
+        self.apt_get().arg("download").args(packages).current_dir(&debs).stdout_text()?;
+        Ok(debs)
+    }
+
+    /// Downloads what installing `packages` on an empty system would.
+    fn download_with_dependencies(&self, packages: &[&str]) -> Result<TempDir> {
         let debs = cache::scratch_dir()?;
         fs::create_dir(debs.path().join("partial"))?;
         self.apt_get()
-            .args(["-o", &format!("Dir::State::status={status}")])
             .args(["-o", &format!("Dir::Cache::archives={}", debs.path().display())])
             .args(["install", "--yes", "--download-only", "--no-install-recommends"])
             .args(packages)
             .stdout_text()?;
         Ok(debs)
     }
+
+    /// Names the packages that installing `packages` would add to the host.
+    pub(super) fn absent_dependencies(&self, packages: &[&str]) -> Result<Vec<String>> {
+        let plan = self
+            .apt_get()
+            .args(["-o", "Dir::State::status=/var/lib/dpkg/status", "install", "--simulate", "--no-install-recommends"])
+            .args(packages)
+            .stdout_text()?;
+        // The line of a new package is `Inst NAME (VERSION ...`. That of an upgrade has `[OLD]` after the name.
+        let steps = plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split_once(' '));
+        Ok(steps.filter(|(_, rest)| rest.starts_with('(')).map(|(name, _)| name.to_owned()).collect())
+    }
 }
 
-/// Unpacks the files of a package under `root`, and runs none of its scripts.
-pub(super) fn extract(deb: &Path, root: &Path) -> Result<()> {
-    Command::new("dpkg-deb").arg("--extract").args([deb, root]).stdout_text().map(drop)
+/// Unpacks the files of every package in `debs` under `root`, and runs none of their scripts.
+pub(super) fn extract_all(debs: &TempDir, root: &Path) -> Result<()> {
+    for deb in files_in(debs.path(), "deb")? {
+        Command::new("dpkg-deb").arg("--extract").arg(deb).arg(root).stdout_text()?;
+    }
+    Ok(())
 }

@@ -1,31 +1,28 @@
-//! Debian packages.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! Programs and libraries from Debian's packages, with or without root.
+//!
+//! Root in CI installs them. For anyone else they are unpacked into a private root in the cache, whose programs are
+//! at the end of the `PATH`. So start a program by its bare name, and find any other file with [`path`].
 
 mod archive;
+mod private;
+mod relocate;
 
 use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
-use crate::{CommandExt, Missing, cache, find_program, in_ci};
+use crate::{CommandExt, Missing, cache, find_program, in_ci, progress};
 
 pub use archive::Archive;
+pub(crate) use private::{library_dir as private_library_dir, root as private_root};
 
-/// Makes sure that `packages` are installed. Only root in CI installs them; anyone else gets a
-/// [`Missing`] error with the command to run.
+/// Makes sure that the files of `packages` can be used. On a host without apt this is a [`Missing`] error.
 pub fn ensure(packages: &[&str]) -> Result<()> {
-    let _lock = cache::lock("apt")?;
-    let absent: Vec<&str> = packages.iter().copied().filter(|p| !is_installed(p)).collect();
-    if absent.is_empty() {
-        return Ok(());
-    }
-    let names = absent.join(" ");
-    if !(in_ci() && rustix::process::geteuid().is_root() && find_program("apt-get").is_some()) {
-        bail!(Missing(format!("run `sudo apt-get install {names}`, or install your distribution's equivalent")));
-    }
-    eprintln!("Installing {names}");
-    update(apt_get());
-    apt_get().args(["install", "--yes", "--no-install-recommends"]).args(absent).stdout_text().map(drop)
+    let absent: Vec<&str> = packages.iter().copied().filter(|package| !is_installed(package)).collect();
+    provide(&absent).map(drop)
 }
 
 /// Makes sure that `program` is on the `PATH`, from `package` if need be.
@@ -36,7 +33,36 @@ pub fn ensure_program(program: &str, package: &str) -> Result<()> {
     }
 }
 
-/// A source that fails need not concern our packages. If it does, installing them says so.
+/// Returns where a file or folder of an ensured package is, given its absolute path on a system that installed it.
+pub fn path(installed: impl AsRef<Path>) -> PathBuf {
+    let private = private::root().map(|root| relocate::inside(&root, installed.as_ref()));
+    private.ok().filter(|path| path.exists()).unwrap_or_else(|| installed.as_ref().to_owned())
+}
+
+/// Installs or unpacks all of `packages`, and returns the one root folder under which they are.
+pub(crate) fn provide(packages: &[&str]) -> Result<PathBuf> {
+    let names = packages.join(" ");
+    if packages.is_empty() {
+        return Ok("/".into());
+    }
+    if find_program("apt-get").is_none() {
+        bail!(Missing(format!("install your distribution's equivalent of Debian's {names}")));
+    }
+    if !(in_ci() && rustix::process::geteuid().is_root()) {
+        return private::add(packages).with_context(|| format!("cannot get {names}"));
+    }
+    let _lock = cache::lock("apt")?;
+    progress(&format!("Installing {names}"));
+    let install = || apt_get().args(["install", "--yes", "--no-install-recommends"]).args(packages).stdout_text();
+    // Updating takes longer than most installations, so it waits until the lists prove to be old.
+    install().or_else(|_| {
+        update(apt_get());
+        install()
+    })?;
+    Ok("/".into())
+}
+
+/// Updates apt's lists. A source that fails may not concern our packages, and if it does, fetching them fails too.
 fn update(mut apt_get: Command) {
     if let Err(error) = apt_get.arg("update").stdout_text() {
         eprintln!("{error:#}");
