@@ -5,6 +5,7 @@ mod child;
 mod folder;
 mod options;
 mod output;
+mod pci;
 mod profiles;
 mod provider;
 mod reports;
@@ -33,6 +34,8 @@ struct Arguments {
 enum Action {
     /// Run a command as if the host had an EFA device
     Run(Box<run::Options>),
+    /// Serve EFA devices to virtual machines, over vfio-user
+    Pci(Box<pci::Options>),
     /// List the built-in profiles, or print one profile in full
     Profiles {
         #[arg(value_name = "NAME|FILE")]
@@ -43,6 +46,7 @@ enum Action {
 fn main() -> ExitCode {
     let result = match Arguments::try_parse() {
         Ok(Arguments { action: Action::Run(options) }) => run::run(*options),
+        Ok(Arguments { action: Action::Pci(options) }) => pci::run(*options),
         Ok(Arguments { action: Action::Profiles { profile } }) => profiles::print(profile.as_deref()),
         Err(error) => {
             let _ = error.print();

@@ -22,6 +22,7 @@ const STEPS: &[Step] = &[
     Step("shellcheck", "shellcheck on every script", lint::shellcheck),
     Step("unit", "The provider's unit and property tests", || cargo_test(&["--package=libefa"])),
     Step("sim", "efa-sim, under the C provider", || subject::test("sim", &[])),
+    Step("pci", "efa-sim's PCI function, under a hostile guest", || cargo_test(&["--package=efa-sim", "pci::"])),
     Step("bench", "The benchmark, on a few cases of each section", || cargo_test(&["--package=xtask", "--bin=xtask", "bench::"])),
     Step("differential", "Seeded call sequences, compared with the C provider", || differential("differential")),
     Step("failures", "Each command, mapping and allocation failed in turn", || differential("failures")),
