@@ -25,6 +25,7 @@ mod rdma_core;
 pub mod shape;
 mod sim;
 mod skip;
+pub mod vm;
 
 use std::fs;
 use std::path::{Path, PathBuf};

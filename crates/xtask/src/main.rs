@@ -9,6 +9,7 @@ mod packages;
 mod runner;
 mod subject;
 mod test;
+mod vm;
 
 use std::process::ExitCode;
 
@@ -39,6 +40,8 @@ enum Task {
     Step { name: String },
     /// Build, install and remove the Debian packages, the tarball and a git clone
     TestPackages(packages::TestArgs),
+    /// Run a command in a virtual machine, on Linux's own driver and the software device
+    Vm(vm::Args),
 }
 
 fn main() -> ExitCode {
@@ -53,5 +56,6 @@ fn main() -> ExitCode {
         Task::Test(args) => test::run(&args),
         Task::Step { name } => test::run_step(&name),
         Task::TestPackages(args) => packages::test(&args),
+        Task::Vm(args) => return vm::run(&args),
     })
 }
