@@ -1,8 +1,8 @@
 #!/bin/bash
-# pair.sh PORT SERVER_PROVIDER CLIENT_PROVIDER COUNT SERVER... CLIENT...
+# pair.sh PORT SERVER_PRELOAD CLIENT_PRELOAD COUNT SERVER... CLIENT...
 # Runs the first COUNT words as a server and, once it listens on PORT, the rest as its client.
 # PORT may be "any" in a private network namespace, where the only listener is the server.
-# Each has its provider preloaded, since efa-sim's --provider would force one on both. They may be empty.
+# The preloads give each end its own provider, whereas efa-sim's --provider would force one on both. They may be empty.
 set -u
 if [ "$1" = any ]; then port='[0-9A-F]+'; else port=$(printf '%04X' "$1"); fi
 server=("${@:5:$4}")

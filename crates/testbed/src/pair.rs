@@ -32,11 +32,13 @@ pub struct Pair {
 
 /// What a pair printed, and what the device counted.
 pub struct Outcome {
+    /// The standard output of both programs.
     pub stdout: String,
     stats: Value,
 }
 
 impl Pair {
+    /// Chooses a free port, and the provider at each end.
     pub fn new(rdma: &RdmaCore, server: Provider, client: Provider) -> Result<Self> {
         let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
         Ok(Self { rdma: rdma.clone(), port: port.to_string(), providers: [server, client] })
@@ -56,6 +58,8 @@ impl Pair {
             .flag("-fPIC")
             .library("-shared")
             .build(&self.rdma)?;
+        // The provider is preloaded into wrappers such as `env` too, which might find no libibverbs for it.
+        let libibverbs = self.rdma.lib_dir.join("libibverbs.so.1");
         let stats = tempfile::NamedTempFile::new()?;
         let stdout = time_limited(artefacts::efa_sim()?, Duration::from_secs(60))
             .env("LD_PRELOAD", loopback)
@@ -65,7 +69,7 @@ impl Pair {
             .arg("--")
             .arg(root().join(SCRIPT))
             .arg(&self.port)
-            .args(&expected)
+            .args(expected.iter().map(|provider| format!("{}:{}", libibverbs.display(), provider.display())))
             .arg(server.len().to_string())
             .args(server)
             .args(client)

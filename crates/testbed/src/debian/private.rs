@@ -3,12 +3,13 @@
 
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fs};
 
 use anyhow::Result;
 
 use super::{Archive, archive, relocate};
-use crate::{cache, files_in, progress};
+use crate::{CommandExt, cache, files_in, progress};
 
 /// Holds an empty file for each package that the root has.
 const UNPACKED: &str = "var/unpacked";
@@ -69,13 +70,26 @@ fn add_to(root: &Path, packages: &[&str]) -> Result<()> {
     wanted.retain(|package| !has(package));
 
     let staging = cache::scratch_dir()?;
-    archive::extract_all(&apt.download(&wanted)?, staging.path())?;
+    let pinned: Vec<_> = wanted.iter().map(|package| matching_the_hosts_libc(package)).collect();
+    let debs = apt.download(&pinned).or_else(|_| apt.download(&wanted))?;
+    archive::extract_all(&debs, staging.path())?;
     relocate::move_into(staging.path(), root, &patchelf)?;
     link_debug_files(root)?;
     write_wrappers(root)?;
     fs::create_dir_all(root.join(UNPACKED))?;
     wanted.iter().try_for_each(|package| fs::write(root.join(UNPACKED).join(package), ""))?;
     Ok(())
+}
+
+/// The C library's debug files serve only their own version, which may not be the newest.
+fn matching_the_hosts_libc(package: &str) -> String {
+    let version =
+        || Command::new("dpkg-query").args(["--show", "--showformat=${Version}\n", "libc6"]).stdout_text().ok();
+    let versions = if package == "libc6-dbg" { version() } else { None };
+    match versions.as_deref().and_then(|versions| versions.lines().next()) {
+        Some(version) => format!("{package}={version}"),
+        None => package.to_owned(),
+    }
 }
 
 /// valgrind cannot start without the dynamic loader's debug file. Outside `/usr/lib/debug` it does not look for one by
@@ -130,10 +144,8 @@ extern "C" fn extend_path() {
 
 #[cfg(test)]
 mod tests {
-    use std::process::Command;
-
     use super::*;
-    use crate::{CommandExt, or_skip};
+    use crate::or_skip;
 
     #[test]
     fn programs_and_links_find_a_library_that_was_unpacked_before() -> Result<()> {

@@ -40,7 +40,8 @@ impl Tracer {
     pub fn trace(&self, shape: Shape) -> Result<Vec<Call>> {
         let mut command = shape.sim(&self.rdma, Provider::Ours)?.command(&self.program)?;
         command.arg(shape.sub_cqs.to_string());
-        // qemu loads the provider at the same place each time, so a first run says what to log.
+        // In a reserved address space, qemu loads the provider at the same place each time. A first run says where.
+        command.env("QEMU_RESERVED_VA", "64G");
         let [base, marker] = provider_addresses(&command.stdout_text()?)?;
         let end = base + self.code.keys().max().context("an empty disassembly")?;
         let log_file = artefacts::target_dir().join(format!("qemu-{}.log", process::id()));
