@@ -31,17 +31,18 @@ void *must_at(const char *file, int line, const char *text, void *got);
 #define CHECK_EQ(got, expected) \
 	check_eq_at(__FILE__, __LINE__, #got, (int64_t)(got), (int64_t)(expected))
 #define CHECK_OK(call) check_eq_at(__FILE__, __LINE__, #call, (call), 0)
-/* The call returns NULL and sets errno to `error`. */
+/* Checks that the call returns NULL and sets errno to `error`. */
 #define CHECK_NULL(call, error) (errno = 0, check_null_at(__FILE__, __LINE__, #call, (call), (error)))
-/* The call's result, which must not be NULL. */
+/* Gives the call's result, which must not be NULL. */
 #define MUST(call) ((__typeof__(call))must_at(__FILE__, __LINE__, #call, (call)))
 
 /* Whether the program is meant to run on the C provider. */
 bool on_stock(void);
-/* The file in EFA_TEST_PROVIDER is mapped, and no other EFA provider is. */
+/* Checks that the file in EFA_TEST_PROVIDER is mapped, and that no other EFA provider is. */
 void check_provider(void);
 /* Opens a device by its place in the list, and checks the provider. */
 struct ibv_context *open_device_at(int index);
+/* Opens the first device, and checks the provider. */
 struct ibv_context *open_device(void);
 
 #define TEST_QKEY 0x11223344
@@ -54,22 +55,23 @@ struct ibv_context *open_device(void);
 struct ibv_mr *make_mr(struct ibv_pd *pd, size_t length, unsigned int access);
 /* Deregisters and frees what make_mr() returned. */
 void free_mr(struct ibv_mr *mr);
+/* Describes `length` bytes of the region, from `offset` on. */
 struct ibv_sge sge_at(const struct ibv_mr *mr, size_t offset, uint32_t length);
-/* An extended CQ with the standard completion fields. */
+/* Creates an extended CQ with the standard completion fields. */
 struct ibv_cq_ex *make_cq(struct ibv_context *context, int depth);
-/* An address handle for the PD's own device. */
+/* Creates an address handle for the PD's own device. */
 struct ibv_ah *make_ah(struct ibv_pd *pd);
 
-/* An extended SRD QP: `depth` requests each way, 2 SGEs, 32 bytes inline. Change it as needed. */
+/* Describes an extended SRD QP with `depth` requests each way, 2 SGEs and 32 bytes inline. */
 struct ibv_qp_init_attr_ex qp_attr(struct ibv_pd *pd, struct ibv_cq *cq, uint32_t depth,
 				   uint64_t send_ops);
 /* Creates a QP in RESET: SRD if the type is IBV_QPT_DRIVER. NULL and errno on failure. */
 struct ibv_qp *try_qp(struct ibv_qp_init_attr_ex *attr);
 /* Creates a QP and brings it to RTS. */
 struct ibv_qp *make_qp(struct ibv_qp_init_attr_ex *attr);
-/* One state transition, with its required attributes and TEST_QKEY. Returns the error. */
+/* Makes one state transition, with its required attributes and TEST_QKEY. Returns the error. */
 int move_qp(struct ibv_qp *qp, enum ibv_qp_state state);
-/* From RESET to RTS. */
+/* Moves a QP from RESET to RTS. */
 void ready_qp(struct ibv_qp *qp);
 
 /* Posts a receive with one SGE. Returns the error. */
@@ -77,7 +79,7 @@ int post_recv(struct ibv_qp *qp, uint64_t wr_id, struct ibv_sge sge);
 /* Posts a signalled send with one SGE through ibv_post_send. Returns the error. */
 int post_send(struct ibv_qp *qp, uint64_t wr_id, struct ibv_sge sge, struct ibv_ah *ah,
 	      uint32_t qp_num);
-/* The next completion, by ibv_poll_cq. */
+/* Waits for the next completion, through ibv_poll_cq. */
 struct ibv_wc wait_wc(struct ibv_cq *cq);
 
 /* Repeats, with short sleeps, until the condition holds. Fails after a generous time. */
@@ -87,7 +89,7 @@ struct ibv_wc wait_wc(struct ibv_cq *cq);
 double seconds_now(void);
 void pause_at(const char *file, int line, const char *text, double since);
 
-/* Bytes that depend on their position and on `seed`. */
+/* The pattern is made of bytes that depend on their position and on `seed`. */
 void fill_pattern(void *buffer, size_t length, unsigned int seed);
 bool has_pattern(const void *buffer, size_t length, unsigned int seed);
 bool all_bytes_are(const void *buffer, size_t length, uint8_t value);

@@ -87,34 +87,36 @@ struct rig rig_make(struct rig_options options);
 struct rig rig_open(void);
 /* Makes a default rig whose QP has this depth. */
 struct rig rig_start(uint32_t depth);
-/* Two started rigs, each the other's peer. */
+/* Makes two such rigs, each the other's peer. */
 void rig_pair(struct rig *a, struct rig *b, uint32_t depth);
 /* Destroys everything, and checks that this succeeds. */
 void rig_close(struct rig *rig);
 
+/* Describes a CQ that suits the rig's variant. */
 struct ibv_cq_init_attr_ex rig_cq_attr(const struct rig *rig, int depth);
 /* Destroys the rig's CQ, which no QP may be using, and uses this one. */
 void rig_replace_cq(struct rig *rig, struct ibv_cq_ex *cqx);
 
+/* Describes a QP on the rig's CQ, with every operation that the device has. */
 struct ibv_qp_init_attr_ex rig_qp_attr(const struct rig *rig, uint32_t depth);
 /* Creates the rig's QP, in RESET. `efa_attr` may be NULL. */
 void rig_create_qp(struct rig *rig, struct ibv_qp_init_attr_ex attr,
 		   struct efadv_qp_init_attr *efa_attr);
-/* The same, in RTS. */
+/* Creates the rig's QP and moves it to RTS. */
 void rig_add_qp(struct rig *rig, struct ibv_qp_init_attr_ex attr,
 		struct efadv_qp_init_attr *efa_attr);
 void rig_destroy_qp(struct rig *rig);
 /* Moves the QP to RESET and back to RTS. */
 void rig_reset_qp(struct rig *rig);
 
-/* Inside a send session: sets the id and flags of the next request. */
+/* These go between ibv_wr_start and ibv_wr_complete. The first sets the next id and flags. */
 struct ibv_qp_ex *rig_wr(struct rig *rig, uint64_t wr_id);
 void rig_wr_address(struct rig *rig);
 void rig_wr_sge(struct rig *rig, size_t offset, uint32_t length);
-/* Inside a send session: a whole send of 8 bytes. */
+/* Builds a whole send of 8 bytes. */
 void rig_wr_send(struct rig *rig, uint64_t wr_id);
 
-/* A signalled send to the peer, for ibv_post_send. */
+/* Describes a signalled send to the peer, for ibv_post_send. */
 struct ibv_send_wr rig_send_wr(struct rig *rig, uint64_t wr_id, struct ibv_sge *sges, int count);
 /* These return the error. Sends use the variant's interface, and carry 8 bytes. */
 int rig_post(struct rig *rig, struct ibv_send_wr *wr);
@@ -124,20 +126,20 @@ int rig_recv(struct rig *rig, uint64_t wr_id);
 
 /* Polls once through the variant's interface. Returns 0 or a positive errno. */
 int rig_poll(struct rig *rig, struct ibv_wc *wc);
-/* The current entry of a poll session. */
+/* Reads the current entry, between ibv_start_poll and ibv_end_poll. */
 struct ibv_wc read_wc(struct ibv_cq_ex *cqx);
 int start_poll(struct ibv_cq_ex *cqx);
 /* Waits for the next completion. */
 struct ibv_wc rig_wait(struct rig *rig);
-/* The same, for one that must be the success of `wr_id`. */
+/* Waits for the next completion, which must be the success of `wr_id`. */
 struct ibv_wc rig_expect(struct rig *rig, uint64_t wr_id);
-/* One poll gives this errno: ENOENT if the CQ is empty, EINVAL for a stale entry. */
+/* Checks that one poll gives this errno: ENOENT if the CQ is empty, EINVAL for a stale entry. */
 #define CHECK_POLL(rig, error) CHECK_EQ(rig_poll(rig, &(struct ibv_wc){ 0 }), error)
 
-/* As the NIC: the completion that the next announced request would get. */
+/* Takes the next request that the doorbell announced, and returns its successful completion. */
 struct puppet_cqe nic_take_send(struct rig *rig);
 struct puppet_cqe nic_take_recv(struct rig *rig);
-/* As the NIC: writes to the last sub-CQ. */
+/* Writes a completion to the last sub-CQ. */
 void nic_write(struct rig *rig, struct puppet_cqe cqe);
 /* Posts a request and completes it, leaving the entry in the CQ. */
 void rig_completed_send(struct rig *rig, uint64_t wr_id);
@@ -149,8 +151,11 @@ void rig_completed_recv(struct rig *rig, uint64_t wr_id);
 void rig_check_send_room(struct rig *rig, uint32_t in_flight);
 void rig_check_recv_room(struct rig *rig, uint32_t in_flight);
 
+/* Returns the device's number for an address handle. */
 uint16_t ah_number(struct ibv_ah *ah);
+/* Returns the device's EFADV_DEVICE_ATTR_CAPS_* bits. */
 uint32_t efa_caps(struct ibv_context *context);
+/* Joins a PD to a thread domain. NULL and errno on failure. */
 struct ibv_pd *try_parent_domain(struct ibv_pd *pd, struct ibv_td *td);
 
 /* Memory that efa-sim accepts as a dmabuf, zeroed and mapped. */
@@ -160,7 +165,7 @@ struct dmabuf {
 };
 
 struct dmabuf make_dmabuf(size_t length);
-/* A CQ in a dmabuf. NULL and errno on failure. */
+/* Creates a CQ in a dmabuf. NULL and errno on failure. */
 struct ibv_cq_ex *try_dmabuf_cq(struct ibv_context *context, int depth, int fd, uint64_t offset,
 				uint64_t length, uint8_t *cpu_view);
 

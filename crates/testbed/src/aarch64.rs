@@ -15,7 +15,7 @@ const TRIPLE: &str = "aarch64-unknown-linux-gnu";
 const RUST: &str = env!("CARGO_PKG_RUST_VERSION");
 const PACKAGES: [&str; 3] = ["ibverbs-utils", "libibverbs-dev", "ibverbs-providers"];
 
-/// `cargo SUBCOMMAND` for aarch64. It runs tests under qemu-user.
+/// Returns the command `cargo SUBCOMMAND`, set to build for aarch64. It runs tests under qemu-user.
 pub fn cargo(subcommand: &str) -> Result<Command> {
     debian::ensure(&["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "qemu-user-static"])?;
     let prefix = conda::environment(&[&format!("rust={RUST}"), &format!("rust-std-{TRIPLE}={RUST}")])?;
@@ -39,13 +39,13 @@ pub(crate) fn provider() -> Result<PathBuf> {
     Ok(target_dir().join(TRIPLE).join("release/libefa.so").canonicalize()?)
 }
 
-/// What `efa-sim run` must be told if `rdma` is emulated.
+/// Returns the options that `efa-sim run` needs if `rdma` is emulated.
 pub(crate) fn sim_options(rdma: &RdmaCore) -> Vec<OsString> {
     let library = target_dir().join(TRIPLE).join("debug/libefa_sim.so");
     rdma.sysroot.as_ref().map_or_else(Vec::new, |_| vec!["--library".into(), library.into()])
 }
 
-/// The words that start `program`, under the emulator if `rdma` needs it.
+/// Returns the words that start `program`, under the emulator if `rdma` needs it.
 pub(crate) fn command_line(rdma: &RdmaCore, program: &OsStr) -> Vec<OsString> {
     match &rdma.sysroot {
         Some(sysroot) => vec![QEMU.into(), "-L".into(), sysroot.into(), program.into()],
@@ -53,7 +53,7 @@ pub(crate) fn command_line(rdma: &RdmaCore, program: &OsStr) -> Vec<OsString> {
     }
 }
 
-/// Debian's arm64 rdma-core. [`CProgram`](crate::CProgram), [`Sim`](crate::Sim) and
+/// Gets Debian's arm64 rdma-core. [`CProgram`](crate::CProgram), [`Sim`](crate::Sim) and
 /// [`Pair`](crate::Pair) cross-compile and emulate when they are given it.
 ///
 /// This also builds our provider and `efa-sim`'s library for it.

@@ -1,4 +1,4 @@
-//! What this project builds.
+//! Building this project, and finding what was built.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::PathBuf;
@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use crate::{CommandExt, cargo, root};
 
-/// Cargo's output folder.
+/// Returns Cargo's output folder.
 pub fn target_dir() -> PathBuf {
     root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
 }
@@ -18,17 +18,17 @@ pub fn build() -> Result<()> {
     cargo().args(["build", "--release", "--locked"]).run()
 }
 
-/// Our provider: the release build, or the file that `$LIBEFA_PROVIDER` names.
+/// Finds our provider: the release build, or the file that `$LIBEFA_PROVIDER` names.
 pub fn provider() -> Result<PathBuf> {
     locate("LIBEFA_PROVIDER", "libefa.so")
 }
 
-/// `efa-sim`: the release build, or the file that `$LIBEFA_SIM` names.
+/// Finds `efa-sim`: the release build, or the file that `$LIBEFA_SIM` names.
 pub fn efa_sim() -> Result<PathBuf> {
     locate("LIBEFA_SIM", "efa-sim")
 }
 
-/// `efa-doctor`: the release build, or the file that `$LIBEFA_DOCTOR` names.
+/// Finds `efa-doctor`: the release build, or the file that `$LIBEFA_DOCTOR` names.
 pub fn efa_doctor() -> Result<PathBuf> {
     locate("LIBEFA_DOCTOR", "efa-doctor")
 }

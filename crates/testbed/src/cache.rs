@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use rustix::fs::{FlockOperation, flock};
 use tempfile::TempDir;
 
-/// `$LIBEFA_CACHE`, or `libefa-rs` in the user's cache folder.
+/// Returns the cache, creating it if need be. It is `$LIBEFA_CACHE`, or `libefa-rs` in the user's cache folder.
 pub fn dir() -> Result<PathBuf> {
     let variable = |name| env::var_os(name).filter(|v| !v.is_empty()).map(PathBuf::from);
     let dir = variable("LIBEFA_CACHE")
@@ -45,7 +45,7 @@ pub fn lock(name: &str) -> Result<fs::File> {
     Ok(file)
 }
 
-/// The cached folder `name`. Unless an earlier call finished it, `fill` must create it.
+/// Returns the cached folder `name`. If no earlier call finished it, `fill` is called to create it.
 pub fn entry(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let path = dir()?.join(name);
     let stamp = path.join(".complete");

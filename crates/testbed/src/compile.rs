@@ -30,7 +30,7 @@ pub struct CProgram {
 }
 
 impl CProgram {
-    /// A program whose file is called `name`.
+    /// Starts to describe a program whose file is called `name`.
     pub fn new(name: &str) -> Self {
         Self { name: name.to_owned(), ..Self::default() }
     }
@@ -129,7 +129,7 @@ impl CProgram {
             // An RPATH, unlike a RUNPATH, also serves the libraries that the program loads.
             link.args(["-Wl,--no-as-needed,--disable-new-dtags", "-Xlinker", "-rpath", "-Xlinker"])
                 .arg(&rdma.lib_dir)
-                // Its own dependencies may be in another root.
+                // The libraries that libibverbs needs may be in another root, where the linker does not look.
                 .arg("-Wl,--allow-shlib-undefined")
                 .arg(rdma.lib_dir.join("libibverbs.so.1"))
                 .arg(match self.our_efadv {
@@ -163,7 +163,7 @@ impl CProgram {
         flags
     }
 
-    /// The contents of the headers whose change calls for compiling again.
+    /// Reads the headers that the sources may include, so that a change to one makes them compile again.
     fn headers(&self, rdma: &RdmaCore) -> Result<Vec<Vec<u8>>> {
         let mut dirs: BTreeSet<PathBuf> = self.include_dirs.iter().cloned().collect();
         dirs.extend(self.sources.iter().filter_map(|s| s.parent().map(Path::to_owned)));
@@ -176,7 +176,7 @@ impl CProgram {
     }
 }
 
-/// The root of the Debian packages that were unpacked for want of root, if there is one and the build is native.
+/// Returns the folder of the Debian packages that were unpacked in the cache, if there are any and the build is native.
 fn private_root(rdma: &RdmaCore) -> Option<PathBuf> {
     debian::private_root().ok().filter(|root| rdma.sysroot.is_none() && root.exists())
 }
@@ -189,7 +189,7 @@ fn produce(mut command: Command, inputs: impl Hash, name: &str) -> Result<PathBu
     let dir = artefacts::target_dir().join(format!("c/{key:016x}"));
     let output = dir.join(name);
     if !output.exists() {
-        // A few locks shared among all outputs, so that lock files do not pile up.
+        // All outputs share a few locks, so that lock files do not pile up.
         let _lock = cache::lock(&format!("cc-{}", key % 32))?;
         if !output.exists() {
             fs::create_dir_all(&dir)?;

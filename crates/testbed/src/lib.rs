@@ -40,7 +40,7 @@ pub use rdma_core::RdmaCore;
 pub use sim::{Provider, Sim};
 pub use skip::{Missing, SKIP_LOG_VARIABLE, in_ci, or_skip};
 
-/// The top folder of the checkout.
+/// Returns the top folder of the checkout.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("this crate is in crates/")
 }

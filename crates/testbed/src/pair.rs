@@ -83,14 +83,14 @@ impl Pair {
         Ok(outcome)
     }
 
-    /// `ibv_ud_pingpong`, with the same `options` at both ends.
+    /// Runs `ibv_ud_pingpong`, with the same `options` at both ends.
     pub fn ud_pingpong(&self, options: &[&str]) -> Result<Outcome> {
         let server = [&["-g", "0", "-p", &self.port], options].concat();
         let client = [&server[..], &["127.0.0.1"]].concat();
         self.run(&self.rdma.program("ibv_ud_pingpong"), &server, &client)
     }
 
-    /// `examples/counter.c`, with the server as the waiter.
+    /// Runs `examples/counter.c`, with the server as the waiter.
     pub fn counter_example(&self) -> Result<Outcome> {
         let program = CProgram::new("counter").source("examples/counter.c").build(&self.rdma)?;
         self.run(&program, &["wait", "127.0.0.1", &self.port], &["write", "127.0.0.1", &self.port])
@@ -98,7 +98,7 @@ impl Pair {
 }
 
 impl Outcome {
-    /// The sum over all QPs of one figure of `efa-sim --stats`, such as `("recv", "bytes")`.
+    /// Sums over all QPs one figure of `efa-sim --stats`, such as `("recv", "bytes")`.
     pub fn total(&self, operation: &str, unit: &str) -> u64 {
         let qps = self.stats["qps"].as_array().into_iter().flatten();
         qps.filter_map(|qp| qp[operation][unit].as_u64()).sum()

@@ -14,7 +14,7 @@ const TIMED_OUT: i32 = 124;
 
 /// Ways to run a command for which any exit status but 0 is an error.
 pub trait CommandExt {
-    /// Runs with our own standard streams.
+    /// Runs the command, which shares this process's standard streams.
     fn run(&mut self) -> Result<()>;
 
     /// Returns the standard output. An error shows the command and all that it printed.
@@ -35,13 +35,13 @@ impl CommandExt for Command {
     }
 }
 
-/// The command without its environment, which would bury it.
+/// Spells out a command for a message. Its environment is left out, since that would bury the rest.
 fn words(command: &Command) -> String {
     let words = iter::once(command.get_program()).chain(command.get_args());
     words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ")
 }
 
-/// How a program ended and what it printed, for a failure message.
+/// Describes how a program ended and what it printed, for a failure message.
 pub fn describe(output: &Output) -> String {
     let ending = match output.status.code() {
         Some(TIMED_OUT) => "time limit reached".to_owned(),
@@ -68,14 +68,14 @@ pub fn exit_code(result: Result<()>) -> ExitCode {
     }
 }
 
-/// A command for `program` that is ended, with all its children, after `limit`.
+/// Returns a command for `program` that is ended, with all its children, after `limit`.
 pub fn time_limited(program: impl AsRef<OsStr>, limit: Duration) -> Command {
     let mut command = Command::new("timeout");
     command.arg("--kill-after=5").arg(limit.as_secs_f64().to_string()).arg(program);
     command
 }
 
-/// Cargo, in the top folder of the checkout.
+/// Returns a command for the cargo that built this program, set to run in the top folder of the checkout.
 pub fn cargo() -> Command {
     cargo_at(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
 }
@@ -83,7 +83,7 @@ pub fn cargo() -> Command {
 pub(crate) fn cargo_at(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.current_dir(crate::root());
-    // Cargo set these for us. Build scripts that watch them would rerun, and force rebuilds.
+    // Cargo set these for this program. A build script that watches them would run again, and force a rebuild.
     for (name, _) in env::vars_os() {
         let text = name.to_string_lossy();
         if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {

@@ -22,7 +22,7 @@ impl Profile {
         self
     }
 
-    /// Every key and its value, whether it was changed or not.
+    /// Returns every key and its value, whether it was changed or not.
     pub fn settings(&self) -> Result<BTreeMap<String, String>> {
         static BASES: Mutex<BTreeMap<String, String>> = Mutex::new(BTreeMap::new());
         let base = self.0.get("base").map_or("full", |name| name.trim_matches(['"', '\'']));

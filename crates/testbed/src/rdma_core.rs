@@ -26,7 +26,7 @@ impl RdmaCore {
     /// The release whose provider ours replaces.
     pub const LATEST: u32 = 65;
 
-    /// Release 65, from `$RDMA_CORE_PREFIX` or else from conda-forge.
+    /// Gets release 65, from `$RDMA_CORE_PREFIX` or else from conda-forge.
     pub fn latest() -> Result<Self> {
         let Some(prefix) = env::var_os(PREFIX_VARIABLE).filter(|value| !value.is_empty()) else {
             return Self::conda(Self::LATEST)
@@ -42,13 +42,13 @@ impl RdmaCore {
         Ok(found)
     }
 
-    /// Release 65 if it can be had. Otherwise the system's, which is reported as a skip.
+    /// Gets release 65. If that cannot be had, this reports a skip and gets the distribution's release.
     pub fn latest_or_system() -> Result<Self> {
         or_skip("rdma-core 65 for the system's libibverbs", Self::latest())?.map_or_else(Self::system, Ok)
     }
 
-    /// The system's, and one release of each later private layout. Each that cannot be had is
-    /// reported as a skip.
+    /// Gets the distribution's release, and one release for each later layout of libibverbs' private structs. Each
+    /// that cannot be had is reported as a skip.
     pub fn all() -> Result<Vec<Self>> {
         let mut all = Vec::from_iter(or_skip("the system's libibverbs", Self::system())?);
         for release in [56, 57, 59, 63, 64] {
@@ -58,12 +58,12 @@ impl RdmaCore {
         Ok(all)
     }
 
-    /// conda-forge's build of `release`.
+    /// Gets conda-forge's build of `release`.
     pub fn conda(release: u32) -> Result<Self> {
         Self::at(&conda::environment(&[&format!("rdma-core={release}")])?)
     }
 
-    /// The distribution's own: release 44 on Debian 12, and 56 on Debian 13.
+    /// Gets the distribution's own release, which is 44 on Debian 12, and 56 on Debian 13.
     pub fn system() -> Result<Self> {
         let complete = |found: &Self| {
             found.program("ibv_devinfo").exists()
@@ -77,7 +77,7 @@ impl RdmaCore {
         Self::at(&root.join("usr"))
     }
 
-    /// The installation under `prefix`.
+    /// Describes the installation under `prefix`.
     pub fn at(prefix: &Path) -> Result<Self> {
         Self::find(prefix, env::consts::ARCH)
     }
@@ -103,12 +103,12 @@ impl RdmaCore {
         Ok(Self { release, prefix, lib_dir, sysroot: None })
     }
 
-    /// One of its programs, such as `ibv_devinfo`.
+    /// Returns the path of one of its programs, such as `ibv_devinfo`.
     pub fn program(&self, name: &str) -> PathBuf {
         self.prefix.join("bin").join(name)
     }
 
-    /// Its C provider.
+    /// Returns the path of its C provider, with links resolved.
     pub fn stock_provider(&self) -> Result<PathBuf> {
         let link = self.lib_dir.join("libefa.so.1");
         link.canonicalize().with_context(|| format!("no {}", link.display()))

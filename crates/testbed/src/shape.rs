@@ -71,7 +71,7 @@ const UNUSUAL: [Shape; 9] = [
         request_id_64=false counters=false port_speed=false dmabuf=false cq_doorbell=false inline_size_ex=0"),
 ];
 
-/// The shapes that the comparison with the C provider takes in turn.
+/// Returns the shapes that the comparison with the C provider takes in turn.
 pub fn all() -> Vec<Shape> {
     [DATA_PATHS.as_slice(), &UNUSUAL].concat()
 }
@@ -88,12 +88,12 @@ impl Shape {
         profile.with(self.keys).with(&format!("sub_cqs={}", self.sub_cqs))
     }
 
-    /// The profile of this device.
+    /// Returns the profile of this device.
     pub fn profile(&self) -> Profile {
         self.applied_to(Profile::default())
     }
 
-    /// A simulator of this device on which the program plays the NIC, with time for a long program.
+    /// Returns a simulator of this device on which the program plays the NIC, with time for a long program.
     pub fn sim(&self, rdma: &RdmaCore, provider: Provider) -> Result<Sim> {
         Ok(Sim::new(rdma, provider).device(&self.profile())?.passive().time_limit(Duration::from_secs(300)))
     }

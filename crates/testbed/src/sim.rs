@@ -13,17 +13,17 @@ use crate::{Profile, RdmaCore, aarch64, artefacts, time_limited};
 /// Which provider a program runs on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Provider {
-    /// rdma-core's own, in C.
+    /// rdma-core's own provider, written in C.
     Stock,
-    /// This project's.
+    /// This project's provider.
     Ours,
 }
 
 impl Provider {
-    /// Both, the reference first.
+    /// Both providers. The C one comes first, since it is the reference.
     pub const BOTH: [Self; 2] = [Self::Stock, Self::Ours];
 
-    /// The provider's file, with links resolved.
+    /// Returns the provider's file, with links resolved.
     pub fn path(self, rdma: &RdmaCore) -> Result<PathBuf> {
         match self {
             Self::Stock => rdma.stock_provider(),
@@ -54,7 +54,7 @@ pub struct Sim {
 }
 
 impl Sim {
-    /// The default profile and a limit of one minute.
+    /// Starts with the default profile and a time limit of one minute.
     pub fn new(rdma: &RdmaCore, provider: Provider) -> Self {
         Self {
             rdma: rdma.clone(),
@@ -65,7 +65,7 @@ impl Sim {
         }
     }
 
-    /// A device profile, by name or file.
+    /// Chooses a device profile, by its name or its file.
     pub fn profile(self, profile: impl AsRef<OsStr>) -> Self {
         self.option("--profile").option(profile)
     }
@@ -87,19 +87,19 @@ impl Sim {
         self.option("--passive").setting("passive", "true")
     }
 
-    /// Any other argument of `efa-sim run`.
+    /// Adds any other argument of `efa-sim run`.
     pub fn option(mut self, option: impl AsRef<OsStr>) -> Self {
         self.options.push(option.as_ref().to_owned());
         self
     }
 
-    /// How long the command may take before it is ended, with exit status 124.
+    /// Sets how long the command may take before it is ended, with exit status 124.
     pub fn time_limit(mut self, limit: Duration) -> Self {
         self.time_limit = limit;
         self
     }
 
-    /// The command that runs `program`; add the program's arguments to it.
+    /// Returns the command that runs `program`. Add the program's arguments to it.
     ///
     /// The C harness checks the mapped provider against `EFA_TEST_PROVIDER`, which is set here.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Result<Command> {

@@ -8,6 +8,7 @@ use testbed::{CommandExt, artefacts, cache, cargo};
 const VERSION: &str = "26.0.0";
 const REQUIRED_PERCENT: usize = 95;
 
+/// The arguments of `cargo xtask mutants`.
 #[derive(clap::Args)]
 pub struct Args {
     /// For cargo-mutants, such as `--jobs=2` or `--file=src/queue/send.rs`
@@ -15,6 +16,7 @@ pub struct Args {
     options: Vec<String>,
 }
 
+/// Runs cargo-mutants, and fails if the tests catch too few of the mutants.
 pub fn run(args: &Args) -> Result<()> {
     let tool = cache::entry(&format!("cargo-mutants-{VERSION}"), |prefix| {
         cargo()
@@ -24,7 +26,7 @@ pub fn run(args: &Args) -> Result<()> {
             .run()
     })?;
     let output = artefacts::target_dir();
-    // It also fails when any mutant survives, so the verdict comes from its lists.
+    // cargo-mutants fails if even one mutant survives, so our verdict comes from its lists.
     let status = std::process::Command::new(tool.join("bin/cargo-mutants"))
         .current_dir(testbed::root())
         .args(["mutants", "--package=libefa", "--output"])

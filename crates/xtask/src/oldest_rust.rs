@@ -38,10 +38,10 @@ pub fn check() -> Result<()> {
         .env(format!("CARGO_TARGET_{triple}_LINKER"), cc)
         .run()?;
 
-    // It is what a user of Debian 12 gets, and its lints differ.
+    // This is the clippy that a user of Debian 12 gets, and its lints differ.
     lint::clippy_with(cargo)?;
 
-    // What another compiler and linker made must be the same library.
+    // The library must behave the same when another compiler and linker have made it.
     let built = target_dir().join("release/libefa.so");
     [("loading", "library::"), ("conformance", "ours::")].into_iter().try_for_each(|(name, filter)| {
         subject::command(name).args(["--quiet", filter]).env("LIBEFA_PROVIDER", &built).run()
