@@ -50,12 +50,12 @@ mod wire;
 #[inline]
 fn rarely() {}
 
-/// Marks the general form of an operation. It gives the quick form's results, so only this lets a test tell that
-/// plain traffic stays out of it.
+/// Marks the slow form of an operation. It gives the fast form's results, so only this lets a test tell that common
+/// traffic stays out of it.
 #[inline(always)]
-fn on_general_path() {
+fn on_slow_path() {
     #[cfg(test)]
-    entry::tests::GENERAL_PATHS.set(entry::tests::GENERAL_PATHS.get() + 1);
+    entry::tests::SLOW_PATHS.set(entry::tests::SLOW_PATHS.get() + 1);
 }
 
 /// Property tests draw the same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.

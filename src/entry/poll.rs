@@ -1,23 +1,23 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Polling: `ibv_poll_cq`, and the sessions and readers of an extended CQ.
 //!
-//! Whatever is rare is a function of its own that the entry point ends by jumping to, so the common path saves no
-//! registers for it. Finding work counts as rare: most polls find none.
+//! Most polls find nothing. They take no lock, and what follows a find is a function of its own, so that they save no
+//! registers either.
 
 use core::ffi::{c_int, c_uint};
 
 use memoffset::offset_of;
 
-use super::Call;
-use crate::error::{Error, reserved};
-use crate::ibverbs::CqStruct;
-use crate::queue::{Completion, Halt, Miss, Poller};
+use crate::error::reserved;
+use crate::ibverbs::{CqStruct, CurrentCompletion, WcArray};
+use crate::queue::{PollSession, Poller};
 use crate::rarely;
 use crate::sys::efadv::WcFlags::*;
 use crate::sys::efadv::efadv_cq;
 use crate::sys::verbs::*;
 use crate::verbs::cq::Cq;
 use crate::verbs::limits::Limits;
-use crate::verbs::{diagnostics, trace, work_completion};
+use crate::verbs::{poll, work_completion};
 use crate::wire::cqe::Cqe;
 
 /// The instances of the polling functions for one kind of device.
@@ -29,6 +29,7 @@ pub(super) struct Functions {
 }
 
 impl Functions {
+    /// Chooses the instances for a device with these limits.
     pub fn for_device(limits: &Limits) -> Self {
         match (limits.sub_cqs == 1, limits.id64()) {
             (true, true) => Self::of::<true, true>(),
@@ -51,9 +52,9 @@ impl Functions {
 /// Fills in the functions of an extended CQ. The readers that were not asked for stay NULL.
 ///
 /// # Safety
-/// C does not have the CQ yet.
+/// The CQ is live, and the application does not have it yet.
 pub(super) unsafe fn install(c_struct: *mut CqStruct, limits: &Limits, readers: u64, efa_readers: u64) {
-    // SAFETY: as required of the caller.
+    // SAFETY: nothing else can reach the C struct until the application has the CQ.
     let CqStruct { cq, efadv, .. } = unsafe { &mut *c_struct };
     let wanted = |reader: u32| readers & u64::from(reader) != 0;
     let Functions { start, next, end, .. } = Functions::for_device(limits);
@@ -72,150 +73,37 @@ pub(super) unsafe fn install(c_struct: *mut CqStruct, limits: &Limits, readers: 
     efadv.wc_is_unsolicited = (efa_readers & EFADV_WC_EX_WITH_IS_UNSOLICITED as u64 != 0).then_some(is_unsolicited);
 }
 
-/// The errno for a poll that gave no completion.
-fn missed(cq: &Cq, miss: Miss) -> c_int {
-    match miss {
-        Miss::Empty => libc::ENOENT,
-        Miss::Stale { qp_number } => {
-            diagnostics::stale_completion(cq.uverbs(), qp_number);
-            libc::EINVAL
-        }
-        Miss::Unmapped => {
-            let error = Error::unsupported("the CQ is in a dmabuf that was given without a CPU pointer");
-            // SAFETY: the CQ is live.
-            unsafe { Call::on(cq.c_struct(), "polling") }.refuse(&error)
-        }
-    }
-}
-
-/// The verbs status of any completion.
-fn status(cq: &Cq, completion: &Completion) -> c_uint {
-    let cqe = completion.entry.copy();
-    let status = work_completion::status(cqe.status());
-    if status != IBV_WC_SUCCESS {
-        diagnostics::failed_completion(cq.uverbs(), completion.wr_id, &cqe);
-    }
-    status
-}
-
 unsafe extern "C" fn poll_cq<const ONE_RING: bool, const ID64: bool>(
     cq: *mut ibv_cq,
     room: c_int,
     out: *mut ibv_wc,
 ) -> c_int {
-    // SAFETY: the contract.
-    unsafe {
-        let cq = Cq::from_c(cq);
-        if cq.queue.is_empty::<ONE_RING>() {
-            return 0;
-        }
-        rarely();
-        match room {
-            1 if ONE_RING => drain::<ONE_RING, ID64, true>(cq, room, out),
-            _ => drain::<ONE_RING, ID64, false>(cq, room, out),
+    /// `JUST_ONE` says that `room` is 1, and gives that common case a copy with no loop in it.
+    #[inline(never)]
+    unsafe fn found<const ONE_RING: bool, const ID64: bool, const JUST_ONE: bool>(
+        cq: &Cq,
+        room: c_int,
+        out: *mut ibv_wc,
+    ) -> c_int {
+        // SAFETY: these are the arguments of `ibv_poll_cq`, and this is the call's only guard. The C provider locks
+        // here even on a single-threaded CQ, so programs that call it from two threads work there, and must here.
+        unsafe {
+            let Some(out) = WcArray::new(out, if JUST_ONE { 1 } else { room }) else { return 0 };
+            poll::poll_cq::<ONE_RING, ID64>(cq, Poller::new(&cq.queue, cq.queue.state().lock_unelided()), out)
         }
     }
-}
-
-/// `JUST_ONE` says that `room` is 1, and spares that common case the set-up of a loop.
-///
-/// # Safety
-/// `wc` has `room` elements.
-#[inline(never)]
-unsafe fn drain<const ONE_RING: bool, const ID64: bool, const JUST_ONE: bool>(
-    cq: &Cq,
-    room: c_int,
-    mut wc: *mut ibv_wc,
-) -> c_int {
-    let room = if JUST_ONE { 1 } else { room };
-    if room <= 0 {
+    // SAFETY: libibverbs calls this only for a live CQ of ours.
+    let cq = unsafe { Cq::from_c(cq) };
+    if cq.queue.is_empty::<ONE_RING>() {
         return 0;
     }
-    let poller = cq.queue.lock();
-    let mut left = room;
-    // SAFETY: `wc` has `left` elements.
+    rarely();
+    // SAFETY: these are the arguments of `ibv_poll_cq`.
     unsafe {
-        let outcome = poller.take_plain::<ONE_RING, ID64>(
-            #[inline(always)]
-            |completion| {
-                write_wc(cq, completion, (IBV_WC_SUCCESS, 0), wc);
-                (wc, left) = (wc.add(1), left - 1);
-                !JUST_ONE && left != 0
-            },
-        );
-        match outcome {
-            Ok(()) => {}
-            Err(Halt::Empty) if left != room => {}
-            Err(_) => {
-                poller.keep();
-                return drain_any(cq, room, wc, left);
-            }
-        }
-    }
-    poller.acknowledge::<ONE_RING>();
-    room - left
-}
-
-/// A stale entry ends the batch, and is an error only if it comes first.
-///
-/// # Safety
-/// `wc` has `left` elements, and the caller has kept the lock.
-#[cold]
-#[inline(never)]
-unsafe fn drain_any(cq: &Cq, room: c_int, mut wc: *mut ibv_wc, mut left: c_int) -> c_int {
-    crate::on_general_path();
-    // SAFETY: as required of the caller.
-    let poller = unsafe { resume(cq) };
-    while left != 0 {
-        let taken = poller.take(|completion| {
-            // SAFETY: as required of the caller.
-            unsafe { write_wc(cq, completion, (status(cq, completion), completion.entry.copy().status().into()), wc) }
-        });
-        match taken.map_err(|miss| missed(cq, miss)) {
-            Ok(()) => (wc, left) = (wc.wrapping_add(1), left - 1),
-            Err(_) if left != room => break,
-            Err(libc::ENOENT) => return 0,
-            Err(errno) => return -errno,
-        }
-    }
-    poller.acknowledge::<false>();
-    room - left
-}
-
-/// Writes the fields that apply, and leaves the others as they are.
-///
-/// # Safety
-/// `wc` is writable.
-#[inline(always)]
-unsafe fn write_wc(cq: &Cq, completion: &Completion, (status, vendor_err): (c_uint, u32), wc: *mut ibv_wc) {
-    trace::completion(cq, completion);
-    // SAFETY: as required of the caller.
-    unsafe {
-        // The number of stores is what limits this, so neighbours share one.
-        let put_both = |first: *mut u32, low: u32, high: u32| {
-            first.cast::<u64>().write_unaligned(u64::from(low) | (u64::from(high) << 32));
-        };
-        // A fresh copy for each field, so that it is loaded where it is stored, and needs no register of its own.
-        let cqe = || completion.entry.copy();
-        (*wc).wr_id = completion.wr_id;
-        (*wc).wc_flags = 0;
-        if completion.is_send {
-            put_both(&raw mut (*wc).status, status, work_completion::opcode(&cqe()));
-            ((*wc).vendor_err, (*wc).qp_num) = (vendor_err, cqe().qp_number().into());
-            return;
-        }
-        put_both(&raw mut (*wc).qp_num, cqe().qp_number().into(), cqe().source_qp().into());
-        ((*wc).slid, (*wc).sl) = (cqe().source_ah(), 0);
-        put_both(&raw mut (*wc).status, status, IBV_WC_RECV);
-        put_both(&raw mut (*wc).vendor_err, vendor_err, cqe().short_length().into());
-        if cqe().flags().is_bare_message() {
-            return;
-        }
-        rarely();
-        (*wc).opcode = work_completion::opcode(&cqe());
-        (*wc).byte_len = cqe().length();
-        if cqe().flags().has_immediate() {
-            ((*wc).imm_data, (*wc).wc_flags) = (cqe().immediate().to_be(), IBV_WC_WITH_IMM);
+        if ONE_RING && room == 1 {
+            found::<ONE_RING, ID64, true>(cq, room, out)
+        } else {
+            found::<ONE_RING, ID64, false>(cq, room, out)
         }
     }
 }
@@ -226,125 +114,66 @@ unsafe extern "C" fn start_poll<const ONE_RING: bool, const ID64: bool>(
 ) -> c_int {
     #[cold]
     #[inline(never)]
-    fn bad_mask(cq: &Cq, comp_mask: u32) -> c_int {
-        // SAFETY: the CQ is live.
-        unsafe { Call::on(cq.c_struct(), "ibv_start_poll") }.status(|| reserved("comp_mask", comp_mask))
+    fn refuse_mask(cq: &Cq, comp_mask: u32) -> c_int {
+        reserved("comp_mask", comp_mask).map_or_else(|error| poll::refuse(cq, "ibv_start_poll", error), |()| 0)
     }
-    // SAFETY: the contract.
+    #[inline(never)]
+    unsafe fn found<const ONE_RING: bool, const ID64: bool>(cq: &Cq) -> c_int {
+        // SAFETY: this is the only guard of an `ibv_start_poll` call, and the lock makes the step this thread's.
+        let (state, out) = unsafe { (cq.queue.state().lock(), CurrentCompletion::of(cq.c_struct())) };
+        poll::start::<ONE_RING, ID64>(cq, Poller::new(&cq.queue, state), out)
+    }
+    // SAFETY: only a CQ of ours has this function, and `ibv_start_poll` requires its attributes.
     let (cq, comp_mask) = unsafe { (Cq::from_c(cq), (*attr).comp_mask) };
     if comp_mask != 0 {
-        return bad_mask(cq, comp_mask);
+        return refuse_mask(cq, comp_mask);
     }
-    if cq.queue.is_idle::<ONE_RING>() { libc::ENOENT } else { start::<ONE_RING, ID64>(cq) }
+    // SAFETY: this is an `ibv_start_poll` call.
+    if cq.queue.is_idle::<ONE_RING>() { libc::ENOENT } else { unsafe { found::<ONE_RING, ID64>(cq) } }
 }
 
-/// The session stays open, and the CQ locked, only if its first step succeeds.
-#[inline(never)]
-fn start<const ONE_RING: bool, const ID64: bool>(cq: &Cq) -> c_int {
-    let poller = cq.queue.lock();
-    if poller.step_plain::<ONE_RING, ID64>(presenter(cq)).is_err() {
-        poller.keep();
-        // SAFETY: kept just now.
-        return unsafe { start_any(cq) };
-    }
-    poller.keep();
-    0
-}
-
-#[inline(always)]
-fn presenter(cq: &Cq) -> impl FnMut(&Completion) {
-    #[inline(always)]
-    |completion| _ = present(cq, completion, IBV_WC_SUCCESS)
-}
-
+/// Takes up the open session, if there is one. Applications also go on with, and end, a session that failed to start.
+///
 /// # Safety
-/// The caller has kept the lock.
-#[cold]
-#[inline(never)]
-unsafe fn start_any(cq: &Cq) -> c_int {
-    crate::on_general_path();
-    // SAFETY: as required of the caller.
-    let poller = unsafe { resume(cq) };
-    match poller.step() {
-        Ok(completion) => {
-            poller.pause(true);
-            present(cq, &completion, status(cq, &completion))
-        }
-        Err(miss) => missed(cq, miss),
-    }
-}
-
-/// # Safety
-/// The lock was kept, as it is in a session; or the result is only used to find that none is open, and then kept.
+/// The caller is serving `ibv_next_poll` or `ibv_end_poll`, once. So an open session is its own.
 #[inline(always)]
-unsafe fn resume(cq: &Cq) -> Poller<'_> {
-    // SAFETY: as required of the caller.
-    cq.queue.poller(unsafe { cq.queue.ledgers().resume() })
+unsafe fn resume(cq: &Cq) -> Option<(Poller<'_>, PollSession)> {
+    let session = cq.queue.session();
+    // SAFETY: a session that is not closed has kept the lock, unless that is elided, and the session is the caller's.
+    (session != PollSession::Closed).then(|| (Poller::new(&cq.queue, unsafe { cq.queue.state().resume() }), session))
 }
 
 unsafe extern "C" fn next_poll<const ONE_RING: bool, const ID64: bool>(cq: *mut ibv_cq_ex) -> c_int {
-    // SAFETY: the contract. Only an open session has a completion to release.
+    // SAFETY: only a CQ of ours has this function, which is `ibv_next_poll`. With a session open, it takes a step.
     unsafe {
         let cq = Cq::from_c(cq);
-        let poller = resume(cq);
-        let step = poller.next_plain::<ONE_RING, ID64>(presenter(cq));
-        poller.keep();
-        match step {
-            Ok(()) => 0,
-            Err(Halt::Empty) => libc::ENOENT,
-            Err(Halt::NotPlain) => next_any(cq),
-        }
+        let Some((poller, session)) = resume(cq) else { return libc::ENOENT };
+        poll::next::<ONE_RING, ID64>(cq, poller, session, CurrentCompletion::of(cq.c_struct()))
     }
 }
 
-/// # Safety
-/// The contract, except that applications go on after a start that failed.
-#[cold]
-#[inline(never)]
-unsafe fn next_any(cq: &Cq) -> c_int {
-    crate::on_general_path();
-    if !cq.queue.in_session() {
-        return libc::ENOENT;
-    }
-    // SAFETY: a session is open.
-    let poller = unsafe { resume(cq) };
-    let step = poller.step();
-    poller.pause(!matches!(step, Err(Miss::Empty)));
-    step.map_or_else(|miss| missed(cq, miss), |completion| present(cq, &completion, status(cq, &completion)))
-}
-
-/// Applications also end a session that failed to start.
 unsafe extern "C" fn end_poll<const ONE_RING: bool>(cq: *mut ibv_cq_ex) {
-    // SAFETY: the contract.
-    unsafe { resume(Cq::from_c(cq)) }.end::<ONE_RING>();
-}
-
-/// Shows the application a session's completion.
-#[inline(always)]
-fn present(cq: &Cq, completion: &Completion, status: c_uint) -> c_int {
-    trace::completion(cq, completion);
-    // SAFETY: the session's holder owns these fields.
-    unsafe {
-        let c_struct = cq.c_struct();
-        ((*c_struct).cq.wr_id, (*c_struct).cq.status) = (completion.wr_id, status);
-        (*c_struct).current = completion.entry.copy();
+    // SAFETY: only a CQ of ours has this function, which is `ibv_end_poll`.
+    if let Some((poller, session)) = unsafe { resume(Cq::from_c(cq)) } {
+        poller.end::<ONE_RING>(session);
     }
-    0
 }
 
+/// Gives the copy of the entry that the CQ's last session step delivered.
+///
 /// # Safety
-/// The contract, under which no other session runs while the entry is read.
+/// The application has passed this CQ to a reader, so no step runs until that returns.
 #[inline(always)]
-unsafe fn current<'a>(c_struct: *mut CqStruct) -> &'a Cqe {
-    // SAFETY: as required of the caller.
-    unsafe { &(*c_struct).current }
+unsafe fn current<'a>(cq: *mut CqStruct) -> &'a Cqe {
+    // SAFETY: only a CQ of ours has these readers, and only a step writes the member.
+    unsafe { &(*cq).current }
 }
 
 /// Declares a reader of the session's entry.
 macro_rules! reader {
     ($name:ident -> $type:ty, |$cqe:ident| $value:expr) => {
         unsafe extern "C" fn $name(cq: *mut ibv_cq_ex) -> $type {
-            // SAFETY: the contract.
+            // SAFETY: this is a reader.
             let $cqe = unsafe { current(cq.cast()) };
             $value
         }
@@ -370,7 +199,7 @@ fn c_struct_of(readers: *mut efadv_cq) -> *mut CqStruct {
 }
 
 unsafe extern "C" fn read_sgid(readers: *mut efadv_cq, gid: *mut ibv_gid) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: this is a reader, whose `gid` the application has given for the answer.
     unsafe {
         let Some(raw) = current(c_struct_of(readers)).source_gid() else { return -libc::ENOENT };
         gid.cast::<[u8; 16]>().write(raw);
@@ -379,6 +208,6 @@ unsafe extern "C" fn read_sgid(readers: *mut efadv_cq, gid: *mut ibv_gid) -> c_i
 }
 
 unsafe extern "C" fn is_unsolicited(readers: *mut efadv_cq) -> bool {
-    // SAFETY: the contract.
+    // SAFETY: this is a reader.
     unsafe { current(c_struct_of(readers)) }.flags().is_unsolicited()
 }

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Ordering on aarch64. These are rdma-core's barriers, the only ones known to work on the hardware.
 //! `atomic::fence` would order against other CPUs only.
 
@@ -12,33 +13,34 @@ pub fn flush_write_combining() {
     unsafe { asm!("dsb st", options(nostack, preserves_flags)) }
 }
 
-/// Before a batch's first store to the send ring. Here a lock does not order device memory.
+/// Comes before a batch's first store to the send ring. On Arm a lock does not order device memory.
 #[inline(always)]
 pub fn before_write_combining(_after_atomic: bool) {
     flush_write_combining();
 }
 
-/// Between receive descriptors and their doorbell.
+/// Orders receive descriptors before their doorbell.
 #[inline(always)]
 pub fn before_receive_doorbell() {
     // SAFETY: a barrier changes no state.
     unsafe { asm!("dmb oshst", options(nostack, preserves_flags)) }
 }
 
-/// Between a phase bit and the rest of its entry, and the payload.
+/// Orders the read of a phase bit before those of its entry and the payload.
 #[inline(always)]
 pub fn after_phase() {
     // SAFETY: a barrier changes no state.
     unsafe { asm!("dmb oshld", options(nostack, preserves_flags)) }
 }
 
-/// Between a counter and the data that it counts.
+/// Orders the read of a counter before those of the data that it counts.
 #[inline(always)]
 pub fn after_counter() {
     after_phase();
 }
 
-/// Stores 64 bytes of a WQE with one instruction, so that they leave the core as one write.
+/// Stores 64 bytes of a WQE with one instruction, so that they leave the core as one write. `word` gives each
+/// of the eight words by its index.
 ///
 /// # Safety
 /// `to` is 8-aligned and writable for 64 bytes.
@@ -47,7 +49,7 @@ pub unsafe fn store_block(to: *mut u64, word: impl Fn(usize) -> u64) {
     // `st4` interleaves: it stores the low lanes of its four registers, then the high ones.
     // SAFETY: any two words are a valid vector.
     let lanes = |index| unsafe { transmute::<[u64; 2], uint64x2_t>([word(index), word(index + 4)]) };
-    // SAFETY: writes the block and nothing else.
+    // SAFETY: the instruction writes only the 64 bytes that the caller says are writable.
     unsafe {
         asm!(
             "st4 {{v0.2d, v1.2d, v2.2d, v3.2d}}, [{to}]",
@@ -61,12 +63,12 @@ pub unsafe fn store_block(to: *mut u64, word: impl Fn(usize) -> u64) {
     }
 }
 
-/// One 32-bit store, which two threads may race to make.
+/// Writes a doorbell with one 32-bit store, which two threads may race to make.
 ///
 /// # Safety
 /// `register` is aligned and writable.
 #[inline(always)]
 pub unsafe fn store_register(register: *mut u32, value: u32) {
-    // SAFETY: writes the register and nothing else.
+    // SAFETY: the instruction writes only the register, which the caller says is writable.
     unsafe { asm!("str {:w}, [{}]", in(reg) value, in(reg) register, options(nostack, preserves_flags)) }
 }

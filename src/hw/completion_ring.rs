@@ -1,6 +1,7 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The rings in which the device writes completions.
 //!
-//! An entry is new when its phase bit, which the device writes last, matches the lap: 1 on the first, then
+//! The device writes an entry's phase bit last. The entry is new when that bit matches the lap: 1 on the first, then
 //! alternating. Nothing else of it may be read until a barrier has followed the read of that bit.
 
 use alloc::boxed::Box;
@@ -18,36 +19,41 @@ use crate::wire::cqe::{CQE_BYTES, Cqe, Head, PHASE_BYTE, QP_NUMBER_BYTE};
 
 const ENTRY: u64 = CQE_BYTES as u64;
 
-/// How many phase bits share one barrier, at most.
+/// The most entries that share one read barrier.
 const LOOKAHEAD: u64 = 64;
 
 /// The memory of all of a CQ's rings.
+///
+/// # Invariants
+/// `start` is 8-aligned. If `mapped_here`, it is a readable mapping of `len` bytes, which this owns. Otherwise it is
+/// the application's, and readable for `len` bytes once the application polls.
 pub struct CompletionMemory {
     start: NonNull<u64>,
     len: u64,
-    /// Otherwise the application's.
-    ours: bool,
+    mapped_here: bool,
 }
 
-// SAFETY: the memory is only read.
+// SAFETY: the memory belongs to no thread.
 unsafe impl Send for CompletionMemory {}
-// SAFETY: as above.
+// SAFETY: the memory is only read.
 unsafe impl Sync for CompletionMemory {}
 
 impl CompletionMemory {
+    /// Maps the `len` bytes that the kernel has allocated at `key`.
     pub fn map(file: DeviceFile, key: u64, len: u64) -> Result<Self> {
-        Ok(Self { start: file.map(key, 0, len, libc::PROT_READ)?, len, ours: true })
+        Ok(Self { start: file.map(key, 0, len, libc::PROT_READ)?, len, mapped_here: true })
     }
 
-    /// `None` if the address is null or misaligned.
+    /// Uses the application's memory. A null or misaligned address gives `None`.
     ///
     /// # Safety
-    /// Otherwise, from the first poll until the CQ is destroyed, it is readable for `len` bytes.
+    /// Any other address is readable for `len` bytes, from the application's first poll until it destroys the CQ.
     pub unsafe fn borrow(address: *mut u8, len: u64) -> Option<Self> {
         let start = NonNull::new(address.cast::<u64>()).filter(|start| start.is_aligned())?;
-        Some(Self { start, len, ours: false })
+        Some(Self { start, len, mapped_here: false })
     }
 
+    /// Gives the address of the first ring.
     pub fn address(&self) -> *mut u8 {
         self.start.as_ptr().cast()
     }
@@ -63,73 +69,91 @@ impl CompletionMemory {
             start: memory.address().wrapping_add(index * ring_bytes as usize),
             offset_mask: ring_bytes - 1,
             bytes: ring_bytes,
+            consumed: AtomicU64::new(0),
             memory: Some(memory.clone()),
-            ..CompletionRing::absent()
         })
     }
 }
 
 impl Drop for CompletionMemory {
     fn drop(&mut self) {
-        if self.ours {
-            // SAFETY: mapped in `map`, and the last ring is gone.
+        if self.mapped_here {
+            // SAFETY: by the invariant this is the mapping that `map` made, and each ring held a reference to it.
             unsafe { unmap(self.start, self.len as usize) }
         }
     }
 }
 
-/// One sub-CQ. A position counts bytes since the CQ was created, and never wraps.
+/// The ring of one sub-CQ. A position in it counts bytes since the CQ was created, and never wraps.
 ///
-/// One thread at a time calls [`Self::front`]; the other methods are for anyone.
+/// # Invariants
+/// `start` is 8-aligned and readable for `bytes` bytes, which `memory` keeps alive unless they are static. `bytes` is
+/// a power of two and at least one entry, and `offset_mask` is one less. Every position is a whole number of entries.
 pub struct CompletionRing {
     start: *const u8,
     offset_mask: u64,
-    /// A power of two, and so the bit of a position that tells odd laps from even ones.
+    /// This is also the bit of a position that tells odd laps from even ones.
     bytes: u64,
+    /// The position of the next entry. Only the poller moves it, but others read it without the CQ's lock.
     consumed: AtomicU64,
-    /// The entries before this position are known to be new, and a barrier has followed.
-    fenced: AtomicU64,
     memory: Option<Shared<CompletionMemory>>,
 }
 
-// SAFETY: `memory` keeps `start` valid, and it is only read.
+// SAFETY: the memory at `start` belongs to no thread.
 unsafe impl Send for CompletionRing {}
-// SAFETY: as above.
+// SAFETY: the memory at `start` is only read.
 unsafe impl Sync for CompletionRing {}
 
+/// The poller's own knowledge of a ring, which it keeps behind the CQ's lock.
+#[derive(Default)]
+pub struct Cursor {
+    /// The entries before this position have been seen to be new, and a barrier has followed.
+    fenced: u64,
+}
+
 impl CompletionRing {
-    /// Stands in for a ring that the CPU cannot see. It always shows one entry that is nobody's, so polling needs no
-    /// test for it until it has found something amiss.
+    /// Stands in for a ring that the CPU cannot see. It always shows one entry that belongs to no queue, so a poll need
+    /// not test for it until it has found something amiss.
     pub fn absent() -> Self {
         static NOBODYS: [u64; 4] = [1 << (PHASE_BYTE * 8), 0, 0, 0];
-        let (consumed, fenced) = Default::default();
-        Self { start: NOBODYS.as_ptr().cast(), offset_mask: ENTRY - 1, bytes: ENTRY, consumed, fenced, memory: None }
+        let consumed = AtomicU64::new(0);
+        Self { start: NOBODYS.as_ptr().cast(), offset_mask: ENTRY - 1, bytes: ENTRY, consumed, memory: None }
     }
 
+    /// Tells whether this ring came from [`Self::absent`].
     pub fn is_absent(&self) -> bool {
         self.memory.is_none()
     }
 
+    /// Gives the position of the next entry to poll.
     #[inline(always)]
     pub fn position(&self) -> u64 {
         self.consumed.load(Relaxed)
     }
 
+    /// Gives the address of [`Self::position`], for a reader in another process.
+    #[allow(dead_code, reason = "the records for efa-doctor do not use it yet")]
+    pub fn position_address(&self) -> usize {
+        self.consumed.as_ptr().addr()
+    }
+
+    /// Counts the entries that have been polled since the CQ was created.
     #[inline(always)]
     pub fn entries_consumed(&self) -> u64 {
         self.position() / ENTRY
     }
 
+    /// Tells whether a poll would find nothing. It needs no lock.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         !self.is_new(self.position())
     }
 
-    /// The position after the last entry that the device has written, if the ring may be read unasked.
+    /// Finds the position after the last entry that the device has written. It needs no lock.
     pub fn end_of_backlog(&self) -> u64 {
-        let mut end = self.fenced.load(Relaxed);
+        let mut end = self.position();
         // The application's pointer may be one that only a GPU can follow, until a poll has shown otherwise.
-        if end == 0 && !self.memory.as_ref().is_some_and(|memory| memory.ours) {
+        if end == 0 && !self.memory.as_ref().is_some_and(|memory| memory.mapped_here) {
             return end;
         }
         let limit = end + self.offset_mask;
@@ -138,36 +162,40 @@ impl CompletionRing {
                 end += ENTRY;
                 continue;
             }
-            // A poller may have overtaken the scan, and the device reused the entry.
+            // The entry also looks old if a poller has overtaken this scan, and the device has used it again.
             arch::after_phase();
-            let fenced = self.fenced.load(Relaxed);
-            if fenced <= end {
+            let consumed = self.position();
+            if consumed <= end {
                 break;
             }
-            end = fenced;
+            end = consumed;
         }
         end
     }
 
-    /// The next entries, if the device has written any.
+    /// Tells the poller whether [`Self::front`] would give an entry.
     #[inline(always)]
-    pub fn front(&self) -> Option<Run<'_>> {
+    pub fn has_entry(&self, cursor: &Cursor) -> bool {
+        self.position() < cursor.fenced || !self.is_empty()
+    }
+
+    /// Gives the next entry, if the device has written it.
+    #[inline(always)]
+    pub fn front<'a>(&'a self, cursor: &'a mut Cursor) -> Option<Front<'a>> {
         let position = self.position();
-        let (at, mut fenced) = (self.entry(position), self.fenced.load(Relaxed));
-        if position == fenced {
+        let entry = self.entry(position);
+        if position >= cursor.fenced {
             rarely();
             // One barrier serves all the new entries that follow in this lap.
-            let most = || (self.bytes - (position & self.offset_mask)).min(LOOKAHEAD * ENTRY);
-            // SAFETY: that is no further than the end of the ring.
+            let left = || self.bytes - (position & self.offset_mask);
+            // SAFETY: `left` is what remains of the ring. Each phase gets a loop of its own.
             let new = unsafe {
-                // Each phase gets a loop of its own.
-                if self.phase(position) { new_bytes(at, most, true) } else { new_bytes(at, most, false) }
+                if self.phase(position) { new_bytes(entry, left, true) } else { new_bytes(entry, left, false) }
             }?;
             arch::after_phase();
-            fenced = position + new;
-            self.fenced.store(fenced, Relaxed);
+            cursor.fenced = position + new;
         }
-        Some(Run { ring: self, position, fenced, at })
+        Some(Front { ring: self, position, entry: Entry(entry, PhantomData) })
     }
 
     #[inline(always)]
@@ -182,40 +210,40 @@ impl CompletionRing {
 
     #[inline(always)]
     fn is_new(&self, position: u64) -> bool {
-        // SAFETY: positions are multiples of the entry size, so the masked one is an entry of this ring.
+        // SAFETY: by the invariant, a masked position is an entry of this ring.
         let bit = || unsafe { phase_bit(self.entry(position)) };
-        // Two tests and a branch that changes once a lap are fewer instructions than a comparison.
+        // Two tests, with a branch that changes once a lap, take fewer instructions than a comparison.
         if self.phase(position) { bit() } else { !bit() }
     }
 }
 
 /// # Safety
-/// `entry` is readable.
+/// An entry is readable at `entry`.
 #[inline(always)]
 unsafe fn phase_bit(entry: *const u8) -> bool {
-    // SAFETY: as required of the caller.
+    // SAFETY: the byte is inside the entry.
     unsafe { entry.add(PHASE_BYTE).read_volatile() & 1 != 0 }
 }
 
-/// The length of the run of entries with this phase, up to `most` bytes, if there is one.
+/// Measures the run of entries at `first` that have this phase, within the next `left` bytes. An empty run gives `None`.
 ///
 /// # Safety
-/// `most` is a whole number of entries, at least one, that are readable at `first`.
+/// `left` gives a whole number of entries, at least one, that are readable at `first`.
 #[inline(always)]
-unsafe fn new_bytes(first: *const u8, most: impl FnOnce() -> u64, phase: bool) -> Option<u64> {
-    // SAFETY: the offsets are below `most`.
+unsafe fn new_bytes(first: *const u8, left: impl FnOnce() -> u64, phase: bool) -> Option<u64> {
+    // SAFETY: every offset below is less than `left`.
     let is_new = |offset: u64| unsafe { phase_bit(first.add(offset as usize)) } == phase;
     if !is_new(0) {
         return None;
     }
     // Under light load there is just the one.
-    let most = most();
-    if most == ENTRY || !is_new(ENTRY) {
+    let left = left();
+    if left == ENTRY || !is_new(ENTRY) {
         return Some(ENTRY);
     }
     rarely();
-    let mut bytes = 2 * ENTRY;
-    // Nothing overlaps with this loop, because of the barrier, so it is worth unrolling.
+    let (mut bytes, most) = (2 * ENTRY, left.min(LOOKAHEAD * ENTRY));
+    // The barrier keeps other work from overlapping with this loop, so it is worth unrolling.
     while bytes + 4 * ENTRY <= most
         && is_new(bytes)
         && is_new(bytes + ENTRY)
@@ -230,53 +258,54 @@ unsafe fn new_bytes(first: *const u8, most: impl FnOnce() -> u64, phase: bool) -
     Some(bytes)
 }
 
-/// At least one entry that may be read, all in one lap.
-pub struct Run<'a> {
+/// The next entry of a ring, not yet consumed. It borrows the [`Cursor`], so it cannot be kept past the next poll.
+pub struct Front<'a> {
     ring: &'a CompletionRing,
     position: u64,
-    fenced: u64,
-    at: *const u8,
+    entry: Entry<'a>,
 }
 
-impl<'a> Run<'a> {
+impl<'a> Front<'a> {
+    /// Gives the entry, for reading.
     #[inline(always)]
-    pub fn first(&self) -> Entry<'a> {
-        Entry(self.at, PhantomData)
+    pub fn entry(&self) -> Entry<'a> {
+        self.entry
     }
 
-    /// Consumes the first entry, and returns the others, if there are any.
+    /// Moves the ring on to the entry after this one.
     #[inline(always)]
-    pub fn consume_first(self) -> Option<Self> {
-        let position = self.position + ENTRY;
-        self.ring.consumed.store(position, Relaxed);
-        // `>` rather than `!=`, so that a run stays inside the ring even if two threads misuse it.
-        (self.fenced > position).then(|| Self { position, at: self.at.wrapping_add(ENTRY as usize), ..self })
+    pub fn consume(self) {
+        self.ring.consumed.store(self.position + ENTRY, Relaxed);
     }
 }
 
-/// An entry of a live ring, which a barrier has ordered after its phase bit.
+/// An entry in a ring, which may be read because a barrier has followed its phase bit. Its bytes are untrusted.
+///
+/// # Invariants
+/// The pointer is 8-aligned, and an entry is readable there during `'a`.
 #[derive(Clone, Copy)]
 pub struct Entry<'a>(*const u8, PhantomData<&'a CompletionRing>);
 
 impl Entry<'_> {
-    /// The fields that decide what happens, each read exactly once, whatever the device does meanwhile.
+    /// Reads the fields that decide what happens. It reads them exactly once, whatever the device does meanwhile.
     #[inline(always)]
     pub fn head(self) -> Head {
-        // SAFETY: inside the entry, and aligned.
+        // SAFETY: by the invariant, the entry's first word is aligned and readable.
         Head(unsafe { self.0.cast::<u64>().read_volatile() })
     }
 
-    /// For finding a queue, which must then check [`Self::head`]. This load is cheaper than taking the head apart.
+    /// Reads the QP number again, which is cheaper than taking the head apart. The queue that is found by it must still
+    /// check the [`Self::head`].
     #[inline(always)]
     pub fn qp_hint(self) -> u16 {
-        // SAFETY: inside the entry, and aligned.
+        // SAFETY: by the invariant the entry is readable, and the field is inside it and aligned.
         unsafe { self.0.add(QP_NUMBER_BYTE).cast::<u16>().read_volatile() }
     }
 
-    /// For the fields that are only passed on. The optimiser loads just those that are used.
+    /// Copies the entry, for the fields that are only passed on. The optimiser loads just those that are used.
     #[inline(always)]
     pub fn copy(self) -> Cqe {
-        // SAFETY: the entry is aligned, and any bytes will do.
+        // SAFETY: by the invariant the entry is aligned and readable, and any bytes are a `Cqe`.
         unsafe { self.0.cast::<Cqe>().read() }
     }
 }

@@ -1,29 +1,34 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! A word of memory in which the device counts.
 
 use core::ptr::NonNull;
 
 use super::arch;
 
+/// One of the two values of a completion counter.
+///
+/// # Invariants
+/// The pointer is aligned, and readable whenever [`Self::read`] is called.
 pub struct CounterWord(NonNull<u64>);
 
-// SAFETY: it is only read, with one aligned load.
+// SAFETY: the word belongs to no thread.
 unsafe impl Send for CounterWord {}
-// SAFETY: as above.
+// SAFETY: the word is only read, with one aligned load.
 unsafe impl Sync for CounterWord {}
 
 impl CounterWord {
-    /// `None` if the address is null or misaligned.
+    /// Names the word at `address`. A null or misaligned address gives `None`.
     ///
     /// # Safety
-    /// Otherwise it is readable whenever [`Self::read`] is called.
+    /// Any other address is readable whenever [`Self::read`] is called.
     pub unsafe fn at(address: *mut u64) -> Option<Self> {
         NonNull::new(address).filter(|word| word.is_aligned()).map(Self)
     }
 
-    /// The count. The data that it covers is visible afterwards.
+    /// Reads the count. The data that it covers is visible afterwards.
     #[inline(always)]
     pub fn read(&self) -> u64 {
-        // SAFETY: promised in `at`.
+        // SAFETY: by the invariant, the word is aligned and readable.
         let count = unsafe { self.0.read_volatile() };
         arch::after_counter();
         count

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! A file in place of the device, for unit tests. The test reads and writes it as the device would.
 
 use std::fs::File;
@@ -24,7 +25,11 @@ impl FakeDevice {
     }
 
     pub fn file(&self) -> DeviceFile {
-        DeviceFile(self.0.as_raw_fd())
+        DeviceFile(self.fd())
+    }
+
+    pub fn fd(&self) -> i32 {
+        self.0.as_raw_fd()
     }
 
     pub fn read<const N: usize>(&self, at: u64) -> [u8; N] {

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Mappings of the device file. The kernel names each by a key, which is its offset in the file.
 
 use core::ffi::c_int;
@@ -23,10 +24,22 @@ fn mapping_length(offset: u32, len: u64, alignment: usize, page: usize) -> Resul
         .ok_or(Error::bad_reply("the kernel gave an impossible mapping size", len as i64))
 }
 
+/// The descriptor of an open device, from which rings and doorbells are mapped.
+///
+/// # Invariants
+/// Whatever the file lets us map stays accessible until it is unmapped, and is memory that Rust does not otherwise use.
 #[derive(Clone, Copy)]
-pub struct DeviceFile(pub c_int);
+pub struct DeviceFile(pub(super) c_int);
 
 impl DeviceFile {
+    /// Names the file.
+    ///
+    /// # Safety
+    /// `fd` is the uverbs file of a context, and stays open for as long as the result is used.
+    pub unsafe fn new(fd: c_int) -> Self {
+        Self(fd)
+    }
+
     /// Maps `len` bytes that start `offset` bytes into the page at `key`, for [`unmap`] to undo.
     pub(super) fn map<T>(self, key: u64, offset: u32, len: u64, protection: c_int) -> Result<NonNull<T>> {
         let length = mapping_length(offset, len, align_of::<T>(), page_size())?;
@@ -34,41 +47,48 @@ impl DeviceFile {
         let base = unsafe { libc::mmap(ptr::null_mut(), length, protection, libc::MAP_SHARED, self.0, key as i64) };
         match NonNull::new(base.wrapping_byte_add(offset as usize).cast()) {
             Some(start) if base != libc::MAP_FAILED => Ok(start),
-            // SAFETY: errno is always readable.
+            // SAFETY: the location is this thread's own errno.
             _ => Err(Error::failed("mmap of a ring or doorbell", unsafe { *libc::__errno_location() })),
         }
     }
 }
 
+/// Undoes [`DeviceFile::map`].
+///
 /// # Safety
 /// `start` and `len` are those of one [`DeviceFile::map`], whose memory is not used again.
 pub(super) unsafe fn unmap<T>(start: NonNull<T>, len: usize) {
     let page = page_size();
     let offset = start.addr().get() & (page - 1);
-    // SAFETY: as required of the caller.
+    // SAFETY: these are the pages that `map` mapped, and the caller uses them no more.
     unsafe { libc::munmap(start.as_ptr().byte_sub(offset).cast(), (offset + len).next_multiple_of(page)) };
 }
 
 /// A 32-bit register of the device.
+///
+/// # Invariants
+/// The pointer is aligned, and inside a writable mapping that this owns.
 pub struct Doorbell(NonNull<u32>);
 
-// SAFETY: the mapping is owned, and the device takes a single store from any thread.
+// SAFETY: the mapping is owned, and belongs to no thread.
 unsafe impl Send for Doorbell {}
-// SAFETY: as above.
+// SAFETY: the register is only written, with a single instruction that threads may race to run.
 unsafe impl Sync for Doorbell {}
 
 impl Doorbell {
+    /// Maps the register that lies `offset` bytes into the page at `key`.
     pub fn map(file: DeviceFile, key: u64, offset: u32) -> Result<Self> {
         file.map(key, offset, size_of::<u32>() as u64, libc::PROT_WRITE).map(Self)
     }
 
-    /// The caller issues the barrier that must come first.
+    /// Writes the register. The caller issues the barrier that must come first.
     #[inline(always)]
     pub fn ring(&self, value: u32) {
-        // SAFETY: the register is mapped and aligned.
+        // SAFETY: by the invariant, the register is mapped and aligned.
         unsafe { arch::store_register(self.0.as_ptr(), value) }
     }
 
+    /// Gives the register's address, for an application that rings it by itself.
     pub fn address(&self) -> *mut u32 {
         self.0.as_ptr()
     }
@@ -76,7 +96,7 @@ impl Doorbell {
 
 impl Drop for Doorbell {
     fn drop(&mut self) {
-        // SAFETY: mapped in `map`.
+        // SAFETY: by the invariant, this is the mapping that `map` made.
         unsafe { unmap(self.0, size_of::<u32>()) }
     }
 }

@@ -1,10 +1,11 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Memory that the device reads or writes, and the barriers around it.
 //!
-//! No reference or slice is ever formed over device memory, and the send ring and the doorbells are never read.
+//! No reference or slice is ever formed over device memory, and the send ring and the doorbells are never read. Each
+//! ring checks or masks a position where it uses it, so no sequence of calls can reach outside a mapping.
 
-#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
-#[cfg_attr(not(target_arch = "aarch64"), path = "x86_64.rs")]
-mod arch;
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
 mod completion_ring;
 mod counter;
 #[cfg(test)]
@@ -13,9 +14,15 @@ mod mapping;
 mod receive_ring;
 mod send_ring;
 pub mod tracepoint;
+#[cfg(not(target_arch = "aarch64"))]
+mod x86_64;
 
-pub use completion_ring::{CompletionMemory, CompletionRing, Entry, Run};
+#[cfg(target_arch = "aarch64")]
+use aarch64 as arch;
+pub use completion_ring::{CompletionMemory, CompletionRing, Cursor, Entry, Front};
 pub use counter::CounterWord;
 pub use mapping::{DeviceFile, Doorbell};
 pub use receive_ring::ReceiveRing;
-pub use send_ring::{SendRing, Slot};
+pub use send_ring::SendRing;
+#[cfg(not(target_arch = "aarch64"))]
+use x86_64 as arch;

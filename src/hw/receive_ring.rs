@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The receive ring, which lives in host memory, and its doorbell.
 
 use core::num::NonZeroU16;
@@ -8,49 +9,48 @@ use super::{DeviceFile, Doorbell, arch};
 use crate::error::{Error, Result};
 use crate::wire::receive::{DESCRIPTOR_BYTES, Descriptor};
 
+/// A receive queue's ring and doorbell. It has no cursor: a descriptor's number says where it goes.
+///
+/// # Invariants
+/// `start` is an aligned, writable mapping of `mapped_bytes` bytes, which this owns. It has room for `index_mask + 1`
+/// descriptors.
 pub struct ReceiveRing {
     start: NonNull<Descriptor>,
     doorbell: Doorbell,
     mapped_bytes: u32,
-    /// Keeps the bits of `written` that are a descriptor's offset inside the mapping.
-    mask: u32,
-    /// Bytes written, ever.
-    written: u32,
+    index_mask: u16,
 }
 
-// SAFETY: the mapping is owned.
+// SAFETY: the mapping is owned, and belongs to no thread.
 unsafe impl Send for ReceiveRing {}
 
 impl ReceiveRing {
-    /// `descriptors` is a power of two.
+    /// Maps the `size` bytes at `key` as a ring of `descriptors`, which is a power of two.
     pub fn map(file: DeviceFile, (key, size): (u64, u64), doorbell: Doorbell, descriptors: NonZeroU16) -> Result<Self> {
-        let needed = u32::from(descriptors.get()) * DESCRIPTOR_BYTES;
         let mapped_bytes = u32::try_from(size)
             .ok()
-            .filter(|&size| size >= needed)
+            .filter(|&size| size >= u32::from(descriptors.get()) * DESCRIPTOR_BYTES)
             .ok_or(Error::bad_reply("the kernel gave a receive ring of the wrong size", size as i64))?;
         let start = file.map(key, 0, size, libc::PROT_WRITE)?;
-        Ok(Self { start, doorbell, mapped_bytes, mask: needed - DESCRIPTOR_BYTES, written: 0 })
+        Ok(Self { start, doorbell, mapped_bytes, index_mask: descriptors.get() - 1 })
     }
 
+    /// Stores the queue's descriptor `number`.
     #[inline(always)]
-    pub fn writer(&mut self) -> ReceiveWriter<'_> {
-        ReceiveWriter { start: self.start, mask: self.mask, written: self.written, total: &mut self.written }
+    pub fn store(&mut self, number: u16, descriptor: Descriptor) {
+        // SAFETY: by the invariant, the masked index is inside the mapping. The device does not look there until the
+        // doorbell, whose barrier keeps this store before it.
+        unsafe { self.start.add(usize::from(number & self.index_mask)).write(descriptor) }
     }
 
-    /// Hands the descriptors to the device.
+    /// Tells the device that the queue has had `count` descriptors in all.
     #[inline(always)]
-    pub fn publish(&mut self) {
-        let count = (self.written / DESCRIPTOR_BYTES) as u16;
+    pub fn ring_doorbell(&self, count: u16) {
         arch::before_receive_doorbell();
         self.doorbell.ring(count.into());
     }
 
-    /// Goes back to where a new queue starts.
-    pub fn rewind(&mut self) {
-        self.written = 0;
-    }
-
+    /// Gives the addresses of the ring and of the doorbell, for an application that posts by itself.
     pub fn addresses(&self) -> (*mut u8, *mut u32) {
         (self.start.as_ptr().cast(), self.doorbell.address())
     }
@@ -58,32 +58,7 @@ impl ReceiveRing {
 
 impl Drop for ReceiveRing {
     fn drop(&mut self) {
-        // SAFETY: mapped in `map`.
+        // SAFETY: by the invariant, this is the mapping that `map` made.
         unsafe { unmap(self.start, self.mapped_bytes as usize) }
-    }
-}
-
-/// A copy of the ring's cursor, which a loop can keep in registers.
-pub struct ReceiveWriter<'a> {
-    start: NonNull<Descriptor>,
-    mask: u32,
-    written: u32,
-    total: &'a mut u32,
-}
-
-impl ReceiveWriter<'_> {
-    #[inline(always)]
-    pub fn push(&mut self, descriptor: Descriptor) {
-        // SAFETY: the masked offset is inside the mapping. This is ordinary memory until the doorbell, whose barrier
-        // keeps the store before it.
-        unsafe { self.start.byte_add((self.written & self.mask) as usize).write(descriptor) }
-        self.written = self.written.wrapping_add(DESCRIPTOR_BYTES);
-    }
-}
-
-impl Drop for ReceiveWriter<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        *self.total = self.written;
     }
 }

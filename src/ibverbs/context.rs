@@ -44,8 +44,8 @@ impl Uverbs {
     }
 
     pub fn file(&self) -> DeviceFile {
-        // SAFETY: set when the context was made.
-        DeviceFile(unsafe { (*self.raw()).cmd_fd })
+        // SAFETY: libibverbs sets this to the uverbs file when it makes the context, and closes it with the context.
+        unsafe { DeviceFile::new((*self.raw()).cmd_fd) }
     }
 
     pub fn completion_vectors(&self) -> u32 {

@@ -4,6 +4,7 @@
 //! which release is in the process. Nothing outside this module knows about releases.
 
 mod commands;
+mod completion;
 mod context;
 mod ioctl;
 pub mod library;
@@ -17,9 +18,10 @@ pub use commands::{
     AhStruct, CounterPlace, CounterStruct, CqCommand, CqStruct, Dmabuf, QpCommand, QpStruct, any, checked,
     checked_if_known,
 };
+pub use completion::{CurrentCompletion, VacantWc, WcArray};
 pub use context::{ContextBox, Uverbs};
 pub use object::{CStruct, Handle, Object, Opaque, Pending};
-pub use request::{BadWr, Buffer, Buffers, RecvWr, SendWr, address_number};
+pub use request::{BadWr, Buffers, InlineData, Message, Piece, RecvWr, SendWr, address_number};
 
 use core::ffi::c_int;
 

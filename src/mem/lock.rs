@@ -1,57 +1,36 @@
-//! A spinlock that can stay locked across a return to C.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! A spinlock.
 
-use core::cell::UnsafeCell;
-use core::hint::spin_loop;
 use core::marker::PhantomData;
 use core::ops::{Deref, DerefMut};
-use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use static_assertions::assert_not_impl_any;
 
+use super::sync::{AtomicBool, UnsafeCell, spin_loop};
 use crate::rarely;
 
-/// The application's promise, made with a thread domain or a single-threaded CQ, that calls on an object do not
-/// overlap.
-#[derive(Clone, Copy, Debug)]
-pub struct OneThread(());
-
-impl OneThread {
-    /// # Safety
-    /// A lock built with the result never has two guards at once.
-    pub const unsafe fn promised() -> Self {
-        Self(())
-    }
-
-    /// For tests in the layers that forbid `unsafe`.
-    #[cfg(test)]
-    pub const FOR_A_TEST: Self = Self(());
-}
-
-/// It has no owner: a session that one thread opens, another may close.
+/// A spinlock and the value that it protects. It has no owner, so one thread may release what another took.
+///
+/// # Invariants
+/// At most one [`Guard`] exists at a time, and the value is reached only through it or through `&mut self`.
 pub struct Lock<T> {
     taken: AtomicBool,
-    elided: bool,
     value: UnsafeCell<T>,
 }
 
-// SAFETY: the value is reached only through a guard, and there is one guard at a time.
+// SAFETY: by the invariant, one thread at a time reaches the value.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
 impl<T> Lock<T> {
-    /// With a promise, locking costs nothing and excludes nobody.
-    pub fn new(value: T, promise: Option<OneThread>) -> Self {
-        Self { taken: AtomicBool::new(false), elided: promise.is_some(), value: UnsafeCell::new(value) }
+    /// Makes a lock that is free.
+    pub fn new(value: T) -> Self {
+        Self { taken: AtomicBool::new(false), value: UnsafeCell::new(value) }
     }
 
+    /// Waits until the lock is free, and takes it.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        if self.elided { Guard(self, PhantomData) } else { self.lock_unelided() }
-    }
-
-    /// Spares the test, for a caller that knows its outcome.
-    #[inline(always)]
-    pub fn lock_unelided(&self) -> Guard<'_, T> {
         while self.taken.swap(true, Acquire) {
             rarely();
             while self.is_taken() {
@@ -61,50 +40,44 @@ impl<T> Lock<T> {
         Guard(self, PhantomData)
     }
 
-    /// Whether taking the lock runs an atomic instruction.
+    /// Takes the lock if it is free.
     #[inline(always)]
-    pub fn is_real(&self) -> bool {
-        !self.elided
+    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
+        (!self.taken.swap(true, Acquire)).then(|| Guard(self, PhantomData))
     }
 
-    /// An elided lock never is.
+    /// Tells whether somebody held the lock a moment ago.
     #[inline(always)]
     pub fn is_taken(&self) -> bool {
         self.taken.load(Relaxed)
     }
 
-    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        (self.elided || !self.taken.swap(true, Acquire)).then(|| Guard(self, PhantomData))
+    /// Gives the value to its only user, even if the lock was left taken.
+    pub fn get_mut(&mut self) -> &mut T {
+        // SAFETY: a guard borrows the lock, so `&mut self` shows that there is none.
+        unsafe { &mut *self.value.get() }
     }
 
-    /// Rebuilds the guard that was given to [`Guard::keep`].
+    /// Makes a guard without taking the lock.
     ///
     /// # Safety
-    /// The lock was kept, and has no other guard.
+    /// No other guard exists, or is made, while the result lives.
     #[inline(always)]
-    pub unsafe fn resume(&self) -> Guard<'_, T> {
+    pub(super) unsafe fn assume_held(&self) -> Guard<'_, T> {
         Guard(self, PhantomData)
-    }
-
-    pub fn get_mut(&mut self) -> &mut T {
-        self.value.get_mut()
     }
 }
 
+/// Access to the value of a [`Lock`]. Dropping it releases the lock.
 pub struct Guard<'a, T>(&'a Lock<T>, PhantomData<*mut T>);
 
-assert_not_impl_any!(Guard<'static, ()>: Send);
+assert_not_impl_any!(Guard<'static, ()>: Send, Sync, Clone);
 
 impl<T> Guard<'_, T> {
-    /// Leaves the lock locked, for [`Lock::resume`].
+    /// Gives up the guard and leaves the lock taken, as a session must when it returns to the application.
     #[inline(always)]
-    pub fn keep(self) {
+    pub fn keep_locked(self) {
         core::mem::forget(self);
-    }
-
-    #[inline(always)]
-    pub fn is_real(&self) -> bool {
-        self.0.is_real()
     }
 }
 
@@ -121,7 +94,7 @@ impl<T> Deref for Guard<'_, T> {
 impl<T> DerefMut for Guard<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: this is the lock's only guard.
+        // SAFETY: this is the lock's only guard, and it is borrowed exclusively.
         unsafe { &mut *self.0.value.get() }
     }
 }
@@ -129,7 +102,7 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        // Cheaper than asking whether the lock is elided, and harmless if it is.
+        // If the lock was elided this changes nothing, and costs less than asking whether it was.
         self.0.taken.store(false, Release);
     }
 }
@@ -140,24 +113,12 @@ mod tests {
 
     #[test]
     fn threads_take_turns() {
-        let lock = Lock::new(0_u32, None);
+        let lock = Lock::new(0_u32);
         std::thread::scope(|scope| {
             for _ in 0..4 {
                 scope.spawn(|| (0..50_000).for_each(|_| *lock.lock() += 1));
             }
         });
         assert_eq!(*lock.lock(), 200_000);
-    }
-
-    #[test]
-    fn a_kept_lock_can_be_released_by_another_thread() {
-        let lock = Lock::new((), None);
-        lock.lock().keep();
-        assert!(lock.try_lock().is_none());
-        std::thread::scope(|scope| {
-            // SAFETY: kept above.
-            scope.spawn(|| drop(unsafe { lock.resume() }));
-        });
-        assert!(lock.try_lock().is_some());
     }
 }

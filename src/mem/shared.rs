@@ -1,66 +1,79 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! `Arc` with fallible allocation, and with its address known before its value.
 
-use core::alloc::Layout;
 use core::marker::PhantomData;
 use core::mem::ManuallyDrop;
 use core::ops::Deref;
 use core::ptr::NonNull;
-use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-use super::{Contents, allocate, release};
+use super::allocation::{Contents, allocate, release};
+use super::sync::AtomicUsize;
 use crate::error::Result;
 
-/// The value comes first, so that a pointer to it is a pointer to the block.
+/// The value comes first, so that a pointer to it is a pointer to the allocation.
 #[repr(C)]
-struct Block<T> {
+struct Counted<T> {
     value: T,
     references: AtomicUsize,
 }
 
-pub struct Shared<T>(NonNull<Block<T>>, PhantomData<Block<T>>);
+/// A counted reference to a value on the heap.
+///
+/// # Invariants
+/// The pointer is to an initialised `Counted` from `allocate`. Its count is the number of `Shared` values that point
+/// to it, including those that [`Self::into_raw`] has turned into pointers.
+#[repr(transparent)]
+pub struct Shared<T>(NonNull<Counted<T>>, PhantomData<Counted<T>>);
 
-// SAFETY: as for `Arc`.
+// SAFETY: a thread that has a reference may read the value, which needs `Sync`, and drop it, which needs `Send`.
 unsafe impl<T: Send + Sync> Send for Shared<T> {}
-// SAFETY: as for `Arc`.
+// SAFETY: a thread that borrows a reference can clone it, so the bounds are those of `Send`.
 unsafe impl<T: Send + Sync> Sync for Shared<T> {}
 
 impl<T> Shared<T> {
+    /// Moves `value` to the heap.
     pub fn try_new(value: T) -> Result<Self> {
         let room = Reserved::<T>::try_new()?;
-        // SAFETY: the room is ours, and holds a value once that is written.
+        // SAFETY: nothing else knows the room, and it holds a valid value once that is written.
         unsafe {
             room.as_ptr().write(value);
             Ok(room.assume_init())
         }
     }
 
+    /// Gives the value's address, which never changes.
     pub fn as_ptr(this: &Self) -> *mut T {
         this.0.as_ptr().cast()
     }
 
+    /// Turns the reference into a pointer that still counts as one.
     pub fn into_raw(this: Self) -> *mut T {
         Self::as_ptr(&ManuallyDrop::new(this))
     }
 
+    /// Undoes [`Self::into_raw`].
+    ///
     /// # Safety
-    /// `value` came from [`Self::into_raw`], whose reference this takes over.
+    /// `value` came from [`Self::into_raw`], and the result takes over its reference.
     pub unsafe fn from_raw(value: *mut T) -> Self {
         // SAFETY: `into_raw` never gives null.
         Self(unsafe { NonNull::new_unchecked(value.cast()) }, PhantomData)
     }
 
+    /// Tells whether this is the only reference. If so, all that other threads did through theirs is visible.
     pub fn is_unique(this: &Self) -> bool {
         this.references().load(Acquire) == 1
     }
 
+    /// Gives exclusive access to the value, if this is the only reference.
     pub fn get_mut(this: &mut Self) -> Option<&mut T> {
-        // SAFETY: no other handle exists, and none can be made while this one is borrowed.
+        // SAFETY: no other reference exists, and none can be made while this one is borrowed.
         Self::is_unique(this).then(|| unsafe { &mut *Self::as_ptr(this) })
     }
 
     fn references(&self) -> &AtomicUsize {
-        // SAFETY: the block lives as long as any handle.
+        // SAFETY: this reference is counted, so the allocation is live.
         unsafe { &(*self.0.as_ptr()).references }
     }
 }
@@ -77,7 +90,7 @@ impl<T> Deref for Shared<T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        // SAFETY: the block lives as long as any handle.
+        // SAFETY: this reference is counted, so the value is live.
         unsafe { &*Self::as_ptr(self) }
     }
 }
@@ -85,40 +98,48 @@ impl<T> Deref for Shared<T> {
 impl<T> Drop for Shared<T> {
     fn drop(&mut self) {
         if self.references().fetch_sub(1, AcqRel) == 1 {
-            // SAFETY: this was the last handle.
+            // SAFETY: the count shows that this was the last reference.
             unsafe {
                 Self::as_ptr(self).drop_in_place();
-                release(self.0);
+                release(self.0, 1);
             }
         }
     }
 }
 
-/// Zeroed room for a [`Shared`] value.
-pub struct Reserved<T>(NonNull<Block<T>>);
+/// Zeroed room for a [`Shared`] value that cannot be built until its address is known.
+///
+/// # Invariants
+/// The pointer came from `allocate`, and this is its only owner.
+pub struct Reserved<T>(NonNull<Counted<T>>);
 
 impl<T> Reserved<T> {
+    /// Allocates the room.
     pub fn try_new() -> Result<Self> {
-        allocate(Layout::new::<Block<T>>(), Contents::Zeroed).map(Self)
+        allocate(1, Contents::Zeroed).map(Self)
     }
 
+    /// Gives the address that the value will have.
     pub fn as_ptr(&self) -> *mut T {
         self.0.as_ptr().cast()
     }
 
+    /// Makes the first reference to the value that has been written into the room.
+    ///
     /// # Safety
     /// The room holds a valid `T`.
     pub unsafe fn assume_init(self) -> Shared<T> {
-        let shared = Shared(ManuallyDrop::new(self).0, PhantomData);
-        shared.references().store(1, Relaxed);
-        shared
+        let counted = ManuallyDrop::new(self).0;
+        // SAFETY: the allocation is live, and nothing else knows of its count yet.
+        unsafe { (&raw mut (*counted.as_ptr()).references).write(AtomicUsize::new(1)) };
+        Shared(counted, PhantomData)
     }
 }
 
 impl<T> Drop for Reserved<T> {
     fn drop(&mut self) {
-        // SAFETY: the block is ours, and holds nothing to drop.
-        unsafe { release(self.0) }
+        // SAFETY: by the invariant, this owns the allocation.
+        unsafe { release(self.0, 1) }
     }
 }
 
@@ -129,7 +150,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_last_handle_drops_the_value() {
+    fn the_last_reference_drops_the_value() {
         let witness = Arc::new(());
         let mut first = Shared::try_new(witness.clone()).unwrap();
         let second = first.clone();

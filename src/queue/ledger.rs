@@ -1,61 +1,97 @@
-//! The requests that a work queue has in flight.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! The record of the requests that a work queue has in flight, which its poster and its poller share.
 //!
-//! With 16-bit ids, an id is a slot number under the queue's generation, and the slot holds the `wr_id`. Free slots
-//! travel from the poller to the poster through a single-producer ring, which `granted` publishes. With 64-bit ids
-//! there is only the count.
+//! The poster counts the requests that it has posted, and the poller grants credit for one more as each completes.
+//! With 64-bit ids that is all, because the device echoes the `wr_id`. A 16-bit id is the number of a slot that holds
+//! the `wr_id`, with the queue's generation in the bits above.
 //!
-//! A ledger serves one life of a queue: a move to RESET replaces it.
+//! A ledger serves one incarnation of a queue. A move to RESET replaces it, so that a poller who is still at work on
+//! the old requests cannot disturb the new ones.
 
 use alloc::boxed::Box;
-use core::sync::atomic::AtomicU64;
+use core::ptr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::Side;
 use crate::error::Result;
-use crate::hw::Entry;
-use crate::mem::{Listed, Shared, Slots, SlotsRef, try_slice};
+use crate::mem::sync::AtomicU64;
+use crate::mem::{IdRing, Shared, try_slice};
 use crate::rarely;
 use crate::wire::cqe::{Head, Signature};
 
-pub type SharedLedger = Shared<Listed<Ledger>>;
+// Flags in `Ledger::signature`. No entry's signature has these bits, so either sends every entry to the slow form.
+/// Entries of an earlier incarnation may still be waiting in the CQ.
+const IN_DOUBT: u64 = 1 << 62;
+/// The queue has been destroyed or reset.
+const RETIRED: u64 = 1 << 63;
 
-/// In `signature`: entries of an earlier queue may still lie before the horizon. No entry's signature has this bit.
-const IN_DOUBT: u64 = Signature::SPARE_BIT;
+/// Keeps the words on either side of it in different cache lines.
+type Gap = [u8; 56];
 
-/// What the poller changes comes first, a cache line away from what the poster does.
+/// The requests of one work queue. What the poller writes, what neither writes and what the poster writes are apart.
 #[repr(C)]
 pub struct Ledger {
-    /// How many requests the poster may have issued: the depth, plus those completed.
+    /// How many requests may have been posted in all: the depth, plus those completed.
     granted: AtomicU64,
-    /// With 64-bit ids: what `granted` will be once the requests that the poller knows of have completed.
+    /// With 64-bit ids, what `granted` will be once the requests that the poller knows of have completed.
     ceiling: AtomicU64,
-    /// That of a plain entry for slot 0, and perhaps `IN_DOUBT`.
+    _after_the_pollers: Gap,
+
+    /// The signature of a successful entry for slot 0, and the two flags.
     signature: AtomicU64,
-    slots: Slots,
-    /// With 64-bit ids: how many requests have gone to the device.
-    issued: AtomicU64,
-    /// For each sub-CQ, the position that the device had reached when this ledger was enrolled.
-    horizon: Box<[u64]>,
+    ids: IdRing,
+    /// The bits of a 16-bit id above the slot number.
+    generation_bits: u16,
     depth: u16,
     id64: bool,
+    /// For each sub-CQ, the position that the device had reached when this incarnation began.
+    horizon: Box<[u64]>,
+    _before_the_posters: Gap,
+
+    /// How many requests have been announced to the device.
+    posted: AtomicU64,
+}
+
+/// A ledger's verdict on an entry that is to be delivered.
+#[derive(Clone, Copy)]
+pub(super) struct Claim {
+    pub wr_id: u64,
+    /// The entry ends a request that was counted, so [`Ledger::grant`] must follow before the next claim.
+    pub earns_credit: bool,
+}
+
+impl Claim {
+    const UNSOLICITED: Self = Self { wr_id: 0, earns_credit: false };
 }
 
 impl Ledger {
-    pub fn try_new(depth: u16, id64: bool, generation: u16, sub_cqs: usize) -> Result<SharedLedger> {
+    /// Allocates the ledger of a queue of `depth` requests, on a CQ of `sub_cqs` rings. `generation` tells it from
+    /// the earlier queues that had the same QP number.
+    pub fn try_new(depth: u16, id64: bool, generation: u16, sub_cqs: usize) -> Result<Shared<Self>> {
         let slot_bits = u32::from(depth).next_power_of_two().trailing_zeros();
-        Listed::try_new(Self {
+        Shared::try_new(Self {
             granted: AtomicU64::new(depth.into()),
             ceiling: AtomicU64::new(depth.into()),
+            _after_the_pollers: [0; 56],
             signature: AtomicU64::new(IN_DOUBT),
-            slots: Slots::try_new(if id64 { 0 } else { depth }, generation.wrapping_shl(slot_bits))?,
-            issued: AtomicU64::new(0),
-            horizon: try_slice(sub_cqs, |_| 0)?,
+            ids: IdRing::try_new(if id64 { 0 } else { depth })?,
+            generation_bits: generation.wrapping_shl(slot_bits),
             depth,
             id64,
+            horizon: try_slice(sub_cqs, |_| 0)?,
+            _before_the_posters: [0; 56],
+            posted: AtomicU64::new(0),
         })
     }
 
-    /// Names the queue. `backlogs` gives, for each sub-CQ that could hold an earlier queue's entries, the position past
+    /// Gives the addresses of two 64-bit counts, for a reader in another process: the requests posted, and the
+    /// requests completed plus the depth.
+    #[allow(dead_code, reason = "the records for efa-doctor do not use it yet")]
+    pub fn counter_addresses(&self) -> [usize; 2] {
+        [&self.posted, &self.granted].map(|count| ptr::from_ref(count).addr())
+    }
+
+    /// Names the queue. For each sub-CQ that could hold an earlier queue's entries, `backlogs` gives the position after
     /// its last entry and the poller's position.
     pub(super) fn assign(&mut self, qp_number: u16, side: Side, backlogs: impl Iterator<Item = (u64, u64)>) {
         let mut in_doubt = false;
@@ -63,108 +99,129 @@ impl Ledger {
             *horizon = end;
             in_doubt |= position < end;
         }
-        *self.signature.get_mut() =
-            Signature::of_plain_entry(qp_number, side == Side::Send, self.slots.view().prefix()).0;
-        if in_doubt {
-            *self.signature.get_mut() |= IN_DOUBT;
-        } else {
-            self.horizon = Box::default();
-        }
+        let signature = Signature::of_success(qp_number, side == Side::Send, self.generation_bits);
+        self.signature = AtomicU64::new(signature.0 | if in_doubt { IN_DOUBT } else { 0 });
     }
 
     pub(super) fn qp_number(&self) -> u16 {
         Signature(self.signature.load(Relaxed)).qp_number()
     }
 
-    // The poster's side.
+    /// Tells a poller that still has this ledger to look for the queue's next one.
+    pub(super) fn retire(&self) {
+        self.signature.fetch_or(RETIRED, Relaxed);
+    }
 
-    /// How many requests may have been issued in all.
+    pub(super) fn is_retired(&self) -> bool {
+        self.signature.load(Relaxed) & RETIRED != 0
+    }
+}
+
+/// The poster's side.
+impl Ledger {
+    /// Counts the requests that have been announced to the device, which is also the number of the next one.
+    #[inline(always)]
+    pub(super) fn posted(&self) -> u64 {
+        self.posted.load(Relaxed)
+    }
+
+    /// Gives the count of posted requests at which the queue is full.
     #[inline(always)]
     pub(super) fn granted(&self) -> u64 {
         self.granted.load(Acquire)
     }
 
+    /// Tells whether request `number` fits. `limit` is the poster's copy of [`Self::granted`]. It is renewed only when
+    /// it is reached, which keeps the poster off the poller's cache line.
     #[inline(always)]
-    pub(super) fn id64(&self) -> bool {
-        self.id64
+    pub(super) fn has_credit(&self, number: u64, limit: &mut u64) -> bool {
+        if number >= *limit {
+            rarely();
+            *limit = self.granted();
+        }
+        number < *limit
     }
 
-    /// With 16-bit ids: a request that has been granted fills the slot at its own number.
+    /// Gives request `number`, which has credit, its 16-bit id.
     #[inline(always)]
-    pub(super) fn slots(&self) -> &SlotsRef<'_> {
-        self.slots.view()
+    pub(super) fn take_id(&self, number: u64, wr_id: u64) -> u16 {
+        self.ids.take(number, wr_id) | self.generation_bits
     }
 
-    /// With 64-bit ids, before the doorbell: `issued` requests have gone to the device.
+    /// Records that `count` requests have been posted in all. This comes before their doorbell.
     #[inline(always)]
-    pub(super) fn count_issued(&self, issued: u64) {
-        self.issued.store(issued, Release);
+    pub(super) fn set_posted(&self, count: u64) {
+        self.posted.store(count, Release);
     }
+}
 
-    // The poller's side.
-
-    /// As [`Self::redeem`], but only for an entry that is plain, and certainly this queue's.
+/// The poller's side. `id64` reads the entry's 64-bit id.
+impl Ledger {
+    /// Claims an entry that is a success, and certainly this incarnation's. `ID64` is this ledger's id width.
     #[inline(always)]
-    pub(super) fn redeem_plain(&self, entry: Entry, head: Head, id64: bool) -> Option<u64> {
-        // A difference in anything but the slot number puts this out of range, so one comparison checks the status,
-        // the queue, the QP, the generation and the slot.
+    pub(super) fn claim_fast<const ID64: bool>(
+        &self,
+        head: Head,
+        side: Side,
+        id64: impl FnOnce() -> u64,
+    ) -> Option<Claim> {
+        // A difference in the status, the queue, the QP or the flags of `signature` lies above the 16 bits of the id.
+        // With one in the generation as well, the slot number is out of range. So one comparison checks them all.
         let difference = head.signature().0 ^ self.signature.load(Relaxed);
-        if id64 && difference > u16::MAX.into() {
-            return None;
+        if ID64 {
+            return (difference <= u16::MAX.into()).then(|| self.claim_id64(id64()));
         }
-        self.settle(entry, difference, id64)
+        let is_unsolicited = || side == Side::Receive && difference ^ Signature::UNSOLICITED <= u16::MAX.into();
+        self.claim_slot(difference).or_else(|| is_unsolicited().then_some(Claim::UNSOLICITED))
     }
 
-    /// Whether any entry is this queue's. `positions` are those of the sub-CQs, just after the entry was taken from
-    /// number `sub_cq`.
-    pub(super) fn owns(&self, qp_number: u16, sub_cq: usize, positions: impl Iterator<Item = u64>) -> bool {
-        if self.qp_number() != qp_number {
-            return false;
+    /// Claims any entry that [`Self::owns`] has accepted, unless its 16-bit id is not in flight.
+    pub(super) fn claim_slow(&self, head: Head, side: Side, id64: impl FnOnce() -> u64) -> Option<Claim> {
+        if self.id64 {
+            return Some(self.claim_id64(id64()));
         }
-        let (mut owns, mut all_passed) = (true, true);
+        if side == Side::Receive && head.flags().is_unsolicited() {
+            return Some(Claim::UNSOLICITED);
+        }
+        self.claim_slot((head.id() ^ self.generation_bits).into())
+    }
+
+    /// Tells whether the entry at the front of ring `sub_cq` can be this incarnation's. `positions` are the poller's,
+    /// in all the rings.
+    pub(super) fn owns(&self, head: Head, sub_cq: usize, positions: impl Iterator<Item = u64>) -> bool {
+        let (mut is_old, mut any_old) = (false, false);
         for (index, (position, &horizon)) in positions.zip(&self.horizon).enumerate() {
-            owns &= index != sub_cq || position > horizon;
-            all_passed &= position >= horizon;
+            is_old |= position < horizon && index == sub_cq;
+            any_old |= position < horizon;
         }
-        if all_passed {
-            self.signature.store(self.signature.load(Relaxed) & !IN_DOUBT, Relaxed);
+        if !any_old && self.signature.load(Relaxed) & IN_DOUBT != 0 {
+            self.signature.fetch_and(!IN_DOUBT, Relaxed);
         }
-        owns
+        !is_old && self.qp_number() == head.qp_number()
     }
 
-    /// The `wr_id` of the request that an entry completes, if that is in flight. [`Self::grant`] must follow before
-    /// the next.
-    pub(super) fn redeem(&self, entry: Entry, head: Head) -> Option<u64> {
-        // Another generation's bits put the number out of range.
-        self.settle(entry, (head.id() ^ self.slots.view().prefix()).into(), self.id64)
+    /// Lets the poster post this many more requests. The device may then overwrite the entry that earned the credit.
+    #[inline(always)]
+    pub(super) fn grant(&self, requests: u64) {
+        self.granted.store(self.granted.load(Relaxed) + requests, Release);
     }
 
     #[inline(always)]
-    fn settle(&self, entry: Entry, slot: u64, id64: bool) -> Option<u64> {
-        if id64 {
-            return self.awaits_completion().then(|| entry.copy().id64());
-        }
-        self.slots.empty(slot, || self.granted.load(Relaxed))
+    fn claim_slot(&self, slot: u64) -> Option<Claim> {
+        self.ids.give_back(slot, || self.granted.load(Relaxed)).map(|wr_id| Claim { wr_id, earns_credit: true })
     }
 
-    /// With 64-bit ids: whether anything is in flight.
+    /// A 64-bit id cannot be checked. Its entry may be a late one of an earlier queue, or answer a WQE that the
+    /// application wrote by itself. So it is always delivered, but earns credit only while some request is in flight.
     #[inline(always)]
-    fn awaits_completion(&self) -> bool {
+    fn claim_id64(&self, wr_id: u64) -> Claim {
         let granted = self.granted.load(Relaxed);
         if granted == self.ceiling.load(Relaxed) {
             rarely();
-            let ceiling = self.issued.load(Acquire) + u64::from(self.depth);
+            let ceiling = self.posted.load(Acquire) + u64::from(self.depth);
             self.ceiling.store(ceiling, Relaxed);
-            if granted == ceiling {
-                return false;
-            }
+            return Claim { wr_id, earns_credit: granted != ceiling };
         }
-        true
-    }
-
-    /// Lets the poster issue one more request. The device may then overwrite the entry.
-    #[inline(always)]
-    pub(super) fn grant(&self) {
-        self.granted.store(self.granted.load(Relaxed) + 1, Release);
+        Claim { wr_id, earns_credit: true }
     }
 }

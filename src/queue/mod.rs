@@ -1,28 +1,37 @@
-//! The data path. It knows nothing of libibverbs, and allocates only for a session of more than half the queue.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! The data path. It knows nothing of libibverbs, and allocates nothing.
 //!
 //! A work queue has a poster, under the queue's lock, and a poller, under the CQ's. They meet only in the queue's
-//! [`Ledger`], so neither ever takes the other's lock.
+//! [`Ledger`], so neither ever takes the other's lock. `docs/design.md` has a diagram.
 //!
-//! `ID64` says that the device echoes a send's whole `wr_id`; `ONE_RING` that a CQ has a single sub-CQ. Both are
-//! the same for every queue of a device, and choose between instances of a function once.
+//! Three constants choose between instances of a function, once, when an object is created:
 //!
-//! Each operation has a quick form for the plain case, which gives up before it has changed anything, and a general
-//! form. Only the quick one is specialised. It is small enough to need little or no stack.
+//! | Constant | Says |
+//! |---|---|
+//! | `ID64` | The device echoes a send's whole `wr_id` |
+//! | `BLOCKS` | The QP's WQEs have this many blocks of 64 bytes |
+//! | `ONE_RING` | A CQ has a single sub-CQ |
 
 mod completion;
+mod directory;
 mod ledger;
+mod poller;
 mod receive;
 mod send;
+mod sub_cqs;
 #[cfg(test)]
 mod tests;
+mod work_queue;
 
-pub use completion::{Completion, CompletionQueue, Enrolment, Halt, Miss, Poller};
-pub use ledger::{Ledger, SharedLedger};
-pub use receive::{ReceiveQueue, Receiver};
-pub use send::{Request, SendQueue, Sender};
+pub use completion::{CompletionQueue, PollSession};
+pub use ledger::Ledger;
+pub use poller::{Completion, Credit, Halt, Miss, Poller};
+pub use receive::{ReceiveBatch, ReceiveQueue, ReceiveState};
+pub use send::{SendBatch, SendQueue, SendState};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// One of the two work queues of a QP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
-    Send,
     Receive,
+    Send,
 }

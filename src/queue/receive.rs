@@ -1,104 +1,108 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Posting to a receive queue.
 
-use super::ledger::SharedLedger;
-use super::{CompletionQueue, Enrolment, Side};
+use super::work_queue::{PosterState, WorkQueue};
+use super::{Ledger, Side};
 use crate::hw::ReceiveRing;
-use crate::mem::{Guard, Lock, OneThread};
-use crate::rarely;
+use crate::mem::Shared;
 use crate::sys::verbs::ibv_sge;
 use crate::wire::receive::Descriptor;
 
-pub struct ReceiveQueue(Lock<State>);
+/// The receive queue of a QP.
+pub type ReceiveQueue = WorkQueue<ReceiveState>;
 
-struct State {
+/// What the poster of a receive queue keeps behind its lock.
+pub struct ReceiveState {
     ring: ReceiveRing,
-    ledger: SharedLedger,
-    /// Requests posted, ever.
-    issued: u64,
-    /// The value of `issued` up to which requests are known to fit.
+    ledger: Shared<Ledger>,
+    /// The count of requests up to which they are known to fit.
     limit: u64,
+    /// How many descriptors have been announced to the device. It wraps, as the doorbell does.
+    descriptors: u16,
 }
 
-impl State {
-    #[inline(always)]
-    fn has_credit(&mut self) -> bool {
-        if self.issued == self.limit {
-            rarely();
-            self.limit = self.ledger.granted();
-        }
-        self.issued != self.limit
-    }
-}
+impl PosterState for ReceiveState {
+    const SIDE: Side = Side::Receive;
 
-impl ReceiveQueue {
-    pub fn new(ring: ReceiveRing, ledger: SharedLedger, promise: Option<OneThread>) -> Self {
-        Self(Lock::new(State { ring, ledger, issued: 0, limit: 0 }, promise))
+    fn ledger(&self) -> &Shared<Ledger> {
+        &self.ledger
     }
 
-    #[inline(always)]
-    pub fn lock(&self) -> Receiver<'_> {
-        Receiver(self.0.lock())
-    }
-
-    /// Starts the queue's next life, after the device has forgotten this one.
-    pub fn reset(&self, enrolment: Enrolment) {
-        let state = &mut *self.0.lock();
-        state.ring.rewind();
-        (state.ledger, state.issued, state.limit) = (enrolment.into_ledger(), 0, 0);
-    }
-
-    pub fn withdraw(&mut self, cq: &CompletionQueue) {
-        cq.withdraw(Side::Receive, &self.0.get_mut().ledger);
+    fn restart(&mut self, ledger: Shared<Ledger>) {
+        (self.ledger, self.limit, self.descriptors) = (ledger, 0, 0);
     }
 }
 
-/// A receive queue, locked.
-pub struct Receiver<'a>(Guard<'a, State>);
-
-impl Receiver<'_> {
-    /// Posts requests of one buffer, each with its `wr_id`, for as long as `next` gives them and they are known to fit.
-    #[inline(always)]
-    pub fn post_plain<'b>(&mut self, mut next: impl FnMut() -> Option<(u64, &'b ibv_sge)>) {
-        let state = &mut *self.0;
-        if !state.has_credit() {
-            return;
-        }
-        let (ids, mut ring, mut issued) = (*state.ledger.slots(), state.ring.writer(), state.issued);
-        while let Some((wr_id, buffer)) = next() {
-            let id = ids.fill(issued, wr_id) as u16;
-            ring.push(Descriptor::new(buffer).first(id).last());
-            issued += 1;
-            if issued == state.limit {
-                break;
-            }
-        }
-        state.issued = issued;
+impl ReceiveState {
+    /// Makes the state of a new queue, from its ring and its enrolled ledger.
+    pub fn new(ring: ReceiveRing, ledger: Shared<Ledger>) -> Self {
+        Self { ring, ledger, limit: 0, descriptors: 0 }
     }
 
-    /// Posts a request, if it fits. The ring has room for the QP's `max_recv_sge` buffers a request.
+    /// Starts posting requests.
     #[inline(always)]
-    #[must_use]
-    pub fn post(&mut self, wr_id: u64, buffers: &[ibv_sge]) -> bool {
-        let state = &mut *self.0;
-        if !state.has_credit() {
-            return false;
+    pub fn batch(&mut self) -> ReceiveBatch<'_> {
+        let Self { ring, ledger, limit, descriptors } = self;
+        ReceiveBatch {
+            ring,
+            ledger,
+            limit,
+            requests: ledger.posted(),
+            descriptors: *descriptors,
+            announced: descriptors,
         }
-        let id = state.ledger.slots().fill(state.issued, wr_id) as u16;
-        state.issued += 1;
+    }
+}
+
+/// Requests that go to the device with one doorbell. It has its own copies of the counts, to keep in registers.
+pub struct ReceiveBatch<'a> {
+    ring: &'a mut ReceiveRing,
+    ledger: &'a Ledger,
+    limit: &'a mut u64,
+    announced: &'a mut u16,
+    requests: u64,
+    descriptors: u16,
+}
+
+impl ReceiveBatch<'_> {
+    /// Tells whether another request fits the queue.
+    #[inline(always)]
+    pub fn has_credit(&mut self) -> bool {
+        self.ledger.has_credit(self.requests, self.limit)
+    }
+
+    /// Posts a request, which must have credit. The ring has room for the QP's `max_recv_sge` buffers each.
+    #[inline(always)]
+    pub fn post(&mut self, wr_id: u64, buffers: &[ibv_sge]) {
+        let id = self.ledger.take_id(self.requests, wr_id);
+        self.requests += 1;
         // With no buffers there must still be a descriptor, or the request would never complete.
         let (first, rest) = buffers.split_first().unwrap_or((&ibv_sge { addr: 0, length: 0, lkey: 0 }, &[]));
         let mut descriptor = Descriptor::new(first).first(id);
         for buffer in rest {
-            state.ring.writer().push(descriptor);
+            self.store(descriptor);
             descriptor = Descriptor::new(buffer);
         }
-        state.ring.writer().push(descriptor.last());
-        true
+        self.store(descriptor.last());
     }
 
-    /// Hands what was posted to the device.
+    /// Tells whether nothing has been posted yet.
     #[inline(always)]
-    pub fn publish(&mut self) {
-        self.0.ring.publish();
+    pub fn is_empty(&self) -> bool {
+        self.requests == self.ledger.posted()
+    }
+
+    /// Hands the requests to the device.
+    #[inline(always)]
+    pub fn publish(self) {
+        self.ledger.set_posted(self.requests);
+        *self.announced = self.descriptors;
+        self.ring.ring_doorbell(self.descriptors);
+    }
+
+    #[inline(always)]
+    fn store(&mut self, descriptor: Descriptor) {
+        self.ring.store(self.descriptors, descriptor);
+        self.descriptors = self.descriptors.wrapping_add(1);
     }
 }

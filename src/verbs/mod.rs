@@ -9,6 +9,7 @@ pub mod diagnostics;
 pub mod domain;
 pub mod limits;
 pub mod memory;
+pub mod poll;
 pub mod post;
 pub mod post_rules;
 pub mod qp;

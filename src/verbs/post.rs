@@ -1,8 +1,8 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! `ibv_post_send` and `ibv_post_recv`, which post a list up to its first bad request.
 //!
-//! Each posts plain requests, those of one buffer that keep every rule, with the fewest checks, and at the first
-//! other one hands the locked queue to a general function. Most lists have one request, and are spared the
-//! set-up of a loop.
+//! One function says how a request is posted, and is compiled twice. Most lists have a single request, and get a copy
+//! with no loop around it. Any other list, and any request that this copy gives up on, goes to the loop.
 
 use core::ffi::c_int;
 use core::slice;
@@ -10,203 +10,185 @@ use core::slice;
 use super::post_rules::*;
 use super::qp::Qp;
 use super::{diagnostics, trace};
-use crate::ibverbs::{BadWr, RecvWr, SendWr};
-use crate::queue::{Receiver, Request, Sender};
+use crate::ibverbs::{BadWr, Message, RecvWr, SendWr};
+use crate::mem::Guard;
+use crate::queue::{ReceiveBatch, ReceiveState, SendBatch, SendState};
 use crate::rarely;
 use crate::sys::verbs::*;
-use crate::wire::wqe::{BLOCK_BYTES, Draft, Operation};
+use crate::wire::wqe::{Draft, Operation, Wqe};
 
+/// Posts a list of receives, and returns 0 or an errno.
 #[inline(always)]
-pub fn receive(qp: &Qp, wr: RecvWr, bad: BadWr<ibv_recv_wr>) -> c_int {
-    let (None, Some(buffer)) = (wr.next(), wr.buffers().only()) else { return receive_list(qp, wr, bad) };
-    let mut queue = qp.receive.lock();
-    // Every QP allows one buffer.
-    if !is_ready(qp) || !queue.post(wr.wr_id(), slice::from_ref(buffer)) {
-        return receive_any(qp, wr, bad, queue, false);
+pub fn receive(qp: &Qp, mut queue: Guard<ReceiveState>, wr: RecvWr, bad: BadWr<ibv_recv_wr>) -> c_int {
+    if let (None, Some(buffer)) = (wr.next(), wr.buffers().only()) {
+        if is_ready(qp) && !qp.receive.was_reset() {
+            let mut batch = queue.batch();
+            // Every QP allows one buffer.
+            if receive_one(qp, &mut batch, wr, slice::from_ref(buffer)).is_ok() {
+                batch.publish();
+                return 0;
+            }
+        }
     }
-    trace::post_recv(qp, wr.wr_id(), 1);
-    queue.publish();
-    0
+    rarely();
+    receive_list(qp, queue, wr, bad)
 }
 
 #[inline(never)]
-fn receive_list(qp: &Qp, first: RecvWr, bad: BadWr<ibv_recv_wr>) -> c_int {
-    let mut queue = qp.receive.lock();
-    let mut rest = Some(first);
-    if is_ready(qp) {
-        queue.post_plain(|| {
-            let wr = rest?;
-            let buffer = wr.buffers().only()?;
-            trace::post_recv(qp, wr.wr_id(), 1);
-            rest = wr.next();
-            Some((wr.wr_id(), buffer))
-        });
-    }
-    if let Some(wr) = rest {
-        return receive_any(qp, wr, bad, queue, wr.as_ptr() != first.as_ptr());
-    }
-    queue.publish();
-    0
-}
-
-#[cold]
-#[inline(never)]
-fn receive_any(qp: &Qp, mut wr: RecvWr, bad: BadWr<ibv_recv_wr>, mut queue: Receiver, mut unpublished: bool) -> c_int {
-    crate::on_general_path();
+fn receive_list(qp: &Qp, mut queue: Guard<ReceiveState>, mut wr: RecvWr, bad: BadWr<ibv_recv_wr>) -> c_int {
+    qp.receive.catch_up(&mut queue);
+    let mut batch = queue.batch();
     let outcome = check_receive_state(qp).and_then(|()| {
         loop {
-            let buffers = wr.buffers().at_most(qp.shape.receive_sge.get().into());
-            let buffers = buffers.ok_or_else(|| violation(Rule::ReceiveSge, wr.buffers().len()))?;
-            if !queue.post(wr.wr_id(), buffers) {
-                return Err(violation(Rule::ReceiveQueueFull, 0));
+            if let Some(buffer) = wr.buffers().only() {
+                receive_one(qp, &mut batch, wr, slice::from_ref(buffer))?;
+            } else {
+                rarely();
+                receive_one(qp, &mut batch, wr, check_receive_buffers(qp, &wr.buffers())?)?;
             }
-            unpublished = true;
-            trace::post_recv(qp, wr.wr_id(), buffers.len());
             let Some(next) = wr.next() else { return Ok(()) };
             wr = next;
         }
     });
-    if unpublished {
-        queue.publish();
+    if outcome.is_ok() || !batch.is_empty() {
+        batch.publish();
     }
     drop(queue);
-    let Err(fault) = outcome else { return 0 };
-    bad.set(wr.as_ptr());
-    refuse(qp, "ibv_post_recv", fault)
+    outcome.map_or_else(|violation| refuse(qp, "ibv_post_recv", violation, bad, wr.as_ptr()), |()| 0)
 }
 
 #[inline(always)]
-pub fn send<const ID64: bool>(qp: &Qp, wr: SendWr, bad: BadWr<ibv_send_wr>) -> c_int {
-    if wr.next().is_some() {
-        rarely();
-        return send_list::<ID64>(qp, wr, bad);
+fn receive_one(qp: &Qp, batch: &mut ReceiveBatch, wr: RecvWr, buffers: &[ibv_sge]) -> Result<(), Violation> {
+    if !batch.has_credit() {
+        return Err(violation(Rule::ReceiveQueueFull, 0));
     }
-    let mut queue = qp.send.open();
-    match PlainSend::new(qp, wr) {
-        Some(send) if is_ready(qp) && !qp.send.was_reset() && queue.post_one::<ID64>(&send) => send.trace(qp),
-        _ => return send_any(qp, wr, bad, queue, 0),
-    }
-    queue.publish(ID64);
-    0
-}
-
-#[inline(never)]
-fn send_list<const ID64: bool>(qp: &Qp, first: SendWr, bad: BadWr<ibv_send_wr>) -> c_int {
-    let mut queue = qp.send.open();
-    let (mut rest, mut unpublished) = (Some(first), 0);
-    if is_ready(qp) && !qp.send.was_reset() {
-        unpublished = queue.post_batch::<ID64, _>(
-            #[inline(always)]
-            || {
-                let send = PlainSend::new(qp, rest?)?;
-                send.trace(qp);
-                rest = send.wr.next();
-                Some(send)
-            },
-        );
-    }
-    if let Some(wr) = rest {
-        return send_any(qp, wr, bad, queue, unpublished);
-    }
-    queue.publish(ID64);
-    0
-}
-
-struct PlainSend<'a> {
-    wr: SendWr<'a>,
-    buffer: &'a ibv_sge,
-    ah: u16,
-}
-
-impl<'a> PlainSend<'a> {
-    #[inline(always)]
-    fn new(qp: &Qp, wr: SendWr<'a>) -> Option<Self> {
-        if !has_plain_flags(qp, wr.send_flags()) || wr.opcode() != IBV_WR_SEND {
-            return None;
-        }
-        Some(Self { wr, buffer: wr.buffers().only()?, ah: wr.address_number()? })
-    }
-
-    #[inline(always)]
-    fn trace(&self, qp: &Qp) {
-        if trace::ENABLED {
-            let mut wqe = [0; BLOCK_BYTES];
-            self.build(&mut Draft(&mut wqe));
-            trace_send(qp, &Draft(&mut wqe), self.wr, self.ah);
-        }
-    }
-}
-
-impl Request for PlainSend<'_> {
-    #[inline(always)]
-    fn wr_id(&self) -> u64 {
-        self.wr.wr_id()
-    }
-
-    #[inline(always)]
-    fn build(&self, draft: &mut Draft) {
-        draft.begin(Operation::Send, self.wr_id(), None);
-        draft.set_send_buffers(&[*self.buffer]);
-        draft.set_destination(self.ah, self.wr.remote_qpn(), self.wr.remote_qkey());
-    }
-}
-
-#[cold]
-#[inline(never)]
-fn send_any(qp: &Qp, mut wr: SendWr, bad: BadWr<ibv_send_wr>, mut queue: Sender, mut unpublished: u16) -> c_int {
-    crate::on_general_path();
-    if unpublished == 0 {
-        qp.send.catch_up(&mut queue);
-    }
-    let outcome = check_send_state(qp).and_then(|()| {
-        loop {
-            let mut wqe = [0; 2 * BLOCK_BYTES];
-            check_flags(qp, wr.send_flags())?;
-            if !queue.has_credit() {
-                return Err(violation(Rule::SendQueueFull, 0));
-            }
-            build(qp, &mut Draft(&mut wqe), wr)?;
-            queue.post(&wqe, &mut unpublished);
-            let Some(next) = wr.next() else { return Ok(()) };
-            wr = next;
-        }
-    });
-    if unpublished != 0 {
-        queue.publish(queue.id64());
-    }
-    drop(queue);
-    let Err(fault) = outcome else { return 0 };
-    bad.set(wr.as_ptr());
-    refuse(qp, "ibv_post_send", fault)
-}
-
-#[inline(always)]
-fn build(qp: &Qp, draft: &mut Draft, wr: SendWr) -> Result<(), Fault> {
-    let immediate = match wr.opcode() {
-        IBV_WR_SEND => None,
-        IBV_WR_SEND_WITH_IMM => Some(u32::from_be(wr.imm_data())),
-        opcode => return Err(violation(Rule::Opcode, opcode)),
-    };
-    draft.begin(Operation::Send, wr.wr_id(), immediate);
-    if wr.send_flags() & IBV_SEND_INLINE == 0 {
-        set_send_buffers(qp, draft, &wr.buffers())?;
-    } else {
-        set_inline(qp, draft, false, &wr.buffers())?;
-    }
-    let ah = wr.address_number().ok_or_else(|| violation(Rule::NoAddress, 0))?;
-    draft.set_destination(ah, wr.remote_qpn(), wr.remote_qkey());
-    trace_send(qp, draft, wr, ah);
+    batch.post(wr.wr_id(), buffers);
+    trace::post_recv(qp, wr.wr_id(), buffers.len());
     Ok(())
 }
 
+/// Posts a list of sends, and returns 0 or an errno. `elided` says whether the queue's lock is.
 #[inline(always)]
-fn trace_send(qp: &Qp, draft: &Draft, wr: SendWr, ah: u16) {
-    trace::post_send(qp, wr.wr_id(), draft, (wr.remote_qpn() as u16).into(), ah);
+pub fn send<const ID64: bool, const BLOCKS: usize>(
+    qp: &Qp,
+    (mut queue, elided): (Guard<SendState>, bool),
+    wr: SendWr,
+    bad: BadWr<ibv_send_wr>,
+) -> c_int {
+    let mut batch = queue.batch(!elided);
+    if wr.next().is_none()
+        && is_ready(qp)
+        && !qp.send.was_reset()
+        && send_one::<ID64, BLOCKS, true>(qp, &mut batch, wr).is_ok()
+    {
+        batch.publish();
+        return 0;
+    }
+    rarely();
+    send_list::<ID64, BLOCKS>(qp, queue, wr, bad)
+}
+
+/// The barrier before the first WQE has been issued.
+#[inline(never)]
+fn send_list<const ID64: bool, const BLOCKS: usize>(
+    qp: &Qp,
+    mut queue: Guard<SendState>,
+    mut wr: SendWr,
+    bad: BadWr<ibv_send_wr>,
+) -> c_int {
+    qp.send.catch_up(&mut queue);
+    let mut batch = queue.batch(true);
+    let outcome = check_send_state(qp).and_then(|()| {
+        loop {
+            send_one::<ID64, BLOCKS, false>(qp, &mut batch, wr)?;
+            let Some(next) = wr.next() else { return Ok(()) };
+            wr = next;
+            batch.publish_if_full();
+        }
+    });
+    if outcome.is_ok() || !batch.is_empty() {
+        batch.publish();
+    }
+    drop(queue);
+    outcome.map_or_else(|violation| refuse(qp, "ibv_post_send", violation, bad, wr.as_ptr()), |()| 0)
+}
+
+/// Posts a request, or changes nothing. The order of the checks decides the errno of a request that breaks several
+/// rules, and is the C provider's. With `NO_LOOP`, it also refuses inline data that has many pieces.
+#[inline(always)]
+fn send_one<const ID64: bool, const BLOCKS: usize, const NO_LOOP: bool>(
+    qp: &Qp,
+    batch: &mut SendBatch,
+    wr: SendWr,
+) -> Result<(), Violation> {
+    check_flags(qp, wr.send_flags())?;
+    if !batch.has_credit() {
+        return Err(violation(Rule::SendQueueFull, 0));
+    }
+    let message = wr.as_message().ok_or_else(|| violation(Rule::Opcode, wr.opcode()))?;
+    if let Some(data) = message.inline_data() {
+        if NO_LOOP && !data.has_few_pieces() {
+            return Err(violation(Rule::InlineLength, 0));
+        }
+        let mut gathered = Wqe::<BLOCKS>::ZEROED;
+        let length = copy_inline(qp, &mut gathered.draft(), false, &data)?;
+        post_message::<ID64, BLOCKS>(qp, batch, wr, message, &gathered, |draft| draft.set_inline_length(false, length))
+    } else {
+        // Each number of buffers gets a copy of what follows, which then has no branch.
+        macro_rules! post {
+            () => {{
+                let buffers = check_send_buffers(qp, &wr.buffers())?;
+                post_message::<ID64, BLOCKS>(qp, batch, wr, message, &Wqe::ZEROED, |it| it.set_send_buffers(buffers))
+            }};
+        }
+        match wr.buffers().len() {
+            1 => post!(),
+            2 => post!(),
+            count if NO_LOOP => Err(violation(Rule::SendSge, count)),
+            _ => post!(),
+        }
+    }
+}
+
+/// Builds the WQE on top of `base`, and posts it.
+#[inline(always)]
+fn post_message<const ID64: bool, const BLOCKS: usize>(
+    qp: &Qp,
+    batch: &mut SendBatch,
+    wr: SendWr,
+    message: Message,
+    base: &Wqe<BLOCKS>,
+    set_data: impl Fn(&mut Draft),
+) -> Result<(), Violation> {
+    let ah = message.address_number().ok_or_else(|| violation(Rule::NoAddress, 0))?;
+    let build = inlined(
+        #[inline(always)]
+        || {
+            let (mut wqe, (qp_number, qkey)) = (base.data_only(), message.remote_qp());
+            let mut draft = wqe.draft();
+            draft.begin(Operation::Send, wr.wr_id(), message.immediate().map(u32::from_be));
+            draft.set_destination(ah, qp_number, qkey);
+            set_data(&mut draft);
+            wqe
+        },
+    );
+    batch.post::<ID64, BLOCKS>(wr.wr_id(), build);
+    if trace::ENABLED {
+        trace::post_send(qp, wr.wr_id(), &build().draft(), (message.remote_qp().0 as u16).into(), ah);
+    }
+    Ok(())
+}
+
+/// A closure can have an attribute only where it is an argument.
+#[inline(always)]
+fn inlined<F>(closure: F) -> F {
+    closure
 }
 
 #[cold]
-fn refuse(qp: &Qp, verb: &str, fault: Fault) -> c_int {
-    let error = fault.explain(qp);
+fn refuse<C>(qp: &Qp, verb: &str, violation: Violation, bad: BadWr<C>, request: *mut C) -> c_int {
+    bad.set(request);
+    let error = violation.explain(qp);
     diagnostics::refused_on_qp(qp, verb, &error);
     error.errno()
 }

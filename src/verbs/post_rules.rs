@@ -1,45 +1,44 @@
-//! The rules that a work request must keep, and the words for each that it can break.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! The rules that a work request must keep, and the words for each one that it can break.
 
 use core::ffi::c_uint;
 
 use super::limits::Limits;
 use super::qp::Qp;
 use crate::error::Error;
-use crate::ibverbs::{Buffer, Buffers};
+use crate::ibverbs::{Buffers, InlineData, Piece};
 use crate::rarely;
 use crate::sys::verbs::*;
 use crate::wire::wqe::{Draft, RDMA_BUFFERS};
 
+/// What a QP's send requests may ask for.
 pub struct PostRules {
     /// The flags that a request may have or lack: inline, and signalled if the QP signals everything.
     optional_flags: c_uint,
-    /// The same for a plain request of a list. All ones, which nothing passes, if the QP has no such requests.
-    optional_plain_flags: c_uint,
     max_inline_bytes: u8,
-    pub(super) max_send_sge: u8,
-    pub(super) max_rdma_sge: u8,
+    max_send_sge: u16,
+    max_rdma_sge: u16,
+    /// RDMA writes may have inline data.
     pub(super) inline_write: bool,
 }
 
 impl PostRules {
-    /// `cap` is within `limits`, and so within what a WQE holds.
-    pub fn new(limits: &Limits, cap: &ibv_qp_cap, signal_all: bool, inline_write: bool, wqe128: bool) -> Self {
-        let implied = if signal_all { IBV_SEND_SIGNALED } else { 0 };
+    /// Derives the rules from what the QP was granted. `cap` is within `limits`, and so within what a WQE holds.
+    pub fn new(limits: &Limits, cap: &ibv_qp_cap, signal_all: bool, inline_write: bool) -> Self {
         Self {
-            optional_flags: implied + IBV_SEND_INLINE,
-            optional_plain_flags: if wqe128 || cap.max_send_sge == 0 { c_uint::MAX } else { implied },
+            optional_flags: IBV_SEND_INLINE + if signal_all { IBV_SEND_SIGNALED } else { 0 },
             max_inline_bytes: cap.max_inline_data as u8,
-            max_send_sge: cap.max_send_sge as u8,
-            max_rdma_sge: limits.max_rdma_sge.min(RDMA_BUFFERS) as u8,
+            max_send_sge: cap.max_send_sge as u16,
+            max_rdma_sge: limits.max_rdma_sge.min(RDMA_BUFFERS) as u16,
             inline_write,
         }
     }
 }
 
-/// The rule that a request broke, with the offending value. It fits two registers, unlike the [`Error`] that it
+/// The rule that a request broke, with the offending value. It fits in two registers, unlike the [`Error`] that it
 /// becomes off the data path.
 #[derive(Clone, Copy)]
-pub struct Fault(Rule, u64);
+pub struct Violation(Rule, u64);
 
 #[derive(Clone, Copy)]
 pub(super) enum Rule {
@@ -55,16 +54,17 @@ pub(super) enum Rule {
     InlineLength,
     InlineOperation,
     NoAddress,
-    SessionMemory,
 }
 
+/// Makes a [`Violation`], and tells the optimiser that this is rare.
 #[inline(always)]
-pub(super) fn violation(rule: Rule, value: impl TryInto<u64>) -> Fault {
+pub(super) fn violation(rule: Rule, value: impl TryInto<u64>) -> Violation {
     rarely();
-    Fault(rule, value.try_into().unwrap_or(0))
+    Violation(rule, value.try_into().unwrap_or(0))
 }
 
-impl Fault {
+impl Violation {
+    /// Puts the violation into words, with the limit of `qp` that it concerns.
     pub fn explain(self, qp: &Qp) -> Error {
         let Self(rule, value) = self;
         let (rules, shape) = (&qp.rules, &qp.shape);
@@ -86,19 +86,18 @@ impl Fault {
                 Error::invalid("inline data needs a send, or a write on a QP with EFADV_QP_FLAGS_INLINE_WRITE")
             }
             Rule::NoAddress => Error::invalid("the address handle is NULL"),
-            Rule::SessionMemory => Error::OUT_OF_MEMORY,
         }
     }
 }
 
-/// The state of nearly all traffic, in which everything may be posted.
+/// Tells whether the QP is in the state of nearly all traffic, in which anything may be posted.
 #[inline(always)]
 pub(super) fn is_ready(qp: &Qp) -> bool {
     qp.state() == IBV_QPS_RTS
 }
 
 #[inline(always)]
-pub(super) fn check_send_state(qp: &Qp) -> Result<(), Fault> {
+pub(super) fn check_send_state(qp: &Qp) -> Result<(), Violation> {
     match qp.state() {
         IBV_QPS_RTS | IBV_QPS_SQD => Ok(()),
         state => Err(violation(Rule::SendState, state)),
@@ -106,12 +105,15 @@ pub(super) fn check_send_state(qp: &Qp) -> Result<(), Fault> {
 }
 
 #[inline(always)]
-pub(super) fn has_plain_flags(qp: &Qp, flags: c_uint) -> bool {
-    flags | qp.rules.optional_plain_flags == IBV_SEND_SIGNALED
+pub(super) fn check_receive_state(qp: &Qp) -> Result<(), Violation> {
+    match qp.state() {
+        state @ (IBV_QPS_RESET | IBV_QPS_ERR) => Err(violation(Rule::ReceiveState, state)),
+        _ => Ok(()),
+    }
 }
 
 #[inline(always)]
-pub(super) fn check_flags(qp: &Qp, flags: c_uint) -> Result<(), Fault> {
+pub(super) fn check_flags(qp: &Qp, flags: c_uint) -> Result<(), Violation> {
     if flags | qp.rules.optional_flags != IBV_SEND_SIGNALED + IBV_SEND_INLINE {
         return Err(violation(Rule::Flags, flags));
     }
@@ -119,25 +121,32 @@ pub(super) fn check_flags(qp: &Qp, flags: c_uint) -> Result<(), Fault> {
 }
 
 #[inline(always)]
-pub(super) fn set_send_buffers(qp: &Qp, draft: &mut Draft, buffers: &Buffers<ibv_sge>) -> Result<(), Fault> {
-    let buffers =
-        buffers.at_most(qp.rules.max_send_sge.into()).ok_or_else(|| violation(Rule::SendSge, buffers.len()))?;
-    draft.set_send_buffers(buffers);
-    Ok(())
+pub(super) fn check_send_buffers<'a>(qp: &Qp, buffers: &Buffers<'a>) -> Result<&'a [ibv_sge], Violation> {
+    buffers.at_most(qp.rules.max_send_sge).ok_or_else(|| violation(Rule::SendSge, buffers.len()))
 }
 
 #[inline(always)]
-pub(super) fn set_inline(qp: &Qp, draft: &mut Draft, rdma: bool, buffers: &Buffers<impl Buffer>) -> Result<(), Fault> {
-    let data = buffers.inline_data(qp.rules.max_inline_bytes.into());
-    let (length, pieces) = data.map_err(|length| violation(Rule::InlineLength, length))?;
-    draft.set_inline(rdma, length, pieces);
-    Ok(())
+pub(super) fn check_rdma_buffers<'a>(qp: &Qp, buffers: &Buffers<'a>) -> Result<&'a [ibv_sge], Violation> {
+    buffers.at_most(qp.rules.max_rdma_sge).ok_or_else(|| violation(Rule::RdmaSge, buffers.len()))
 }
 
 #[inline(always)]
-pub(super) fn check_receive_state(qp: &Qp) -> Result<(), Fault> {
-    match qp.state() {
-        state @ (IBV_QPS_RESET | IBV_QPS_ERR) => Err(violation(Rule::ReceiveState, state)),
-        _ => Ok(()),
-    }
+pub(super) fn check_receive_buffers<'a>(qp: &Qp, buffers: &Buffers<'a>) -> Result<&'a [ibv_sge], Violation> {
+    buffers.at_most(qp.shape.receive_sge.get()).ok_or_else(|| violation(Rule::ReceiveSge, buffers.len()))
+}
+
+/// Copies `data` into `draft` and returns its length, if that is within the QP's limit.
+#[inline(always)]
+pub(super) fn copy_inline(
+    qp: &Qp,
+    draft: &mut Draft,
+    rdma: bool,
+    data: &InlineData<impl Piece>,
+) -> Result<u8, Violation> {
+    data.gather(
+        qp.rules.max_inline_bytes,
+        #[inline(always)]
+        |offset, piece| draft.copy_inline(rdma, offset, piece),
+    )
+    .map_err(|length| violation(Rule::InlineLength, length))
 }

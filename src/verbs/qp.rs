@@ -12,13 +12,14 @@ use crate::error::{Error, Result};
 use crate::hw::{Doorbell, ReceiveRing, SendRing};
 use crate::ibverbs::{Object, QpCommand, QpStruct};
 use crate::mem::{Shared, Staging};
-use crate::queue::{Enrolment, Ledger, ReceiveQueue, SendQueue, SharedLedger, Side};
+use crate::queue::{Ledger, ReceiveQueue, ReceiveState, SendQueue, SendState, Side};
 use crate::sys::efadv::QpFlags::*;
 use crate::sys::efadv::WqCaps::EFADV_WQ_CAPS_64_BIT_REQ_ID;
 use crate::sys::efadv::{efadv_qp_init_attr, efadv_wq_attr};
 use crate::sys::kernel::*;
 use crate::sys::verbs::*;
 use crate::wire::receive::DESCRIPTOR_BYTES;
+use crate::wire::wqe::{BLOCK_BYTES, NO_REQUEST};
 
 pub type Qp = Object<QpStruct, QpBody>;
 
@@ -32,7 +33,7 @@ pub struct QpBody {
     _domain: ParentHold,
     /// The ring and the doorbell of each queue, kept out here because a session may hold the lock.
     addresses: [(usize, usize); 2],
-    pub(super) receive: ReceiveQueue,
+    pub receive: ReceiveQueue,
 }
 
 struct Cqs {
@@ -62,10 +63,11 @@ pub fn create(context: &Context, request: QpRequest) -> Result<(Shared<Qp>, ibv_
     let shape = Shape::new(limits, &attr.cap, inline_write)?;
     let granted = shape.granted(&attr.cap);
     attr.cap = granted;
-    let rules = PostRules::new(limits, &granted, attr.sq_sig_all != 0, inline_write, shape.wqe128);
-    // Only `ibv_wr_*` stages. A session of more than half the queue is rare, and can get its memory when it comes.
+    let rules = PostRules::new(limits, &granted, attr.sq_sig_all != 0, inline_write);
+    // Only `ibv_wr_*` stages its requests, and one session may fill the ring.
     let extended = attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
-    let staging = Staging::try_new(if extended { shape.blocks_in_half_the_ring() } else { 0 })?;
+    let staging =
+        Staging::try_new(if extended { shape.send_ring_bytes() / BLOCK_BYTES as u32 } else { 0 }, NO_REQUEST)?;
 
     let driver = driver_command(&shape, efa, limits.id64());
     let (pending, reply, number) = kernel.create_qp(QpCommand { attr, driver })?;
@@ -81,12 +83,11 @@ pub fn create(context: &Context, request: QpRequest) -> Result<(Shared<Qp>, ibv_
     let addresses = [send_ring.addresses(), receive_ring.addresses()]
         .map(|(ring, doorbell)| (ring.expose_provenance(), doorbell.expose_provenance()));
 
-    let [send_ledger, receive_ledger] =
-        Incarnation::prepare(context, &cqs, &shape, number)?.begin(&cqs).map(Enrolment::into_ledger);
+    let [send_ledger, receive_ledger] = Incarnation::prepare(context, &cqs, &shape, number)?.begin(&cqs);
     // A queue needs no lock if its poller is in the same thread domain too.
     let promise = |cq: &Cq| domain.shares_thread_domain_with(&cq.domain).then(|| kernel.one_thread());
-    let send = SendQueue::new((send_ring, shape.wqe128), shape.max_batch, staging, send_ledger, promise(&cqs.send));
-    let receive = ReceiveQueue::new(receive_ring, receive_ledger, promise(&cqs.receive));
+    let send = SendQueue::new(SendState::new(send_ring, shape.max_batch, staging, send_ledger), promise(&cqs.send));
+    let receive = ReceiveQueue::new(ReceiveState::new(receive_ring, receive_ledger), promise(&cqs.receive));
     Ok((pending.finish(QpBody { send, rules, shape, cqs, _domain: domain, addresses, receive }), granted))
 }
 
@@ -109,18 +110,17 @@ fn driver_command(shape: &Shape, efa: &efadv_qp_init_attr, id64: bool) -> efa_cr
 /// wrote for it before is stale.
 pub fn reset(context: &Context, qp: &Qp, command: impl FnOnce() -> Result<()>) -> Result<()> {
     // The command cannot be undone, so whatever can fail comes first.
-    let life = Incarnation::prepare(context, &qp.cqs, &qp.shape, qp.number() as u16)?;
+    let next = Incarnation::prepare(context, &qp.cqs, &qp.shape, qp.number() as u16)?;
     command()?;
-    let [send, receive] = life.begin(&qp.cqs);
-    qp.send.reset(send);
-    qp.receive.reset(receive);
+    qp.send.reset(&qp.cqs.send.queue, next.number, next.send);
+    qp.receive.reset(&qp.cqs.receive.queue, next.number, next.receive);
     Ok(())
 }
 
 /// The ledgers for a QP from its creation or reset until the next, or its destruction.
 struct Incarnation {
-    send: SharedLedger,
-    receive: SharedLedger,
+    send: Shared<Ledger>,
+    receive: Shared<Ledger>,
     number: u16,
     first: bool,
 }
@@ -128,7 +128,7 @@ struct Incarnation {
 impl Incarnation {
     fn prepare(context: &Context, cqs: &Cqs, shape: &Shape, number: u16) -> Result<Self> {
         let generation = context.next_generation(number);
-        let ledger = |depth, id64, cq: &Cq| Ledger::try_new(depth, id64, generation as u16, cq.queue.sub_cqs());
+        let ledger = |depth, id64, cq: &Cq| Ledger::try_new(depth, id64, generation as u16, cq.queue.rings().len());
         Ok(Self {
             send: ledger(shape.send_depth.get(), context.limits.id64(), &cqs.send)?,
             receive: ledger(shape.receive_depth.get(), false, &cqs.receive)?,
@@ -137,7 +137,7 @@ impl Incarnation {
         })
     }
 
-    fn begin(self, cqs: &Cqs) -> [Enrolment; 2] {
+    fn begin(self, cqs: &Cqs) -> [Shared<Ledger>; 2] {
         [
             cqs.send.queue.enrol(Side::Send, self.number, !self.first, self.send),
             cqs.receive.queue.enrol(Side::Receive, self.number, !self.first, self.receive),

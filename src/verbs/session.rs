@@ -1,128 +1,172 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The `ibv_wr_*` interface, which builds requests one call at a time and posts all or none of them.
 
 use core::ffi::c_int;
+use core::slice;
 
 use super::post_rules::*;
 use super::qp::Qp;
 use super::{diagnostics, trace};
-use crate::ibverbs::{Buffer, Buffers};
-use crate::queue::Sender;
+use crate::ibverbs::{Buffers, InlineData, Piece};
+use crate::mem::Guard;
+use crate::queue::SendState;
+use crate::rarely;
 use crate::sys::verbs::ibv_sge;
-use crate::wire::wqe::{Draft, Operation, WQE64_INLINE_BYTES, WQE128_INLINE_BYTES};
+use crate::wire::wqe::{Draft, Operation};
 
-/// An open `ibv_wr_*` session, for the length of one call. A fault dooms it, and is reported when it completes.
-pub struct Session<'a> {
-    pub qp: &'a Qp,
-    pub queue: Sender<'a>,
+/// An open send session on a QP whose WQEs have `BLOCKS` blocks, for the length of one call. Dropping it unlocks the
+/// queue. A violation makes the session fail, and is reported when it completes.
+pub struct SendSession<'a, const BLOCKS: usize> {
+    qp: &'a Qp,
+    queue: Guard<'a, SendState>,
 }
 
-/// What a builder says of its request.
+/// What a builder, such as `ibv_wr_send`, says of the request that it starts.
 #[derive(Clone, Copy)]
 pub struct Opening {
+    /// What the request does.
     pub operation: Operation,
-    /// In network order.
+    /// The immediate data, in network order.
     pub immediate: Option<u32>,
-    /// The key and the address.
+    /// The key and the address of an RDMA request's remote buffer.
     pub remote: Option<(u32, u64)>,
 }
 
 impl Opening {
     #[inline(always)]
-    fn write(self, qp: &Qp, mut draft: Draft) {
-        draft.begin(self.operation, qp.next_wr_id(), self.immediate.map(u32::from_be));
+    fn write(self, wr_id: u64, mut draft: Draft) {
+        draft.begin(self.operation, wr_id, self.immediate.map(u32::from_be));
         if let Some((rkey, address)) = self.remote {
             draft.set_remote(rkey, address);
         }
     }
 }
 
-impl Session<'_> {
-    /// Starts a request that keeps every rule and is known to fit. Otherwise [`Self::begin`] must.
+impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
+    /// Pairs a QP with the guard of its send queue.
     #[inline(always)]
-    pub fn begin_quickly<const BLOCKS: usize>(&mut self, opening: Opening) -> bool {
-        is_ready(self.qp)
-            && check_flags(self.qp, self.qp.next_wr_flags()).is_ok()
-            && self.queue.stage_quickly::<BLOCKS>().map(|draft| opening.write(self.qp, draft)).is_some()
+    pub fn new(qp: &'a Qp, queue: Guard<'a, SendState>) -> Self {
+        Self { qp, queue }
     }
 
-    pub fn begin(&mut self, opening: Opening) -> Result<(), Fault> {
+    /// Starts a request that keeps every rule and is known to fit. If this returns false, it has changed nothing.
+    #[inline(always)]
+    pub fn begin_fast(&mut self, opening: Opening) -> bool {
+        let wr_id = self.qp.next_wr_id();
+        is_ready(self.qp)
+            && check_flags(self.qp, self.qp.next_wr_flags()).is_ok()
+            && self.queue.stage_fast::<BLOCKS>().map(|draft| opening.write(wr_id, draft)).is_some()
+    }
+
+    /// Starts any request.
+    pub fn begin_slow(&mut self, opening: Opening) -> Result<(), Violation> {
         check_send_state(self.qp)?;
         check_flags(self.qp, self.qp.next_wr_flags())?;
         self.qp.send.catch_up(&mut self.queue);
-        let draft = self.queue.stage().map_err(|_| violation(Rule::SessionMemory, 0))?;
-        opening.write(self.qp, draft.ok_or_else(|| violation(Rule::SendQueueFull, 0))?);
+        let draft = self.queue.stage_slow::<BLOCKS>().ok_or_else(|| violation(Rule::SendQueueFull, 0))?;
+        opening.write(self.qp.next_wr_id(), draft);
         Ok(())
     }
 
+    /// Says where the newest request goes.
     #[inline(always)]
-    pub fn set_destination(&mut self, ah: Option<u16>, qp_number: u32, qkey: u32) -> Result<(), Fault> {
-        let ah = ah.ok_or_else(|| violation(Rule::NoAddress, 0))?;
-        self.queue.draft_head().set_destination(ah, qp_number, qkey);
-        if trace::ENABLED && !self.queue.has_failed() {
-            trace::post_send(self.qp, self.qp.next_wr_id(), &self.queue.draft_head(), qp_number, ah);
+    pub fn set_destination(&mut self, ah: Option<u16>, qp_number: u32, qkey: u32) -> Result<(), Violation> {
+        let (ah, mut draft) = (ah.ok_or_else(|| violation(Rule::NoAddress, 0))?, self.queue.draft::<BLOCKS>());
+        draft.set_destination(ah, qp_number, qkey);
+        trace::post_send(self.qp, self.qp.next_wr_id(), &draft, qp_number, ah);
+        Ok(())
+    }
+
+    /// Says whether the newest request is part of a burst of small ones.
+    #[inline(always)]
+    pub fn set_burst_hint(&mut self, burst: bool) {
+        self.queue.draft::<BLOCKS>().set_burst_hint(burst);
+    }
+
+    /// Gives the newest request one buffer. That is allowed whatever the QP's `max_send_sge`, as with C.
+    #[inline(always)]
+    pub fn set_buffer(&mut self, buffer: &ibv_sge) {
+        let mut draft = self.queue.draft::<BLOCKS>();
+        if draft.is_send() {
+            draft.set_send_buffers(slice::from_ref(buffer));
+        } else {
+            draft.set_rdma_buffer(Some(buffer));
+        }
+    }
+
+    /// Gives the newest request a list of buffers. A failed session does not read the list, as with C.
+    #[inline(always)]
+    pub fn set_buffers(&mut self, buffers: &Buffers) -> Result<(), Violation> {
+        let mut draft = self.queue.draft::<BLOCKS>();
+        if draft.is_send() {
+            draft.set_send_buffers(check_send_buffers(self.qp, buffers)?);
+        } else if draft.operation().is_some() {
+            match check_rdma_buffers(self.qp, buffers)? {
+                [buffer] => draft.set_rdma_buffer(Some(buffer)),
+                _ => draft.set_rdma_buffer(None),
+            }
         }
         Ok(())
     }
 
+    /// Copies `data` into the newest request. A failed session does not read it, as with C.
     #[inline(always)]
-    pub fn set_buffers(&mut self, buffers: &Buffers<ibv_sge>) -> Result<(), Fault> {
-        let mut draft = self.queue.draft_head();
-        if draft.operation() == Operation::Send {
-            return set_send_buffers(self.qp, &mut draft, buffers);
+    pub fn set_inline(&mut self, data: &InlineData<impl Piece>) -> Result<(), Violation> {
+        let mut draft = self.queue.draft::<BLOCKS>();
+        let rdma = !draft.is_send();
+        if rdma {
+            rarely();
+            match draft.operation() {
+                // Only a WQE of two blocks has the room.
+                Some(Operation::RdmaWrite) if BLOCKS == 2 && self.qp.rules.inline_write => {}
+                Some(_) => return Err(violation(Rule::InlineOperation, 0)),
+                None => return Ok(()),
+            }
         }
-        let list = buffers.at_most(self.qp.rules.max_rdma_sge.into());
-        draft.set_rdma_buffer(list.ok_or_else(|| violation(Rule::RdmaSge, buffers.len()))?.first());
+        let length = copy_inline(self.qp, &mut draft, rdma, data)?;
+        draft.set_inline_length(rdma, length);
         Ok(())
     }
 
-    /// Sets a send's inline data if it is allowed. Otherwise [`Self::set_inline`] must.
-    #[inline(always)]
-    pub fn set_inline_quickly<const BLOCKS: usize>(&mut self, buffer: &Buffers<impl Buffer>) -> bool {
-        let (draft, most) = match BLOCKS {
-            1 => (Some(self.queue.draft_head()), WQE64_INLINE_BYTES),
-            _ => (self.queue.wide_draft(), WQE128_INLINE_BYTES),
-        };
-        // The QP's limit is within `most`, but the optimiser does not know that.
-        draft.is_some_and(|mut draft| {
-            draft.operation() == Operation::Send
-                && buffer.inline_data(most).is_ok()
-                && set_inline(self.qp, &mut draft, false, buffer).is_ok()
-        })
-    }
-
-    #[inline(always)]
-    pub fn set_inline(&mut self, buffers: &Buffers<impl Buffer>) -> Result<(), Fault> {
-        let qp = self.qp;
-        let mut draft = match self.queue.wide_draft() {
-            Some(draft) => draft,
-            None => self.queue.draft_head(),
-        };
-        match draft.operation() {
-            Operation::Send => set_inline(qp, &mut draft, false, buffers),
-            Operation::RdmaWrite if qp.rules.inline_write => set_inline(qp, &mut draft, true, buffers),
-            _ => Err(violation(Rule::InlineOperation, 0)),
-        }
-    }
-
-    pub fn fail(&mut self, verb: &str, fault: Fault) {
-        let error = fault.explain(self.qp);
-        if self.queue.fail(error.errno()) {
+    /// Makes the session fail, and logs why if this is its first violation.
+    pub fn fail(&mut self, verb: &str, violation: Violation) {
+        let error = violation.explain(self.qp);
+        if self.queue.fail_session(error.errno()) {
             diagnostics::refused_on_qp(self.qp, verb, &error);
         }
     }
 
-    /// Returns 0 or the session's first error.
-    pub fn complete(mut self) -> c_int {
-        // A session that spans a move to RESET posts only if the QP is ready to send again.
-        let was_reset = self.qp.send.was_reset();
-        self.qp.send.catch_up(&mut self.queue);
-        if let (true, Err(fault)) = (was_reset && self.queue.has_staged(), check_send_state(self.qp)) {
-            self.fail("ibv_wr_complete", fault);
+    /// Posts the session's requests, and returns 0 or its first error. `ELIDED` says whether the queue's lock is.
+    ///
+    /// Most sessions have a single request, and get a copy of the commit with no loop in it.
+    #[inline(always)]
+    pub fn complete<const ID64: bool, const ELIDED: bool>(mut self) -> c_int {
+        if self.qp.send.was_reset() || !self.queue.has_one_draft::<BLOCKS>() {
+            rarely();
+            return self.complete_any::<ID64>();
         }
-        if self.queue.has_failed() {
-            return self.queue.discard();
-        }
-        self.queue.commit();
+        self.queue.commit_session::<ID64, BLOCKS>(!ELIDED);
         0
+    }
+
+    #[inline(never)]
+    fn complete_any<const ID64: bool>(mut self) -> c_int {
+        if self.qp.send.was_reset() {
+            self.qp.send.catch_up(&mut self.queue);
+            // Drafts from before a reset are posted only if the QP is ready to send again.
+            if let (true, Err(violation)) = (self.queue.has_drafts(), check_send_state(self.qp)) {
+                self.fail("ibv_wr_complete", violation);
+            }
+        }
+        if !self.queue.has_drafts() {
+            return self.queue.discard_session();
+        }
+        self.queue.commit_session::<ID64, BLOCKS>(!self.qp.send.state().is_elided());
+        0
+    }
+
+    /// Ends the session, and posts nothing.
+    pub fn abort(mut self) {
+        self.queue.discard_session();
     }
 }

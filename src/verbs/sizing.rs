@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! How deep a QP's queues may be, and how deep they become.
 
 use core::num::NonZeroU16;
@@ -10,20 +11,25 @@ use crate::sys::verbs::ibv_qp_cap;
 use crate::wire::receive::DESCRIPTOR_BYTES;
 use crate::wire::wqe::{BLOCK_BYTES, WQE64_INLINE_BYTES};
 
+/// The sizes of a QP's queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
-    /// A power of two.
+    /// The most send requests in flight, which is a power of two.
     pub send_depth: NonZeroU16,
+    /// The WQEs have 128 bytes rather than 64.
     pub wqe128: bool,
     /// The most WQEs between two doorbells.
     pub max_batch: NonZeroU16,
+    /// The most receive requests in flight.
     pub receive_depth: NonZeroU16,
-    /// A power of two, with room for `receive_depth` requests of `receive_sge` buffers.
+    /// The size of the receive ring: a power of two, with room for `receive_depth` requests of `receive_sge` buffers.
     pub receive_descriptors: NonZeroU16,
+    /// The most buffers in a receive request.
     pub receive_sge: NonZeroU16,
 }
 
 impl Shape {
+    /// Checks what the application has asked for against the device, and rounds it up as the C provider does.
     pub fn new(limits: &Limits, cap: &ibv_qp_cap, inline_write: bool) -> Result<Self> {
         let wqe128 = needs_wqe128(cap.max_inline_data, inline_write);
         at_most("max_send_sge", cap.max_send_sge, limits.max_send_sge)?;
@@ -58,7 +64,7 @@ impl Shape {
         })
     }
 
-    /// What the caller gets back. Applications use the depths as their credits.
+    /// Gives the capacities to report back. Applications use the depths as their credits.
     pub fn granted(&self, asked: &ibv_qp_cap) -> ibv_qp_cap {
         ibv_qp_cap {
             max_send_wr: self.send_depth.get().into(),
@@ -68,24 +74,23 @@ impl Shape {
         }
     }
 
+    /// Gives the size of one WQE.
     pub fn wqe_bytes(&self) -> u32 {
         wqe_bytes(self.wqe128)
     }
 
+    /// Gives the size of the send ring.
     pub fn send_ring_bytes(&self) -> u32 {
         u32::from(self.send_depth.get()) * self.wqe_bytes()
     }
 
-    /// Whole WQEs, and at least one.
-    pub fn blocks_in_half_the_ring(&self) -> u32 {
-        u32::from(self.send_depth.get()).div_ceil(2) << u32::from(self.wqe128)
-    }
-
+    /// Gives the size of the receive ring.
     pub fn receive_ring_bytes(&self) -> u32 {
         u32::from(self.receive_descriptors.get()) * DESCRIPTOR_BYTES
     }
 }
 
+/// Finds the largest `max_send_wr` of a QP like `attr`.
 pub fn query_send_depth(limits: &Limits, attr: &efadv_sq_depth_attr) -> Result<u32> {
     reserved("comp_mask", attr.comp_mask)?;
     at_most("max_send_sge", attr.max_send_sge, limits.max_send_sge)?;
@@ -95,13 +100,14 @@ pub fn query_send_depth(limits: &Limits, attr: &efadv_sq_depth_attr) -> Result<u
     Ok(max_send_depth(limits, needs_wqe128(attr.max_inline_data, inline_write)))
 }
 
+/// Finds the largest `max_recv_wr` of a QP like `attr`.
 pub fn query_receive_depth(limits: &Limits, attr: &efadv_rq_depth_attr) -> Result<u32> {
     reserved("comp_mask", attr.comp_mask)?;
     at_most("max_recv_sge", attr.max_recv_sge, limits.max_receive_sge)?;
     Ok(max_receive_depth(limits, attr.max_recv_sge))
 }
 
-/// The kernel's `max_qp_wr` ignores the size of the send ring.
+/// Corrects the kernel's `max_qp_wr`, which ignores the size of the send ring.
 pub fn max_qp_wr(limits: &Limits, kernels: i32) -> i32 {
     kernels.min((limits.send_ring_bytes / wqe_bytes(false)) as i32)
 }
@@ -110,8 +116,8 @@ fn needs_wqe128(max_inline_data: u32, inline_write: bool) -> bool {
     inline_write || max_inline_data > WQE64_INLINE_BYTES
 }
 
-fn wqe_bytes(wide: bool) -> u32 {
-    (BLOCK_BYTES as u32) << u32::from(wide)
+fn wqe_bytes(wqe128: bool) -> u32 {
+    (BLOCK_BYTES as u32) << u32::from(wqe128)
 }
 
 fn max_send_depth(limits: &Limits, wqe128: bool) -> u32 {
@@ -151,20 +157,12 @@ mod tests {
 
     #[test]
     fn a_batch_is_limited_in_bytes_and_by_the_depth() {
-        let batch = |batch_blocks, min_send_depth, wide| {
+        let batch = |batch_blocks, min_send_depth, wqe128| {
             let limits = Limits { batch_blocks, min_send_depth, ..Limits::example() };
-            Shape::new(&limits, &cap([32, 1, 1, 1, 0]), wide).map(|shape| shape.max_batch.get()).ok()
+            Shape::new(&limits, &cap([32, 1, 1, 1, 0]), wqe128).map(|shape| shape.max_batch.get()).ok()
         };
         assert_eq!([batch(0, 0, false), batch(16, 0, false), batch(17, 0, true)], [Some(65535), Some(16), Some(8)]);
         assert_eq!([batch(0, 16, false), batch(64, 64, false), batch(1, 0, true)], [Some(31), Some(63), None]);
-    }
-
-    #[test]
-    fn half_the_ring_is_whole_wqes() {
-        let half = |depth, wide| {
-            Shape::new(&Limits::example(), &cap([depth, 1, 1, 1, 0]), wide).unwrap().blocks_in_half_the_ring()
-        };
-        assert_eq!([half(1, false), half(1, true), half(16, false), half(16, true)], [1, 2, 8, 16]);
     }
 
     #[test]

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The C provider's three tracepoints, with its provider name and arguments. Without the `usdt` feature they
 //! compile to nothing.
 
@@ -8,8 +9,10 @@ use crate::hw::tracepoint;
 use crate::queue::Completion;
 use crate::wire::wqe::Draft;
 
+/// Whether this build has the tracepoints.
 pub const ENABLED: bool = cfg!(feature = "usdt");
 
+/// Traces a receive request that has been posted.
 #[inline(always)]
 pub fn post_recv(qp: &Qp, wr_id: u64, num_sge: usize) {
     if ENABLED {
@@ -17,14 +20,14 @@ pub fn post_recv(qp: &Qp, wr_id: u64, num_sge: usize) {
     }
 }
 
+/// Traces a send request that has its destination, unless its session has failed.
 #[inline(always)]
 pub fn post_send(qp: &Qp, wr_id: u64, draft: &Draft, destination: u32, ah: u16) {
-    if ENABLED {
-        let operation = draft.operation() as u8;
+    if let (true, Some(operation)) = (ENABLED, draft.operation()) {
         tracepoint::post_send(
             qp.uverbs().name_ptr(),
             wr_id,
-            operation,
+            operation as u8,
             (qp.number(), destination),
             ah,
             draft.data_length(),
@@ -32,6 +35,7 @@ pub fn post_send(qp: &Qp, wr_id: u64, draft: &Draft, destination: u32, ah: u16) 
     }
 }
 
+/// Traces a completion that is being delivered.
 #[inline(always)]
 pub fn completion(cq: &Cq, completion: &Completion) {
     if ENABLED {

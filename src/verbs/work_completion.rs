@@ -1,11 +1,38 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! A completion entry in the terms of the verbs API.
 
 use core::ffi::c_uint;
 
+use crate::ibverbs::VacantWc;
+use crate::queue::{Completion, Side};
+use crate::rarely;
 use crate::sys::verbs::*;
 use crate::wire::cqe::{Cqe, Flags};
 
-/// For the meaning of the device's numbers, see [`crate::wire::status`].
+/// Fills an element of `ibv_poll_cq`'s array. `status` is the verbs API's, and `vendor_err` the device's.
+#[inline(always)]
+pub fn fill(wc: VacantWc, completion: &Completion, status: c_uint, vendor_err: u8) {
+    // Each field comes from a fresh copy, so that it is loaded where it is stored and needs no register of its own.
+    let cqe = || completion.entry.copy();
+    let mut wc = wc.occupy(completion.wr_id);
+    if completion.side == Side::Send {
+        wc.set_outcome(status, opcode(&cqe()));
+        return wc.set_sent(vendor_err.into(), cqe().qp_number().into());
+    }
+    wc.set_ends(cqe().qp_number().into(), cqe().source_qp().into(), cqe().source_ah());
+    if cqe().flags().is_bare_message() {
+        wc.set_outcome(status, IBV_WC_RECV);
+        return wc.set_received(vendor_err.into(), cqe().short_length().into());
+    }
+    rarely();
+    if cqe().flags().has_immediate() {
+        wc.set_immediate(cqe().immediate().to_be());
+    }
+    wc.set_outcome(status, opcode(&cqe()));
+    wc.set_received(vendor_err.into(), cqe().length());
+}
+
+/// Translates the device's status. [`crate::wire::status`] has the meaning of its numbers.
 pub fn status(device_status: u8) -> c_uint {
     match device_status {
         0 => IBV_WC_SUCCESS,
@@ -25,7 +52,7 @@ pub fn status(device_status: u8) -> c_uint {
     }
 }
 
-/// An RDMA read completes as a send. That is the C provider's answer, and libfabric 1.17 knows no other.
+/// Gives the opcode. An RDMA read completes as a send, as with C: libfabric 1.17 knows no other answer.
 #[inline(always)]
 pub fn opcode(cqe: &Cqe) -> c_uint {
     static BY_FLAGS: [u8; 256] = {
@@ -45,12 +72,13 @@ pub fn opcode(cqe: &Cqe) -> c_uint {
     BY_FLAGS.get(usize::from(cqe.flags().0)).map_or(0, |&opcode| opcode.into())
 }
 
-/// Never `IBV_WC_GRH`, though a UD receive's length includes one. UCX relies on that.
+/// Gives `wc_flags`. UCX relies on `IBV_WC_GRH` never being set, although a UD receive's length includes a GRH.
 #[inline(always)]
 pub fn flags(cqe: &Cqe) -> c_uint {
     if cqe.flags().has_immediate() { IBV_WC_WITH_IMM } else { 0 }
 }
 
+/// Gives the length that an extended CQ reports, which is 0 for a send.
 #[inline(always)]
 pub fn byte_len(cqe: &Cqe) -> u32 {
     if cqe.flags().is_received_send() {

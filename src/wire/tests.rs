@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The encoders against the formats spelled out byte by byte.
 
 use proptest::collection::vec;
@@ -6,7 +7,7 @@ use proptest::prelude::*;
 use super::cqe::{self, Cqe, Head, Signature};
 use super::receive::Descriptor;
 use super::status::describe;
-use super::wqe::{self, Control, Draft, Operation};
+use super::wqe::{Operation, Phase, Wqe};
 use crate::sys::verbs::ibv_sge;
 
 #[derive(Clone, Debug)]
@@ -38,8 +39,8 @@ proptest! {
         mut data in data(),
     ) {
         let rdma = operation != Operation::Send;
-        let mut bytes = [0; 128];
-        let mut draft = Draft(&mut bytes);
+        let mut wqe = Wqe::<2>::ZEROED;
+        let mut draft = wqe.draft();
         draft.begin(operation, wr_id, immediate);
         draft.set_destination(ah, qp, qkey);
         draft.set_burst_hint(burst);
@@ -51,7 +52,6 @@ proptest! {
                 buffers.truncate(if rdma { 1 } else { 2 });
                 let sges: Vec<_> = buffers.iter().map(|&(addr, length, lkey)| ibv_sge { addr, length, lkey }).collect();
                 match &sges[..] {
-                    [only] if burst => draft.set_buffer(only),
                     _ if rdma => draft.set_rdma_buffer(sges.first()),
                     _ => draft.set_send_buffers(&sges),
                 }
@@ -60,12 +60,16 @@ proptest! {
             }
             Data::Inline(pieces) => {
                 let payload = pieces.concat();
-                draft.set_inline(rdma, payload.len() as u32, pieces.iter().map(Vec::as_slice));
+                pieces.iter().fold(0, |offset, piece| {
+                    draft.copy_inline(rdma, offset, piece);
+                    offset + piece.len()
+                });
+                draft.set_inline_length(rdma, payload.len() as u8);
                 (payload.len(), payload.len() as u32, payload)
             }
         };
-        prop_assert_eq!((draft.operation(), draft.data_length()), (operation, length));
-        prop_assert_eq!(wqe::wr_id(&bytes), wr_id);
+        prop_assert_eq!((draft.operation(), draft.data_length()), (Some(operation), length));
+        prop_assert_eq!(wqe.wr_id(), wr_id);
 
         let inline = matches!(data, Data::Inline(_));
         let kind = 0x80 + operation as u8 + 0x10 * u8::from(immediate.is_some()) + 0x20 * u8::from(inline);
@@ -77,11 +81,8 @@ proptest! {
             &payload,
         ].concat();
         expected.resize(128, 0);
-        let control = (0..lap).fold(Control::FIRST_LAP, |control, _| control.next_lap());
-        for seal in [wqe::sealed_word::<false>, wqe::sealed_word::<true>] {
-            let sealed: Vec<_> = (0..16).flat_map(|index| seal(&bytes, index, id, control).to_le_bytes()).collect();
-            prop_assert_eq!(&sealed, &expected);
-        }
+        let sealed = wqe.sealed(id, (0..lap).fold(Phase::FIRST_LAP, |phase, _| phase.next_lap()));
+        prop_assert_eq!((0..16).flat_map(|index| sealed.word(index).to_le_bytes()).collect::<Vec<_>>(), expected);
     }
 
     #[test]
@@ -121,25 +122,25 @@ proptest! {
         prop_assert_eq!(entry.source_gid().map(Vec::from), (number(8, 2) == 0xffff).then(|| bytes[16..].to_vec()));
 
         let signature = head.signature();
-        prop_assert_eq!(signature.0 & Signature::SPARE_BIT, 0);
+        prop_assert_eq!(signature.0 >> 48, 0);
         for (send, queue_code) in [(true, 1), (false, 2)] {
-            let plain = Signature::of_plain_entry(entry.qp_number(), send, head.id());
-            prop_assert_eq!(plain.0 == signature.0, queue == queue_code && bytes[2] == 0 && !unsolicited);
-            prop_assert_eq!(plain.qp_number(), entry.qp_number());
+            let success = Signature::of_success(entry.qp_number(), send, head.id());
+            prop_assert_eq!(success.0 == signature.0, queue == queue_code && bytes[2] == 0 && !unsolicited);
+            prop_assert_eq!(success.qp_number(), entry.qp_number());
         }
     }
 }
 
 #[test]
 fn the_last_data_setter_decides_the_length() {
-    let mut bytes = [0; 64];
-    let mut draft = Draft(&mut bytes);
-    draft.set_buffer(&ibv_sge { addr: 1, length: 9, lkey: 2 });
+    let mut wqe = Wqe::<1>::ZEROED;
+    let mut draft = wqe.draft();
+    draft.set_send_buffers(&[ibv_sge { addr: 1, length: 9, lkey: 2 }]);
     draft.set_send_buffers(&[]);
     assert_eq!(draft.data_length(), 0);
     for length in [7, 5] {
-        draft.set_inline(false, length, [&[0xff; 7][..length as usize]].into_iter());
-        assert_eq!(draft.data_length(), length);
+        draft.set_inline_length(false, length);
+        assert_eq!(draft.data_length(), length.into());
     }
 }
 

@@ -1,52 +1,66 @@
-//! The send queue entry: 64 bytes, or 128 where the QP needs the room for inline data.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! The work queue entry (WQE) of a send queue: 64 bytes, or 128 where the QP needs the room for inline data.
 //!
-//! | Bytes | Field |
-//! |---|---|
-//! | 0-1 | request id |
-//! | 2 | operation in bits 0-3, has immediate in 4, inline in 5, always set in 7 |
-//! | 3 | phase in bit 0; first, last and "completion wanted" in 2-4, always set |
-//! | 4-5 | destination QP |
-//! | 6-7 | number of buffers, or of inline bytes |
-//! | 8-11 | immediate |
-//! | 12-13 | AH number |
-//! | 14 | processing hints |
-//! | 16-19 | qkey |
-//! | 26-31 | bits 16-63 of the request id |
-//! | 32- | send: two buffers, or inline data; RDMA: the remote buffer, then a local one or inline data |
-//!
-//! A buffer is a length (4 bytes), a key (4) and an address (8).
+//! The list of fields below is the only description of its layout. Bytes that it does not name are reserved, and zero.
 
 use super::LKEY_MASK;
-use crate::mem;
+use super::field::{Field, fields};
 use crate::sys::verbs::ibv_sge;
 
+/// The unit in which WQEs are sized and stored. A WQE is one block or two.
 pub const BLOCK_BYTES: usize = 64;
+/// The most buffers that a send can gather.
 pub const SEND_BUFFERS: u32 = 2;
+/// The most local buffers that an RDMA request can have.
 pub const RDMA_BUFFERS: u32 = 1;
+/// The most inline bytes in a WQE of one block.
 pub const WQE64_INLINE_BYTES: u32 = 32;
+/// The most inline bytes in a WQE of two blocks.
 pub const WQE128_INLINE_BYTES: u32 = 80;
+/// Bytes that all have this value are a draft with no [`Operation`].
+pub const NO_REQUEST: u8 = OPERATION;
 
-const KIND: usize = 2;
-const CONTROL: usize = 3;
-const DESTINATION_QP: usize = 4;
-const COUNT: usize = 6;
-const IMMEDIATE: usize = 8;
-const AH: usize = 12;
-const HINTS: usize = 14;
-const QKEY: usize = 16;
-/// A draft keeps the whole `wr_id` in the word whose upper six bytes carry a 64-bit id.
-const WR_ID: usize = 24;
-const FIRST_BUFFER: usize = 32;
-const SECOND_BUFFER: usize = 48;
+fields! {
+    /// Bits 0-15 of the request id.
+    ID: u16 = 0,
+    /// The operation, and the flags that say how to read the other fields.
+    KIND: u8 = 2,
+    /// The phase bit, and flags that are always set.
+    CONTROL: u8 = 3,
+    DESTINATION_QP: u16 = 4,
+    /// The number of buffers, or of inline bytes.
+    COUNT: u16 = 6,
+    IMMEDIATE: u32 = 8,
+    AH: u16 = 12,
+    HINTS: u8 = 14,
+    QKEY: u32 = 16,
+    /// Bits 16-63 of the request id, above two reserved bytes. A draft keeps its whole `wr_id` here.
+    ID_HIGH: u64 = 24,
+    /// A send's first buffer or the start of its inline data; or the remote buffer of an RDMA request.
+    FIRST_BUFFER: u128 = 32,
+    /// A send's second buffer; or the local buffer of an RDMA request, or the start of its inline data.
+    SECOND_BUFFER: u128 = 48,
+}
 
+// The fields of a buffer, counted from its own start.
+fields! {
+    LENGTH: u32 = 0,
+    KEY: u32 = 4,
+    ADDRESS: u64 = 8,
+}
+
+// The bits of `KIND`.
 const OPERATION: u8 = 0x0f;
 const HAS_IMMEDIATE: u8 = 1 << 4;
 const INLINE: u8 = 1 << 5;
 const META_DESCRIPTOR: u8 = 1 << 7;
+// The bits of `CONTROL`.
 const PHASE: u8 = 1 << 0;
 const FIRST_LAST_AND_COMPLETION: u8 = 0b111 << 2;
+// The bits of `HINTS`.
 const BURST_HINT: u8 = 1 << 0;
 
+/// What a WQE asks the device to do, by the device's numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     Send = 0,
@@ -54,187 +68,189 @@ pub enum Operation {
     RdmaWrite = 2,
 }
 
-/// The control byte, which changes only from one lap of the ring to the next, in its place in the first word.
+/// The phase bit, which tells the device one lap of the ring from the next. It is kept at its place in the first word.
 #[derive(Clone, Copy)]
-pub struct Control(u64);
+pub struct Phase(u64);
 
-impl Control {
-    pub const FIRST_LAP: Self = Self((FIRST_LAST_AND_COMPLETION as u64) << (CONTROL * 8));
+impl Phase {
+    /// The phase of a new queue.
+    pub const FIRST_LAP: Self = Self(0);
 
+    /// Gives the phase of the lap after this one.
     #[inline(always)]
     pub fn next_lap(self) -> Self {
-        Self(self.0 ^ placed(CONTROL, PHASE))
+        Self(self.0 ^ (u64::from(PHASE) << (CONTROL.offset * 8)))
     }
 }
 
-/// A WQE being built in ordinary memory, which starts zeroed. It lacks only its control byte and request id, so a draft
-/// can be thrown away with nothing to undo.
-pub struct Draft<'a>(pub &'a mut [u8]);
+/// The bytes of a WQE of `BLOCKS` blocks, in ordinary memory.
+#[derive(Clone, Copy)]
+pub struct Wqe<const BLOCKS: usize>(pub [[u8; BLOCK_BYTES]; BLOCKS]);
 
-impl Draft<'_> {
-    /// The immediate is in host order.
+impl<const BLOCKS: usize> Wqe<BLOCKS> {
+    /// What a draft starts from.
+    pub const ZEROED: Self = Self([[0; BLOCK_BYTES]; BLOCKS]);
+
+    /// Gives the setters of the fields.
+    #[inline(always)]
+    pub fn draft(&mut self) -> Draft<'_> {
+        Draft::over(&mut self.0)
+    }
+
+    /// Gives a copy in which all that comes before the buffers or the inline data is zero.
+    #[inline(always)]
+    pub fn data_only(mut self) -> Self {
+        self.0.as_flattened_mut().iter_mut().take(FIRST_BUFFER.offset).for_each(|byte| *byte = 0);
+        self
+    }
+
+    /// Gives the `wr_id` with which a draft was begun.
+    #[inline(always)]
+    pub fn wr_id(&self) -> u64 {
+        ID_HIGH.get(self.0.as_flattened())
+    }
+
+    /// Turns a draft into what the device reads. A 16-bit id is passed zero-extended.
+    #[inline(always)]
+    pub fn sealed(mut self, id: u64, phase: Phase) -> Self {
+        let bytes = self.0.as_flattened_mut();
+        // Both are still zero in the draft, and changing the whole word at once keeps it in a register.
+        let first_word = Field::<u64>::at(ID.offset);
+        first_word.set(bytes, first_word.get(bytes) | (id & 0xffff) | phase.0);
+        ID_HIGH.set(bytes, id & !0xffff);
+        self
+    }
+
+    /// Gives the 8-byte word with this index.
+    #[inline(always)]
+    pub fn word(&self, index: usize) -> u64 {
+        Field::at(index * 8).get(self.0.as_flattened())
+    }
+}
+
+/// A WQE that is being built. It has no request id or phase bit yet, so throwing it away leaves nothing to undo.
+pub struct Draft<'a>(&'a mut [u8]);
+
+impl<'a> Draft<'a> {
+    /// Builds in `blocks`, which were zero before [`Self::begin`].
+    #[inline(always)]
+    pub fn over<const BLOCKS: usize>(blocks: &'a mut [[u8; BLOCK_BYTES]; BLOCKS]) -> Self {
+        Self(blocks.as_flattened_mut())
+    }
+
+    /// Starts a request. The immediate is in host order.
     #[inline(always)]
     pub fn begin(&mut self, operation: Operation, wr_id: u64, immediate: Option<u32>) {
         let has_immediate = if immediate.is_some() { HAS_IMMEDIATE } else { 0 };
-        self.put(KIND, [META_DESCRIPTOR | has_immediate | operation as u8]);
-        if let Some(immediate) = immediate {
-            self.put(IMMEDIATE, immediate.to_le_bytes());
-        }
-        self.put(WR_ID, wr_id.to_le_bytes());
+        KIND.set(self.0, META_DESCRIPTOR | has_immediate | operation as u8);
+        CONTROL.set(self.0, FIRST_LAST_AND_COMPLETION);
+        IMMEDIATE.set(self.0, immediate.unwrap_or(0));
+        ID_HIGH.set(self.0, wr_id);
     }
 
+    /// Gives the operation with which the draft was begun, or `None` for [`NO_REQUEST`].
     #[inline(always)]
-    pub fn operation(&self) -> Operation {
-        match self.kind() & OPERATION {
-            0 => Operation::Send,
-            1 => Operation::RdmaRead,
-            _ => Operation::RdmaWrite,
+    pub fn operation(&self) -> Option<Operation> {
+        match KIND.get(self.0) & OPERATION {
+            0 => Some(Operation::Send),
+            1 => Some(Operation::RdmaRead),
+            2 => Some(Operation::RdmaWrite),
+            _ => None,
         }
     }
 
+    /// Tells whether the operation is a send, which keeps its data where RDMA keeps the remote buffer.
+    #[inline(always)]
+    pub fn is_send(&self) -> bool {
+        KIND.get(self.0) & OPERATION == Operation::Send as u8
+    }
+
+    /// Says where the request goes.
     #[inline(always)]
     pub fn set_destination(&mut self, ah: u16, qp_number: u32, qkey: u32) {
-        self.put(DESTINATION_QP, (qp_number as u16).to_le_bytes());
-        self.put(AH, ah.to_le_bytes());
-        self.put(QKEY, qkey.to_le_bytes());
+        DESTINATION_QP.set(self.0, qp_number as u16);
+        AH.set(self.0, ah);
+        QKEY.set(self.0, qkey);
     }
 
+    /// Says whether the request is part of a burst of small ones.
     #[inline(always)]
     pub fn set_burst_hint(&mut self, burst: bool) {
-        self.put(HINTS, [if burst { BURST_HINT } else { 0 }]);
+        HINTS.set(self.0, if burst { BURST_HINT } else { 0 });
     }
 
-    /// For RDMA. The length comes with the local data.
+    /// Names the remote buffer of an RDMA request. Its length comes with the local data.
     #[inline(always)]
     pub fn set_remote(&mut self, rkey: u32, address: u64) {
-        self.put(FIRST_BUFFER + 4, rkey.to_le_bytes());
-        self.put(FIRST_BUFFER + 8, address.to_le_bytes());
+        KEY.set(self.from(FIRST_BUFFER), rkey);
+        ADDRESS.set(self.from(FIRST_BUFFER), address);
     }
 
-    /// For any operation, without a branch. The length is for RDMA's remote buffer; a send overwrites it.
-    #[inline(always)]
-    pub fn set_buffer(&mut self, buffer: &ibv_sge) {
-        let at = if self.operation() == Operation::Send { FIRST_BUFFER } else { SECOND_BUFFER };
-        self.set_count(1);
-        self.put(FIRST_BUFFER, buffer.length.to_le_bytes());
-        self.put_buffer(at, buffer);
-    }
-
-    /// At most [`SEND_BUFFERS`].
+    /// Gives a send its buffers, of which there are at most [`SEND_BUFFERS`].
     #[inline(always)]
     pub fn set_send_buffers(&mut self, buffers: &[ibv_sge]) {
-        self.set_count(buffers.len() as u16);
+        COUNT.set(self.0, buffers.len() as u16);
         if let Some(first) = buffers.first() {
-            self.put_buffer(FIRST_BUFFER, first);
+            self.set_local(FIRST_BUFFER, first);
         }
         if let Some(second) = buffers.get(1) {
-            self.put_buffer(SECOND_BUFFER, second);
+            self.set_local(SECOND_BUFFER, second);
         }
     }
 
+    /// Gives an RDMA request its local buffer, whose length is also that of the remote one.
     #[inline(always)]
     pub fn set_rdma_buffer(&mut self, buffer: Option<&ibv_sge>) {
-        self.set_count(buffer.is_some().into());
-        self.put(FIRST_BUFFER, buffer.map_or(0, |buffer| buffer.length).to_le_bytes());
+        COUNT.set(self.0, buffer.is_some().into());
+        LENGTH.set(self.from(FIRST_BUFFER), buffer.map_or(0, |buffer| buffer.length));
         if let Some(buffer) = buffer {
-            self.put_buffer(SECOND_BUFFER, buffer);
+            self.set_local(SECOND_BUFFER, buffer);
         }
     }
 
-    /// The pieces add up to `length`, which the caller has checked against the QP's limit.
+    /// Says that the request has `length` bytes of inline data.
     #[inline(always)]
-    pub fn set_inline<'p>(&mut self, rdma: bool, length: u32, pieces: impl Iterator<Item = &'p [u8]>) {
-        self.put(KIND, [self.kind() | INLINE]);
-        self.set_count(length as u16);
-        let mut at = FIRST_BUFFER;
+    pub fn set_inline_length(&mut self, rdma: bool, length: u8) {
+        KIND.set(self.0, KIND.get(self.0) | INLINE);
+        COUNT.set(self.0, length.into());
         if rdma {
-            self.put(FIRST_BUFFER, length.to_le_bytes());
-            at = SECOND_BUFFER;
+            LENGTH.set(self.from(FIRST_BUFFER), length.into());
         }
-        pieces.for_each(|piece| {
-            if let Some(room) = self.0.get_mut(at..).and_then(|rest| rest.get_mut(..piece.len())) {
-                copy_short(room, piece);
-                at += piece.len();
-            }
-        });
     }
 
-    /// The bytes that the request moves.
+    /// Copies in a piece of inline data, after the `offset` bytes of those before it. It is within the QP's limit.
+    #[inline(always)]
+    pub fn copy_inline(&mut self, rdma: bool, offset: usize, piece: &[u8]) {
+        let room = self.from(if rdma { SECOND_BUFFER } else { FIRST_BUFFER });
+        if let Some(place) = room.get_mut(offset..offset + piece.len()) {
+            copy_short(place, piece);
+        }
+    }
+
+    /// Adds up the bytes that the request moves.
     pub fn data_length(&self) -> u32 {
-        let length_at = |at: usize| word(self.0, at / 8) as u32;
-        let count = (word(self.0, 0) >> (COUNT * 8)) as u32;
-        match (self.operation(), count) {
-            (Operation::Send, _) if self.kind() & INLINE != 0 => count,
-            (Operation::Send, 0) => 0,
-            (Operation::Send, 2) => length_at(FIRST_BUFFER).wrapping_add(length_at(SECOND_BUFFER)),
-            _ => length_at(FIRST_BUFFER),
+        let length = |buffer: Field<u128>| LENGTH.get(self.0.get(buffer.offset..).unwrap_or_default());
+        match (self.is_send(), COUNT.get(self.0)) {
+            (true, count) if KIND.get(self.0) & INLINE != 0 => count.into(),
+            (true, 0) => 0,
+            (true, 2) => length(FIRST_BUFFER).wrapping_add(length(SECOND_BUFFER)),
+            _ => length(FIRST_BUFFER),
         }
     }
 
     #[inline(always)]
-    fn kind(&self) -> u8 {
-        u8::from_le_bytes(field(self.0, KIND))
+    fn set_local(&mut self, place: Field<u128>, buffer: &ibv_sge) {
+        // One store for both, which the load that copies this word to the ring can then take as it is.
+        let length_and_key = u64::from(buffer.length) | (u64::from(buffer.lkey & LKEY_MASK) << (KEY.offset * 8));
+        Field::at(LENGTH.offset).set(self.from(place), length_and_key);
+        ADDRESS.set(self.from(place), buffer.addr);
     }
 
+    /// The bytes from the start of `buffer` to the end of the WQE.
     #[inline(always)]
-    fn set_count(&mut self, count: u16) {
-        self.put(COUNT, count.to_le_bytes());
+    fn from(&mut self, buffer: Field<u128>) -> &mut [u8] {
+        self.0.get_mut(buffer.offset..).unwrap_or_default()
     }
-
-    #[inline(always)]
-    fn put_buffer(&mut self, at: usize, buffer: &ibv_sge) {
-        let length_and_key = u64::from(buffer.length) | (u64::from(buffer.lkey & LKEY_MASK) << 32);
-        self.put(at, length_and_key.to_le_bytes());
-        self.put(at + 8, buffer.addr.to_le_bytes());
-    }
-
-    /// The offsets are constants inside the first block, so the check compiles away.
-    #[inline(always)]
-    fn put<const N: usize>(&mut self, at: usize, bytes: [u8; N]) {
-        if let Some(field) = self.0.get_mut(at..).and_then(<[u8]>::first_chunk_mut) {
-            *field = bytes;
-        }
-    }
-}
-
-#[inline(always)]
-pub fn wr_id(draft: &[u8]) -> u64 {
-    word(draft, WR_ID / 8)
-}
-
-/// Word `index` of the WQE that `draft` becomes. A 16-bit id is passed zero-extended.
-///
-/// `FRESH` changes only the speed. It says that the draft's last stores are still in flight. A load that spans several
-/// of them would stall until they had all landed, so each field is loaded at the size at which it was stored.
-#[inline(always)]
-pub fn sealed_word<const FRESH: bool>(draft: &[u8], index: usize, id: u64, control: Control) -> u64 {
-    let byte = |at| placed(at, u8::from_le_bytes(field(draft, at)));
-    let half = |at| placed(at, draft.get(at..).and_then(<[u8]>::first_chunk).map_or(0, mem::load_apart));
-    let long = |at| placed(at, u32::from_le_bytes(field(draft, at)));
-    match index {
-        0 if FRESH => byte(KIND) | half(DESTINATION_QP) | half(COUNT) | (id & 0xffff) | control.0,
-        0 => word(draft, 0) | (id & 0xffff) | control.0,
-        _ if FRESH && index == AH / 8 => long(IMMEDIATE) | half(AH) | byte(HINTS),
-        _ if index == QKEY / 8 => long(QKEY),
-        _ if index == WR_ID / 8 => id & !0xffff,
-        _ => word(draft, index),
-    }
-}
-
-/// A field at byte `at`, within its word.
-#[inline(always)]
-fn placed(at: usize, value: impl Into<u64>) -> u64 {
-    value.into() << (at % 8 * 8)
-}
-
-#[inline(always)]
-fn word(draft: &[u8], index: usize) -> u64 {
-    u64::from_le_bytes(field(draft, index * 8))
-}
-
-#[inline(always)]
-fn field<const N: usize>(draft: &[u8], at: usize) -> [u8; N] {
-    draft.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N])
 }
 
 /// Copies up to [`WQE128_INLINE_BYTES`] between slices of one length, with overlapping moves of fixed sizes. A call

@@ -21,6 +21,7 @@ const STEPS: &[Step] = &[
     Step("clippy", "clippy on all targets, warnings denied", lint::clippy),
     Step("shellcheck", "shellcheck on every script", lint::shellcheck),
     Step("unit", "The provider's unit and property tests", || cargo_test(&["--package=libefa"])),
+    Step("loom", "The provider's shared memory under the loom model checker", loom),
     Step("sim", "efa-sim, under the C provider", || subject::test("sim", &[])),
     Step("pci", "efa-sim's PCI function, under a hostile guest", || cargo_test(&["--package=efa-sim", "pci::"])),
     Step("bench", "The benchmark, on a few cases of each section", || cargo_test(&["--package=xtask", "--bin=xtask", "bench::"])),
@@ -66,6 +67,19 @@ fn step_names() -> PossibleValuesParser {
 /// Runs `cargo test` with `arguments`.
 pub fn cargo_test(arguments: &[&str]) -> Result<()> {
     cargo().args(["test", "--locked", "--quiet"]).args(arguments).run()
+}
+
+/// The flag changes every crate, so this build has a folder of its own. It is the only one that sees the models, so it
+/// also denies their warnings.
+fn loom() -> Result<()> {
+    let cargo = |subcommand| {
+        let mut cargo = cargo();
+        cargo.args([subcommand, "--locked", "--quiet", "--package=libefa", "--lib", "--profile=test"]);
+        cargo.env("RUSTFLAGS", "--cfg loom").env("CARGO_TARGET_DIR", testbed::artefacts::target_dir().join("loom"));
+        cargo
+    };
+    cargo("test").arg("interleavings").run()?;
+    cargo("clippy").args(["--", "-D", "warnings"]).run()
 }
 
 fn differential(check: &str) -> Result<()> {

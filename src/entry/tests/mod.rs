@@ -22,7 +22,7 @@ use crate::sys::verbs::*;
 use crate::verbs::context::Context;
 
 thread_local! {
-    pub static GENERAL_PATHS: Cell<u32> = const { Cell::new(0) };
+    pub static SLOW_PATHS: Cell<u32> = const { Cell::new(0) };
     static LOG: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -79,7 +79,7 @@ impl Device {
         unsafe {
             let device = Box::leak(Box::new(zeroed::<verbs_device>()));
             (device.ops, device.device.name[0]) = (&context::DRIVER, b'e' as _);
-            let fd = kernel(|kernel| kernel.memory.file().0);
+            let fd = kernel(|kernel| kernel.memory.fd());
             let context = made((context::DRIVER.alloc_context)(ptr::from_mut(device).cast(), fd, null_mut()))?
                 .byte_add(368)
                 .cast();

@@ -62,13 +62,13 @@ fn only_what_the_application_promises_loses_its_lock() {
     let cq = |comp_mask, flags, parent| {
         device.cq(|attr, _| (attr.comp_mask, attr.flags, attr.parent_domain) = (comp_mask, flags, parent)).unwrap()
     };
-    let cq_locks = |cq| unsafe { Cq::from_c(cq) }.queue.ledgers().has_real_lock();
+    let cq_locks = |cq| !unsafe { Cq::from_c(cq) }.queue.state().is_elided();
     assert_eq!([cq(0, 1, in_td), cq(1, 0, in_td), cq(2, 0, no_td)].map(cq_locks), [true; 3]);
     assert_eq!([cq(1, 1, no_td), cq(2, 0, in_td)].map(cq_locks), [false; 2]);
 
     let qp_locks = |(pd, cq_domain)| {
         let qp = device.qp(cq(2, 0, cq_domain), |attr, _| attr.pd = pd).unwrap();
-        unsafe { Qp::from_c(qp) }.send.state().lock().is_real()
+        !unsafe { Qp::from_c(qp) }.send.state().is_elided()
     };
     let domains = [(in_td, in_td), (in_td, other_td), (no_td, no_td), (device.pd, in_td)];
     assert_eq!(domains.map(qp_locks), [false, true, true, true]);

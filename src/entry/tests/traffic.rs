@@ -1,10 +1,12 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Posting and polling.
 
 use super::*;
 use crate::hw::fake::FakeDevice;
+use crate::queue::PollSession;
 use crate::verbs::cq::Cq;
 use crate::verbs::qp::Qp;
-use crate::wire::wqe::Draft;
+use crate::wire::wqe::Wqe;
 
 static DATA: [u8; 80] = [0x5a; 80];
 
@@ -22,9 +24,9 @@ fn doorbell(key: u64) -> u32 {
 
 /// The kind byte, the count, and the bytes moved, of a WQE that has the right destination.
 fn wqe(at: u64) -> (u8, u8, u32) {
-    let mut bytes: [u8; 64] = kernel(|kernel| kernel.memory.read(SEND_RING + at));
+    let bytes: [u8; 64] = kernel(|kernel| kernel.memory.read(SEND_RING + at));
     assert_eq!([bytes[4], bytes[12], bytes[16]], [5, AH_NUMBER as u8, 6]);
-    (bytes[2], bytes[6], Draft(&mut bytes).data_length())
+    (bytes[2], bytes[6], Wqe([bytes]).draft().data_length())
 }
 
 /// Writes entry `index` of the CQ's first lap, for the request whose id is at `id_at`.
@@ -123,7 +125,7 @@ impl Endpoint {
 
     fn start_poll(&self) -> c_int {
         // It would wait for ever.
-        assert!(!unsafe { Cq::from_c(self.cq) }.queue.in_session());
+        assert_eq!(unsafe { Cq::from_c(self.cq) }.queue.session(), PollSession::Closed);
         unsafe { (*self.cq).start_poll.unwrap()(self.cq, &mut zeroed()) }
     }
 }
@@ -159,18 +161,19 @@ fn a_send_list_is_posted_up_to_its_first_bad_request() {
 }
 
 #[test]
-fn plain_traffic_stays_on_the_quick_paths() {
+fn common_traffic_stays_in_the_fast_forms() {
     for (caps, sub_cqs) in [(0x1ff, 1), (0x3ff, 2)] {
         kernel(|kernel| {
             (kernel.caps, kernel.greeting.sub_cqs_per_cq, kernel.memory) = (caps, sub_cqs, FakeDevice::new())
         });
         let endpoint =
             Endpoint::new(|attr, _| (attr.cap.max_send_wr, attr.sq_sig_all) = (16, c_int::from(sub_cqs == 2)));
-        assert_eq!([endpoint.send(&[SEND]), endpoint.send(&[SEND; 3])], [None; 2]);
-        assert_eq!([endpoint.receive(&[1]), endpoint.receive(&[1; 3])], [None; 2]);
+        let others = [(IBV_WR_SEND_WITH_IMM, 2, 2), (IBV_WR_SEND, 10, 1), (IBV_WR_SEND, 10, 2)];
+        assert_eq!([endpoint.send(&[SEND]), endpoint.send(&others)], [None; 2]);
+        assert_eq!([endpoint.receive(&[1]), endpoint.receive(&[1, 2, 1])], [None; 2]);
         // The first builder after a list asks for credit, which then lasts.
         assert_eq!([1, 7].map(|count| endpoint.session(&[('s', "inline", 32); 7][..count], || ())), [0; 2]);
-        assert_eq!(GENERAL_PATHS.replace(0), 1);
+        assert_eq!(SLOW_PATHS.replace(0), 1);
         assert_eq!(endpoint.start_poll(), ENOENT);
         (0..4).for_each(|index| complete(index, SEND_RING + index * 64, 0, 0x02));
         let cq = endpoint.cq;
@@ -180,20 +183,30 @@ fn plain_traffic_stays_on_the_quick_paths() {
             (*cq).end_poll.unwrap()(cq);
             assert_eq!(poll_cq(cq.cast(), 4, zeroed::<[ibv_wc; 4]>().as_mut_ptr()), 2);
         }
-        assert_eq!(GENERAL_PATHS.get(), 0);
+        // The first entry of a queue takes the poller to the directory.
+        assert_eq!(SLOW_PATHS.replace(0), 1);
     }
 }
 
 #[test]
-fn a_list_leaves_the_quick_path_where_it_needs_a_doorbell() {
+fn a_list_may_be_longer_than_a_batch() {
     kernel(|kernel| kernel.greeting.max_tx_batch = 3);
     let endpoint = Endpoint::new(|attr, _| attr.cap.max_send_wr = 16);
-    assert_eq!((endpoint.send(&[SEND; 3]), GENERAL_PATHS.get()), (None, 0));
-    assert_eq!((endpoint.send(&[SEND; 4]), GENERAL_PATHS.get()), (None, 1));
+    assert_eq!((endpoint.send(&[SEND; 3]), doorbell(SEND_DOORBELL)), (None, 3));
+    assert_eq!((endpoint.send(&[SEND; 7]), doorbell(SEND_DOORBELL), SLOW_PATHS.get()), (None, 10, 0));
 }
 
 #[test]
-fn a_list_can_fill_a_wide_wqe() {
+fn ending_no_session_leaves_the_lock_to_its_holder() {
+    let endpoint = Endpoint::new(|_, _| ());
+    let lock = unsafe { Cq::from_c(endpoint.cq) }.queue.state();
+    let _held = lock.try_lock().unwrap();
+    unsafe { (*endpoint.cq).end_poll.unwrap()(endpoint.cq) };
+    assert!(lock.is_taken());
+}
+
+#[test]
+fn a_list_can_fill_a_128_byte_wqe() {
     let mut endpoint = Endpoint::new(|attr, _| attr.cap.max_inline_data = 80);
     endpoint.buffers[0].length = 80;
     assert_eq!(endpoint.send(&[(IBV_WR_SEND, 10, 1)]), None);
@@ -220,9 +233,9 @@ fn sessions_hold_their_locks_until_they_end() {
 
     complete(0, SEND_RING, 0, 0x02);
     assert_eq!(endpoint.start_poll(), 0);
-    assert!(cq.queue.ledgers().try_lock().is_none() && cq.queue.is_empty::<true>() && !cq.queue.is_idle::<true>());
+    assert!(cq.queue.state().try_lock().is_none() && cq.queue.is_empty::<true>() && !cq.queue.is_idle::<true>());
     unsafe { (*endpoint.cq).end_poll.unwrap()(endpoint.cq) };
-    assert!(cq.queue.ledgers().try_lock().is_some() && cq.queue.is_idle::<true>());
+    assert!(cq.queue.state().try_lock().is_some() && cq.queue.is_idle::<true>());
 }
 
 #[test]

@@ -1,35 +1,67 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! The data path over a fake device.
+
+#[cfg(loom)]
+mod interleavings;
 mod model;
 mod rig;
 
 use rig::*;
 
+use super::work_queue::PosterState;
 use super::*;
-use crate::mem::OneThread;
+use crate::mem::{OneThread, Shared};
+use crate::wire::wqe::Wqe;
 
 const STALE: Result<u64, Miss> = Err(Miss::Stale { qp_number: QP });
+const SINGLE_THREADED: Kind = Kind { one_thread: Some(OneThread::FOR_A_TEST), ..SMALL };
 
 /// A QP whose send queue is full, and the ids of its requests 1 to 4.
 fn full(kind: Kind) -> (Rig, Vec<u64>) {
-    let mut rig = Rig::new(kind);
+    fill(Rig::new(kind))
+}
+
+fn fill(mut rig: Rig) -> (Rig, Vec<u64>) {
     assert_eq!(rig.post_list(&[1, 2, 3, 4, 5]), 4);
     let ids = rig.read_wqes().into_iter().map(|(id, _)| id).collect();
     (rig, ids)
 }
 
+/// Posts, completes and polls one send, after which the poller has met the send queue's ledger.
+fn warm_up(rig: &mut Rig) {
+    assert_eq!(rig.post_list(&[99]), 1);
+    let (id, _) = rig.read_wqes()[0];
+    rig.complete(0, Side::Send, id, 0);
+    assert_eq!(rig.poll(), Ok(99));
+}
+
+/// As [`full`], with a poller that has met the queue.
+fn warm_and_full(kind: Kind) -> (Rig, Vec<u64>) {
+    let mut rig = Rig::new(kind);
+    warm_up(&mut rig);
+    fill(rig)
+}
+
+fn poll_fast(rig: &Rig) -> Result<u64, Halt> {
+    rig.take_fast(&mut rig.poller(), Credit::AtOnce)
+}
+
 #[test]
 fn a_full_batch_is_published_before_the_next_wqe() {
-    let rig = Rig::new(Kind { send_depth: 8, max_batch: 2, ..PLAIN });
-    let (mut queue, mut unpublished) = (rig.send.open(), 0);
+    let rig = Rig::new(Kind { send_depth: 8, max_batch: 2, ..SMALL });
+    let mut queue = rig.sender();
+    let mut batch = queue.batch(true);
     let doorbells = [(); 5].map(|()| {
-        queue.post(&[0; 64], &mut unpublished);
+        batch.publish_if_full();
+        batch.post::<false, 1>(0, || Wqe::ZEROED);
         rig.send_doorbell()
     });
-    assert_eq!((doorbells, queue.id64()), ([0, 0, 2, 2, 4], false));
+    assert_eq!(doorbells, [0, 0, 2, 2, 4]);
 }
 
 #[test]
 fn an_id_completes_once() {
-    let (mut rig, ids) = full(PLAIN);
+    let (mut rig, ids) = full(SMALL);
     rig.complete(0, Side::Send, ids[2], 0);
     rig.complete(0, Side::Send, ids[2], 0);
     assert_eq!([rig.poll(), rig.poll(), rig.poll()], [Ok(3), STALE, Err(Miss::Empty)]);
@@ -37,7 +69,7 @@ fn an_id_completes_once() {
 
 #[test]
 fn an_entry_written_after_a_reset_is_known_by_its_generation() {
-    let (mut rig, old) = full(PLAIN);
+    let (mut rig, old) = full(SMALL);
     rig.reset();
     assert_eq!(rig.post_list(&[11, 12, 13, 14]), 4);
     rig.complete(0, Side::Send, old[0], 0);
@@ -45,8 +77,18 @@ fn an_entry_written_after_a_reset_is_known_by_its_generation() {
 }
 
 #[test]
+fn a_late_64_bit_entry_is_delivered_and_costs_no_completion() {
+    let (mut rig, old) = full(Kind { id64: true, ..SMALL });
+    rig.reset();
+    assert_eq!(rig.post_list(&[11, 12]), 2);
+    [old[0], 11, 12].into_iter().for_each(|id| rig.complete(0, Side::Send, id, 0));
+    assert_eq!([rig.poll(), rig.poll(), rig.poll()], [Ok(1), Ok(11), Ok(12)]);
+    assert_eq!(rig.post_list(&[0; 5]), 4);
+}
+
+#[test]
 fn a_qp_number_must_match_in_all_its_bits() {
-    let (mut rig, ids) = full(PLAIN);
+    let (mut rig, ids) = warm_and_full(SMALL);
     let mut other = entry(Side::Send, ids[0], 0);
     other[5] += 1;
     rig.write_entry(0, other);
@@ -55,128 +97,170 @@ fn a_qp_number_must_match_in_all_its_bits() {
 
 #[test]
 fn a_withdrawn_queue_gets_nothing_even_if_it_was_reset_and_never_posted_again() {
-    for reset in [false, true] {
-        let mut rig = Rig::new(PLAIN);
+    for (reset, kind) in [(false, SMALL), (true, SMALL), (false, SINGLE_THREADED), (true, SINGLE_THREADED)] {
+        let mut rig = Rig::new(Kind { id64: true, ..kind });
+        warm_up(&mut rig);
         if reset {
             rig.reset();
         }
         rig.send.withdraw(&rig.cq);
         rig.receive.withdraw(&rig.cq);
-        let reader = rig.cq.ledgers().lock();
-        assert!(reader.get(QP, true).is_none() && reader.get(QP, false).is_none());
+        rig.complete(0, Side::Send, 1, 0);
+        rig.write_entry(0, unsolicited_entry());
+        assert_eq!([rig.poll(), rig.poll()], [STALE; 2]);
     }
 }
 
 #[test]
-fn entries_go_back_to_the_quick_path_once_the_old_ones_are_passed() {
-    let (mut rig, old) = full(Kind { id64: true, ..PLAIN });
-    rig.complete(0, Side::Send, old[0], 0);
+fn withdrawing_a_displaced_queue_spares_its_successor() {
+    let mut rig = Rig::new(Kind { id64: true, ..SMALL });
+    warm_up(&mut rig);
+    let old = rig.sender().ledger().clone();
     rig.reset();
-    rig.post_list(&[11]);
-    rig.complete(0, Side::Send, 11, 0);
-    assert_eq!(rig.poll(), STALE);
-    assert!(rig.cq.lock().take_plain::<true, true>(|completion| completion.wr_id != 11).is_ok());
+    rig.cq.withdraw(Side::Send, &old);
+    warm_up(&mut rig);
+    assert_eq!((rig.post_list(&[0; 5]), Shared::is_unique(&old)), (4, true));
 }
 
 #[test]
-fn in_a_session_a_place_is_freed_when_the_application_moves_on() {
-    let (mut rig, ids) = full(PLAIN);
+fn a_cq_lets_go_of_a_ledger_at_once_unless_a_poller_may_be_using_it() {
+    for (kind, polled, at_once) in [(SMALL, true, true), (SINGLE_THREADED, false, true), (SINGLE_THREADED, true, false)]
+    {
+        let mut rig = Rig::new(kind);
+        if polled {
+            warm_up(&mut rig);
+        }
+        let old = rig.sender().ledger().clone();
+        rig.reset();
+        drop(rig.sender());
+        assert_eq!(Shared::is_unique(&old), at_once);
+        // The first entry of any other queue takes the poller to the directory.
+        rig.write_entry(0, unsolicited_entry());
+        assert_eq!((rig.poll(), Shared::is_unique(&old)), (Ok(0), true));
+    }
+}
+
+#[test]
+fn a_session_keeps_the_ledger_that_it_owes_credit() {
+    let (mut rig, ids) = full(SMALL);
+    rig.complete(0, Side::Send, ids[0], 0);
+    let old = rig.sender().ledger().clone();
+    let mut poller = rig.poller();
+    assert_eq!(rig.take(&mut poller, Credit::AfterSessionStep), Ok(1));
+    rig.cq.withdraw(Side::Send, &old);
+    poller.end::<true>(rig.cq.session());
+    assert_eq!(old.granted(), 5);
+}
+
+#[test]
+fn entries_go_back_to_the_fast_form_once_the_old_ones_are_passed() {
+    let (mut rig, old) = full(Kind { id64: true, ..SMALL });
+    rig.complete(0, Side::Send, old[0], 0);
+    rig.reset();
+    rig.post_list(&[11, 12]);
+    [11, 12].into_iter().for_each(|id| rig.complete(0, Side::Send, id, 0));
+    assert_eq!((rig.poll(), poll_fast(&rig), rig.poll(), poll_fast(&rig)), (STALE, Err(Halt::Unusual), Ok(11), Ok(12)));
+}
+
+#[test]
+fn an_old_entry_in_one_sub_cq_casts_no_doubt_on_another() {
+    let (mut rig, old) = full(Kind { id64: true, sub_cqs: 2, ..SMALL });
+    [0, 1].into_iter().for_each(|index| rig.complete(1, Side::Send, old[index], 0));
+    rig.reset();
+    rig.post_list(&[11, 12]);
+    [11, 12].into_iter().for_each(|id| rig.complete(0, Side::Send, id, 0));
+    assert_eq!([(); 4].map(|()| rig.poll()), [Ok(11), STALE, Ok(12), STALE]);
+}
+
+#[test]
+fn in_a_session_credit_is_granted_when_the_application_moves_on() {
+    let (mut rig, ids) = warm_and_full(SMALL);
     rig.complete(0, Side::Send, ids[0], 0);
     rig.complete(0, Side::Send, ids[1], 10);
 
-    let poller = rig.cq.lock();
-    assert!(!poller.release_current());
-    assert!(poller.step_plain::<true, false>(|completion| assert_eq!(completion.wr_id, 1)).is_ok());
+    let mut poller = rig.poller();
+    assert_eq!(rig.cq.session(), PollSession::Closed);
+    assert_eq!(rig.take_fast(&mut poller, Credit::AfterSessionStep), Ok(1));
     assert_eq!(rig.post_list(&[5]), 0);
-    assert!(poller.release_current());
+    poller.move_on_from(rig.cq.session());
     assert_eq!(rig.post_list(&[5, 6]), 1);
 
-    assert!(matches!(poller.step_plain::<true, false>(|_| ()), Err(Halt::NotPlain)));
-    assert!(matches!(poller.step(), Ok(Completion { wr_id: 2, .. })));
+    assert_eq!(rig.take_fast(&mut poller, Credit::AfterSessionStep), Err(Halt::Unusual));
+    assert_eq!(rig.take(&mut poller, Credit::AfterSessionStep), Ok(2));
     assert_eq!(rig.post_list(&[6]), 0);
-    poller.end::<true>();
+    poller.end::<true>(rig.cq.session());
     assert_eq!(rig.post_list(&[6, 7]), 1);
 }
 
 #[test]
-fn a_poll_inside_an_unlocked_session_frees_its_place_and_leaves_it_open() {
-    let (mut rig, ids) = full(Kind { one_thread: Some(OneThread::FOR_A_TEST), ..PLAIN });
-    assert_eq!((rig.poll(), rig.cq.in_session()), (Err(Miss::Empty), false));
+fn a_poll_inside_an_unlocked_session_grants_its_credit_and_leaves_it_open() {
+    let (mut rig, ids) = full(SINGLE_THREADED);
+    assert_eq!((rig.poll(), rig.cq.session()), (Err(Miss::Empty), PollSession::Closed));
     rig.complete(0, Side::Send, ids[0], 0);
-    assert!(rig.cq.lock().step_plain::<true, false>(|_| ()).is_ok());
-    assert_eq!((rig.poll(), rig.cq.in_session(), rig.post_list(&[5, 6])), (Err(Miss::Empty), true, 1));
-    rig.cq.lock().end::<true>();
-    assert_eq!((rig.cq_doorbell(), rig.cq.in_session()), (1, false));
+    assert_eq!(rig.take(&mut rig.poller(), Credit::AfterSessionStep), Ok(1));
+    assert_eq!((rig.poll(), rig.cq.session(), rig.post_list(&[5, 6])), (Err(Miss::Empty), PollSession::AtEntry, 1));
+    rig.poller().end::<true>(rig.cq.session());
+    assert_eq!((rig.cq_doorbell(), rig.cq.session()), (1, PollSession::Closed));
 }
 
 #[test]
-fn ending_no_session_leaves_the_lock_to_its_holder() {
-    let rig = Rig::new(PLAIN);
-    rig.cq.lock().end::<true>();
-    assert!(rig.cq.ledgers().is_locked());
-}
-
-#[test]
-fn any_64_bit_id_is_plain() {
-    let (mut rig, _) = full(Kind { id64: true, ..PLAIN });
-    // The first life's generation, whose bits must not matter, is 4.
+fn any_64_bit_id_takes_the_fast_form() {
+    let (mut rig, _) = warm_and_full(Kind { id64: true, ..SMALL });
+    // The first incarnation's generation bits, which must not matter, are 4.
     for wr_id in [0, !4, u64::MAX] {
         rig.complete(0, Side::Send, wr_id, 0);
-        assert!(rig.cq.lock().take_plain::<true, true>(|completion| completion.wr_id != wr_id).is_ok());
+        assert_eq!(poll_fast(&rig), Ok(wr_id));
     }
 }
 
 #[test]
-fn a_batch_takes_turns_between_sub_cqs_and_stops_when_asked() {
-    for sub_cqs in [1, 2] {
-        let (mut rig, ids) = full(Kind { sub_cqs, ..PLAIN });
-        for (index, id) in ids.into_iter().enumerate() {
-            rig.complete(index / 2 % usize::from(sub_cqs), Side::Send, id, 0);
+fn an_unsolicited_entry_takes_the_fast_form_and_earns_no_credit() {
+    let mut rig = Rig::new(SMALL);
+    assert_eq!([1, 2, 3, 4].map(|wr_id| rig.post_receive(wr_id, 1)), [true, true, true, false]);
+    for id in [0, 4, 0xff] {
+        let mut entry = unsolicited_entry();
+        entry[..2].fill(id);
+        rig.write_entry(0, entry);
+    }
+    assert_eq!((rig.poll(), poll_fast(&rig), poll_fast(&rig)), (Ok(0), Ok(0), Ok(0)));
+    assert!(!rig.post_receive(4, 1));
+}
+
+#[test]
+fn the_sub_cqs_take_turns() {
+    for (sub_cqs, expected) in [(1, [1, 2, 3]), (2, [3, 1, 4])] {
+        for credit in [Credit::AtOnce, Credit::AfterSessionStep] {
+            let (mut rig, ids) = warm_and_full(Kind { sub_cqs, ..SMALL });
+            for (index, id) in ids.into_iter().enumerate() {
+                rig.complete(index / 2 % usize::from(sub_cqs), Side::Send, id, 0);
+            }
+            let mut poller = rig.poller();
+            let taken = [(); 3].map(|()| {
+                poller.move_on_from(rig.cq.session());
+                rig.take_fast(&mut poller, credit)
+            });
+            assert_eq!(taken, expected.map(Ok));
         }
-        let mut taken = Vec::new();
-        let three = |completion: &Completion| {
-            taken.push(completion.wr_id);
-            taken.len() < 3
-        };
-        let poller = rig.cq.lock();
-        let outcome = if sub_cqs == 1 {
-            poller.take_plain::<true, false>(three)
-        } else {
-            poller.take_plain::<false, false>(three)
-        };
-        assert!(outcome.is_ok());
-        assert_eq!(taken, if sub_cqs == 1 { [1, 2, 3] } else { [1, 3, 2] });
-    }
-}
-
-#[test]
-fn a_session_takes_turns_between_sub_cqs() {
-    let (mut rig, ids) = full(Kind { sub_cqs: 2, ..PLAIN });
-    (0..3).for_each(|index| rig.complete(index / 2, Side::Send, ids[index], 0));
-    let poller = rig.cq.lock();
-    for expected in [1, 3, 2] {
-        poller.release_current();
-        assert!(poller.step_plain::<false, false>(|completion| assert_eq!(completion.wr_id, expected)).is_ok());
     }
 }
 
 #[test]
 fn a_reset_with_nothing_waiting_leaves_no_doubt() {
-    let mut rig = Rig::new(Kind { id64: true, ..PLAIN });
+    let mut rig = Rig::new(Kind { id64: true, ..SMALL });
     rig.reset();
-    rig.post_list(&[11]);
-    rig.complete(0, Side::Send, 11, 0);
-    assert!(rig.cq.lock().take_plain::<true, true>(|completion| completion.wr_id != 11).is_ok());
+    rig.post_list(&[11, 12]);
+    [11, 12].into_iter().for_each(|id| rig.complete(0, Side::Send, id, 0));
+    assert_eq!((rig.poll(), poll_fast(&rig)), (Ok(11), Ok(12)));
 }
 
 #[test]
 fn the_cq_doorbell_counts_all_sub_cqs_and_events() {
-    let (mut rig, ids) = full(Kind { sub_cqs: 2, ..PLAIN });
+    let (mut rig, ids) = full(Kind { sub_cqs: 2, ..SMALL });
     for (sub_cq, id) in [0, 1, 1].into_iter().zip(ids) {
         rig.complete(sub_cq, Side::Send, id, 0);
         assert!(rig.poll().is_ok());
     }
-    rig.cq.lock().acknowledge::<false>();
+    rig.poller().acknowledge::<false>();
     assert_eq!(rig.cq_doorbell(), 3);
     rig.cq.count_event();
     assert!(rig.cq.arm());
@@ -185,66 +269,39 @@ fn the_cq_doorbell_counts_all_sub_cqs_and_events() {
 
 #[test]
 fn only_the_first_error_of_a_session_counts() {
-    let rig = Rig::new(PLAIN);
-    let mut queue = rig.session();
-    assert_eq!([queue.fail(libc::ENOMEM), queue.fail(libc::EINVAL)], [true, false]);
-    assert_eq!(queue.discard(), libc::ENOMEM);
-    assert!(!rig.session().has_failed());
+    let rig = Rig::new(SMALL);
+    let mut queue = rig.sender();
+    assert_eq!([queue.fail_session(libc::ENOMEM), queue.fail_session(libc::EINVAL)], [true, false]);
+    assert!(queue.stage_slow::<1>().is_none() && queue.draft::<1>().operation().is_none());
+    assert_eq!([queue.discard_session(), queue.discard_session()], [libc::ENOMEM, 0]);
 }
 
 #[test]
-fn sessions_take_the_quick_paths_where_they_fit() {
-    // The batch limit, the requests in the session, and whether `commit_one` and `commit_run` take them.
-    for (max_batch, count, one, run) in [
-        (2, 0, false, false),
-        (2, 1, true, false),
-        (2, 2, false, true),
-        (2, 3, false, false),
-        (9, 4, false, true),
-        // More than half the queue has borrowed memory, which only the general path gives back.
-        (9, 5, false, false),
-    ] {
-        let rig = Rig::new(Kind { max_batch, send_depth: 8, ..PLAIN });
-        let mut queue = rig.session();
-        (0..count).for_each(|_| assert!(queue.stage().unwrap().is_some()));
-        assert_eq!((queue.commit_one::<false, 1, true>(), queue.commit_run::<false, 1>()), (one, run));
-    }
-}
-
-#[test]
-fn a_run_may_end_a_lap_but_not_cross_it() {
-    for (before, quick) in [(2, true), (3, false)] {
-        let (mut rig, ids) = full(PLAIN);
-        for id in ids {
-            rig.complete(0, Side::Send, id, 0);
-            assert!(rig.poll().is_ok());
-        }
-        assert_eq!(rig.post_list(&[0; 3][..before]), before);
-        let (id, _) = rig.read_wqes()[0];
-        rig.complete(0, Side::Send, id, 0);
-        assert!(rig.poll().is_ok());
-        let mut queue = rig.session();
-        (0..2).for_each(|_| assert!(queue.stage().unwrap().is_some()));
-        assert_eq!(queue.commit_run::<false, 1>(), quick);
+fn a_session_may_fill_the_ring_from_any_place_in_a_lap() {
+    for (before, max_batch) in [(0, 100), (2, 100), (3, 100), (1, 2), (3, 3)] {
+        let mut rig = Rig::new(Kind { max_batch, ..SMALL });
+        (0..before).for_each(|_| warm_up(&mut rig));
+        assert!(rig.post_session(&[1, 2, 3, 4], true));
+        assert_eq!(rig.read_wqes().into_iter().map(|(_, mark)| mark).collect::<Vec<_>>(), [1, 2, 3, 4]);
     }
 }
 
 /// With a CQ no deeper than the queue, the next request's completion lands on the entry.
 #[test]
-fn a_place_is_not_freed_while_its_entry_is_being_read() {
-    let (mut rig, ids) = full(PLAIN);
+fn credit_is_not_granted_while_its_entry_is_being_read() {
+    let (mut rig, ids) = warm_and_full(SMALL);
     rig.complete(0, Side::Send, ids[0], 0);
     rig.complete(0, Side::Send, ids[1], 10);
-    let poller = rig.cq.lock();
-    assert!(poller.take_plain::<true, false>(|_| rig.post_list(&[5]) != 0).is_ok());
+    let mut poller = rig.poller();
+    assert_eq!(poller.take_fast::<true, false>(Credit::AtOnce, |_| assert_eq!(rig.post_list(&[5]), 0)), Ok(()));
     assert_eq!(rig.post_list(&[5]), 1);
-    assert_eq!(poller.take(|_| assert_eq!(rig.post_list(&[6]), 0)), Ok(()));
+    assert_eq!(poller.take_slow(Credit::AtOnce, |_| assert_eq!(rig.post_list(&[6]), 0)), Ok(()));
     assert_eq!(rig.post_list(&[6]), 1);
 }
 
 #[test]
 fn a_look_ahead_stops_at_the_first_old_entry_and_at_the_end_of_the_lap() {
-    let mut rig = Rig::new(Kind { send_depth: 64, id64: true, ..PLAIN });
+    let mut rig = Rig::new(Kind { send_depth: 64, id64: true, ..SMALL });
     for count in (1..20).chain([64, 63, 64]) {
         assert_eq!(rig.post_list(&vec![0; 64]), if count == 1 { 64 } else { 0 });
         (0..count).for_each(|wr_id| rig.complete(0, Side::Send, wr_id, 0));

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Random use of a QP, against a model that is nothing but lists.
 
 use std::collections::VecDeque;
@@ -29,7 +30,7 @@ fn kind() -> impl Strategy<Value = Kind> {
             sub_cqs,
             wqe128,
             id64,
-            ..PLAIN
+            ..SMALL
         },
     )
 }
@@ -164,11 +165,11 @@ proptest! {
         let mut rig = Rig::new(kind);
         let in_flight = rig.post_list(&[1, 2, 3]);
         let mut completed = 0;
-        for (mut bytes, id, plain) in entries {
+        for (mut bytes, id, successful_send) in entries {
             // Random bytes would almost never name the QP, or an id near a real one.
             bytes[4..6].copy_from_slice(&QP.to_le_bytes());
             bytes[..2].copy_from_slice(&[id, 0]);
-            if plain {
+            if successful_send {
                 bytes[2..4].copy_from_slice(&[0, 2]);
             }
             rig.write_entry(0, bytes);
@@ -179,7 +180,8 @@ proptest! {
                 Err(miss) => prop_assert_eq!(miss, Miss::Stale { qp_number: QP }),
             }
         }
-        prop_assert!(completed <= in_flight);
-        prop_assert_eq!(rig.post_list(&[0; 20]), usize::from(kind.send_depth) - in_flight + completed);
+        // A 64-bit id cannot be checked, so every such entry is delivered.
+        prop_assert!(kind.id64 || completed <= in_flight);
+        prop_assert_eq!(rig.post_list(&[0; 20]), usize::from(kind.send_depth) - in_flight + completed.min(in_flight));
     }
 }

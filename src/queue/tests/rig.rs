@@ -1,13 +1,14 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! One QP and its CQ over a fake device, driven as the layers above drive them.
 
 use core::num::NonZeroU16;
 
 use crate::hw::fake::FakeDevice;
 use crate::hw::{CompletionMemory, Doorbell, ReceiveRing, SendRing};
-use crate::mem::{OneThread, Staging};
+use crate::mem::{Guard, OneThread, Shared, Staging};
 use crate::queue::*;
 use crate::sys::verbs::ibv_sge;
-use crate::wire::wqe::{Draft, Operation};
+use crate::wire::wqe::{Draft, NO_REQUEST, Operation, Wqe};
 
 pub const QP: u16 = 0x105;
 pub const CQ_DEPTH: u64 = 64;
@@ -34,20 +35,24 @@ pub struct Kind {
     pub one_thread: Option<OneThread>,
 }
 
-pub const PLAIN: Kind =
+pub const SMALL: Kind =
     Kind { send_depth: 4, receive_depth: 3, max_batch: 100, sub_cqs: 1, wqe128: false, id64: false, one_thread: None };
 
 /// A request that carries the low half of its `wr_id`, for the device to recognise it by.
-struct Marked(u64);
+fn mark(draft: &mut Draft, wr_id: u64) {
+    draft.begin(Operation::Send, wr_id, Some(wr_id as u32));
+}
 
-impl Request for Marked {
-    fn wr_id(&self) -> u64 {
-        self.0
-    }
-
-    fn build(&self, draft: &mut Draft) {
-        draft.begin(Operation::Send, self.0, Some(self.0 as u32));
-    }
+/// Calls the instance of a method that has these two constants.
+macro_rules! instance {
+    ($rig:ident.$method:ident($($argument:expr),*), $first:expr, $second:expr => $yes:literal or $no:literal) => {
+        match ($first, $second) {
+            (true, true) => $rig.$method::<true, $yes>($($argument),*),
+            (true, false) => $rig.$method::<true, $no>($($argument),*),
+            (false, true) => $rig.$method::<false, $yes>($($argument),*),
+            (false, false) => $rig.$method::<false, $no>($($argument),*),
+        }
+    };
 }
 
 pub struct Rig {
@@ -63,10 +68,10 @@ pub struct Rig {
     descriptors_read: u16,
 }
 
-fn enrol(cq: &CompletionQueue, kind: Kind, generation: u16) -> [Enrolment; 2] {
-    [(Side::Send, kind.send_depth, kind.id64), (Side::Receive, kind.receive_depth, false)].map(|(side, depth, id64)| {
-        cq.enrol(side, QP, generation != 1, Ledger::try_new(depth, id64, generation, cq.sub_cqs()).unwrap())
-    })
+/// The ledgers of the send queue and the receive queue.
+fn ledgers(kind: Kind, generation: u16) -> [Shared<Ledger>; 2] {
+    [(kind.send_depth, kind.id64), (kind.receive_depth, false)]
+        .map(|(depth, id64)| Ledger::try_new(depth, id64, generation, kind.sub_cqs.into()).unwrap())
 }
 
 impl Rig {
@@ -78,21 +83,23 @@ impl Rig {
         let rings = memory.into_rings(kind.sub_cqs, CQ_DEPTH as u32).unwrap();
         let cq = CompletionQueue::try_new(rings, Some(doorbell(CQ_DOORBELL)), 0xff, kind.one_thread).unwrap();
 
-        let [send_ledger, receive_ledger] = enrol(&cq, kind, 1).map(Enrolment::into_ledger);
+        let [send, receive] = ledgers(kind, 1);
+        let send_ledger = cq.enrol(Side::Send, QP, false, send);
+        let receive_ledger = cq.enrol(Side::Receive, QP, false, receive);
         let ring = SendRing::map(file, (SEND_RING, 0), doorbell(SEND_DOORBELL), nonzero(kind.send_depth), kind.wqe128);
-        let staging = Staging::try_new(u32::from(kind.send_depth).div_ceil(2) << u32::from(kind.wqe128)).unwrap();
-        let send = SendQueue::new((ring.unwrap(), kind.wqe128), nonzero(kind.max_batch), staging, send_ledger, None);
+        let staging = Staging::try_new(u32::from(kind.send_depth) << u32::from(kind.wqe128), NO_REQUEST).unwrap();
+        let send = SendQueue::new(SendState::new(ring.unwrap(), nonzero(kind.max_batch), staging, send_ledger), None);
         let ring = ReceiveRing::map(file, (RECEIVE_RING, 4096), doorbell(RECEIVE_DOORBELL), nonzero(DESCRIPTORS));
-        let receive = ReceiveQueue::new(ring.unwrap(), receive_ledger, None);
+        let receive = ReceiveQueue::new(ReceiveState::new(ring.unwrap(), receive_ledger), None);
         let written = vec![0; kind.sub_cqs.into()];
         Self { kind, device, cq, send, receive, generation: 1, written, wqes_read: 0, descriptors_read: 0 }
     }
 
     pub fn reset(&mut self) {
         self.generation += 1;
-        let [send, receive] = enrol(&self.cq, self.kind, self.generation);
-        self.send.reset(send);
-        self.receive.reset(receive);
+        let [send, receive] = ledgers(self.kind, self.generation);
+        self.send.reset(&self.cq, QP, send);
+        self.receive.reset(&self.cq, QP, receive);
         (self.wqes_read, self.descriptors_read) = (0, 0);
         self.device.write(SEND_DOORBELL, &[0; 4]);
         self.device.write(RECEIVE_DOORBELL, &[0; 4]);
@@ -100,90 +107,91 @@ impl Rig {
 
     // The application's side.
 
-    pub fn session(&self) -> Sender<'_> {
-        Sender(self.send.state().lock())
+    pub fn sender(&self) -> Guard<'_, SendState> {
+        let mut queue = self.send.state().lock_for_a_test();
+        self.send.catch_up(&mut queue);
+        queue
     }
 
     /// Returns how many fitted.
     pub fn post_list(&self, wr_ids: &[u64]) -> usize {
-        let mut queue = self.send.open();
-        self.send.catch_up(&mut queue);
-        let mut rest = wr_ids.iter().copied().map(Marked);
-        let mut unpublished = match (self.kind.id64, wr_ids) {
-            _ if self.kind.wqe128 => 0,
-            (false, &[only]) => queue.post_one::<false>(&Marked(only)).into(),
-            (true, &[only]) => queue.post_one::<true>(&Marked(only)).into(),
-            (false, _) => queue.post_batch::<false, _>(|| rest.next()),
-            (true, _) => queue.post_batch::<true, _>(|| rest.next()),
-        };
-        assert!(unpublished <= self.kind.max_batch);
-        let mut posted = usize::from(unpublished);
-        while posted < wr_ids.len() && queue.has_credit() {
-            assert!(self.kind.wqe128 || posted >= self.kind.max_batch.into(), "the quick path gave up early");
-            let mut block = [0; 64];
-            Marked(wr_ids[posted]).build(&mut Draft(&mut block));
-            queue.post(&block, &mut unpublished);
+        instance!(self.post_list_of(wr_ids), self.kind.id64, self.kind.wqe128 => 2 or 1)
+    }
+
+    fn post_list_of<const ID64: bool, const BLOCKS: usize>(&self, wr_ids: &[u64]) -> usize {
+        let mut queue = self.sender();
+        let (mut batch, mut posted) = (queue.batch(true), 0);
+        while posted < wr_ids.len() && batch.has_credit() {
+            let mut wqe = Wqe::<BLOCKS>::ZEROED;
+            mark(&mut wqe.draft(), wr_ids[posted]);
+            batch.publish_if_full();
+            batch.post::<ID64, BLOCKS>(wqe.wr_id(), || wqe);
             posted += 1;
         }
-        queue.publish(queue.id64());
+        assert_eq!(batch.is_empty(), posted == 0);
+        batch.publish();
         posted
     }
 
     /// Returns whether they all fitted. If not, or without `commit`, none is posted.
     pub fn post_session(&self, wr_ids: &[u64], commit: bool) -> bool {
-        match (self.kind.id64, self.kind.wqe128) {
-            (false, false) => self.post_session_of::<false, 1>(wr_ids, commit),
-            (false, true) => self.post_session_of::<false, 2>(wr_ids, commit),
-            (true, false) => self.post_session_of::<true, 1>(wr_ids, commit),
-            (true, true) => self.post_session_of::<true, 2>(wr_ids, commit),
-        }
+        instance!(self.post_session_of(wr_ids, commit), self.kind.id64, self.kind.wqe128 => 2 or 1)
     }
 
     fn post_session_of<const ID64: bool, const BLOCKS: usize>(&self, wr_ids: &[u64], commit: bool) -> bool {
-        let mut queue = self.session();
-        self.send.catch_up(&mut queue);
+        let mut queue = self.sender();
         for &wr_id in wr_ids {
-            if queue.stage_quickly::<BLOCKS>().is_none() && queue.stage().unwrap().is_none() {
-                queue.fail(libc::ENOMEM);
+            if queue.stage_fast::<BLOCKS>().is_some() || queue.stage_slow::<BLOCKS>().is_some() {
+                mark(&mut queue.draft::<BLOCKS>(), wr_id);
+            } else {
+                queue.fail_session(libc::ENOMEM);
             }
-            Marked(wr_id).build(&mut queue.draft_head());
         }
-        if commit && (queue.commit_one::<ID64, BLOCKS, true>() || queue.commit_run::<ID64, BLOCKS>()) {
+        if commit && queue.has_drafts() {
+            queue.commit_session::<ID64, BLOCKS>(true);
             return true;
         }
-        if queue.has_failed() || !commit {
-            return queue.discard() == 0;
-        }
-        queue.commit();
-        true
+        queue.discard_session() == 0
     }
 
     pub fn post_receive(&self, wr_id: u64, buffers: usize) -> bool {
-        let buffers = vec![ibv_sge { addr: wr_id, length: 1, lkey: 1 }; buffers];
-        let mut queue = self.receive.lock();
-        let mut plain = (buffers.len() == 1).then(|| (wr_id, &buffers[0]));
-        let was_plain = plain.is_some();
-        queue.post_plain(|| plain.take());
-        let fitted = if was_plain { plain.is_none() } else { queue.post(wr_id, &buffers) };
-        queue.publish();
-        fitted
+        let mut queue = self.receive.state().lock_for_a_test();
+        self.receive.catch_up(&mut queue);
+        let mut batch = queue.batch();
+        let fits = batch.has_credit();
+        if fits {
+            batch.post(wr_id, &vec![ibv_sge { addr: wr_id, length: 1, lkey: 1 }; buffers]);
+        }
+        assert_eq!(batch.is_empty(), !fits);
+        batch.publish();
+        fits
+    }
+
+    pub fn poller(&self) -> Poller<'_> {
+        Poller::new(&self.cq, self.cq.state().lock_for_a_test())
+    }
+
+    /// Tries only the fast form.
+    pub fn take_fast(&self, poller: &mut Poller, credit: Credit) -> Result<u64, Halt> {
+        let mut wr_id = 0;
+        let note = |completion: &Completion| wr_id = completion.wr_id;
+        instance!(poller.take_fast(credit, note), self.kind.sub_cqs == 1, self.kind.id64 => true or false)
+            .map(|()| wr_id)
+    }
+
+    /// Tries the fast form, and then the slow one.
+    pub fn take(&self, poller: &mut Poller, credit: Credit) -> Result<u64, Miss> {
+        let is_empty = if self.kind.sub_cqs == 1 { self.cq.is_empty::<true>() } else { self.cq.is_empty::<false>() };
+        let fast = self.take_fast(poller, credit);
+        assert_eq!(is_empty, fast == Err(Halt::Empty));
+        let mut wr_id = 0;
+        fast.or_else(|_| poller.take_slow(credit, |completion| wr_id = completion.wr_id).map(|()| wr_id))
     }
 
     pub fn poll(&self) -> Result<u64, Miss> {
-        let poller = self.cq.lock();
-        let mut wr_id = 0;
-        let one = |completion: &Completion| {
-            wr_id = completion.wr_id;
-            false
-        };
-        let (empty, quick) = match (self.kind.sub_cqs, self.kind.id64) {
-            (1, true) => (self.cq.is_empty::<true>(), poller.take_plain::<true, true>(one)),
-            (1, false) => (self.cq.is_empty::<true>(), poller.take_plain::<true, false>(one)),
-            (_, true) => (self.cq.is_empty::<false>(), poller.take_plain::<false, true>(one)),
-            (_, false) => (self.cq.is_empty::<false>(), poller.take_plain::<false, false>(one)),
-        };
-        assert_eq!(empty, matches!(quick, Err(Halt::Empty)));
-        quick.or_else(|_| poller.take(|completion| wr_id = completion.wr_id)).map(|()| wr_id)
+        let mut poller = self.poller();
+        poller.interrupt_session();
+        self.take(&mut poller, Credit::AtOnce)
     }
 
     // The device's side.
@@ -244,4 +252,10 @@ impl Rig {
 pub fn entry(side: Side, id: u64, status: u8) -> [u8; 32] {
     let (id, flags) = (id.to_le_bytes(), if side == Side::Send { 2 } else { 4 });
     [&id[..2], &[status, flags], &QP.to_le_bytes(), &id[2..], &[0x77; 20]].concat().try_into().unwrap()
+}
+
+pub fn unsolicited_entry() -> [u8; 32] {
+    let mut entry = entry(Side::Receive, 0, 0);
+    entry[3] |= 0x80;
+    entry
 }

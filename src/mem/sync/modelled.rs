@@ -1,0 +1,82 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! loom's atomics and cell, behind the interface of the standard library's.
+//!
+//! A test can weaken the ordering on one line of the source to `Relaxed`, to show that the models would notice.
+
+use std::panic::Location;
+use std::sync::LazyLock;
+use std::sync::atomic::Ordering;
+
+pub use loom::hint::spin_loop;
+
+/// The environment variable that names the line to weaken, as `FILE:LINE`.
+pub const WEAKEN: &str = "LIBEFA_LOOM_WEAKEN";
+
+#[track_caller]
+fn weakened(ordering: Ordering) -> Ordering {
+    static LINE: LazyLock<Option<String>> = LazyLock::new(|| std::env::var(WEAKEN).ok());
+    let caller = Location::caller();
+    match &*LINE {
+        Some(line) if *line == format!("{}:{}", caller.file(), caller.line()) => Ordering::Relaxed,
+        _ => ordering,
+    }
+}
+
+macro_rules! atomic {
+    ($name:ident$(<$pointee:ident>)?: $value:ty, $($update:ident),*) => {
+        #[derive(Default)]
+        pub struct $name$(<$pointee>)?(loom::sync::atomic::$name$(<$pointee>)?);
+
+        #[allow(dead_code, reason = "not every width uses every operation")]
+        impl$(<$pointee>)? $name$(<$pointee>)? {
+            pub fn new(value: $value) -> Self {
+                Self(loom::sync::atomic::$name::new(value))
+            }
+
+            #[track_caller]
+            pub fn load(&self, ordering: Ordering) -> $value {
+                self.0.load(weakened(ordering))
+            }
+
+            #[track_caller]
+            pub fn store(&self, value: $value, ordering: Ordering) {
+                self.0.store(value, weakened(ordering));
+            }
+
+            $(
+                #[track_caller]
+                pub fn $update(&self, value: $value, ordering: Ordering) -> $value {
+                    self.0.$update(value, weakened(ordering))
+                }
+            )*
+        }
+    };
+}
+
+atomic!(AtomicBool: bool,);
+atomic!(AtomicU16: u16,);
+atomic!(AtomicU64: u64, fetch_or, fetch_and);
+atomic!(AtomicUsize: usize, fetch_add, fetch_sub);
+atomic!(AtomicPtr<T>: *mut T, swap);
+
+impl AtomicBool {
+    /// A swap that changes nothing is modelled as a load. loom does not order its write against another thread's plain
+    /// store, as processors do, and would let a waiter see its own write for ever.
+    #[track_caller]
+    pub fn swap(&self, value: bool, ordering: Ordering) -> bool {
+        self.0.compare_exchange(!value, value, weakened(ordering), Ordering::Relaxed).unwrap_or(value)
+    }
+}
+
+/// A cell for which loom counts each request for the pointer as a write.
+pub struct UnsafeCell<T>(loom::cell::UnsafeCell<T>);
+
+impl<T> UnsafeCell<T> {
+    pub fn new(value: T) -> Self {
+        Self(loom::cell::UnsafeCell::new(value))
+    }
+
+    pub fn get(&self) -> *mut T {
+        self.0.with_mut(|value| value)
+    }
+}
