@@ -3,7 +3,7 @@
 //! offset into it.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::NonNull;
@@ -33,6 +33,8 @@ pub struct Arena {
     watched: bool,
     /// The length of the region at each key.
     regions: RefCell<BTreeMap<u64, u64>>,
+    /// The keys of the regions that a real device would have in its BARs.
+    on_device: RefCell<BTreeSet<u64>>,
     /// Keys move forward and wrap, so that a stale one stays invalid for a long while.
     next_key: Cell<u64>,
     /// The latest mapping, which new regions share while they fit.
@@ -62,6 +64,7 @@ impl Arena {
             page_size,
             watched,
             regions: RefCell::default(),
+            on_device: RefCell::default(),
             next_key: Cell::new(KEYS.start),
             segment: RefCell::default(),
         };
@@ -89,6 +92,17 @@ impl Arena {
         self.regions.borrow_mut().insert(key, length);
         self.next_key.set(key + length);
         Ok(Region { arena: Rc::clone(self), process: Rc::clone(process), key, length, offset, bytes, segment })
+    }
+
+    /// As [`allocate`](Self::allocate), for a send ring or a doorbell. Those are on the device, and cannot be registered.
+    pub fn allocate_on_device(self: &Rc<Self>, offset: u32, bytes: u64, process: &Rc<Process>) -> Result<Region> {
+        self.allocate(offset, bytes, process).inspect(|region| _ = self.on_device.borrow_mut().insert(region.key))
+    }
+
+    /// Whether any of these offsets into the file are in a region that is on the device.
+    pub fn is_device_memory(&self, offsets: Range<u64>) -> bool {
+        let last = self.on_device.borrow().range(..offsets.end).next_back().copied();
+        last.is_some_and(|key| key + self.regions.borrow()[&key] > offsets.start)
     }
 
     fn segment_for(&self, keys: Range<u64>) -> Result<Rc<Segment>> {
@@ -206,5 +220,6 @@ impl Drop for Region {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let _ = fs::fallocate(&self.arena.file, punch, self.key, self.length);
         self.arena.regions.borrow_mut().remove(&self.key);
+        self.arena.on_device.borrow_mut().remove(&self.key);
     }
 }

@@ -13,6 +13,7 @@ use zerocopy::IntoBytes;
 use crate::arena::Arena;
 use crate::channel::Channel;
 use crate::driver::Driver;
+use crate::privilege::PinnedPages;
 use crate::process::Process;
 use crate::{Errno, Result};
 
@@ -98,6 +99,8 @@ pub struct Context {
     /// The numbers of the CQs that raise events, by the program's own handles for them.
     pub notifying_cqs: BTreeMap<u64, u16>,
     pub objects: Table<Object>,
+    /// What each object has pinned, by its handle, if the limit on locked memory applies.
+    pub pinned: BTreeMap<u32, Vec<PinnedPages>>,
 }
 
 impl Context {
@@ -112,6 +115,7 @@ impl Context {
             async_channels: Vec::new(),
             notifying_cqs: BTreeMap::new(),
             objects: Table::new(u32::MAX),
+            pinned: BTreeMap::new(),
         }
     }
 
@@ -145,6 +149,7 @@ impl Context {
         let object = *self.object(handle)?;
         object.destroy(driver, cluster)?;
         self.objects.remove(handle as u32);
+        self.pinned.remove(&(handle as u32));
         let Object::Cq { number, user_handle, .. } = object else { return Ok(0) };
         self.notifying_cqs.remove(&user_handle);
         let subscriber = driver.subscribers.remove(&number);

@@ -35,13 +35,14 @@ struct Area {
     addresses: Range<u64>,
     readable: bool,
     writable: bool,
+    /// Which file is mapped, and from where in it.
+    inode: u64,
+    offset: u64,
 }
 
 /// One line of `/proc/PID/maps`.
 struct Line<'a> {
     area: Area,
-    offset: u64,
-    inode: u64,
     path: &'a [u8],
 }
 
@@ -51,10 +52,10 @@ fn parse(line: &[u8]) -> Option<Line<'_>> {
     let hex = |digits| u64::from_str_radix(digits, 16).ok();
     let (start, end) = text()?.split_once('-')?;
     let rights = text()?;
-    let area =
-        Area { addresses: hex(start)?..hex(end)?, readable: rights.contains('r'), writable: rights.contains('w') };
+    let (readable, writable) = (rights.contains('r'), rights.contains('w'));
     let (offset, _device, inode) = (hex(text()?)?, text()?, text()?.parse().ok()?);
-    Some(Line { area, offset, inode, path: fields.next().unwrap_or_default().trim_ascii() })
+    let area = Area { addresses: hex(start)?..hex(end)?, readable, writable, inode, offset };
+    Some(Line { area, path: fields.next().unwrap_or_default().trim_ascii() })
 }
 
 fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -77,7 +78,9 @@ pub fn files(maps: &OwnedFd) -> Result<Vec<Mapping>> {
     let text = read_all(maps)?;
     let files = lines(&text).filter_map(parse).filter(|line| line.path.starts_with(b"/"));
     let files = files.filter(|line| !line.path.starts_with(b"/memfd:efa-sim-"));
-    Ok(files.map(|line| Mapping { addresses: line.area.addresses, inode: line.inode, path: path(line.path) }).collect())
+    Ok(files
+        .map(|line| Mapping { addresses: line.area.addresses, inode: line.area.inode, path: path(line.path) })
+        .collect())
 }
 
 /// The path that the list shows like this. It marks a file that is gone, and escapes only newlines.
@@ -96,7 +99,7 @@ pub(crate) fn never_touched(smaps: &[u8], inode: u64, offset: u64) -> bool {
     let (mut inside, mut found) = (false, false);
     for line in lines(smaps) {
         if let Some(header) = parse(line) {
-            inside = (header.inode, header.offset) == (inode, offset);
+            inside = (header.area.inode, header.area.offset) == (inode, offset);
             found |= inside;
         } else if inside && (line.starts_with(b"Rss:") || line.starts_with(b"Swap:")) && !line.ends_with(b" 0 kB") {
             return false;
@@ -106,7 +109,14 @@ pub(crate) fn never_touched(smaps: &[u8], inode: u64, offset: u64) -> bool {
 }
 
 /// Fails as pinning would, unless all of `addresses` is mapped with the rights needed.
-pub(crate) fn check_pinnable(maps: &OwnedFd, addresses: Range<u64>, write: bool) -> Result<()> {
+///
+/// `has_no_pages` says whether part of a file, given by its inode and offsets, stands for a device's own memory.
+pub(crate) fn check_pinnable(
+    maps: &OwnedFd,
+    addresses: Range<u64>,
+    write: bool,
+    has_no_pages: impl Fn(u64, Range<u64>) -> bool,
+) -> Result<()> {
     let mut listed: Option<Vec<Area>> = None;
     let mut next = addresses.start;
     while next < addresses.end {
@@ -119,7 +129,9 @@ pub(crate) fn check_pinnable(maps: &OwnedFd, addresses: Range<u64>, write: bool)
                 listed.iter().flatten().find(|area| area.addresses.contains(&next)).ok_or(Errno::FAULT)?.clone()
             }
         };
-        if !(area.writable || (area.readable && !write)) {
+        let [first, end] =
+            [next, addresses.end.min(area.addresses.end)].map(|at| at - area.addresses.start + area.offset);
+        if !(area.writable || (area.readable && !write)) || has_no_pages(area.inode, first..end) {
             return Err(Errno::FAULT);
         }
         next = area.addresses.end;
@@ -135,6 +147,12 @@ fn query(maps: &OwnedFd, address: u64) -> Option<Area> {
     (words[0], words[2]) = (size_of_val(&words) as u64, address);
     // SAFETY: `words` has the size of `struct procmap_query`, and names no further buffer.
     let result = unsafe { libc::syscall(libc::SYS_ioctl, maps.as_raw_fd(), PROCMAP_QUERY, words.as_mut_ptr()) };
-    let [_, _, _, start, end, rights, ..] = words;
-    (result == 0).then_some(Area { addresses: start..end, readable: rights & 1 != 0, writable: rights & 2 != 0 })
+    let [_, _, _, start, end, rights, _page_size, offset, inode, ..] = words;
+    (result == 0).then_some(Area {
+        addresses: start..end,
+        readable: rights & 1 != 0,
+        writable: rights & 2 != 0,
+        inode,
+        offset,
+    })
 }

@@ -26,12 +26,14 @@ pub struct Process {
     /// Its `mem` and `maps` files. They go on working once it is no longer dumpable, when the
     /// system calls that name a pid do not.
     held: RefCell<Option<[OwnedFd; 2]>>,
+    /// The bytes that count against its limit on locked memory.
+    pub(crate) pinned: Cell<u64>,
 }
 
 impl Process {
     /// The process `pid`, which `/proc` shows at `proc_folder`.
     pub fn new(pid: i32, proc_folder: String) -> Rc<Self> {
-        Rc::new(Self { pid, proc_folder, alive: Cell::new(true), held: RefCell::default() })
+        Rc::new(Self { pid, proc_folder, alive: Cell::new(true), held: RefCell::default(), pinned: Cell::new(0) })
     }
 
     /// The process id.
@@ -102,13 +104,6 @@ impl Process {
     /// Writes a command's output.
     pub(crate) fn copy_to(&self, address: u64, bytes: &[u8]) -> Result<()> {
         self.write(address, bytes).map_err(|_| Errno::FAULT)
-    }
-
-    /// A range of the process's memory, if it is all mapped with the rights needed.
-    pub(crate) fn pin(self: &Rc<Self>, start: u64, length: u64, write: bool) -> Result<Window> {
-        let end = start.checked_add(length).ok_or(Errno::INVAL)?;
-        maps::check_pinnable(&self.maps()?, start..end, write)?;
-        Ok(Window::new(Rc::clone(self) as Rc<dyn Memory>, start, length))
     }
 
     /// A range of a memfd that the process has open, which stands in for a dmabuf.

@@ -186,8 +186,9 @@ impl Admin<'_> {
     }
 
     /// A region's interconnects. The ids are made up, and differ so that a mix-up shows.
+    /// A driver has them from the registration, so this answers even if the NIC has stopped.
     pub fn query_mr(&mut self, key: u32) -> Result<Interconnects> {
-        let (nic, profile) = self.nic()?;
+        let (nic, profile) = (&self.cluster.nics[self.id.0], &self.cluster.config.profile);
         require(nic.domains.has_region(key), Refusal::IllegalParameter)?;
         let (reads, writes) = (profile.rdma_read, profile.rdma_write);
         Ok(Interconnects { recv: Some(1), rdma_read: reads.then_some(2), rdma_recv: (reads || writes).then_some(3) })

@@ -148,6 +148,8 @@ keys! {
     counters: bool,
     max_counter_value: u64 = 1..=u64::MAX,
     counter_ops: u32 = 0..=0x3f => ":#x",
+    counter_commands: bool,
+    memlock: bool,
     port_speed: bool,
     dmabuf: bool,
     netlink: bool,

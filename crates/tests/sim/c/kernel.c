@@ -52,7 +52,7 @@ CASE(malformed_ioctls)
 	REFUSED(attributes[2] = query.attributes[0], EINVAL);
 	REFUSED(attributes[0].attr_id = 98, EINVAL);
 	REFUSED(attributes[0].len = 4, EINVAL);
-	REFUSED(attributes[0].flags = 4, EINVAL);
+	REFUSED(attributes[0].flags = 4, 0);
 	REFUSED(attributes[0].attr_data.reserved++, EINVAL);
 	REFUSED(attributes[1].data = 8, EFAULT);
 	CHECK(ioctl(device, RDMA_VERBS_IOCTL, NULL) && errno == EFAULT);

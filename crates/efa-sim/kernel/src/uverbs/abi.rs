@@ -45,15 +45,15 @@ structures! {
     QpCaps: 20 { send_wr: u32, recv_wr: u32, send_sge: u32, recv_sge: u32, inline: u32 }
     QueryQp: 16 { response: u64, qp: u32, mask: u32 }
     QpAttributes: 128 {
-        paths: [u32; 16], caps: QpCaps, qkey: u32, rq_psn: u32, sq_psn: u32, connection: [u32; 3],
+        paths: [[u8; 32]; 2], caps: QpCaps, qkey: u32, rq_psn: u32, sq_psn: u32, connection: [u32; 3],
         state: u8, current_state: u8, path: [u8; 6], port: u8, retries: [u8; 2], rnr_retry: u8,
         alternate: [u8; 2], signal_all: u8, reserved: [u8; 5],
     }
     ModifyQp: 112 {
-        paths: [u32; 16], qp: u32, mask: u32, qkey: u32, rq_psn: u32, sq_psn: u32,
+        paths: [[u8; 32]; 2], qp: u32, mask: u32, qkey: u32, rq_psn: u32, sq_psn: u32,
         connection: [u32; 2], pkey_index: u16, alternate_pkey_index: u16, state: u8,
         current_state: u8, path: [u8; 6], port: u8, retries: [u8; 2], rnr_retry: u8,
-        reserved: [u8; 4],
+        alternate_port: u8, reserved: [u8; 3],
     }
     BufferDescriptor: 32 {
         kind: u32, descriptor: i32, flags: u32, optional_flags: u32, address: u64, length: u64,

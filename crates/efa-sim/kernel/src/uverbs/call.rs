@@ -29,6 +29,8 @@ pub enum Shape {
     AtLeast(u16),
     /// An input of this size, which may be followed by zeros.
     Extensible(u16),
+    /// A mask of 32 or 64 bits.
+    Flags,
     /// A handle or descriptor, in the data word.
     Object,
 }
@@ -68,7 +70,6 @@ impl Call {
         let mut call =
             Self { process, descriptor, attributes: Vec::new(), writes: Vec::new(), reply: Reply::default() };
         for (attribute, address) in given.into_iter().zip((first..).step_by(size_of::<Attribute>())) {
-            require(attribute.flags & !(MANDATORY | VALID_OUTPUT) == 0, Errno::INVAL)?;
             match specs.iter().find(|spec| spec.id == attribute.id) {
                 Some(_) if call.has(attribute.id) => return Err(Errno::INVAL),
                 Some(spec) => {
@@ -91,6 +92,7 @@ impl Call {
                 return Err(Errno::OPNOTSUPP);
             }
             Shape::AtLeast(size) | Shape::Extensible(size) => attribute.length >= size,
+            Shape::Flags => matches!(attribute.length, 4 | 8),
             Shape::Object => attribute.length == 0,
         };
         require(fits && attribute.reserved == 0, Errno::INVAL)
@@ -108,9 +110,25 @@ impl Call {
         self.find(id).map_or(0, |(attribute, _)| attribute.length.into())
     }
 
-    /// The data word of an object attribute.
+    /// The handle in an object attribute.
     pub fn object(&self, id: u16) -> Result<u64> {
-        self.find(id).map(|(attribute, _)| attribute.data).ok_or(Errno::INVAL)
+        let (attribute, _) = self.find(id).ok_or(Errno::NOENT)?;
+        require(attribute.data as i64 >= 0, Errno::INVAL).map(|()| attribute.data)
+    }
+
+    /// The descriptor in an object attribute, if it is present.
+    pub fn file(&self, id: u16) -> Result<Option<i32>> {
+        self.find(id).map(|(attribute, _)| i32::try_from(attribute.data as i64).map_err(|_| Errno::INVAL)).transpose()
+    }
+
+    /// An input of 8 bytes that stands for a smaller number.
+    pub fn constant(&self, id: u16) -> Result<u32> {
+        self.input::<u64>(id)?.try_into().map_err(|_| Errno::INVAL)
+    }
+
+    /// An input that is a mask, of which only the bits `known` may be set.
+    pub fn flags(&self, id: u16, known: u32) -> Result<u32> {
+        self.constant(id).and_then(|flags| require(flags & !known == 0, Errno::INVAL).map(|()| flags))
     }
 
     /// An input's bytes. An absent input has none.
@@ -133,16 +151,21 @@ impl Call {
         Ok(value)
     }
 
-    /// The driver's input. An older caller may stop after `least` bytes, and a newer one may go on
-    /// with zeros.
-    pub fn driver_input<T: FromBytes>(&self, least: usize) -> Result<T> {
-        let mut bytes = self.bytes(DRIVER_IN)?;
+    /// An input that may grow. An older caller may stop after `least` bytes, and a newer one may go
+    /// on with zeros.
+    pub fn growing_input<T: FromBytes>(&self, id: u16, least: usize) -> Result<T> {
+        let mut bytes = self.bytes(id)?;
         require(bytes.len() >= least, Errno::INVAL)?;
         bytes.resize(bytes.len().max(size_of::<T>()), 0);
         match T::read_from_prefix(&bytes) {
             Ok((value, tail)) if is_zero(tail) => Ok(value),
-            _ => Err(Errno::INVAL),
+            _ => Err(Errno::OPNOTSUPP),
         }
+    }
+
+    /// The request of a command that travels inside `INVOKE_WRITE`.
+    pub fn request<T: FromBytes>(&self) -> Result<T> {
+        self.growing_input(CORE_IN, 0)
     }
 
     /// Sets an output if the caller asked for it, cut to the caller's length.
@@ -184,7 +207,7 @@ impl Call {
     /// Gives the program a descriptor, whose number is a 32-bit output.
     pub fn output_descriptor_in_buffer(&mut self, id: u16, file: OwnedFd) -> Result<()> {
         self.output_padded(id, -1_i32);
-        self.give(self.object(id)?, 4, file);
+        self.give(self.find(id).ok_or(Errno::INVAL)?.0.data, 4, file);
         Ok(())
     }
 

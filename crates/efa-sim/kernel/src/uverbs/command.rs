@@ -2,14 +2,18 @@
 //! What a command's handler works on.
 
 use std::fmt::{self, Write};
+use std::rc::Rc;
 
 use efa_sim_model::Cluster;
 use efa_sim_model::admin::{Admin, Refusal};
+use efa_sim_model::memory::{Memory, Window};
 use efa_sim_model::profile::Profile;
 
-use super::call::{Call, DRIVER_IN, is_zero, require};
+use super::call::{Call, DRIVER_IN, require};
 use crate::context::{Context, Object};
 use crate::driver::Driver;
+use crate::maps;
+use crate::privilege::PinnedPages;
 use crate::{Errno, Result};
 
 pub struct Command<'a> {
@@ -19,6 +23,8 @@ pub struct Command<'a> {
     pub cluster: &'a mut Cluster,
     /// The handle that the command made, to undo if the reply cannot be written.
     pub created: Option<u64>,
+    /// The memory that the command has pinned, which the object that it makes takes over.
+    pub pinned: Vec<PinnedPages>,
     /// The decoded arguments and results, when tracing.
     pub notes: &'a mut Option<String>,
 }
@@ -40,10 +46,28 @@ impl Command<'_> {
         }
     }
 
+    /// A range of the caller's memory, if Linux would pin it for the device.
+    pub fn pin(&mut self, start: u64, length: u64, write: bool) -> Result<Window> {
+        let (process, arena) = (&self.call.process, &self.context.arena);
+        let end = start.checked_add(length).filter(|end| end.checked_next_multiple_of(arena.page_size).is_some());
+        let end = end.ok_or(Errno::INVAL)?;
+        let pages = end.div_ceil(arena.page_size) - start / arena.page_size;
+        require(pages <= u32::MAX.into(), Errno::INVAL)?;
+        if self.cluster.profile().memlock {
+            self.pinned.push(PinnedPages::charge(process, pages * arena.page_size)?);
+        }
+        let is_on_the_device = |inode, offsets| inode == arena.inode && arena.is_device_memory(offsets);
+        maps::check_pinnable(&process.maps()?, start..end, write, is_on_the_device)?;
+        Ok(Window::new(Rc::clone(process) as Rc<dyn Memory>, start, length))
+    }
+
     /// Gives a handle to an object that the device has just made.
     pub fn create(&mut self, object: Object) -> Result<u32> {
         let handle = self.context.objects.insert(|_| object).ok_or(Errno::NOMEM)?;
         self.created = Some(handle.into());
+        if !self.pinned.is_empty() {
+            self.context.pinned.insert(handle, std::mem::take(&mut self.pinned));
+        }
         self.note(format_args!("handle={handle}"));
         Ok(handle)
     }
@@ -58,6 +82,6 @@ impl Command<'_> {
 
     /// Fails unless the driver's part of the input is absent or all zeros.
     pub fn refuse_driver_input(&self) -> Result<()> {
-        require(is_zero(&self.call.bytes(DRIVER_IN)?), Errno::INVAL)
+        self.call.growing_input(DRIVER_IN, 0)
     }
 }

@@ -15,20 +15,22 @@ const HANDLE: u16 = 0;
 pub fn query_caps(command: &mut Command<'_>) -> Result<()> {
     let [max_counters, max_value, operations] = [0, 1, 2];
     let profile = command.cluster.profile();
-    command.call.output(max_counters, profile.max_counters);
-    command.call.output(max_value, profile.max_counter_value);
-    command.call.output(operations, profile.counter_ops);
+    let limits = profile.counters.then_some((profile.max_counters, profile.max_counter_value, profile.counter_ops));
+    let limits = limits.unwrap_or_default();
+    command.call.output(max_counters, limits.0);
+    command.call.output(max_value, limits.1);
+    command.call.output(operations, limits.2);
     Ok(())
 }
 
-fn pin_word(command: &Command<'_>, id: u16) -> Result<Window> {
+fn pin_word(command: &mut Command<'_>, id: u16) -> Result<Window> {
     const DMABUF: u32 = 0;
     const ADDRESS: u32 = 1;
-    let (buffer, process): (BufferDescriptor, _) = (command.call.input(id)?, &command.call.process);
-    require(buffer.flags == 0, Errno::INVAL)?;
+    let buffer: BufferDescriptor = command.call.input(id)?;
+    require(command.call.length(id) == size_of_val(&buffer) && buffer.flags == 0, Errno::INVAL)?;
     let window = match buffer.kind {
-        DMABUF => process.dmabuf(buffer.descriptor, buffer.address, buffer.length)?,
-        ADDRESS => process.pin(buffer.address, buffer.length, true)?,
+        DMABUF => command.call.process.dmabuf(buffer.descriptor, buffer.address, buffer.length)?,
+        ADDRESS => command.pin(buffer.address, buffer.length, true)?,
         _ => return Err(Errno::INVAL),
     };
     window.part(0, 8).filter(|_| buffer.address % 8 == 0).ok_or(Errno::INVAL)
@@ -48,16 +50,11 @@ pub fn modify(command: &mut Command<'_>) -> Result<()> {
     let [entry, operation, value] = [1, 2, 3];
     let handle = command.call.object(HANDLE)?;
     let [completions, errors] = command.context.counter(handle)?;
-    let (entry, counter) = match command.call.input::<u64>(entry)? {
-        0 => ("Completions", completions),
-        1 => ("Errors", errors),
-        _ => return Err(Errno::INVAL),
-    };
-    let change = match (command.call.input::<u64>(operation)?, command.call.input(value)?) {
-        (0, value) => Change::Set(value),
-        (1, amount) => Change::Add(amount),
-        _ => return Err(Errno::INVAL),
-    };
+    // The driver takes any other entry for the completions, and any other operation for an addition.
+    let (entry, counter) =
+        if command.call.constant(entry)? == 1 { ("Errors", errors) } else { ("Completions", completions) };
+    let value = command.call.input(value)?;
+    let change = if command.call.constant(operation)? == 0 { Change::Set(value) } else { Change::Add(value) };
     command.note(format_args!("handle={handle} entry={entry} change={change:?}"));
     command.admin(|admin| admin.modify_counter(counter, change))
 }
@@ -72,9 +69,9 @@ pub fn attach(command: &mut Command<'_>) -> Result<()> {
     let [counter, operations] = [1, 2];
     let qp = command.context.qp(command.call.object(HANDLE)?)?.number;
     let [completions, errors] = command.context.counter(command.call.object(counter)?)?;
-    let operations: u64 = command.call.input(operations)?;
-    command.note(format_args!("qp={qp} operations={operations:#x}"));
-    let mask = u32::try_from(operations).ok().filter(|&mask| mask != 0).ok_or(Errno::INVAL)?;
+    let mask = command.call.flags(operations, 0x3f)?;
+    command.note(format_args!("qp={qp} operations={mask:#x}"));
+    require(mask != 0, Errno::INVAL)?;
     command.admin(|admin| admin.attach_counter(qp, completions, CounterEvents { completions: mask, errors: 0 }))?;
     command.admin(|admin| admin.attach_counter(qp, errors, CounterEvents { completions: 0, errors: mask }))
 }

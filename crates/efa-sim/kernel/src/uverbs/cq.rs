@@ -8,7 +8,7 @@ use efa_sim_model::admin::{CqShape, CreateCq, DoorbellSource};
 use efa_sim_model::memory::Window;
 
 use super::abi::{EfaCqReply, EfaCreateCq, mask};
-use super::call::{CORE_OUT, DRIVER_OUT, is_zero, require};
+use super::call::{CORE_OUT, DRIVER_IN, DRIVER_OUT, is_zero, require};
 use super::command::Command;
 use crate::channel::Channel;
 use crate::context::Object;
@@ -22,6 +22,7 @@ const CHANNEL: u16 = 3;
 const VECTOR: u16 = 4;
 const FLAGS: u16 = 5;
 const DEPTH_REPLY: u16 = 6;
+const EVENT_FILE: u16 = 7;
 const BUFFER_ADDRESS: u16 = 8;
 const BUFFER_LENGTH: u16 = 9;
 const BUFFER_DESCRIPTOR: u16 = 10;
@@ -38,6 +39,7 @@ pub fn alloc_async_event(command: &mut Command<'_>) -> Result<()> {
 }
 
 pub fn create_channel(command: &mut Command<'_>) -> Result<()> {
+    let _response: u64 = command.call.request()?;
     // Looking only as their number doubles keeps the cost of a new channel flat.
     if command.context.completion_channels.len().is_power_of_two() {
         command.context.release_closed_channels();
@@ -47,28 +49,33 @@ pub fn create_channel(command: &mut Command<'_>) -> Result<()> {
     command.call.output_descriptor_in_buffer(CORE_OUT, theirs)
 }
 
-fn channel(command: &Command<'_>) -> Result<Option<Rc<Channel>>> {
-    let Ok(descriptor) = command.call.object(CHANNEL) else {
-        return Ok(None);
-    };
-    let path = command.call.process.descriptor_path(descriptor as i32);
-    let inode = rustix::fs::stat(path).map_err(|_| Errno::BADF)?.st_ino;
-    command.context.completion_channels.get(&inode).cloned().map(Some).ok_or(Errno::BADF)
+/// The inode number of the file whose descriptor is in an attribute, if that is present.
+fn inode_of(command: &Command<'_>, id: u16) -> Result<Option<u64>> {
+    let status = |descriptor| rustix::fs::stat(command.call.process.descriptor_path(descriptor));
+    command.call.file(id)?.map(|descriptor| Ok(status(descriptor).map_err(|_| Errno::BADF)?.st_ino)).transpose()
 }
 
-fn external_memory(command: &Command<'_>) -> Result<Option<Window>> {
+fn channel(command: &Command<'_>) -> Result<Option<Rc<Channel>>> {
+    let channels = &command.context.completion_channels;
+    inode_of(command, CHANNEL)?.map(|inode| channels.get(&inode).cloned().ok_or(Errno::BADF)).transpose()
+}
+
+/// Fails if the attribute names anything but one of the context's files for asynchronous events.
+pub fn check_event_file(command: &Command<'_>, id: u16) -> Result<()> {
+    let is_ours = |inode| command.context.async_channels.iter().any(|channel| channel.inode == inode);
+    require(inode_of(command, id)?.is_none_or(is_ours), Errno::BADF)
+}
+
+fn external_memory(command: &mut Command<'_>) -> Result<Option<Window>> {
     let call = &command.call;
     let given = [BUFFER_ADDRESS, BUFFER_DESCRIPTOR, BUFFER_OFFSET, BUFFER_LENGTH].map(|id| call.has(id));
-    if given == [false; 4] {
-        return Ok(None);
-    }
-    require(command.profile().cq_external_memory, Errno::OPNOTSUPP)?;
-    let length = call.input(BUFFER_LENGTH)?;
-    match given {
-        [true, false, false, true] => call.process.pin(call.input(BUFFER_ADDRESS)?, length, true).map(Some),
-        [false, true, true, true] => {
-            call.process.dmabuf(call.object(BUFFER_DESCRIPTOR)? as i32, call.input(BUFFER_OFFSET)?, length).map(Some)
-        }
+    require(given == [false; 4] || command.profile().cq_external_memory, Errno::OPNOTSUPP)?;
+    let (offset, length) = (call.input(BUFFER_OFFSET)?, call.input(BUFFER_LENGTH)?);
+    match (given, call.file(BUFFER_DESCRIPTOR)?) {
+        ([true, false, false, true], _) => command.pin(command.call.input(BUFFER_ADDRESS)?, length, true).map(Some),
+        ([false, true, true, true], Some(descriptor)) => call.process.dmabuf(descriptor, offset, length).map(Some),
+        // Linux takes a buffer that lacks its length or its offset for no buffer.
+        ([false, false, false, false] | [true, _, _, false] | [false, true, ..], _) => Ok(None),
         _ => Err(Errno::INVAL),
     }
 }
@@ -76,7 +83,8 @@ fn external_memory(command: &Command<'_>) -> Result<Option<Window>> {
 fn shape(command: &Command<'_>, request: &EfaCreateCq, depth: u32) -> Result<CqShape> {
     let (with_sgid, id64) = (request.flags & WITH_SGID != 0, request.flags & WITH_64_BIT_IDS != 0);
     let shape = CqShape { depth, entry_size: request.entry_size, sub_cqs: request.sub_cqs, with_sgid, id64 };
-    require(request.comp_mask == 0 && is_zero(&request.reserved) && shape.is_valid(command.profile()), Errno::INVAL)?;
+    require(request.comp_mask == 0, Errno::OPNOTSUPP)?;
+    require(is_zero(&request.reserved) && shape.is_valid(command.profile()), Errno::INVAL)?;
     Ok(shape)
 }
 
@@ -90,7 +98,8 @@ fn allocate(
     let (profile, arena, process) = (command.profile(), &command.context.arena, &command.call.process);
     let ring = arena.allocate(0, ring_size, process)?;
     let wants_doorbell = profile.cq_doorbell || interrupts;
-    let doorbell = wants_doorbell.then(|| arena.allocate(profile.cq_doorbell_offset, 4, process)).transpose()?;
+    let doorbell =
+        wants_doorbell.then(|| arena.allocate_on_device(profile.cq_doorbell_offset, 4, process)).transpose()?;
     (reply.ring_key, reply.ring_size, reply.comp_mask) = (ring.key, ring.length, mask([wants_doorbell]));
     (reply.doorbell_key, reply.doorbell_offset) = doorbell.as_ref().map_or((0, 0), |page| (page.key, page.offset));
     Ok((ring.into_window(), doorbell.map(|page| DoorbellSource::Polled(page.into_window()))))
@@ -100,10 +109,11 @@ pub fn create(command: &mut Command<'_>) -> Result<()> {
     let (depth, user_handle): (u32, u64) = (command.call.input(DEPTH)?, command.call.input(USER_HANDLE)?);
     command.note(format_args!("depth={depth}"));
     let channel = channel(command)?;
+    check_event_file(command, EVENT_FILE)?;
     require(command.call.input::<u32>(VECTOR)? < command.profile().comp_vectors, Errno::INVAL)?;
     let external = external_memory(command)?;
     require(command.call.input::<u64>(FLAGS)? == 0, Errno::OPNOTSUPP)?;
-    let request: EfaCreateCq = command.call.driver_input(offset_of!(EfaCreateCq, flags))?;
+    let request: EfaCreateCq = command.call.growing_input(DRIVER_IN, offset_of!(EfaCreateCq, flags))?;
     command.note(format_args!("entry_size={} flags={:#x}", request.entry_size, request.flags));
     let shape = shape(command, &request, depth)?;
     let interrupts = request.flags & WITH_CHANNEL != 0;

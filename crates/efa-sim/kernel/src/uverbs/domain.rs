@@ -7,12 +7,16 @@ use efa_sim_model::admin::{RegMr, access};
 use efa_sim_model::memory::Window;
 
 use super::abi::{CreateAh, EfaNumberReply, RegisterMr, mask};
-use super::call::{CORE_IN, CORE_OUT, DRIVER_OUT, require};
+use super::call::{CORE_OUT, DRIVER_OUT, require};
 use super::command::Command;
 use crate::context::Object;
 use crate::{Errno, Result};
 
+const REMOTE_ATOMIC: u32 = 1 << 3;
+const RELAXED_ORDERING: u32 = 1 << 20;
+
 pub fn alloc_pd(command: &mut Command<'_>) -> Result<()> {
+    let _response: u64 = command.call.request()?;
     command.refuse_driver_input()?;
     let number = command.admin(|admin| admin.alloc_pd())?;
     let handle = command.create(Object::Pd(number))?;
@@ -22,14 +26,15 @@ pub fn alloc_pd(command: &mut Command<'_>) -> Result<()> {
 }
 
 pub fn create_ah(command: &mut Command<'_>) -> Result<()> {
-    let request: CreateAh = command.call.input(CORE_IN)?;
+    let request: CreateAh = command.call.request()?;
     command.note(format_args!("pd={} gid={}", request.pd, Ipv6Addr::from(request.gid)));
     require(request.port == 1, Errno::INVAL)?;
-    let pd = command.context.pd(request.pd.into()).map_err(|_| Errno::INVAL)?;
+    let pd = command.context.pd(request.pd.into())?;
     command.refuse_driver_input()?;
-    // The core copies the route only if it is global, and the device refuses an empty address.
-    require(request.is_global != 0 && request.source_gid_index == 0 && request.gid != [0; 16], Errno::INVAL)?;
-    let number = command.admin(|admin| admin.create_ah(pd, request.gid))?;
+    // The core passes the route on only if it is global. Otherwise the device gets an empty address.
+    let is_global = request.is_global != 0;
+    require(!is_global || request.source_gid_index == 0, Errno::INVAL)?;
+    let number = command.admin(|admin| admin.create_ah(pd, if is_global { request.gid } else { [0; 16] }))?;
     command.note(format_args!("ah={number}"));
     let handle = command.create(Object::Ah { number, pd })?;
     command.call.output_padded(CORE_OUT, handle);
@@ -43,9 +48,8 @@ pub fn create_ah(command: &mut Command<'_>) -> Result<()> {
 fn register_window(
     command: &mut Command<'_>,
     request: &RegisterMr,
-    pin: impl FnOnce(&Command<'_>, bool) -> Result<Window>,
+    pin: impl FnOnce(&mut Command<'_>, bool) -> Result<Window>,
 ) -> Result<(u32, u32)> {
-    const REMOTE_ATOMIC: u32 = 1 << 3;
     const KNOWN: u32 = 0x3ff;
     const OPTIONAL: u32 = 0x3ff << 20;
     let RegisterMr { start, length, iova, pd, .. } = *request;
@@ -54,7 +58,7 @@ fn register_window(
     let writable = rights & access::LOCAL_WRITE != 0;
     require((start ^ iova) % page_size == 0, Errno::INVAL)?;
     require(rights & !KNOWN == 0 && (writable || rights & (access::REMOTE_WRITE | REMOTE_ATOMIC) == 0), Errno::INVAL)?;
-    let pd = command.context.pd(pd.into()).map_err(|_| Errno::INVAL)?;
+    let pd = command.context.pd(pd.into())?;
     let profile = command.profile();
     require(rights & !mask([true, profile.rdma_write, profile.rdma_read]) == 0, Errno::OPNOTSUPP)?;
     let window = pin(command, writable)?;
@@ -65,28 +69,28 @@ fn register_window(
 }
 
 pub fn register(command: &mut Command<'_>) -> Result<()> {
-    let request: RegisterMr = command.call.input(CORE_IN)?;
+    let request: RegisterMr = command.call.request()?;
     command.refuse_driver_input()?;
-    let (handle, key) = register_window(command, &request, |command, writable| {
-        command.call.process.pin(request.start, request.length, writable)
-    })?;
+    let (handle, key) =
+        register_window(command, &request, |command, writable| command.pin(request.start, request.length, writable))?;
     command.call.output_padded(CORE_OUT, [handle, key, key]);
     Ok(())
 }
 
 pub fn register_dmabuf(command: &mut Command<'_>) -> Result<()> {
-    let [new_handle, pd, offset, length, iova, descriptor, access, lkey, rkey] = [0, 1, 2, 3, 4, 5, 6, 7, 8];
+    let [new_handle, pd, offset, length, iova, descriptor, rights, lkey, rkey] = [0, 1, 2, 3, 4, 5, 6, 7, 8];
     require(command.profile().dmabuf, Errno::OPNOTSUPP)?;
     let call = &command.call;
     let pd = call.object(pd)?;
     command.context.pd(pd)?;
+    let known = access::LOCAL_WRITE | access::REMOTE_WRITE | access::REMOTE_READ | REMOTE_ATOMIC | RELAXED_ORDERING;
     let request = RegisterMr {
         response: 0,
         start: call.input(offset)?,
         length: call.input(length)?,
         iova: call.input(iova)?,
         pd: pd as u32,
-        access: call.input(access)?,
+        access: call.flags(rights, known)?,
     };
     let descriptor = call.input(descriptor)?;
     let (handle, key) = register_window(command, &request, |command, _| {

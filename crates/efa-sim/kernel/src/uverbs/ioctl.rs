@@ -52,7 +52,8 @@ impl<'a> Ioctl<'a> {
         require(context.uar.is_none() == (entry.name == "get-context"), Errno::INVAL)?;
 
         self.notes = cluster.is_tracing().then(String::new);
-        let mut command = Command { call, context, driver, cluster, created: None, notes: &mut self.notes };
+        let mut command =
+            Command { call, context, driver, cluster, created: None, pinned: Vec::new(), notes: &mut self.notes };
         let result = (entry.handler)(&mut command).and_then(|()| command.call.commit());
         if let Some(handle) = command.created.filter(|_| result.is_err()) {
             let _ = context.destroy(handle, driver, cluster);

@@ -7,10 +7,12 @@ use efa_sim_model::admin::{self, CreateQp, DoorbellSource, QpState, Transport, W
 use efa_sim_model::profile::Profile;
 
 use super::abi::{EfaCreateQp, EfaQpReply, ModifyQp, QpAttributes, QpCaps, QueryQp, mask};
-use super::call::{CORE_IN, CORE_OUT, DRIVER_OUT, is_zero, require};
+use super::call::{CORE_OUT, DRIVER_IN, DRIVER_OUT, is_zero, require};
 use super::command::Command;
+use super::cq::check_event_file;
 use crate::arena::Region;
 use crate::context::{Object, QpRecord};
+use crate::privilege::{self, Capability};
 use crate::{Errno, Result};
 
 const HANDLE: u16 = 0;
@@ -20,10 +22,17 @@ const RECV_CQ: u16 = 5;
 const CAPS: u16 = 8;
 const TYPE: u16 = 9;
 const FLAGS: u16 = 10;
+const EVENT_FILE: u16 = 12;
 const CAPS_REPLY: u16 = 13;
 const NUMBER_REPLY: u16 = 14;
 /// An XRC domain, an SRQ, an indirection table and a source QP.
 const UNSUPPORTED: [u16; 4] = [1, 3, 6, 11];
+
+const UD: u32 = 4;
+const RAW_PACKET: u32 = 8;
+const DRIVER: u32 = 0xff;
+/// The types that the core knows and the driver does not: RC, UC, raw packets and an XRC initiator.
+const OTHER_TYPES: [u32; 4] = [2, 3, RAW_PACKET, 9];
 
 const STATE: u32 = 1 << 0;
 const CURRENT_STATE: u32 = 1 << 1;
@@ -31,15 +40,20 @@ const SQD_NOTIFY: u32 = 1 << 2;
 const PKEY_INDEX: u32 = 1 << 4;
 const PORT: u32 = 1 << 5;
 const QKEY: u32 = 1 << 6;
+const PATH: u32 = 1 << 7;
 const RNR_RETRY: u32 = 1 << 11;
+const ALTERNATE_PATH: u32 = 1 << 14;
 const SQ_PSN: u32 = 1 << 16;
 const CAP: u32 = 1 << 19;
+/// The attributes that the command has room for.
+const STANDARD: u32 = (1 << 21) - 1;
 
 /// The driver's checks of a new QP. Returns its transport.
-fn check(profile: &Profile, kind: u64, caps: &QpCaps, request: &EfaCreateQp) -> Result<Transport> {
-    const UD: u64 = 4;
-    const DRIVER: u64 = 0xff;
-    require(request.comp_mask == 0 && is_zero(&request.reserved), Errno::INVAL)?;
+fn check(profile: &Profile, kind: u32, caps: &QpCaps, request: &EfaCreateQp) -> Result<Transport> {
+    /// The largest run of pages that Linux can allocate.
+    const MAX_CONTIGUOUS: u32 = 4 << 20;
+    require(request.comp_mask == 0, Errno::OPNOTSUPP)?;
+    require(is_zero(&request.reserved), Errno::INVAL)?;
     let within_limits = caps.send_wr <= profile.max_sq_depth
         && caps.recv_wr <= profile.max_rq_depth
         && caps.send_sge <= profile.max_sq_sge.into()
@@ -54,20 +68,23 @@ fn check(profile: &Profile, kind: u64, caps: &QpCaps, request: &EfaCreateQp) -> 
         (DRIVER, 0) => Transport::Srd,
         _ => return Err(Errno::OPNOTSUPP),
     };
-    // Only a 128-byte WQE has room for more inline data.
-    require(caps.inline <= 32 || request.sq_ring_size > 64 * caps.send_wr, Errno::INVAL)?;
+    // A size that wraps when it is rounded up to pages is left for the device to refuse.
+    require(request.rq_ring_size.wrapping_add(4095) <= MAX_CONTIGUOUS + 4095, Errno::NOMEM)?;
     Ok(transport)
 }
 
 pub fn create(command: &mut Command<'_>) -> Result<()> {
     const SIGNAL_ALL: u64 = 1 << 12;
+    check_event_file(command, EVENT_FILE)?;
     let (call, context) = (&command.call, &mut *command.context);
-    let (kind, caps): (u64, QpCaps) = (call.input(TYPE)?, call.input(CAPS)?);
+    let (kind, caps): (u32, QpCaps) = (call.constant(TYPE)?, call.input(CAPS)?);
+    require(kind == UD || kind == DRIVER || OTHER_TYPES.contains(&kind), Errno::INVAL)?;
+    require(kind != RAW_PACKET || privilege::has(&call.process, Capability::NetRaw), Errno::PERM)?;
     require(!UNSUPPORTED.iter().any(|&id| call.has(id)), Errno::OPNOTSUPP)?;
     let pd = context.pd(call.object(PD)?)?;
     let (send_cq, recv_cq) = (context.cq(call.object(SEND_CQ)?)?, context.cq(call.object(RECV_CQ)?)?);
     require(call.input::<u64>(FLAGS)? & !SIGNAL_ALL == 0, Errno::OPNOTSUPP)?;
-    let request: EfaCreateQp = call.driver_input(offset_of!(EfaCreateQp, flags))?;
+    let request: EfaCreateQp = call.growing_input(DRIVER_IN, offset_of!(EfaCreateQp, flags))?;
     command.note(format_args!("type={kind} send_wr={} recv_wr={} inline={}", caps.send_wr, caps.recv_wr, caps.inline));
     command.note(format_args!(
         "sq_bytes={} rq_bytes={} flags={:#x} sl={}",
@@ -76,9 +93,10 @@ pub fn create(command: &mut Command<'_>) -> Result<()> {
     let (profile, process) = (command.profile(), &command.call.process);
     let transport = check(profile, kind, &caps, &request)?;
 
-    let allocate = |offset, bytes: u32| command.context.arena.allocate(offset, bytes.into(), process);
-    let sq = [allocate(profile.llq_offset, request.sq_ring_size)?, allocate(profile.sq_doorbell_offset, 4)?];
-    let rq = [allocate(0, request.rq_ring_size)?, allocate(profile.rq_doorbell_offset, 4)?];
+    let arena = &command.context.arena;
+    let on_device = |offset, bytes: u32| arena.allocate_on_device(offset, bytes.into(), process);
+    let sq = [on_device(profile.llq_offset, request.sq_ring_size)?, on_device(profile.sq_doorbell_offset, 4)?];
+    let rq = [arena.allocate(0, request.rq_ring_size.into(), process)?, on_device(profile.rq_doorbell_offset, 4)?];
     let reply = describe(&sq, (request.rq_ring_size != 0).then_some(&rq));
     let queue = |[ring, doorbell]: [Region; 2], depth, cq| WorkQueue {
         cq,
@@ -132,8 +150,8 @@ pub fn destroy(command: &mut Command<'_>) -> Result<()> {
 }
 
 pub fn query(command: &mut Command<'_>) -> Result<()> {
-    let request: QueryQp = command.call.input(CORE_IN)?;
-    let QpRecord { number, caps, .. } = *command.context.qp(request.qp.into()).map_err(|_| Errno::INVAL)?;
+    let request: QueryQp = command.call.request()?;
+    let QpRecord { number, caps, .. } = *command.context.qp(request.qp.into())?;
     command.note(format_args!("qp={number} mask={:#x}", request.mask));
     require(request.mask & !(STATE | PKEY_INDEX | PORT | QKEY | SQ_PSN | CAP | RNR_RETRY) == 0, Errno::OPNOTSUPP)?;
     let qp = command.admin(|admin| admin.query_qp(number))?;
@@ -170,19 +188,28 @@ fn transition(transport: Transport, from: QpState, to: QpState) -> Option<(u32, 
 }
 
 pub fn modify(command: &mut Command<'_>) -> Result<()> {
-    let request: ModifyQp = command.call.input(CORE_IN)?;
+    let request: ModifyQp = command.call.request()?;
     let has = |bits: u32| request.mask & bits != 0;
-    let qp = *command.context.qp(request.qp.into()).map_err(|_| Errno::INVAL)?;
+    require(!has(!STANDARD), Errno::OPNOTSUPP)?;
+    let qp = *command.context.qp(request.qp.into())?;
     command.note(format_args!("qp={} mask={:#x}", qp.number, request.mask));
-    require(!has(PORT) || request.port == 1, Errno::INVAL)?;
+    // The port is the last byte of a path.
+    let [port_of_path, port_of_alternate] = request.paths.map(|path| path[31]);
+    let ports = [
+        (PORT, request.port),
+        (PATH, port_of_path),
+        (ALTERNATE_PATH, port_of_alternate),
+        (ALTERNATE_PATH, request.alternate_port),
+    ];
+    require(ports.iter().all(|&(attribute, port)| !has(attribute) || port == 1), Errno::INVAL)?;
     let state_if = |bit, code, otherwise| {
         if has(bit) { QpState::from_code(code).ok_or(Errno::INVAL) } else { Ok(otherwise) }
     };
     let from = state_if(CURRENT_STATE, request.current_state, qp.state)?;
     let to = state_if(STATE, request.state, from)?;
     command.note(format_args!("from={from:?} to={to:?}"));
-    // Controlled qkeys take a privilege that the programs of a real job do not have.
-    require(!has(QKEY) || request.qkey >> 31 == 0, Errno::PERM)?;
+    let is_controlled_qkey = has(QKEY) && request.qkey >> 31 != 0;
+    require(!is_controlled_qkey || privilege::has(&command.call.process, Capability::NetRaw), Errno::PERM)?;
     command.refuse_driver_input()?;
     require(
         !has(!(STATE | CURRENT_STATE | SQD_NOTIFY | PKEY_INDEX | PORT | QKEY | SQ_PSN | RNR_RETRY)),
@@ -193,7 +220,7 @@ pub fn modify(command: &mut Command<'_>) -> Result<()> {
     require(!has(PKEY_INDEX) || request.pkey_index == 0, Errno::OPNOTSUPP)?;
 
     let change = admin::ModifyQp {
-        state: has(STATE | CURRENT_STATE).then_some(to),
+        state: has(STATE).then_some(to),
         qkey: has(QKEY).then_some(request.qkey),
         sq_psn: has(SQ_PSN).then_some(request.sq_psn),
         rnr_retry: has(RNR_RETRY).then_some(request.rnr_retry),

@@ -4,7 +4,7 @@
 use super::abi::{
     DeviceAttributes, DeviceAttributesEx, EfaContextReply, EfaDeviceReply, GidEntry, PortAttributes, mask,
 };
-use super::call::{CORE_IN, CORE_OUT, DRIVER_IN, DRIVER_OUT, require};
+use super::call::{CORE_OUT, DRIVER_IN, DRIVER_OUT, require};
 use super::command::Command;
 use crate::identity::VENDOR_ID;
 use crate::{Errno, Result};
@@ -64,7 +64,7 @@ pub fn device(command: &mut Command<'_>) -> Result<()> {
 
 pub fn device_ex(command: &mut Command<'_>) -> Result<()> {
     let profile = command.cluster.profile();
-    require(command.call.input::<u64>(CORE_IN)? == 0, Errno::INVAL)?;
+    require(command.call.request::<u64>()? == 0, Errno::INVAL)?;
     command.refuse_driver_input()?;
     let response_length = command.call.length(CORE_OUT).min(size_of::<DeviceAttributesEx>()) as u32;
     let attributes =
