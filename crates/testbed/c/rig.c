@@ -2,6 +2,9 @@
 #include "rig.h"
 
 #include <signal.h>
+#include <fcntl.h>
+#include <linux/udmabuf.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/time.h>
@@ -239,8 +242,34 @@ uint32_t efa_caps(struct ibv_context *context)
 	return attr.device_caps;
 }
 
+/*
+ * A real kernel wants a real dmabuf, and for a CQ a contiguous one. The cases give a CQ 64 KiB or
+ * more, so such a buffer is the start of a huge page.
+ */
+static struct dmabuf make_udmabuf(int device, size_t length)
+{
+	const bool is_huge = length >= 65536;
+	const size_t file_size = is_huge ? 2 << 20 : length;
+	int memfd = memfd_create("dmabuf", MFD_ALLOW_SEALING | (is_huge ? MFD_HUGETLB : 0));
+	struct dmabuf buffer;
+
+	CHECK(length <= file_size);
+	CHECK_OK(ftruncate(memfd, file_size));
+	CHECK_OK(fcntl(memfd, F_ADD_SEALS, F_SEAL_SHRINK));
+	buffer.memory = mmap(NULL, file_size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, memfd, 0);
+	buffer.fd = ioctl(device, UDMABUF_CREATE, &(struct udmabuf_create){ .memfd = memfd, .size = length });
+	CHECK(buffer.memory != MAP_FAILED && buffer.fd >= 0);
+	close(memfd);
+	close(device);
+	return buffer;
+}
+
 struct dmabuf make_dmabuf(size_t length)
 {
+	int device = getenv("EFA_TEST_REAL_KERNEL") ? open("/dev/udmabuf", O_RDWR) : -1;
+
+	if (device >= 0)
+		return make_udmabuf(device, length);
 	struct dmabuf buffer = { .fd = memfd_create("dmabuf", 0) };
 
 	CHECK_OK(ftruncate(buffer.fd, length));

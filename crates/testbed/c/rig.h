@@ -158,7 +158,7 @@ uint32_t efa_caps(struct ibv_context *context);
 /* Joins a PD to a thread domain. NULL and errno on failure. */
 struct ibv_pd *try_parent_domain(struct ibv_pd *pd, struct ibv_td *td);
 
-/* Memory that efa-sim accepts as a dmabuf, zeroed and mapped. */
+/* Memory that the kernel in use accepts as a dmabuf, zeroed and mapped. */
 struct dmabuf {
 	int fd;
 	uint8_t *memory;

@@ -40,6 +40,8 @@ enum Task {
     Step { name: String },
     /// Build, install and remove the Debian packages, the tarball and a git clone
     TestPackages(packages::TestArgs),
+    /// Run every test that needs a virtual machine, or those whose names contain FILTER
+    TestVm { filter: Option<String> },
     /// Run a command in a virtual machine, on Linux's own driver and the software device
     Vm(vm::Args),
 }
@@ -56,6 +58,7 @@ fn main() -> ExitCode {
         Task::Test(args) => test::run(&args),
         Task::Step { name } => test::run_step(&name),
         Task::TestPackages(args) => packages::test(&args),
+        Task::TestVm { filter } => vm::test(filter.as_deref()),
         Task::Vm(args) => return vm::run(&args),
     })
 }

@@ -40,6 +40,7 @@ const STEPS: &[Step] = &[
     Step("releases", "The C cases on each release of libibverbs", || subject::test("conformance-releases", &[])),
     Step("diagnostics", "The provider's logs and tracepoints", || subject::test("diagnostics", &[])),
     Step("doctor", "efa-doctor, on each fault that it diagnoses", doctor),
+    Step("vm", "Cases, programs and the stand-in's answers on Linux's own driver", || subject::test("vm", &[])),
     Step("oldest-rust", "The library built with Rust 1.85 and no libibverbs; its clippy", oldest_rust::check),
     Step("aarch64", "Unit tests, C cases and a ping-pong under qemu-user", aarch64),
     Step("set-up", "These commands, on a machine without conda or root", set_up),

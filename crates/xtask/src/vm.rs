@@ -10,7 +10,9 @@ use std::process::{ExitCode, ExitStatus};
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use testbed::vm::{self, Accelerator, Guest, Kernel, PciSim, Settings};
-use testbed::{Provider, RdmaCore, artefacts};
+use testbed::{CommandExt, Provider, RdmaCore, artefacts};
+
+use crate::subject;
 
 /// The exit status for a failure of our own, as `efa-sim` has it.
 const OWN_FAILURE: u8 = 125;
@@ -56,6 +58,12 @@ pub fn run(args: &Args) -> ExitCode {
             OWN_FAILURE.into()
         }
     }
+}
+
+/// Runs the tests of the subject `vm`, the long ones included.
+pub fn test(filter: Option<&str>) -> Result<()> {
+    artefacts::build()?;
+    subject::command("vm").arg("--include-ignored").args(filter).run()
 }
 
 fn run_in_guest(args: &Args) -> Result<ExitStatus> {

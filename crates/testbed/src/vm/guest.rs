@@ -21,6 +21,9 @@ use crate::{CProgram, CommandExt, RdmaCore, describe, root};
 /// For a boot or a test's command. Emulation on a loaded machine is very slow.
 const TIME_LIMIT: Duration = Duration::from_secs(600);
 
+/// The machine's one bus has 32, of which its own devices take four.
+const SLOTS: usize = 28;
+
 /// The virtual hardware of a guest, and its kernel.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -47,15 +50,16 @@ pub struct Guest {
     _file_server: OwnedChild,
     log: File,
     busybox: PathBuf,
-    /// QEMU's names for the devices that are plugged in.
-    devices: Vec<String>,
-    devices_ever: usize,
+    /// How many devices the driver has, and how many slots are taken.
+    devices: usize,
+    slots_used: usize,
 }
 
 impl Guest {
     /// Boots a guest with the devices that are served at `sockets`, after getting what the cache lacks.
     pub fn boot(settings: impl Into<Settings>, sockets: &[PathBuf]) -> Result<Self> {
         let Settings { kernel, accelerator, memory_mib } = settings.into();
+        ensure!(sockets.len() <= SLOTS, "a guest has room for only {SLOTS} devices");
         let tools = Tools::get()?;
         let kernel = kernel.folder(&tools)?;
         let temporary = tempfile::tempdir()?;
@@ -65,10 +69,9 @@ impl Guest {
         let file_server = serve_files(&tools, UnixListener::bind(folder.join(FILE_SERVER_SOCKET))?, &log)?;
         let listener = UnixListener::bind(folder.join(AGENT_SOCKET))?;
 
-        let devices: Vec<_> = (0..sockets.len()).map(|index| format!("efa{index}")).collect();
         let start = || {
             let mut qemu = Qemu::start(&tools, folder, &kernel.join("vmlinuz"), (accelerator, memory_mib), &log)?;
-            devices.iter().zip(sockets).try_for_each(|(id, socket)| qemu.plug(id, socket))?;
+            sockets.iter().try_for_each(|socket| qemu.plug(socket))?;
             qemu.resume()?;
             anyhow::Ok((qemu, listener.accept()?.0))
         };
@@ -76,8 +79,8 @@ impl Guest {
         // Now nothing is left behind, however this process ends.
         drop(temporary);
         let agent = Agent::meet(stream, TIME_LIMIT).map_err(|error| with_log(error, &log))?;
-        let (busybox, devices_ever) = (tools.busybox_file(), devices.len());
-        let mut guest = Self { agent, qemu, _file_server: file_server, log, busybox, devices, devices_ever };
+        let (busybox, devices) = (tools.busybox_file(), sockets.len());
+        let mut guest = Self { agent, qemu, _file_server: file_server, log, busybox, devices, slots_used: devices };
         guest.check_devices("true")?;
         Ok(guest)
     }
@@ -121,26 +124,33 @@ impl Guest {
 
     /// Adds the devices that are served at `sockets`, and waits until the driver has taken them.
     pub fn plug(&mut self, sockets: &[PathBuf]) -> Result<()> {
-        for socket in sockets {
-            let id = format!("efa{}", self.devices_ever);
-            self.devices_ever += 1;
-            self.qemu.plug(&id, socket)?;
-            self.devices.push(id);
-        }
+        ensure!(sockets.len() <= self.free_slots(), "the guest has no more slots for devices");
+        self.devices += sockets.len();
+        self.slots_used += sockets.len();
+        sockets.iter().try_for_each(|socket| self.qemu.plug(socket))?;
         // The scan waits for one that the kernel has begun by itself.
         self.check_devices("echo 1 > /sys/bus/pci/rescan")
     }
 
-    /// Removes every device, and waits until the guest has let go of them.
+    /// Takes every device from the driver, after which their servers may end.
+    ///
+    /// They keep their slots, because QEMU 11.1 fails an assertion when a vfio-user device is removed.
     pub fn unplug(&mut self) -> Result<()> {
-        self.devices.drain(..).try_for_each(|id| self.qemu.unplug(&id))?;
-        self.check_devices("while grep -q 0x1d0f /sys/bus/pci/devices/*/vendor 2> /dev/null; do usleep 5000; done")
+        self.devices = 0;
+        self.check_devices(
+            "cd /sys/bus/pci/drivers/efa; for slot in 0000:*; do [ ! -e $slot ] || echo $slot > unbind; done",
+        )
+    }
+
+    /// How many more devices the guest can be given in its life.
+    pub fn free_slots(&self) -> usize {
+        SLOTS - self.slots_used
     }
 
     /// Runs `script`, after which the driver must have exactly our devices.
     fn check_devices(&mut self, script: &str) -> Result<()> {
         let found = self.shell(&format!("{script}; echo /sys/class/infiniband_verbs/*"))?.matches("/uverbs").count();
-        let expected = self.devices.len();
+        let expected = self.devices;
         ensure!(found == expected, "the driver has {found} devices, not {expected}:\n{}", self.shell("dmesg | tail")?);
         Ok(())
     }

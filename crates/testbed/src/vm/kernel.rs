@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 
 use super::tools::Tools;
 use crate::debian::Archive;
-use crate::{CommandExt, Missing, cache, root};
+use crate::{CommandExt, Missing, cache, progress, root};
 
 /// What a guest needs. A module that has no file is built into the kernel.
 const MODULES: [&str; 5] = ["virtio_pci", "virtio_console", "virtiofs", "ib_uverbs", "efa"];
@@ -35,9 +35,14 @@ impl Kernel {
     /// Both, the old one first.
     pub const BOTH: [Self; 2] = [Self::Old, Self::New];
 
+    /// Gets and builds what a guest of this kernel needs, unless it is in the cache. A boot does so too.
+    pub fn prepare(self) -> Result<()> {
+        self.folder(&Tools::get()?).map(drop)
+    }
+
     /// The cached folder with `vmlinuz`, and with `modules`, whose files sort in the order of loading.
     pub(super) fn folder(self, tools: &Tools) -> Result<PathBuf> {
-        cache::entry(&format!("vm-kernel-{self}"), |folder| self.prepare(tools, folder))
+        cache::entry(&format!("vm-kernel-{self}"), |folder| self.build(tools, folder))
     }
 
     fn archive(self) -> Archive {
@@ -47,7 +52,7 @@ impl Kernel {
         }
     }
 
-    fn prepare(self, tools: &Tools, folder: &Path) -> Result<()> {
+    fn build(self, tools: &Tools, folder: &Path) -> Result<()> {
         if let Err(error) = in_namespaces(tools).arg("-c").arg("true").stdout_text() {
             bail!(Missing(format!("allow unprivileged user namespaces, in which efa.ko is built ({error})")));
         }
@@ -61,7 +66,7 @@ impl Kernel {
 
         let scratch = cache::scratch_dir()?;
         let driver = self.driver_source(tools, &system, &release, scratch.path())?;
-        eprintln!("Building efa.ko for Linux {release}");
+        progress(&format!("Building efa.ko for Linux {release}"));
         let script = root().join("crates/testbed/vm/build-efa.sh");
         in_namespaces(tools).arg(script).arg(&system).arg(&release).arg(&driver).stdout_text()?;
 
@@ -89,7 +94,7 @@ impl Kernel {
         let version = banner.split(' ').skip_while(|&word| word != "Debian").nth(1).context("no Debian version")?;
         let source = self.archive().unpack_alone(&[&format!("{package}={version}")])?;
 
-        eprintln!("Taking the driver's source out of {package} {version}");
+        progress(&format!("Taking the driver's source out of {package} {version}"));
         let driver = format!("{package}/drivers/infiniband/hw/efa");
         let tarball = source.join(format!("usr/src/{package}.tar.xz"));
         tools.busybox("tar").arg("-xJof").arg(tarball).arg(&driver).current_dir(scratch).stdout_text()?;

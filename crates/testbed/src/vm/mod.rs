@@ -42,6 +42,8 @@ pub fn command(rdma: &RdmaCore, provider: Provider, program: impl AsRef<OsStr>) 
     let file = provider.path(rdma)?;
     let mut command = command_on_file(rdma, &file, program)?;
     command.env("EFA_TEST_PROVIDER", file).env("EFA_TEST_PROVIDER_KIND", provider.to_string());
+    // This makes the fixture use real dmabufs.
+    command.env("EFA_TEST_REAL_KERNEL", "true");
     Ok(command)
 }
 

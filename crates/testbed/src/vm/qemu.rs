@@ -67,6 +67,7 @@ impl Qemu {
             })
             // This board takes devices at any time, with no bridges to plug them into.
             .args(["-machine", "pc,memory-backend=ram", "-smp", "2", "-m", &memory_mib.to_string()])
+            .args(["-global", "i440FX-pcihost.pci-hole64-size=32G"])
             // The device and the file server reach the guest's memory through its descriptor.
             .args(["-object", &format!("memory-backend-memfd,id=ram,size={memory_mib}M,share=on")])
             .args(["-nodefaults", "-no-user-config", "-nic", "none", "-display", "none", "-no-reboot", "-S"])
@@ -90,17 +91,12 @@ impl Qemu {
         self.execute("cont", json!({}))
     }
 
-    /// Adds the device that is served at `socket`, under the name `id`.
-    pub fn plug(&mut self, id: &str, socket: &Path) -> Result<()> {
+    /// Adds the device that is served at `socket`.
+    pub fn plug(&mut self, socket: &Path) -> Result<()> {
         let socket = json!({ "type": "unix", "path": socket.to_str().context("the socket's path is not UTF-8")? });
         // By default QEMU gives up on a reply after 5 seconds, which a loaded machine can exceed.
-        let device = json!({ "driver": "vfio-user-pci", "id": id, "socket": socket, "x-msg-timeout": 60_000 });
+        let device = json!({ "driver": "vfio-user-pci", "socket": socket, "x-msg-timeout": 60_000 });
         self.execute("device_add", device)
-    }
-
-    /// Asks the guest to give up a device. It does so in its own time.
-    pub fn unplug(&mut self, id: &str) -> Result<()> {
-        self.execute("device_del", json!({ "id": id }))
     }
 
     fn execute(&mut self, name: &str, arguments: Value) -> Result<()> {
