@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The command line: the short checks of `cargo xtask test`, and the long runs that have commands of their own.
 
 use anyhow::Result;
@@ -5,7 +6,7 @@ use clap::Parser;
 use testbed::{artefacts, or_skip};
 
 use crate::threads::Checker;
-use crate::{compare, ordering, survive, threads};
+use crate::{compare, interleaving, ordering, survive, threads};
 
 /// A short check's name, which is also that of its step in `cargo xtask test`, and its work.
 type Check = (&'static str, fn() -> Result<()>);
@@ -15,6 +16,7 @@ const CHECKS: &[Check] = &[
     ("failures", survive::failures),
     ("lies", survive::lies),
     ("threads", threads::quick),
+    ("interleavings", interleaving::quick),
     ("ordering", ordering::on_x86_64),
     ("ordering-aarch64", ordering::on_aarch64),
 ];
@@ -37,6 +39,8 @@ enum LongRun {
     Threads(ThreadsArgs),
     /// Check that memory stays flat while QPs are created and destroyed
     Cycles(CyclesArgs),
+    /// Stop each call at every instruction, while another call runs
+    Interleavings(InterleavingsArgs),
 }
 
 pub fn run() -> Result<()> {
@@ -45,6 +49,7 @@ pub fn run() -> Result<()> {
         Some(LongRun::Differential(args)) => differential(args),
         Some(LongRun::Threads(args)) => threads(args),
         Some(LongRun::Cycles(args)) => cycles(args),
+        Some(LongRun::Interleavings(args)) => interleavings(args),
         None => CHECKS
             .iter()
             .filter(|(name, _)| args.check.as_ref().is_none_or(|wanted| wanted == name))
@@ -97,7 +102,7 @@ fn threads(args: &ThreadsArgs) -> Result<()> {
 
 #[derive(clap::Args)]
 struct CyclesArgs {
-    /// How many QPs to create and destroy with the CQ polled, and again with it never polled
+    /// How many QPs to create and destroy with the CQ polled, and again on CQs that are never polled
     #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(1..))]
     cycles: u32,
 }
@@ -105,4 +110,18 @@ struct CyclesArgs {
 fn cycles(args: &CyclesArgs) -> Result<()> {
     artefacts::build()?;
     threads::memory(args.cycles.into())
+}
+
+#[derive(clap::Args)]
+struct InterleavingsArgs {
+    /// Run only the cases whose names contain this
+    name: Option<String>,
+    /// Try only the schedules that `cargo xtask test` does
+    #[arg(long)]
+    short: bool,
+}
+
+fn interleavings(args: &InterleavingsArgs) -> Result<()> {
+    artefacts::build()?;
+    interleaving::run(!args.short, args.name.clone())
 }

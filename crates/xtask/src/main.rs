@@ -29,6 +29,8 @@ enum Task {
     Mutants(mutants::Args),
     /// Compare this provider with the C one over millions of calls
     Differential(subject::Args),
+    /// Stop each call at every instruction, while another call runs
+    Interleavings(subject::Args),
     /// Post and poll from many threads while QPs come and go
     Threads(subject::Args),
     /// Check that memory stays flat while QPs are created and destroyed
@@ -53,6 +55,7 @@ fn main() -> ExitCode {
         Task::Dist(args) => packages::run(&args),
         Task::Mutants(args) => mutants::run(&args),
         Task::Differential(args) => return args.pass_to("differential", "differential"),
+        Task::Interleavings(args) => return args.pass_to("differential", "interleavings"),
         Task::Threads(args) => return args.pass_to("differential", "threads"),
         Task::Cycles(args) => return args.pass_to("differential", "cycles"),
         Task::Test(args) => test::run(&args),

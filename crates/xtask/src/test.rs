@@ -28,6 +28,7 @@ const STEPS: &[Step] = &[
     Step("differential", "Seeded call sequences, compared with the C provider", || differential("differential")),
     Step("failures", "Each command, mapping and allocation failed in turn", || differential("failures")),
     Step("lies", "Arbitrary completions, absurd replies and every inlen", || differential("lies")),
+    Step("interleavings", "Calls stopped at each instruction while another runs", || differential("interleavings")),
     Step("threads", "Many threads on shared queues, and flat memory", || differential("threads")),
     Step("ordering", "Loads, stores and barriers of the x86-64 build", || differential("ordering")),
     Step("ordering-aarch64", "The same of the aarch64 build, under qemu-user", || differential("ordering-aarch64")),
