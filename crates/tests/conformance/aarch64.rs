@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The aarch64 build under qemu-user, on Debian's arm64 libibverbs. An emulator on x86-64 shows
 //! that the code is right instruction by instruction, and nothing about Arm's memory ordering.
 

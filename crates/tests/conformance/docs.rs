@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The tables in `docs/conformance.md` agree with the suite.
 
 use std::fs;
@@ -8,7 +9,8 @@ use testbed::root;
 /// The `file::case` name and the tags of each case, for any release of rdma-core.
 fn cases() -> Result<Vec<(String, String)>> {
     let mut cases = Vec::new();
-    for entry in fs::read_dir(root().join("crates/tests/conformance/c"))? {
+    let suite = fs::read_dir(root().join("crates/tests/conformance/c"))?;
+    for entry in suite.chain(fs::read_dir(root().join("crates/tests/differential/c/interleaving"))?) {
         let path = entry?.path();
         let file = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         for rest in fs::read_to_string(&path)?.split("CASE(").skip(1) {

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Every case on rdma-core 65: one program, built against the stock header, on both providers.
 
 use std::process::ExitCode;

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Every case with the one `libefa.so` on each layout of libibverbs, built against our header.
 
 use std::process::ExitCode;

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Runs one seeded sequence of calls on both providers, and compares the transcripts line by line.
 
 use std::collections::VecDeque;
@@ -16,7 +17,7 @@ use testbed::{Missing, Provider, RdmaCore};
 use crate::Figures;
 use testbed::shape::{self, Shape};
 
-/// Long enough for the 16-bit indices of an enduring QP to wrap.
+/// This many calls make the 16-bit indices of a long-lived QP wrap.
 const CALLS_PER_SEED: u64 = 100_000;
 /// How many equal lines are shown before a difference.
 const CONTEXT_LINES: usize = 24;
@@ -34,7 +35,7 @@ const SABOTAGES: [(&str, &str); 6] = [
     ("completion", "wc"),
 ];
 
-/// One seed for each device shape, then the proof that a difference would be seen.
+/// Compares one seed on each device shape, then shows that planted faults are noticed.
 pub fn quick() -> Result<()> {
     let comparison = Comparison::new()?;
     let figures = comparison.run_seeds(0, shape::all().len() as u64)?;
@@ -53,7 +54,7 @@ pub fn quick() -> Result<()> {
     Ok(())
 }
 
-/// At least `calls` calls, from the seed `first` on.
+/// Compares at least `calls` calls, starting with the seed `first`.
 pub fn long(first: u64, calls: u64) -> Result<()> {
     let seeds = calls.div_ceil(CALLS_PER_SEED);
     Comparison::new()?.run_seeds(first, seeds)?.print();
@@ -155,7 +156,7 @@ impl Comparison {
     }
 }
 
-/// The seed alone decides a run, so that it is all that a report needs.
+/// Picks the device and the style of a run from its seed, so that the seed alone repeats a failure.
 fn plan(seed: u64) -> (Shape, &'static str) {
     let shapes = shape::all();
     let style = if seed % 4 == 3 { "endurance" } else { "mixed" };

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Running a program on our provider, and adding up the figures that it prints.
 
 use std::ffi::{OsStr, OsString};
@@ -34,7 +35,7 @@ impl Runner {
         })
     }
 
-    /// Add the program's arguments to it.
+    /// Returns the command that runs the program on `shape`. The caller adds the program's arguments.
     pub fn command(&self, shape: Shape) -> Result<Command> {
         let mut words = self.wrapper.iter().map(OsString::as_os_str);
         let first = words.next().unwrap_or(self.program.as_os_str());
@@ -69,12 +70,12 @@ fn substitute(command: &Command, old: &OsStr, new: &OsStr) -> Command {
 pub struct Figures(Vec<(String, u64)>);
 
 impl Figures {
-    /// Lets the program show its progress.
+    /// Runs a program and adds its figures. Its standard error stays visible, to show progress.
     pub fn run(&mut self, command: &mut Command) -> Result<()> {
         self.add(&command.stderr(Stdio::inherit()).stdout_text()?)
     }
 
-    /// Shows the end of the program's standard error, and only if it fails.
+    /// Runs a program and adds its figures. The end of its standard error is shown only if it fails.
     pub fn run_quietly(&mut self, command: &mut Command) -> Result<()> {
         let output = command.output()?;
         let log = String::from_utf8_lossy(&output.stderr);

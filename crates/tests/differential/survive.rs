@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Failed commands, mappings and allocations, and a device that lies.
 
 use anyhow::Result;
@@ -23,7 +24,7 @@ pub fn failures() -> Result<()> {
     Ok(())
 }
 
-/// Arbitrary CQEs, absurd kernel replies and every `inlen`.
+/// Gives the provider arbitrary CQEs, absurd kernel replies and every `inlen`.
 pub fn lies() -> Result<()> {
     let runner = Runner::new(&RdmaCore::latest()?, &lies_program()?)?;
     tell_lies(&runner, DATA_PATHS.len())
@@ -33,7 +34,7 @@ pub(crate) fn lies_program() -> Result<CProgram> {
     tapped_program("lies").sources_in(source("lies"))
 }
 
-/// On the first `devices` of the data paths.
+/// Runs the program of lies on the first `devices` shapes of `DATA_PATHS`.
 pub(crate) fn tell_lies(runner: &Runner, devices: usize) -> Result<()> {
     let mut figures = Figures::default();
     for (seed, shape) in (0..).zip(DATA_PATHS).take(devices) {

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Many threads on shared queues, plain and under each checker, and memory over many cycles.
 
 use std::path::{Path, PathBuf};
@@ -11,7 +12,7 @@ use testbed::{CProgram, CommandExt, Missing, RdmaCore, artefacts, cargo, debian}
 use crate::{Figures, Runner, program, source, survive};
 use testbed::shape::DATA_PATHS;
 
-/// Only there to end a hang.
+/// This limit is only there to end a hang.
 const LONG_TIME_LIMIT: Duration = Duration::from_secs(4 * 3600);
 
 /// What watches the program and the provider.
@@ -22,14 +23,14 @@ pub enum Checker {
     ThreadSanitizer,
 }
 
-/// A short run with no checker, and a short run of cycles.
+/// Runs the threads briefly with no checker, then a few cycles of creating and destroying QPs.
 pub fn quick() -> Result<()> {
     let rdma = RdmaCore::latest()?;
     run_threads(&Runner::new(&rdma, &threads_program())?, 4_000_000)?;
     run_cycles(&Runner::new(&rdma, &cycles_program())?, 2_000)
 }
 
-/// `requests` work requests, shared among the provider's four data paths.
+/// Posts `requests` work requests from many threads, shared among the provider's four data paths.
 pub fn stress(requests: u64, checker: Option<Checker>) -> Result<()> {
     let rdma = RdmaCore::latest()?;
     run_threads(&long_runner(&rdma, threads_program(), checker)?, requests)?;
@@ -40,7 +41,7 @@ pub fn stress(requests: u64, checker: Option<Checker>) -> Result<()> {
     Ok(())
 }
 
-/// `cycles` cycles with the CQ polled, and as many with it never polled.
+/// Creates and destroys `cycles` QPs with the CQ polled, and as many on each of two CQs that are never polled.
 pub fn memory(cycles: u64) -> Result<()> {
     let runner = long_runner(&RdmaCore::latest()?, cycles_program(), None)?;
     run_cycles(&runner, cycles)
@@ -66,10 +67,10 @@ fn run_threads(runner: &Runner, requests: u64) -> Result<()> {
     Ok(())
 }
 
-/// The two modes run side by side, since each mostly waits for the simulator.
+/// Runs the three modes side by side.
 fn run_cycles(runner: &Runner, cycles: u64) -> Result<()> {
     let mut children = Vec::new();
-    for (shape, mode) in [(DATA_PATHS[0], "polled"), (DATA_PATHS[3], "unpolled")] {
+    for (shape, mode) in DATA_PATHS.into_iter().zip(["polled", "unpolled", "unpolled-single-threaded"]) {
         let mut command = runner.command(shape)?;
         command
             .args([cycles, shape.sub_cqs.into()].map(|number| number.to_string()))
@@ -108,7 +109,7 @@ fn under_valgrind(mut runner: Runner) -> Result<Runner> {
     Ok(runner)
 }
 
-/// The program and the provider are both instrumented, and share rustc's runtime.
+/// Builds the program and the provider with a sanitizer. Both use rustc's runtime for it.
 fn sanitized(rdma: &RdmaCore, program: CProgram, sanitizer: &str, short: &str) -> Result<Runner> {
     let program = program
         .flag(format!("-fsanitize={sanitizer}"))

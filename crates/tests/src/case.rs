@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! One run of one C case: reading its tags, running it, judging the outcome.
 
 use std::fmt;
@@ -14,7 +15,7 @@ const PLAIN: &str =
     "min_sq_wr=0 max_tx_batch=0 llq_offset=0 sq_doorbell_offset=0 rq_doorbell_offset=0 cq_doorbell_offset=0";
 /// `EXIT_CHECK_FAILED` in `harness.h`.
 const CHECK_FAILED: i32 = 3;
-/// What `trigger_fault` prints.
+/// The line that `trigger_fault` prints.
 const TRIGGER: &str = "triggering the fault";
 
 /// What the C provider does in a case. Ours must pass them all.
@@ -137,7 +138,7 @@ impl Case {
             expected.matches(&output),
             "expected: {expected:?}, got: {}{}",
             describe(&output),
-            // Long, so only on request.
+            // The command is long, so it is shown only on request.
             match std::env::var_os("EFA_TEST_SHOW_COMMAND") {
                 Some(_) => format!("{command:?}"),
                 None => String::new(),

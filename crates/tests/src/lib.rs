@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Turns the C cases in `conformance/c` into named tests. `docs/testing.md` explains their tags.
 
 mod case;
@@ -18,12 +19,12 @@ pub struct Suite {
 }
 
 impl Suite {
-    /// Compiled against the release's own `efadv.h`, so that it runs on either provider.
+    /// Builds the suite against the release's own `efadv.h`, so that it runs on either provider.
     pub fn with_stock_header(rdma: &RdmaCore) -> Result<Self> {
         Self::build(rdma, Self::sources()?)
     }
 
-    /// Compiled against our `efadv.h`, as a program must be to use EFA_1.7 on an older release.
+    /// Builds the suite against our `efadv.h`, which a program needs in order to use EFA_1.7 on an older release.
     pub fn with_our_header(rdma: &RdmaCore) -> Result<Self> {
         Self::build(rdma, Self::sources()?.our_efadv())
     }
@@ -42,7 +43,7 @@ impl Suite {
         Ok(Self { rdma: rdma.clone(), program: sources.build(rdma)? })
     }
 
-    /// The program itself.
+    /// Returns the path of the program.
     pub fn program(&self) -> &Path {
         &self.program
     }

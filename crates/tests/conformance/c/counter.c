@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Completion counters. */
 #include "spy.h"
 
@@ -162,7 +163,7 @@ CASE(reads_are_plain_loads, PASSIVE)
 		.comp_cntr_ext_mem.ptr = (uint8_t *)&words[0], .err_cntr_ext_mem.ptr = (uint8_t *)&words[1]));
 	unsigned long before = commands_made();
 
-	/* Values that no kernel knows of. */
+	/* The case stores these values itself, so a read that asked the kernel would not find them. */
 	words[0] = 0x1122334455667788;
 	words[1] = 0x99aabbccddeeff00;
 	CHECK_EQ(completions(counter), 0x1122334455667788);

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Creating, querying and destroying completion queues. */
 #include "rig.h"
 
@@ -177,7 +178,7 @@ VARIANT_CASE(a_ring_in_a_dmabuf_carries_completions, SHAPES)
 		rig_expect(&rig, wr_id);
 	}
 	rig_close(&rig);
-	/* The memory is the caller's, so it must still be mapped. */
+	/* The memory belongs to the caller, so destroying the CQ must not unmap it. */
 	CHECK(all_bytes_are(buffer.memory, DMABUF_BYTES, 0));
 	CHECK(!all_bytes_are(ring, DMABUF_BYTES, 0));
 }

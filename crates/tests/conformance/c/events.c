@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Completion channels, arming and the CQ doorbell. */
 #include "rig.h"
 
@@ -43,7 +44,7 @@ VARIANT_CASE(each_arming_gives_one_event, SHAPES)
 	struct ibv_comp_channel *channel = receiver.cq->channel;
 
 	sender.peer = receiver.qp->qp_num;
-	/* More rounds than the doorbell's sequence number has values. */
+	/* There are enough rounds for the doorbell's sequence number to wrap. */
 	for (uint64_t round = 0; round < 6; round++) {
 		CHECK_OK(rig_recv(&receiver, round));
 		CHECK_OK(ibv_req_notify_cq(receiver.cq, 0));

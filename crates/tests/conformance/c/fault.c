@@ -1,4 +1,5 @@
-/* Calls on one thread that the C provider gets wrong. The tag says how. */
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+/* Single-threaded calls that the C provider gets wrong. The `stock=` tag of each says how it fails. */
 #include "rig.h"
 
 CASE(zero_recv_sges_in_the_depth_query_mean_one, "stock=SIGFPE")
@@ -86,7 +87,7 @@ VARIANT_CASE(posting_after_reset_is_as_on_a_new_qp, PASSIVE SHAPES "stock=wrong"
 {
 	struct rig rig = rig_start(8);
 
-	/* An odd number of laps, ids returned out of order, and requests still in flight. */
+	/* Before the reset, the ring makes an odd number of laps, ids return out of order, and some stay in flight. */
 	rig_check_send_room(&rig, 0);
 	rig_check_recv_room(&rig, 0);
 	for (int i = 0; i < 3; i++) {
@@ -182,7 +183,7 @@ VARIANT_CASE(destroying_a_qp_inside_a_poll_session, PASSIVE SHAPES "stock=spins"
 		CHECK_OK(start_poll(rig.cqx));
 		trigger_fault();
 		rig_destroy_qp(&rig);
-		/* This one is likely to get the old QP's memory, and its number. */
+		/* The new QP is likely to get the old one's memory and its number. */
 		rig_add_qp(&rig, rig_qp_attr(&rig, 8), NULL);
 		CHECK_EQ(read_wc(rig.cqx).wr_id, 1);
 		if (polls_on)

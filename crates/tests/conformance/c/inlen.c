@@ -1,4 +1,5 @@
-/* The structs whose size the caller states: older, newer and cut short. */
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+/* The efadv functions take the size of their struct. These cases pass older, newer and truncated sizes. */
 #include "spy.h"
 
 #include <sys/mman.h>
@@ -83,7 +84,7 @@ static int create_counter(void *attr, uint32_t inlen)
 }
 #endif
 
-/* What happens to bytes past the struct's present end. */
+/* Says what the function does with bytes past the end of the struct that it knows. */
 enum tail { ZEROED, LEFT_ALONE, IGNORED, MUST_BE_ZERO };
 
 static const struct call {
@@ -113,7 +114,7 @@ static bool is_query(const struct call *call)
 	return call->tail == ZEROED || call->tail == LEFT_ALONE;
 }
 
-/* `length` zeroed bytes that are followed by a page that cannot be touched. */
+/* Returns `length` zeroed bytes that are followed by an inaccessible page. */
 static uint8_t *before_guard(size_t length)
 {
 	static uint8_t *guard;

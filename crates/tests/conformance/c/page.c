@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Pages larger than 4 KiB, as on many Arm hosts. */
 #include "rig.h"
 
@@ -7,7 +8,7 @@
 
 #define NEXT(function) ((__typeof__(function) *)dlsym(RTLD_NEXT, #function))
 
-/* The providers and efa-sim believe it, and efa-sim refuses a mapping of the wrong length. */
+/* Both providers and efa-sim get the page size here, and efa-sim refuses a mapping of the wrong length. */
 static long pretended_page_size;
 
 long sysconf(int name)

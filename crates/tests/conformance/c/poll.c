@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Decoding completion entries, and the rules of both polling interfaces. */
 #include "rig.h"
 
@@ -74,7 +75,7 @@ VARIANT_CASE(receive_fields, PASSIVE SHAPES)
 		cqe.length = 0x9182a3b4;
 		cqe.ah = is_write ? 0x8001 : 0xffff;
 		cqe.src_qp_num = 0xc0de;
-		/* These bytes are the length's upper half only in a write. */
+		/* These bytes hold the upper half of the length only for an RDMA write. */
 		cqe.sgid = &source_gid;
 		nic_write(&rig, cqe);
 		struct ibv_wc wc = rig_expect(&rig, round);
@@ -143,7 +144,7 @@ VARIANT_CASE(unsolicited_entries_have_id_0_and_use_no_slot, PASSIVE SHAPES)
 		CHECK_EQ(rig_expect(&rig, 0).opcode, IBV_WC_RECV_RDMA_WITH_IMM);
 		if (variant.extended)
 			CHECK(efadv_wc_is_unsolicited(efadv_cq_from_ibv_cq_ex(rig.cqx)));
-		/* Its id means nothing. */
+		/* The id in an unsolicited entry must be ignored. */
 		unsolicited.req_id = 0xffff;
 	}
 	rig_check_recv_room(&rig, 1);
@@ -231,6 +232,37 @@ VARIANT_CASE(a_session_may_end_anywhere_and_see_late_entries, PASSIVE SHAPES)
 		rig_expect(&rig, next++);
 	rig_check_send_room(&rig, 0);
 	rig_check_recv_room(&rig, 0);
+}
+
+/* With 16-bit ids the C provider crashes here. */
+VARIANT_CASE(a_session_may_go_on_after_enoent, PASSIVE ID64_SHAPES)
+{
+	struct rig rig = rig_start(8);
+
+	rig_completed_send(&rig, 1);
+	CHECK_OK(start_poll(rig.cqx));
+	CHECK_EQ(ibv_next_poll(rig.cqx), ENOENT);
+	rig_completed_send(&rig, 2);
+	CHECK_OK(ibv_next_poll(rig.cqx));
+	CHECK_EQ(rig.cqx->wr_id, 2);
+	ibv_end_poll(rig.cqx);
+	CHECK_POLL(&rig, ENOENT);
+}
+
+CASE(poll_cq_works_inside_a_session_that_holds_no_lock, PASSIVE ID64_SHAPES)
+{
+	variant.thread_domain = true;
+	struct rig rig = rig_start(8);
+
+	for (uint64_t wr_id = 1; wr_id <= 3; wr_id++)
+		rig_completed_send(&rig, wr_id);
+	CHECK_OK(start_poll(rig.cqx));
+	rig_expect(&rig, 2);
+	CHECK_EQ(rig.cqx->wr_id, 1);
+	CHECK_OK(ibv_next_poll(rig.cqx));
+	CHECK_EQ(rig.cqx->wr_id, 3);
+	ibv_end_poll(rig.cqx);
+	rig_check_send_room(&rig, 0);
 }
 
 VARIANT_CASE(a_ring_may_be_full_on_every_lap, PASSIVE SHAPES)

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Creating, modifying, querying and destroying queue pairs. */
 #include "spy.h"
 
@@ -26,7 +27,7 @@ static int try_caps(struct rig *rig, struct ibv_qp_cap *cap)
 	return 0;
 }
 
-/* Send depth, receive depth, send SGEs, receive SGEs, inline bytes. */
+/* The caps are, in order: send depth, receive depth, send SGEs, receive SGEs and inline bytes. */
 #define TRY_CAPS(rig, ...) try_caps(rig, &(struct ibv_qp_cap){ __VA_ARGS__ })
 
 CASE(each_way_to_create_one)
@@ -311,7 +312,7 @@ CASE(only_a_move_to_reset_empties_the_queues, PASSIVE ID16_SHAPES)
 
 static void read_service_level(void *sl)
 {
-	/* No query reports it. This is its place in the driver's part of the command. */
+	/* No query reports the service level, so it is read from the driver's part of the create command. */
 	*(uint8_t *)sl = command_bytes(UVERBS_ATTR_UHW_IN)[18];
 }
 

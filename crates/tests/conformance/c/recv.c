@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* The receive queue: its descriptors, its room and what it refuses. */
 #include "rig.h"
 
@@ -23,7 +24,7 @@ VARIANT_CASE(descriptors, PASSIVE "shape=id64,id16-split")
 	struct rig rig = start(2, 3);
 	uint32_t descriptors = 0;
 
-	/* Enough rounds for requests to straddle the ring's end. */
+	/* There are enough rounds for some requests to straddle the end of the ring. */
 	for (uint64_t round = 0; round < 12; round++) {
 		struct ibv_recv_wr *bad, wr = { .wr_id = ~round, .sg_list = sges, .num_sge = 3 - round % 3 };
 		struct puppet_recv recv;

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* The send queue's rules: what it refuses, its room, rollback and doorbells. */
 #include "spy.h"
 
@@ -57,7 +58,7 @@ VARIANT_CASE(the_state_is_the_one_in_the_public_struct, PASSIVE)
 {
 	struct rig rig = rig_start(8);
 
-	/* As ibv_query_qp does when the device has moved the QP. */
+	/* ibv_query_qp writes the state like this when the device has moved the QP. */
 	rig.qp->state = IBV_QPS_ERR;
 	CHECK_EQ(rig_send(&rig, 1), EINVAL);
 	CHECK_EQ(rig_recv(&rig, 1), EINVAL);
@@ -113,7 +114,7 @@ VARIANT_CASE(the_qps_own_caps_limit_a_request, PASSIVE ID16_SHAPES)
 	CHECK_EQ(rig_post(&rig, &wr), EINVAL);
 	wr.send_flags |= IBV_SEND_INLINE;
 	CHECK_EQ(rig_post(&rig, &wr), EINVAL);
-	/* A sum that is small again in 32 bits. */
+	/* These lengths add up to a small number if the sum is kept in 32 bits. */
 	sges[1].length = UINT32_MAX;
 	CHECK_EQ(rig_post(&rig, &wr), EINVAL);
 	for (size_t length = limit + 1; length < 1ull << 33; length += 1ull << 32) {
@@ -244,6 +245,79 @@ VARIANT_CASE(setters_after_a_refused_builder_change_nothing, PASSIVE)
 	CHECK_EQ(puppet_pending(&rig.nic.sq), 8);
 }
 
+VARIANT_CASE(the_buffers_of_a_refused_request_are_not_read, PASSIVE SHAPES)
+{
+	void *nowhere = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	struct rig rig = rig_start(8);
+	struct ibv_send_wr *bad_send, send = rig_send_wr(&rig, 8, nowhere, 3);
+	struct ibv_recv_wr *bad_recv, recv = { .sg_list = nowhere, .num_sge = 3 };
+
+	CHECK_EQ(ibv_post_send(rig.qp, &send, &bad_send), EINVAL);
+	CHECK_EQ(ibv_post_recv(rig.qp, &recv, &bad_recv), EINVAL);
+
+	for (int i = 0; i < 8; i++) {
+		CHECK_OK(rig_send(&rig, i));
+		CHECK_OK(rig_recv(&rig, i));
+	}
+	send.num_sge = recv.num_sge = 1;
+	CHECK_EQ(ibv_post_send(rig.qp, &send, &bad_send), ENOMEM);
+	CHECK_EQ(ibv_post_recv(rig.qp, &recv, &bad_recv), ENOMEM);
+
+	ibv_wr_start(rig.qpx);
+	ibv_wr_send(rig_wr(&rig, 8));
+	ibv_wr_set_ud_addr(rig.qpx, NULL, 0, 0);
+	ibv_wr_set_sge_list(rig.qpx, 1, nowhere);
+	ibv_wr_set_inline_data(rig.qpx, nowhere, 8);
+	ibv_wr_set_inline_data_list(rig.qpx, 1, nowhere);
+	CHECK_EQ(ibv_wr_complete(rig.qpx), ENOMEM);
+}
+
+VARIANT_CASE(null_is_taken_where_nothing_is_read_or_written, PASSIVE SHAPES)
+{
+	struct rig rig = rig_start(8);
+	struct ibv_sge sge = sge_at(rig.mr, 0, 8);
+	struct ibv_send_wr send = rig_send_wr(&rig, 1, NULL, 0);
+
+	CHECK_OK(ibv_post_send(rig.qp, NULL, NULL));
+	CHECK_OK(ibv_post_recv(rig.qp, NULL, NULL));
+	CHECK_OK(ibv_post_recv(rig.qp, &(struct ibv_recv_wr){ .sg_list = &sge, .num_sge = 1 }, NULL));
+	CHECK_OK(ibv_post_send(rig.qp, &send, NULL));
+	send.send_flags |= IBV_SEND_INLINE;
+	CHECK_OK(ibv_post_send(rig.qp, &send, NULL));
+
+	ibv_wr_start(rig.qpx);
+	for (int setter = 0; setter < 3; setter++) {
+		ibv_wr_send(rig_wr(&rig, 1));
+		rig_wr_address(&rig);
+		if (setter == 0)
+			ibv_wr_set_sge_list(rig.qpx, 0, NULL);
+		else if (setter == 1)
+			ibv_wr_set_inline_data(rig.qpx, NULL, 0);
+		else
+			ibv_wr_set_inline_data_list(rig.qpx, 0, NULL);
+	}
+	CHECK_OK(ibv_wr_complete(rig.qpx));
+
+	CHECK_EQ(ibv_poll_cq(rig.cq, 1, NULL), 0);
+	CHECK_EQ(puppet_complete_sends(&rig.nic, &rig.nic_cq, 0), 5);
+	CHECK_EQ(ibv_poll_cq(rig.cq, 0, NULL), 0);
+	for (int i = 0; i < 5; i++)
+		rig_expect(&rig, 1);
+}
+
+CASE(in_a_thread_domain_a_second_complete_posts_nothing, PASSIVE SHAPES)
+{
+	variant = (struct variant){ .thread_domain = true, .extended = true };
+	struct rig rig = rig_start(8);
+
+	CHECK_OK(rig_send_batch(&rig, 1, 2));
+	CHECK_OK(ibv_wr_complete(rig.qpx));
+	CHECK_EQ(puppet_complete_sends(&rig.nic, &rig.nic_cq, 0), 2);
+	rig_expect(&rig, 1);
+	rig_expect(&rig, 2);
+	rig_check_send_room(&rig, 0);
+}
+
 VARIANT_CASE(both_interfaces_share_one_queue, PASSIVE SHAPES)
 {
 	struct rig rig = rig_start(8);
@@ -359,7 +433,7 @@ CASE(destroy_works_after_the_application_drove_the_rings, PASSIVE SHAPES)
 {
 	struct rig rig = rig_start(8);
 
-	/* Laps of completions for requests that the provider never saw, and never polled. */
+	/* The CQ wraps several times with completions of requests that the provider never saw. */
 	for (uint32_t i = 0; i < 3 * RIG_CQ_DEPTH + 5; i++)
 		nic_write(&rig, (struct puppet_cqe){ .queue = 1 + i % 2, .req_id = i * 0x10101,
 						     .qp_num = rig.qp->qp_num });

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 #include "spy.h"
 
 #include <dlfcn.h>
@@ -14,7 +15,7 @@ static __thread void (*command_hook)(void *);
 static __thread void *command_hook_argument;
 static __thread const struct ib_uverbs_ioctl_hdr *command;
 
-/* Comes before efa-sim's ioctl, and so sees each command of libibverbs. */
+/* The dynamic linker finds this before efa-sim's ioctl, so it sees each command of libibverbs. */
 int ioctl(int fd, unsigned long request, ...)
 {
 	int (*next)(int, unsigned long, ...) = dlsym(RTLD_NEXT, "ioctl");
@@ -61,7 +62,7 @@ void protect(const void *start, size_t length, int access)
 	CHECK_OK(mprotect((char *)start - in_page, in_page + length, access));
 }
 
-/* Either the ring or the doorbell is closed at any time, so each change between them faults. */
+/* One of the ring and the doorbell is always inaccessible, so each switch between them faults. */
 static struct {
 	const struct puppet_wq *sq;
 	bool doorbell_open;

@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* Ways to see what a provider does in the middle of a call. */
 #ifndef SPY_H
 #define SPY_H
@@ -12,7 +13,7 @@
 unsigned long commands_made(void);
 /* Calls `hook` once, when this thread's next kernel command has finished. */
 void after_next_command(void (*hook)(void *), void *argument);
-/* Inside a hook: the bytes of one of that command's attributes. Replies may be altered. */
+/* Returns the bytes of one attribute of the command. Only a hook may call it, and may alter a reply. */
 uint8_t *command_bytes(uint16_t attr_id);
 
 /* Sets the access to the pages that hold a ring or a doorbell. */

@@ -1,7 +1,8 @@
-/* Completions that belong to no request in flight: each is consumed, and gives EINVAL. */
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+/* A stale entry belongs to no request in flight. A poll consumes it and gives EINVAL. */
 #include "rig.h"
 
-/* Two entries of a destroyed QP, each between two of a live one: ids 1, 2 and 3. */
+/* Leaves entries 1, 2 and 3 of a live QP in the CQ, with an entry of a destroyed QP in each gap. */
 static struct rig start_with_stale_entries(void)
 {
 	struct rig rig = rig_start(8), doomed = rig;
@@ -206,7 +207,7 @@ CASE(with_any_id_but_the_one_in_flight, PASSIVE "shape=id16 stock=wrong")
 	struct rig rig = rig_open();
 	struct ibv_qp_init_attr_ex attr = rig_qp_attr(&rig, 5);
 
-	/* A depth of 5, so that some ids of the right generation are out of range. */
+	/* Three SGEs give a depth of 5, so some ids of the right generation are out of range. */
 	attr.cap.max_recv_sge = 3;
 	rig_add_qp(&rig, attr, NULL);
 	CHECK_OK(rig_send(&rig, 1));

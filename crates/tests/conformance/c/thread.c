@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Sessions and destruction across threads, with each interleaving forced. */
 #include "spy.h"
 

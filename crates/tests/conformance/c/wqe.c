@@ -1,36 +1,8 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Every byte that the device sees of a send request. */
-#include "rig.h"
-
-enum { HAS_IMM = 0x10, INLINE = 0x20, IS_HEADER = 0x80, FIRST_LAST_SIGNALLED = 0x1c };
-
-struct buffer {
-	uint32_t length, key;
-	uint64_t address;
-};
-
-struct wqe {
-	uint16_t req_id;
-	uint8_t kind, flags;
-	uint16_t dest_qp, length;
-	uint32_t imm;
-	uint16_t ah, hints;
-	uint32_t qkey;
-	uint8_t reserved[6], req_id_high[6];
-	union {
-		struct buffer sges[2];
-		uint8_t data[96];
-		struct {
-			struct buffer remote;
-			union {
-				struct buffer local;
-				uint8_t write_data[80];
-			};
-		};
-	};
-};
+#include "wqe.h"
 
 #define WR_ID 0x8877665544332211
-#define IMM 0xc1c2c3c4
 #define RKEY 0xd1d2d3d4
 #define REMOTE 0xe1e2e3e4e5e6e7e8
 
@@ -43,20 +15,6 @@ static const struct buffer buffers[] = {
 	{ 0x91929394, 0xb2b3b4, 0xa1a2a3a4a5a6a7a8 },
 	{ 0x21222324, 0x323334, 0x1112131415161718 },
 };
-
-static struct wqe expected_wqe(struct rig *rig, uint8_t kind, uint16_t length)
-{
-	struct wqe wqe;
-
-	memset(&wqe, 0, sizeof(wqe));
-	wqe.kind = IS_HEADER | kind;
-	wqe.dest_qp = rig->peer;
-	wqe.length = length;
-	wqe.imm = kind & HAS_IMM ? IMM : 0;
-	wqe.ah = ah_number(rig->ah);
-	wqe.qkey = TEST_QKEY;
-	return wqe;
-}
 
 static void check_next_wqe(struct rig *rig, struct wqe expected)
 {
@@ -89,7 +47,7 @@ static struct rig start(void)
 	rig.ah = MUST(ibv_create_ah(rig.pd, &ah_attr));
 	CHECK(ah_number(rig.ah));
 	rig_add_qp(&rig, rig_qp_attr(&rig, 8), &efa_attr);
-	/* Nor may a provider rely on finding zeroes in the ring. */
+	/* A provider must not rely on finding zeroes in the ring either. */
 	memset(rig.nic.sq.ring, 0xee, rig.nic.sq.depth * rig.nic.sq.entry_size);
 	return rig;
 }
@@ -101,7 +59,7 @@ VARIANT_CASE(send_from_sges, PASSIVE SHAPES)
 	for (int count = 2; count >= 0; count--) {
 		for (int with_imm = 1; with_imm >= 0; with_imm--) {
 			struct ibv_send_wr wr = rig_send_wr(&rig, WR_ID, count ? sges : NULL, count);
-			struct wqe expected = expected_wqe(&rig, with_imm ? HAS_IMM : 0, count);
+			struct wqe expected = wqe_for_peer(&rig, with_imm ? HAS_IMM : 0, count);
 
 			wr.opcode = with_imm ? IBV_WR_SEND_WITH_IMM : IBV_WR_SEND;
 			wr.imm_data = htobe32(IMM);
@@ -118,12 +76,12 @@ VARIANT_CASE(send_inline_of_every_length, PASSIVE SHAPES)
 	struct rig rig = start();
 
 	for (uint32_t length = rig.cap.max_inline_data + 1; length--;) {
-		/* More pieces than the QP has SGEs, apart in memory, one of them empty. */
+		/* There are more pieces than the QP has SGEs. They lie apart in memory, and one is empty. */
 		uint32_t head = length / 3;
 		struct ibv_sge pieces[] = { sge_at(rig.mr, 1, head), { 0 },
 					    sge_at(rig.mr, 203, length - head) };
 		struct ibv_send_wr wr = rig_send_wr(&rig, WR_ID, pieces, 3);
-		struct wqe expected = expected_wqe(&rig, INLINE | (length % 2 ? HAS_IMM : 0), length);
+		struct wqe expected = wqe_for_peer(&rig, INLINE | (length % 2 ? HAS_IMM : 0), length);
 
 		fill_pattern(rig.memory, 512, length);
 		memcpy(expected.data, rig.memory + 1, head);
@@ -162,7 +120,7 @@ VARIANT_CASE(send_inline_from_an_empty_list, PASSIVE)
 
 	wr.send_flags |= IBV_SEND_INLINE;
 	CHECK_OK(rig_post(&rig, &wr));
-	check_next_wqe(&rig, expected_wqe(&rig, INLINE, 0));
+	check_next_wqe(&rig, wqe_for_peer(&rig, INLINE, 0));
 }
 
 static const uint8_t kinds[] = {
@@ -175,11 +133,11 @@ static bool is_rdma(uint8_t kind)
 	return (kind & ~HAS_IMM) != PUPPET_OP_SEND;
 }
 
-/* Starts a request of this kind, and returns what it is so far. */
+/* Starts a request of this kind, and returns the WQE that is expected before any setter. */
 static struct wqe begin_wr(struct rig *rig, uint8_t kind)
 {
 	struct ibv_qp_ex *qpx = rig_wr(rig, WR_ID);
-	struct wqe expected = expected_wqe(rig, kind, 0);
+	struct wqe expected = wqe_for_peer(rig, kind, 0);
 
 	if (kind == PUPPET_OP_SEND)
 		ibv_wr_send(qpx);
@@ -193,7 +151,7 @@ static struct wqe begin_wr(struct rig *rig, uint8_t kind)
 		ibv_wr_rdma_write_imm(qpx, RKEY, REMOTE, htobe32(IMM));
 	if (is_rdma(kind))
 		expected.remote = (struct buffer){ 0, RKEY, REMOTE };
-	/* The id was taken when the request began. */
+	/* The builder has already read wr_id, so changing it now has no effect. */
 	qpx->wr_id = 0;
 	return expected;
 }

@@ -1,8 +1,9 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /*
  * Creates, uses and destroys QPs on one CQ, and checks that the heap and the address space do not
  * grow. Now and then it also resets the QP, and makes and destroys every other kind of object.
  *
- * Usage: cycles CYCLES SUB_CQS polled|unpolled
+ * Usage: cycles CYCLES SUB_CQS polled|unpolled|unpolled-single-threaded
  */
 #include <malloc.h>
 
@@ -96,12 +97,17 @@ int main(int argc, char **argv)
 {
 	CHECK_EQ(argc, 4);
 	struct ibv_context *context = open_device();
+	struct ibv_cq_init_attr_ex attr = {
+		.cqe = CQ_DEPTH,
+		.comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS,
+		.flags = strstr(argv[3], "single-threaded") ? IBV_CREATE_CQ_ATTR_SINGLE_THREADED : 0,
+	};
 	long cycles = atol(argv[1]), done, most_growth = 0;
 
 	polled = !strcmp(argv[3], "polled");
 	pd = MUST(ibv_alloc_pd(context));
 	ah = make_ah(pd);
-	cq = ibv_cq_ex_to_cq(make_cq(context, CQ_DEPTH));
+	cq = ibv_cq_ex_to_cq(MUST(ibv_create_cq_ex(context, &attr)));
 	CHECK_OK(puppet_cq_attach(&ring, cq, atoi(argv[2])));
 	run_period();
 	struct usage first = usage();

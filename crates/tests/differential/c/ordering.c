@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /*
  * Takes each data path once, and says where the device's memory is and what each call should do to
  * it. On x86-64 it also prints every instruction of those calls. Elsewhere an emulator logs them,
@@ -61,7 +62,7 @@ static void trace(bool on)
 }
 #endif
 
-/* A call that must store so many WQEs and descriptors, and read so many completions. */
+/* Traces a call, and announces how many WQEs and descriptors it must store and how many completions it must read. */
 #define TRACED(wqes, descriptors, completions, call)                                  \
 	do {                                                                          \
 		printf("call %x %x %x %s\n", wqes, descriptors, completions, #call);  \

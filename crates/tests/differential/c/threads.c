@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /*
  * Posters, pollers and churners on shared CQs. The posters share a few QPs, and each of their
  * requests must be seen exactly once. The churners create, reset and destroy QPs, leaving stale
@@ -15,7 +16,7 @@
 enum { POSTERS = 3, POLLERS = 3, CHURNERS = 2, CQS = 2, SHARED_QPS = 4 };
 enum { SHARED_DEPTH = 1024, CQ_DEPTH = 16384, MAX_CHAIN = 32, CHURN_CHAIN = 8, MIN_CHURN = 20 };
 
-/* A wr_id says whose it is, and on which queue it must complete. */
+/* A wr_id encodes the thread that posted it, and the queue on which it must complete. */
 union label {
 	uint64_t wr_id;
 	struct {
@@ -41,12 +42,12 @@ static struct ibv_ah *ah;
 static unsigned sub_cqs;
 static uint64_t requests;
 
-/* All relaxed, so that they order nothing on the provider's behalf. */
+/* Every access to these is relaxed, so that the test adds no ordering that the provider lacks. */
 #define LOAD(word) atomic_load_explicit(&(word), memory_order_relaxed)
 #define STORE(word, value) atomic_store_explicit(&(word), value, memory_order_relaxed)
 #define ADD(word, amount) atomic_fetch_add_explicit(&(word), amount, memory_order_relaxed)
 static _Atomic uint64_t claimed, completed, stale, lives;
-/* A bit for each request: of the posters, then of each churner's last few thousand. */
+/* There is a bit for each request of the posters, then for each churner's last few thousand. */
 static _Atomic uint64_t *seen[1 + CHURNERS];
 static _Atomic int churners_left = CHURNERS;
 enum { CHURN_SERIALS = 1 << 16 };
@@ -60,7 +61,7 @@ void AnnotateIgnoreSyncBegin(const char *, int), AnnotateIgnoreSyncEnd(const cha
 #define HIDE(edge) ((void)0)
 #endif
 
-/* Backwards, and over all sub-CQs. */
+/* The requests complete in reverse order, spread over all sub-CQs. */
 static void write_completions(struct cq *cq, const struct puppet_cqe *cqes, int count)
 {
 	pthread_mutex_lock(&cq->device);
@@ -151,7 +152,7 @@ static int post_recv_list(struct qp *qp, union label first, int count)
 static int (*const posts[])(struct qp *, union label, int) = { post_send_list, post_session,
 							       post_recv_list };
 
-/* A sleep, not a yield: with more threads than cores, a yield can keep a lock's holder waiting. */
+/* This sleeps, because with more threads than cores a yield can keep a lock's holder waiting. */
 static void idle(void)
 {
 	usleep(1);

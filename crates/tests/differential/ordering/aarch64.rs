@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Turns qemu's log of the provider's instructions into events, with the help of its disassembly.
 
 use std::collections::HashMap;
@@ -101,7 +102,7 @@ fn decode(text: &str, registers: &Registers) -> Option<Option<Event>> {
     })
 }
 
-/// Of `[base]`, `[base, #offset]` or `[base, index, extension #shift]`.
+/// Computes the address of `[base]`, `[base, #offset]` or `[base, index, extension #shift]`.
 fn address(operands: &str, registers: &Registers) -> Option<u64> {
     let value = |word: &str| match word.split_at_checked(1)? {
         ("#", number) => number.parse::<i64>().ok().map(|number| number as u64),

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Checks the order of the release library's loads, stores and barriers, which no software device
 //! can see. It follows real calls instruction by instruction, so it needs no symbol of the library.
 
@@ -14,7 +15,7 @@ use self::rules::{Call, Event, Queue, Rules};
 use crate::{program, source};
 use testbed::shape::ORDERING;
 
-/// Our provider, and the C one too: rules that it broke would be wrong.
+/// Checks our provider, and the C one too, since a rule that C breaks would be a wrong rule.
 pub fn on_x86_64() -> Result<()> {
     if env::consts::ARCH != "x86_64" {
         bail!(Missing("single-stepping needs an x86-64 machine".into()));
@@ -33,7 +34,7 @@ pub fn on_x86_64() -> Result<()> {
     Ok(())
 }
 
-/// The cross-built provider, under qemu-user.
+/// Checks the cross-built provider under qemu-user.
 pub fn on_aarch64() -> Result<()> {
     let rdma = testbed::aarch64::rdma_core()?;
     let tracer = aarch64::Tracer::new(&rdma, ordering_program().our_efadv().build(&rdma)?)?;
@@ -102,7 +103,7 @@ const FAULTS: [Fault; 9] = [
     (|call| if let Some(at) = first_ring_store(call) { call.events[at] = Event::Store(call.queue.send_ring.start, 16) }, "wrong size"),
 ];
 
-/// Spares a locked queue, on which the lock may stand in for the first fence.
+/// Leaves a locked queue alone, since its lock may stand in for the first fence.
 fn remove_fence(call: &mut Call, nth: usize) {
     let mut fences = (0..call.events.len()).filter(|&at| call.events[at] == Event::WriteFence);
     if let Some(at) = fences.nth(nth).filter(|_| !call.queue.locked) {

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The order that the device's memory must be used in. It is the C provider's, the only one known
 //! to work on the hardware.
 
@@ -40,7 +41,7 @@ pub struct Queue {
 }
 
 impl Queue {
-    /// From the numbers of a `queue` line, in which a ring is its start and its length.
+    /// Reads the numbers of a `queue` line, in which a ring is its start and its length.
     pub fn new(words: [u64; 12]) -> Self {
         let ring = |at: usize| words[at]..words[at] + words[at + 1];
         Self {
@@ -80,7 +81,7 @@ pub struct Call {
 
 /// What differs between the architectures.
 pub struct Rules {
-    /// Of each store to the send ring.
+    /// The size of each store to the send ring, in bytes.
     pub store_bytes: u64,
     /// Whether a lock's atomic instruction may stand in for the fence before a batch.
     pub atomic_opens_batch: bool,

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Turns single-stepped x86-64 instructions into events.
 
 use anyhow::{Result, ensure};

@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /*
  * Stands between the libraries and the kernel, to watch, fail or falsify commands and mappings.
  * Each mapping of the device gets an inaccessible page on either side. For one thread only.
@@ -15,7 +16,7 @@
 typedef struct ib_uverbs_ioctl_hdr command_t;
 typedef struct ib_uverbs_attr attribute_t;
 
-/* Commands by object and method, or by their number inside INVOKE_WRITE. */
+/* A command is identified by its object and method, or by its number if it comes inside INVOKE_WRITE. */
 #define METHOD(object, method) ((object) << 16 | (method))
 #define WRITE(number) (1 << 30 | (number))
 enum command_id {
@@ -49,7 +50,7 @@ enum command_id {
 enum { CORE_IN = 0, CORE_OUT = 1, DRIVER_IN = 0x1000, DRIVER_OUT = 0x1001 };
 
 enum command_id identify(command_t *command);
-/* NULL if the command has no such attribute. */
+/* Returns an attribute of the command, or NULL if it has no such attribute. */
 attribute_t *find_attribute(command_t *command, uint16_t id);
 /* Inputs of up to 8 bytes lie in the attribute itself. */
 void *input_of(attribute_t *attribute);
@@ -58,12 +59,12 @@ void *output_of(const attribute_t *attribute);
 struct tap {
 	/* Runs in place of each command, and returns 0 or an errno. */
 	int (*command)(command_t *command);
-	/* Runs before each mmap of the device. An errno fails it. */
+	/* Runs before each mmap of the device. If it returns an errno, the mmap fails with that. */
 	int (*mapping)(size_t length, int protection, int flags, off_t key);
 	/* Serves the device's mappings from anonymous memory. */
 	bool anonymous;
 
-	/* What exists now. */
+	/* These count the kernel objects and mappings that exist now. */
 	long kernel_objects, mappings;
 	size_t mapped_bytes;
 };

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 #include "life.h"
 
 #include <sys/mman.h>
@@ -77,7 +78,7 @@ static struct ibv_cq *create_cq(enum kind kind)
 	return cq;
 }
 
-/* Each sends through the CQ of its kind, and receives through the plain one. */
+/* Each QP has the CQ of its own kind for sends, and the plain CQ for receives. */
 static struct ibv_qp *create_qp(enum kind kind)
 {
 	struct ibv_qp_init_attr_ex attr = qp_attr(kind == PLAIN ? pd : parent, cqs[kind], DEPTH, OPS_ALL);
@@ -141,7 +142,7 @@ static void use_qp(enum kind kind)
 	expect_completion(kind, wr_id);
 }
 
-/* As large as the queue, which takes memory. */
+/* Posts a session as large as the queue. */
 static int large_session(void)
 {
 	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(qps[EXTENDED]);
@@ -194,7 +195,7 @@ void use_everything(void)
 		CHECK_OK(ibv_destroy_ah(make_ah(parent ?: pd)));
 }
 
-/* Room for the result of any query. */
+/* This has room for the result of any query. */
 static uint64_t answer[128];
 #define ANSWER ((void *)answer)
 

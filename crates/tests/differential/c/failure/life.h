@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* A full life cycle, from opening the device to closing it, as a list of single calls. */
 #ifndef LIFE_H
 #define LIFE_H

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /*
  * Runs the life cycle once for each kernel command, mapping and allocation in it, failing that one.
  *
@@ -20,7 +21,7 @@ static const struct plan {
 	const char *name;
 	enum resource resource;
 	int error;
-	/* Each later one fails too. */
+	/* The fault lasts: every later call of that kind fails too. */
 	bool lasting;
 } plans[] = {
 	{ "commands failed", COMMANDS, PLANTED_ERROR, false },
@@ -89,7 +90,7 @@ static void check_nothing_leaked(struct holdings before, const char *when)
 		     now.descriptors - before.descriptors, now.kernel_objects - before.kernel_objects);
 }
 
-/* Returns whether the step failed, having checked that it did so just when it should. */
+/* Checks that the step fails if and only if it met the fault, and returns whether it failed. */
 static bool fails(const struct step *step)
 {
 	/* With RDMAV_ALLOW_DISASSOC_DESTROY, a destroy that meets EIO has succeeded. */
@@ -105,7 +106,7 @@ static bool fails(const struct step *step)
 	return error;
 }
 
-/* One fault: the step leaves nothing behind, everything still works, and so does a second try. */
+/* After one fault the step must leave nothing behind, break no object, and succeed on a second try. */
 static void live_with_one_fault(void)
 {
 	for (const struct step *step = steps; step < steps + step_count; step++) {
@@ -121,7 +122,7 @@ static void live_with_one_fault(void)
 	}
 }
 
-/* A fault that lasts: whatever exists by then can be destroyed. */
+/* Under a fault that lasts, it must still be possible to destroy every object. */
 static void live_with_lasting_fault(void)
 {
 	bool stopped = false;

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /*
  * Arbitrary CQEs. A lie may complete a request that is in flight, since nothing could tell it from
  * the truth. But it completes that one once, and the queue gains exactly that one place.
@@ -70,7 +71,7 @@ static void account_for(uint32_t qp_num, enum ibv_wc_opcode opcode, uint64_t wr_
 	struct queue *queue = is_recv ? &qp->recv : &qp->send;
 
 	believed++;
-	/* Unsolicited. */
+	/* An unsolicited completion has no request. */
 	if (is_recv && wr_id == 0)
 		return;
 	/* A 64-bit id is the wr_id itself, so any is believed. It frees a place only if one is taken. */
@@ -85,7 +86,7 @@ static void account_for(uint32_t qp_num, enum ibv_wc_opcode opcode, uint64_t wr_
 	queue->wr_ids[at] = queue->wr_ids[--queue->in_flight];
 }
 
-/* Each returns whether the CQ may hold more. */
+/* This and poll_session() return whether the CQ may hold more entries. */
 static bool poll_plain(void)
 {
 	struct ibv_wc wcs[8];
@@ -162,7 +163,7 @@ static void take_step(void)
 	}
 	if (one_in(100))
 		reset(&qps[below(QPS)]);
-	/* Without this, queues also run empty. */
+	/* Queues are refilled only half the time, so that they also run empty. */
 	if (one_in(2))
 		fill(&qps[below(QPS)]);
 	drain();
@@ -183,7 +184,7 @@ static void create_qp(struct qp *qp, struct ibv_pd *pd)
 {
 	struct ibv_qp_init_attr_ex attr = qp_attr(pd, ibv_cq_ex_to_cq(cq), between(1, 16), OPS_ALL);
 
-	/* Three give a depth that is not a power of two. */
+	/* Three SGEs give a depth that is not a power of two. */
 	attr.cap.max_recv_sge = between(1, 3);
 	*qp = (struct qp){ .verbs = make_qp(&attr) };
 	qp->send.depth = attr.cap.max_send_wr;

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Every `inlen` from 0 to past each struct's end, with the struct ending at an inaccessible page. */
 #include <sys/mman.h>
 

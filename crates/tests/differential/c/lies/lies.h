@@ -1,4 +1,5 @@
-/* Each prints what it tried, and ends the program if the provider misbehaves. */
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
+/* Each of these prints what it tried, and ends the program if the provider misbehaves. */
 #ifndef LIES_H
 #define LIES_H
 

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /*
  * Absurd numbers in the kernel's replies. The provider may refuse them, with errno set; whatever
  * it accepts must work. This kernel grants any CQ or QP, so that no refusal of its own can hide
@@ -87,7 +88,7 @@ static void grant_cq(command_t *command)
 
 	sub_cqs = ((uint16_t *)input(command, DRIVER_IN))[4];
 	answer(command, CQ_DEPTH_OUT, 0, 4, depth);
-	/* With a doorbell, and a ring of the right size. */
+	/* The reply offers a doorbell, and a ring of the right size. */
 	answer(command, DRIVER_OUT, 0, 4, 1);
 	answer(command, DRIVER_OUT, 16, 8, (uint64_t)depth * sub_cqs * CQE_BYTES);
 }
@@ -123,7 +124,7 @@ static int on_command(command_t *command)
 	return error;
 }
 
-/* A real kernel maps exactly what it offered. This one only draws the line at the address space. */
+/* A real kernel maps exactly what it offered. This one maps anything that fits in the address space. */
 static int on_mapping(size_t length, int protection, int flags, off_t key)
 {
 	(void)protection, (void)flags, (void)key;
@@ -146,7 +147,7 @@ static void check_inside_mappings(const struct puppet_wq *wq)
 	CHECK(wq->max_batch > 0 && wq->depth > 0 && !(wq->depth & (wq->depth - 1)));
 }
 
-/* As large as the QP's capacities allow. */
+/* Posts a send that is as large as the QP's capacities allow. */
 static int post_largest_send(struct ibv_qp *qp, const struct ibv_qp_cap *cap, struct ibv_ah *ah,
 			     uint64_t wr_id)
 {
@@ -241,7 +242,7 @@ static void run_trial(struct ibv_device *device)
 	struct ibv_context *context;
 	struct ibv_cq *cq;
 
-	/* The last of these lines says what a failure was about. */
+	/* If the program fails, the last such line says which reply it was given. */
 	for (struct lie *lie = lies; lie < lies + MAX_LIES && lie->field; lie++)
 		fprintf(stderr, "trial %ld: %s is %#lx\n", trials, lie->field->name, lie->value);
 	trials++;

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Creating, arming and destroying CQs. */
 #include <sys/mman.h>
 
@@ -7,7 +8,7 @@
 static struct ibv_cq_init_attr_ex any_attr(void)
 {
 	struct ibv_cq_init_attr_ex attr = {
-		/* C: rounding 0 up shifts by 64. */
+		/* Avoided: C shifts by 64 when it rounds a depth of 0 up. */
 		.cqe = RARELY(20, world.device.max_cqe + below(2), between(1, 1 << below(11))),
 		.cq_context = (void *)(uintptr_t)below(100),
 		.channel = one_in(3) ? world.channel : NULL,
@@ -19,12 +20,12 @@ static struct ibv_cq_init_attr_ex any_attr(void)
 
 	if (one_in(2))
 		attr.comp_mask |= IBV_CQ_INIT_ATTR_MASK_FLAGS;
-	/* C: it obeys `flags` without its mask bit. */
+	/* Avoided: C obeys `flags` even without its mask bit. */
 	if (attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS)
 		attr.flags = below(2) * IBV_CREATE_CQ_ATTR_SINGLE_THREADED | STRAY_BIT(20, 32);
 	if (world.pds[parent] && (world.is_parent[parent] || one_in(10)))
 		attr.comp_mask |= IBV_CQ_INIT_ATTR_MASK_PD;
-	/* C: it follows a NULL parent domain. */
+	/* Avoided: C crashes on a NULL parent domain. */
 	attr.parent_domain = world.pds[parent] ?: world.pds[0];
 	return attr;
 }
@@ -63,7 +64,7 @@ static void create_with_efadv(struct cq *cq, struct ibv_cq_init_attr_ex *attr)
 	uint32_t inlen = RARELY(4, ONE_OF(0, 8, 16, sizeof(efa)), sizeof(efa.known));
 	int dmabuf = one_in(3) ? give_external_memory(cq, &efa.known, attr->cqe) : -1;
 
-	/* C: it loses these two. */
+	/* Avoided: C leaves the channel and the context out of the new CQ. */
 	attr->channel = NULL;
 	attr->cq_context = NULL;
 	cq->ex = OBJECT(efadv_create_cq(world.context, attr, &efa.known, inlen));
@@ -126,6 +127,7 @@ void destroy_cq(int place)
 		TALLY("CQs that were in use");
 		return;
 	}
+	device_remove_cq(world.cqs[place]);
 	free_cq(world.cqs[place]);
 	world.cqs[place] = NULL;
 	note("%zu bytes mapped, channel held %d times", tap.mapped_bytes, world.channel->refcnt);
@@ -162,7 +164,7 @@ void step_notify(void)
 		return;
 	if (cq->verbs->channel && one_in(2))
 		deliver_event(cq->verbs);
-	/* C: it arms a CQ that has no doorbell through NULL. */
+	/* Avoided: C writes through NULL when it arms a CQ that has no doorbell. */
 	int solicited_only = !cq->puppet.doorbell || one_in(10);
 
 	STATUS(ibv_req_notify_cq(cq->verbs, solicited_only));

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Protection and thread domains, memory regions, address handles and counters. */
 #include <inttypes.h>
 
@@ -13,7 +14,7 @@ struct ibv_ah *any_ah(void)
 	return ANY(world.ahs) ?: world.ahs[0];
 }
 
-/* C: a parent domain can be freed under its MRs and AHs. */
+/* Avoided: C frees a parent domain while MRs and AHs still point to it. */
 static bool holds_mr_or_ah(const struct ibv_pd *pd)
 {
 	bool holds = false;
@@ -124,7 +125,7 @@ static struct efadv_memory_location any_location(void)
 		.type = RARELY(20, below(256), below(2)),
 	};
 
-	/* C: it would read through a misaligned pointer, which the kernel does not see. */
+	/* Avoided: C reads through a misaligned pointer, which the kernel never checks. */
 	if (one_in(6) || (location.type == EFADV_MEMORY_LOCATION_DMABUF && offset % 8))
 		location.ptr = NULL;
 	return location;
@@ -150,7 +151,7 @@ void step_counter(void)
 	uint32_t inlen = RARELY(6, ONE_OF(0, 48, sizeof(efa)), sizeof(efa.known));
 	int place = below(COUNTERS);
 
-	/* C: it passes on an old kernel's EPROTONOSUPPORT. */
+	/* Avoided: C passes on the EPROTONOSUPPORT of a kernel without counters. */
 	if (!device_has(EFADV_DEVICE_ATTR_CAPS_COMP_CNTR))
 		return;
 	if (world.counters[place]) {

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /*
  * Sees every store to a doorbell, at the moment it is made. The doorbell's page is inaccessible,
  * and the fault handler plays the instruction.

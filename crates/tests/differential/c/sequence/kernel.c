@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Puts each kernel command and mapping in the transcript, byte for byte but for addresses. */
 #include "tap.h"
 #include "world.h"
@@ -33,7 +34,7 @@ static bool is_output(enum command_id command, uint16_t id)
 	}
 }
 
-/* Where an input may hold the address of the libraries' own memory. */
+/* Says where an input may hold an address in the libraries' own memory, which differs between runs. */
 static const struct {
 	enum command_id command;
 	uint16_t attribute, offset;

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /*
  * Makes a seeded sequence of calls, valid and invalid, plays the device, and prints all that either
  * side can observe. Two providers that behave alike give the same transcript.
@@ -47,6 +48,15 @@ static void step_poll(void)
 		poll_any_way(cq);
 }
 
+/* The provider's place in the send ring is then out of date, so the verbs cannot post there again. */
+static void step_take_over_ring(void)
+{
+	struct qp *qp = world.qps[between(world.endurance, QPS - 1)];
+
+	if (qp && qp->puppet.id64)
+		qp->posts_directly = true;
+}
+
 static const struct {
 	unsigned weight;
 	void (*step)(void);
@@ -54,7 +64,7 @@ static const struct {
 	{ 1800, step_traffic }, { 100, step_poll },	  { 30, step_notify }, { 16, step_qp },
 	{ 16, step_modify_qp }, { 8, step_cq },		  { 8, step_query },   { 4, step_pd },
 	{ 2, step_td },		{ 3, step_mr },		  { 3, step_ah },      { 3, step_counter },
-	{ 7, step_use_counter },
+	{ 7, step_use_counter }, { 60, device_complete_late }, { 2, step_take_over_ring },
 };
 
 static void take_step(void)

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Polling, through both interfaces. */
 #include <inttypes.h>
 
@@ -10,7 +11,7 @@ static int any_batch(void)
 	return between(1, world.endurance ? MAX_BATCH : 1 << below(7));
 }
 
-/* What a poll must return for an entry. If it does not, the generator has lost track. */
+/* Returns what a poll must give for an entry. Any other result means that the generator has lost track. */
 static int outcome(const struct entry *entry)
 {
 	return !entry ? ENOENT : entry->qp ? 0 : EINVAL;
@@ -24,7 +25,7 @@ static void poll_plain(struct cq *cq)
 	memset(wcs, 0xa5, sizeof(wcs));
 	int polled = STATUS(ibv_poll_cq(cq->verbs, room, wcs));
 
-	/* With the fields that do not apply, and the element after the last. */
+	/* The record includes the fields that do not apply, and the element after the last completion. */
 	for (int i = 0; i <= polled; i++)
 		note_bytes("wc", &wcs[i], sizeof(wcs[i]));
 	while (expected < room && !(error = outcome(device_consume(cq))))
@@ -53,7 +54,7 @@ static void read_fields(struct ibv_cq_ex *cq, bool is_send)
 	note_bytes("GID", &gid, sizeof(gid));
 }
 
-/* What applications and the device do while a session is open. */
+/* Does something that an application or the device may do while a poll session is open. */
 static void interrupt_session(struct cq *cq)
 {
 	struct qp *qp = any_qp();
@@ -95,13 +96,13 @@ static void poll_session(struct cq *cq)
 	if (attr.comp_mask)
 		return;
 	if (after_step(cq, error, &is_send)) {
-		/* C: after EINVAL this would ring the doorbell. */
+		/* Avoided: C rings the doorbell if a session that began with EINVAL is ended. */
 		if (error == ENOENT && one_in(4))
 			CALL(ibv_end_poll(cq->ex));
 		return;
 	}
 	cq->in_session = true;
-	/* C: it crashes on a step after ENOENT. */
+	/* Avoided: C crashes on ibv_next_poll after ENOENT. */
 	for (int left = any_batch() - 1; left && error != ENOENT; left--) {
 		if (one_in(40))
 			interrupt_session(cq);

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Posting: lists of sends, send sessions and lists of receives. */
 #include "world.h"
 
@@ -19,7 +20,7 @@ static bool faulty(void)
 	return one_in(fault_odds);
 }
 
-/* The device never follows these, so they may be anything. */
+/* The device never reads these buffers, so their addresses may be anything. */
 static int fill_sges(struct ibv_sge *sges, uint32_t least, uint32_t most)
 {
 	int count = faulty() ? most + 1 : between(least, most);
@@ -88,11 +89,22 @@ static void fill_send(const struct qp *qp, struct ibv_send_wr *wr, struct ibv_sg
 		sges[i] = (struct ibv_sge){ (uintptr_t)buffers[i].addr, buffers[i].length, edgy() };
 }
 
+/* Avoided: C overfills a queue that has false credit, so no call may ask for more room than is certain. */
+static int within_credit(const struct qp *qp, int count)
+{
+	/* An open poll session still holds one place. */
+	int room = (int)(qp->send.depth - qp->send.pending - qp->unpolled) - 1;
+
+	return !qp->has_false_credit || count <= room ? count : room > 0 ? room : 0;
+}
+
 void post_sends(struct qp *qp)
 {
+	if (qp->posts_directly)
+		return device_accept_direct_sends(qp);
 	static struct ibv_sge sges[MAX_CHAIN][MAX_BUFFERS];
 	static struct ibv_send_wr wrs[MAX_CHAIN];
-	int count = start_chain(qp->send.depth);
+	int count = within_credit(qp, start_chain(qp->send.depth));
 	struct ibv_send_wr *bad = NULL, *list = NULL;
 
 	for (int i = one_in(100) ? -1 : count - 1; i >= 0; i--) {
@@ -116,7 +128,7 @@ void post_recvs(struct qp *qp)
 	struct ibv_recv_wr *bad = NULL, *list = NULL;
 
 	for (int i = one_in(100) ? -1 : count - 1; i >= 0; i--) {
-		/* C: a receive with no SGEs takes a place for ever. */
+		/* Avoided: in C, a receive with no SGEs takes a place in the queue for ever. */
 		wrs[i] = (struct ibv_recv_wr){ edgy(), list, sges[i],
 					       fill_sges(sges[i], 1, qp->cap.max_recv_sge) };
 		list = &wrs[i];
@@ -162,7 +174,7 @@ static bool set_data(struct qp *qp, enum operation operation, bool was_inline)
 	uint32_t most = operation < READ ? qp->cap.max_send_sge : (uint32_t)world.device.max_sge_rd;
 	struct ibv_data_buf buffers[MAX_BUFFERS];
 	struct ibv_sge sges[MAX_BUFFERS];
-	/* C: an SGE set over inline data gives a WQE that is neither. */
+	/* Avoided: in C, an SGE that is set after inline data gives an invalid mixture of both. */
 	unsigned setter = between(was_inline ? 2 : 0, was_inline || may_inline ? 3 : 1);
 
 	switch (setter) {
@@ -201,9 +213,9 @@ static void set_fields(struct qp *qp, enum operation operation)
 
 void post_session(struct qp *qp)
 {
-	if (!qp->ex)
+	if (!qp->ex || qp->posts_directly)
 		return post_sends(qp);
-	int count = RARELY(50, 0, start_chain(qp->send.depth));
+	int count = RARELY(50, 0, within_credit(qp, start_chain(qp->send.depth)));
 	uint32_t room = qp->send.depth - qp->send.pending;
 
 	/* A session that does not fit posts nothing, so most are cut to size. */
@@ -218,10 +230,10 @@ void post_session(struct qp *qp)
 		if (!begin_request(qp->ex, operation))
 			continue;
 		CHECK(qp->ex->wr_id == wr_id && qp->ex->wr_flags == flags);
-		/* The request has both by now. */
+		/* The builder has read both fields, so changing them must have no effect. */
 		qp->ex->wr_id = qp->ex->wr_flags = edgy();
 		set_fields(qp, operation);
-		/* C: polling here can spin for ever, but the device and the RQ are free. */
+		/* Avoided: C can spin for ever if a poll comes here. The device and the receive queue may act. */
 		if (one_in(100))
 			device_complete(&qp->send);
 		if (one_in(200))

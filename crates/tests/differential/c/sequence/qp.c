@@ -1,8 +1,9 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Creating, moving and destroying QPs. */
 #include "tap.h"
 #include "world.h"
 
-/* That of the last QP destroyed, so that its number can come back with the same depths. */
+/* The capacities of the last QP destroyed, so that its number can come back with the same depths. */
 static struct ibv_qp_cap last_cap;
 
 static bool endures(const struct qp *qp)
@@ -17,7 +18,7 @@ struct qp *any_qp(void)
 
 static uint32_t any_depth(uint32_t limit)
 {
-	/* C: rounding 0 up shifts by 64. */
+	/* Avoided: C shifts by 64 when it rounds a depth of 0 up. */
 	return RARELY(25, (limit >> below(3)) + below(2), between(1, 1 << below(9))) ?: 1;
 }
 
@@ -32,7 +33,7 @@ static struct ibv_qp_cap any_cap(void)
 		.max_send_wr = any_depth(world.device.max_qp_wr),
 		.max_recv_wr = any_depth(efa->max_rq_wr),
 		.max_send_sge = RARELY(8, below(efa->max_sq_sge + 2), efa->max_sq_sge),
-		/* C: it divides by this. */
+		/* Avoided: C divides by this, so it is never 0. */
 		.max_recv_sge = RARELY(25, efa->max_rq_sge + 1, 1 + below(efa->max_rq_sge)),
 		.max_inline_data = RARELY(3, below(max_inline + 4), ONE_OF(efa->inline_buf_size, max_inline)),
 	};
@@ -63,7 +64,7 @@ static struct qp_recipe any_recipe(struct cq *send_cq, struct cq *recv_cq)
 			.qp_context = (void *)(uintptr_t)below(100),
 			.send_cq = send_cq ? send_cq->verbs : NULL,
 			.recv_cq = recv_cq ? recv_cq->verbs : NULL,
-			/* It is refused before anything follows it. */
+			/* Any SRQ is refused without being read, so the pointer need not be valid. */
 			.srq = (void *)RARELY(60, ARENA, 0),
 			.cap = any_cap(),
 			.qp_type = RARELY(30, ONE_OF(IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_RAW_PACKET),
@@ -85,7 +86,7 @@ static struct qp_recipe any_recipe(struct cq *send_cq, struct cq *recv_cq)
 	};
 }
 
-/* Through any of the four functions, mostly one that suits the type. */
+/* Creates the QP through any of the four functions, mostly one that suits its type. */
 static struct ibv_qp *follow(struct qp_recipe *recipe)
 {
 	struct ibv_qp_init_attr_ex *attr = &recipe->attr;
@@ -97,7 +98,7 @@ static struct ibv_qp *follow(struct qp_recipe *recipe)
 	uint32_t inlen = RARELY(6, ONE_OF(0, 8, 12, 16, sizeof(efa)), sizeof(efa.known));
 	bool as_srd = (attr->qp_type == IBV_QPT_DRIVER) != one_in(30), extended = !one_in(6);
 
-	/* C: it checks this even when it lies past `inlen`. */
+	/* Avoided: C checks `reserved` even when it lies past `inlen`. */
 	if (inlen <= offsetof(struct efadv_qp_init_attr, reserved))
 		efa.known.reserved = recipe->efa.flags = 0;
 	if (as_srd && extended)
@@ -147,12 +148,12 @@ void create_qp(int place)
 	if (will_endure)
 		qp->recipe.attr.cap.max_send_wr = qp->recipe.attr.cap.max_recv_wr = between(33, 256);
 	note_bytes("asking for", &qp->recipe.attr.cap, sizeof(qp->cap));
-	/* C: on failure it leaves `cap` changed, so that is not recorded. */
+	/* Avoided: C leaves `cap` changed after a failure, so it is recorded only on success. */
 	if (!(qp->verbs = follow(&qp->recipe)))
 		return free(qp);
 	qp->ex = ibv_qp_to_qp_ex(qp->verbs);
 	qp->cap = qp->recipe.attr.cap;
-	qp->serial = world.qps_created++;
+	qp->serial = world.incarnations++;
 	note_new_qp(qp);
 	describe_qp(qp);
 	device_add_qp(qp);
@@ -182,7 +183,7 @@ void step_qp(void)
 	int place = between(world.endurance, QPS - 1);
 
 	if (world.qps[place]) {
-		/* So that some completions outlive their QP. */
+		/* This leaves completions in the CQ that outlive their QP. */
 		device_complete(one_in(2) ? &world.qps[place]->send : &world.qps[place]->recv);
 		destroy_qp(place);
 	}
@@ -194,7 +195,7 @@ static void modify(struct qp *qp, struct ibv_qp_attr *attr, int mask)
 {
 	bool resets = mask & IBV_QP_STATE && attr->qp_state == IBV_QPS_RESET;
 
-	/* C: a completion from before RESET corrupts its pool of ids. */
+	/* Avoided: a completion from before RESET corrupts C's pool of ids. */
 	if (resets && qp->unpolled)
 		return;
 	note("asking for state %d mask %#x", attr->qp_state, mask);

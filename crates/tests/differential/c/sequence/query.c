@@ -1,6 +1,7 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /*
  * Queries. Each gets a patterned buffer that is recorded whole, so the bytes left alone count too.
- * C: it overruns an `inlen` that ends inside a field, so these end between two.
+ * Avoided: C overruns an `inlen` that ends inside a field, so these end between fields.
  */
 #include "tap.h"
 #include "world.h"
@@ -13,7 +14,7 @@
 	type *name = memset(name##_words, PATTERN, sizeof(name##_words))
 #define NOTE(name) note_bytes(#name, name##_words, sizeof(name##_words))
 
-/* Of a pointer into the device, the place in its page is kept. */
+/* A pointer into the device's memory is recorded as its offset in the page. */
 static void *stable_pointer(void *pointer)
 {
 	uintptr_t address = (uintptr_t)pointer;
@@ -91,7 +92,7 @@ static void query_depths(void)
 		.max_rdma_sge = RARELY(5, edgy(), below(2)),
 		.max_inline_data = RARELY(5, edgy(), below(82)),
 	};
-	/* C: it divides by the count. */
+	/* Avoided: C divides by the number of SGEs, so it is never 0. */
 	struct efadv_rq_depth_attr rq = { STRAY_BIT(10, 64), (uint32_t)RARELY(5, edgy(), below(5)) ?: 1 };
 
 	STATUS(efadv_get_max_sq_depth(world.context, &sq, RARELY(10, 20, sizeof(sq))));

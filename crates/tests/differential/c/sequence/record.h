@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* The transcript: on standard output, a line for each call ("> ") and for each thing observed. */
 #ifndef RECORD_H
 #define RECORD_H
@@ -9,22 +10,22 @@
 extern uint64_t calls_made;
 
 void start_recording(void);
-/* One observation. */
+/* Adds one observation to the transcript. */
 void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void note_bytes(const char *label, const void *bytes, size_t length);
-/* A bit for each pointer that is not NULL. */
+/* Records which of the pointers from `first` to `last` are not NULL. */
 void note_pointers(const char *label, const void *first, const void *last);
 
 void announce(const char *text);
 long note_status(long status);
 void *note_object(void *object);
 
-/* A call that returns a number, an object or nothing. */
+/* These make and record a call that returns a number, an object or nothing. */
 #define STATUS(call) (announce(#call), note_status(call))
 #define OBJECT(call) (announce(#call), (__typeof__(call))note_object(call))
 #define CALL(call) (announce(#call), call)
 
-/* Counts a situation that the generator is meant to reach. The runner insists on each. */
+/* Counts a situation that the generator is meant to reach. The short run fails if a count is 0. */
 struct tally {
 	const char *name;
 	uint64_t count;

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Small faults put between the generator and the provider, each in one kind of observation. */
 #include "world.h"
 
@@ -10,7 +11,7 @@ static int with_wrong_qkey(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv
 	return real.context.ops.post_send(qp, wr, bad);
 }
 
-/* The rings end up the same, and so does the doorbell's last value. */
+/* The rings and the doorbell's last value end up right, so only the record of each store shows this fault. */
 static int with_extra_doorbell(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
 {
 	struct ibv_recv_wr *rest = wr ? wr->next : NULL;

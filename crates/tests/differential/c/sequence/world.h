@@ -1,6 +1,7 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /*
  * What the generator has made, and what it knows as the device. It knows enough to stay where the
- * C provider's behaviour is defined; each such limit has a comment that starts with "C:".
+ * C provider's behaviour is defined; each such limit has a comment that starts with "Avoided:".
  */
 #ifndef WORLD_H
 #define WORLD_H
@@ -26,6 +27,7 @@ struct doorbell {
 struct request {
 	uint64_t id;
 	enum puppet_op op;
+	bool is_direct;
 };
 
 struct queue {
@@ -33,21 +35,23 @@ struct queue {
 	struct qp *qp;
 	struct cq *cq;
 	uint32_t depth;
-	/* Taken from the ring, and not completed. */
+	/* The requests that the device has taken from the ring and not yet completed. */
 	struct request *requests;
 	uint32_t pending;
-	/* The 16-bit ids of those. */
+	/* A bit for each 16-bit id that one of those requests has. */
 	uint8_t ids_in_use[(UINT16_MAX + 1) / 8];
 };
 
 /* A completion that the device has written and no poll has consumed. */
 struct entry {
-	/* NULL once it is destroyed. */
+	/* The QP that a poll will credit, or NULL if the entry is stale. */
 	struct qp *qp;
 	uint64_t qp_serial;
 	uint32_t queue_depth;
 	uint16_t qp_num;
 	bool is_send, has_generation;
+	/* It was written after its QP was destroyed or reset; its request did not come through the verbs. */
+	bool is_late, is_direct;
 };
 
 struct cq {
@@ -79,8 +83,12 @@ struct qp {
 	struct queue send, recv;
 	uint64_t serial;
 	uint32_t unpolled;
-	/* C cannot post on it again. */
+	/* It was reset in a state after which the C provider cannot post correctly. */
 	bool spent;
+	/* The application writes its send WQEs itself, until the next reset. */
+	bool posts_directly;
+	/* It got a late entry, after which C lets the send queue hold more than its depth. */
+	bool has_false_credit;
 };
 
 struct world {
@@ -88,7 +96,7 @@ struct world {
 	struct ibv_device_attr device;
 	struct efadv_device_attr efa;
 	unsigned sub_cqs;
-	/* The first QP is then never reset or destroyed, and gets most of the traffic. */
+	/* In an endurance run the first QP is never reset or destroyed, and gets most of the traffic. */
 	bool endurance;
 	int dmabuf;
 	struct ibv_comp_channel *channel;
@@ -101,7 +109,8 @@ struct world {
 	struct ibv_comp_cntr *counters[COUNTERS];
 	struct cq *cqs[CQS];
 	struct qp *qps[QPS];
-	uint64_t qps_created;
+	/* How many times a QP was created or reset. */
+	uint64_t incarnations;
 };
 
 extern struct world world;
@@ -110,10 +119,10 @@ extern struct world world;
 #define ANY(array) ((array)[below(ARRAY_SIZE(array))])
 /* Mostly `valid`; once in `times`, `invalid`. */
 #define RARELY(times, invalid, valid) (one_in(times) ? (uint64_t)(invalid) : (uint64_t)(valid))
-/* A mask that is mostly empty. */
+/* Mostly 0; once in `times`, a mask with one of its low `bits` set. */
 #define STRAY_BIT(times, bits) RARELY(times, UINT64_C(1) << below(bits), 0)
 
-/* An address that the generator chose stays as it is. Of any other, only its being set counts. */
+/* Keeps an address that the generator chose. Any other differs between runs, and becomes 1. */
 static inline uint64_t stable_address(uint64_t address)
 {
 	return address < ARENA_BYTES || address - (uintptr_t)ARENA < ARENA_BYTES ? address : 1;
@@ -122,6 +131,11 @@ static inline uint64_t stable_address(uint64_t address)
 static inline bool device_has(uint32_t capability)
 {
 	return world.efa.device_caps & capability;
+}
+
+static inline bool has_short_ids(const struct queue *queue)
+{
+	return queue == &queue->qp->recv || !queue->qp->puppet.id64;
 }
 
 /* doorbell.c */
@@ -133,15 +147,22 @@ void forget_doorbell(struct doorbell *doorbell);
 /* device.c */
 void device_add_cq(struct cq *cq);
 void device_add_qp(struct qp *qp);
+/* Takes sends that the application has written to the ring itself. */
+void device_accept_direct_sends(struct qp *qp);
+void device_note_stray_stores(const struct qp *qp);
+
+/* completions.c */
 void device_reset_qp(struct qp *qp);
 void device_remove_qp(struct qp *qp);
 void device_complete(struct queue *queue);
 void device_write_unsolicited(struct qp *qp);
+/* Completes a request that was in flight when its QP was destroyed or reset. */
+void device_complete_late(void);
+void device_remove_cq(const struct cq *cq);
 /* The entry that the next poll must consume, or NULL. */
 const struct entry *device_consume(struct cq *cq);
 /* Whether C would take a waiting completion of an earlier QP for one of this. */
 bool device_would_confuse(const struct qp *qp);
-void device_note_stray_stores(const struct qp *qp);
 
 /* domains.c: each step creates an object in an empty place, or tries to destroy the one there. */
 struct ibv_pd *any_pd(void);
