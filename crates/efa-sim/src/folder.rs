@@ -1,162 +1,150 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! The run's private folder: the socket, and the files that stand in for `/sys` and `/dev`.
+//! A cluster's private folder. It holds the control socket, and under `hosts` a folder for each host.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::ffi::CString;
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use efa_sim_kernel::identity::{CHAR_MAJOR, DRIVER_ABI, DeviceIndex, NODE_TYPE, VENDOR_ID};
-use efa_sim_kernel::protocol::{PROFILE_FILE, SOCKET_FILE};
-use efa_sim_model::Cluster;
-use efa_sim_model::fabric::{Fabric, NicId};
-use efa_sim_model::profile::Profile;
+use anyhow::{Context, Result, ensure};
+use efa_sim_kernel::protocol::{LONGEST_FOLDER, SOCKET_FILE, socket_address};
 use rustix::fs::{FlockOperation, flock};
-use tempfile::TempDir;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-const PREFIX: &str = "efa-sim-run-";
-/// A socket's path holds 107 bytes, of which ours take some.
-const LONGEST_PARENT: usize = 75;
+use crate::control::CONTROL_FILE;
 
+const TEMPORARY_PREFIX: &str = "efa-sim-run-";
+const HOSTS: &str = "hosts";
+const PRIVATE: u32 = 0o700;
+/// The longest path of a cluster's folder that leaves room for any host's.
+const LONGEST_ROOT: usize = LONGEST_FOLDER - 72;
+
+/// The folder of a host of the cluster in `root`.
+pub fn host_folder(root: &Path, host: &str) -> PathBuf {
+    root.join(HOSTS).join(host)
+}
+
+/// A folder that this process serves a cluster in. Dropping it removes what was put there.
 pub struct Folder {
-    root: TempDir,
-    /// Held for the length of the run, which tells its folder from one that was left behind.
-    _lock: fs::File,
+    root: PathBuf,
+    /// Whether the folder itself is ours to remove.
+    is_new: bool,
+    /// The socket of `ctl` and `run --join`.
+    pub control: OwnedFd,
+    /// Held while the cluster runs, which tells its folder from one that was left behind.
+    _lock: File,
 }
 
 impl Folder {
-    pub fn create(cluster: &Cluster) -> Result<Self> {
-        let usable = |path: &PathBuf| path.as_os_str().len() <= LONGEST_PARENT && is_loadable(path);
-        let parent = std::env::temp_dir().canonicalize().ok().filter(usable).unwrap_or_else(|| "/tmp".into());
+    /// Makes a folder in `$TMPDIR`.
+    pub fn temporary() -> Result<Self> {
+        let parent = std::env::temp_dir().canonicalize().ok().filter(|path| path.as_os_str().len() < LONGEST_ROOT - 20);
+        let parent = parent.unwrap_or_else(|| "/tmp".into());
         remove_stale(&parent);
-        let root =
-            tempfile::Builder::new().prefix(PREFIX).permissions(Permissions::from_mode(0o700)).tempdir_in(&parent);
+        let mut builder = tempfile::Builder::new();
+        let root = builder.prefix(TEMPORARY_PREFIX).permissions(Permissions::from_mode(PRIVATE)).tempdir_in(&parent);
         let root = root.with_context(|| format!("cannot make a folder in {}", parent.display()))?;
-        let lock = fs::File::open(root.path())?;
-        flock(&lock, FlockOperation::LockExclusive)?;
-        let folder = Self { root, _lock: lock };
-        folder.write(PROFILE_FILE, &cluster.profile().to_string())?;
-        folder.write("sys/class/infiniband_verbs/abi_version", "6")?;
-        for nic in cluster.fabric().nics() {
-            folder.add_device(cluster.fabric(), nic, cluster.profile()).context("cannot write the device's files")?;
-        }
+        let folder = Self::take(root.path(), true)?;
+        let _ = root.keep();
         Ok(folder)
     }
 
+    /// Makes the folder that a user has named, or takes over one of theirs that no cluster is using.
+    pub fn claim(path: &Path) -> Result<Self> {
+        let is_new = match DirBuilder::new().mode(PRIVATE).create(path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => false,
+            result => result.map(|()| true).with_context(|| format!("cannot make {}", path.display()))?,
+        };
+        let folder = Self::take(path, is_new).inspect_err(|_| _ = is_new && fs::remove_dir(path).is_ok());
+        folder.with_context(|| format!("cannot serve in {}", path.display()))
+    }
+
+    fn take(path: &Path, is_new: bool) -> Result<Self> {
+        let root = path.canonicalize()?;
+        ensure!(root.as_os_str().len() <= LONGEST_ROOT, "its path is longer than {LONGEST_ROOT} bytes");
+        ensure!(root.is_dir(), "it is not a folder");
+        let lock = File::open(&root)?;
+        let status = lock.metadata()?;
+        ensure!(is_ours(&status), "it belongs to another user");
+        ensure!(try_lock(&lock), "a cluster is already running there");
+        if status.mode() & 0o077 != 0 {
+            let is_empty = fs::read_dir(&root)?.next().is_none();
+            ensure!(is_empty, "it holds files, and other users can reach it; name a new folder, or `chmod 700` it");
+            lock.set_permissions(Permissions::from_mode(PRIVATE))?;
+        }
+        if was_served(&root) {
+            clear(&root);
+        }
+        for name in [HOSTS, CONTROL_FILE] {
+            ensure!(root.join(name).symlink_metadata().is_err(), "it already has something called `{name}`");
+        }
+        let control = listen(&root, CONTROL_FILE, SocketType::STREAM).context("cannot make the control socket")?;
+        Ok(Self { root, is_new, control, _lock: lock })
+    }
+
+    /// The folder's real path.
     pub fn path(&self) -> &Path {
-        self.root.path()
+        &self.root
     }
 
-    /// A name for a library that can go in `LD_PRELOAD`.
-    pub fn loadable_name(&self, library: &Path) -> Result<PathBuf> {
-        if is_loadable(library) {
-            return Ok(library.to_owned());
-        }
-        let link = self.path().join(library.file_name().unwrap_or_default());
-        symlink(library, &link)?;
-        Ok(link)
+    /// Makes a host's folder. Returns its path, and the socket that the host's programs connect to.
+    pub fn add_host(&self, name: &str) -> io::Result<(PathBuf, OwnedFd)> {
+        let folder = host_folder(&self.root, name);
+        fs::create_dir_all(&folder)?;
+        symlink(Path::new("../..").join(CONTROL_FILE), folder.join(CONTROL_FILE))?;
+        let socket = listen(&folder, SOCKET_FILE, SocketType::SEQPACKET)?;
+        Ok((folder, socket))
     }
+}
 
-    fn place(&self, path: &str) -> std::io::Result<PathBuf> {
-        let path = self.path().join(path);
-        path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        Ok(path)
-    }
-
-    fn write(&self, path: &str, line: &str) -> std::io::Result<()> {
-        fs::write(self.place(path)?, format!("{line}\n"))
-    }
-
-    /// Makes a relative link, as sysfs does.
-    fn link(&self, path: &str, target: &str) -> std::io::Result<()> {
-        let up = "../".repeat(path.matches('/').count() - 1);
-        symlink(up + target.trim_start_matches("sys/"), self.place(path)?)
-    }
-
-    fn add_device(&self, fabric: &Fabric, nic: NicId, profile: &Profile) -> std::io::Result<()> {
-        let id = DeviceIndex(fabric.index(nic));
-        let (name, node, part) = (id.name(), id.node_name(), profile.part_id);
-        let slot = format!("{}:00.0", id.pci_bus());
-        let pci = format!("sys/devices/pci{}/{slot}", id.pci_bus());
-        let (ib, verbs) = (format!("{pci}/infiniband/{name}"), format!("{pci}/infiniband_verbs/{node}"));
-        let modalias = format!("pci:v{VENDOR_ID:08X}d{part:08X}sv{VENDOR_ID:08X}sd{part:08X}bc02sc00i00");
-        let files = [
-            (&pci, "vendor", format!("{VENDOR_ID:#06x}")),
-            (&pci, "device", format!("{part:#06x}")),
-            (&pci, "class", "0x020000".into()),
-            (&pci, "modalias", modalias),
-            (&pci, "numa_node", "-1".into()),
-            (&ib, "node_type", format!("{NODE_TYPE}: unspecified")),
-            (&ib, "node_desc", format!("efa-sim: {}", profile.description)),
-            (&ib, "node_guid", grouped(&fabric.guid(nic))),
-            (&ib, "sys_image_guid", grouped(&[0; 8])),
-            (&ib, "fw_ver", "0.0.0.0".into()),
-            (&ib, "ports/1/state", "4: ACTIVE".into()),
-            (&ib, "ports/1/phys_state", "5: LinkUp".into()),
-            (&ib, "ports/1/link_layer", "Unknown".into()),
-            (&ib, "ports/1/lid", "0x0".into()),
-            (&ib, "ports/1/rate", format!("{} Gb/sec", profile.link_gbps)),
-            (&ib, "ports/1/gids/0", grouped(&fabric.gid(nic))),
-            (&ib, "ports/1/gid_attrs/types/0", "IB/RoCE v1".into()),
-            (&ib, "ports/1/pkeys/0", "0xffff".into()),
-            (&verbs, "ibdev", name.clone()),
-            (&verbs, "dev", format!("{CHAR_MAJOR}:{}", id.char_minor())),
-            (&verbs, "abi_version", DRIVER_ABI.to_string()),
-        ];
-        for (folder, file, line) in files {
-            self.write(&format!("{folder}/{file}"), &line)?;
-        }
-        fs::create_dir_all(self.path().join("sys/bus/pci/drivers/efa"))?;
-        self.link(&format!("{pci}/driver"), "sys/bus/pci/drivers/efa")?;
-        self.link(&format!("{pci}/subsystem"), "sys/bus/pci")?;
-        self.link(&format!("{ib}/device"), &pci)?;
-        self.link(&format!("{verbs}/device"), &pci)?;
-        self.link(&format!("sys/bus/pci/devices/{slot}"), &pci)?;
-        let [ib_class, verbs_class, node] = entrances(id);
-        self.link(&ib_class, &ib)?;
-        self.link(&verbs_class, &verbs)?;
-        fs::write(self.place(&node)?, "")
-    }
-
-    pub fn remove_device(&self, id: DeviceIndex) {
-        for path in entrances(id) {
-            let _ = fs::remove_file(self.path().join(path));
+impl Drop for Folder {
+    fn drop(&mut self) {
+        clear(&self.root);
+        if self.is_new {
+            // This fails, and should, if the user has put files there.
+            let _ = fs::remove_dir(&self.root);
         }
     }
 }
 
-/// The paths by which programs find a device.
-fn entrances(id: DeviceIndex) -> [String; 3] {
-    let (name, node) = (id.name(), id.node_name());
-    [
-        format!("sys/class/infiniband/{name}"),
-        format!("sys/class/infiniband_verbs/{node}"),
-        format!("dev/infiniband/{node}"),
-    ]
+fn listen(folder: &Path, name: &str, kind: SocketType) -> io::Result<OwnedFd> {
+    let socket = net::socket_with(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    let (address, _folder) = socket_address(&CString::new(folder.as_os_str().as_bytes())?, name)?;
+    net::bind(&socket, &address)?;
+    net::listen(&socket, 1024)?;
+    Ok(socket)
 }
 
-fn grouped(bytes: &[u8]) -> String {
-    bytes.chunks(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1])).collect::<Vec<_>>().join(":")
+fn is_ours(status: &fs::Metadata) -> bool {
+    status.uid() == rustix::process::geteuid().as_raw()
 }
 
-/// The dynamic linker splits its lists at spaces and colons, and expands dollars.
-fn is_loadable(path: &Path) -> bool {
-    !path.to_string_lossy().contains([' ', ':', '$'])
+fn try_lock(folder: &File) -> bool {
+    flock(folder, FlockOperation::NonBlockingLockExclusive).is_ok()
 }
 
-/// Removes this user's folders whose runs were killed outright, and so could not.
+/// The control socket is made first, once the lock is held, and is removed last.
+fn was_served(root: &Path) -> bool {
+    root.join(CONTROL_FILE).symlink_metadata().is_ok_and(|status| status.file_type().is_socket())
+}
+
+fn clear(root: &Path) {
+    let _ = fs::remove_dir_all(root.join(HOSTS));
+    let _ = fs::remove_file(root.join(CONTROL_FILE));
+}
+
+/// Removes this user's temporary folders whose runs were killed outright, and so could not.
 fn remove_stale(parent: &Path) {
     let entries = fs::read_dir(parent).into_iter().flatten().flatten();
-    for entry in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX)) {
+    for entry in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(TEMPORARY_PREFIX)) {
         let path = entry.path();
-        let ours =
-            entry.metadata().is_ok_and(|status| status.is_dir() && status.uid() == rustix::process::geteuid().as_raw());
-        // The socket appears only once the lock is held.
-        let unlocked = || {
-            fs::File::open(&path).is_ok_and(|folder| flock(folder, FlockOperation::NonBlockingLockExclusive).is_ok())
-        };
-        if ours && path.join(SOCKET_FILE).exists() && unlocked() {
-            let _ = fs::remove_dir_all(&path);
+        let ours = entry.metadata().is_ok_and(|status| status.is_dir() && is_ours(&status));
+        if ours && was_served(&path) && File::open(&path).is_ok_and(|folder| try_lock(&folder)) {
+            clear(&path);
+            let _ = fs::remove_dir(&path);
         }
     }
 }

@@ -2,7 +2,11 @@
 //! `efa-sim`: runs a command as if the host had an Elastic Fabric Adapter.
 
 mod child;
+mod control;
+mod ctl;
 mod folder;
+mod join;
+mod launch;
 mod options;
 mod output;
 mod pci;
@@ -10,9 +14,11 @@ mod profiles;
 mod provider;
 mod reports;
 mod run;
+mod serve;
 mod server;
 mod signals;
 mod status;
+mod sysfs;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -36,6 +42,10 @@ enum Action {
     Run(Box<run::Options>),
     /// Serve EFA devices to virtual machines, over vfio-user
     Pci(Box<pci::Options>),
+    /// Serve a cluster of hosts, for `run --join`, until it is stopped
+    Serve(Box<serve::Options>),
+    /// Break, mend or inspect a running cluster
+    Ctl(ctl::Options),
     /// List the built-in profiles, or print one profile in full
     Profiles {
         #[arg(value_name = "NAME|FILE")]
@@ -47,6 +57,8 @@ fn main() -> ExitCode {
     let result = match Arguments::try_parse() {
         Ok(Arguments { action: Action::Run(options) }) => run::run(*options),
         Ok(Arguments { action: Action::Pci(options) }) => pci::run(*options),
+        Ok(Arguments { action: Action::Serve(options) }) => serve::run(*options),
+        Ok(Arguments { action: Action::Ctl(options) }) => ctl::run(options),
         Ok(Arguments { action: Action::Profiles { profile } }) => profiles::print(profile.as_deref()),
         Err(error) => {
             let _ = error.print();

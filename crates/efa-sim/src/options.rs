@@ -4,9 +4,10 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail, ensure};
+use efa_sim_kernel::command_names;
 use efa_sim_model::Config;
-use efa_sim_model::fabric::MAX_DEVICES;
+use efa_sim_model::fabric::{Host, MAX_DEVICES, MAX_HOSTS};
 use efa_sim_model::fault::Fault;
 
 use crate::profiles;
@@ -65,6 +66,7 @@ impl DeviceOptions {
         let config = Config {
             reorder: self.reorder,
             strict_cq: self.strict_cq,
+            fabric_id: fastrand::u32(..),
             seed: self.seed,
             faults: self.faults.clone(),
             history: if self.stats.is_some() { usize::MAX } else { SHORT_HISTORY },
@@ -86,7 +88,39 @@ impl DeviceOptions {
 }
 
 /// Refuses a fault that could hit nothing in a cluster of these settings.
-pub fn check_faults(config: &Config, commands: &[&str]) -> Result<()> {
+fn check_faults(config: &Config, commands: &[&str]) -> Result<()> {
     let check = |fault: &Fault| fault.check(config.devices, commands, config.passive);
     config.faults.iter().try_for_each(check).map_err(|reason| anyhow!("--fault: {reason}"))
+}
+
+/// The hosts of a cluster whose kernels `efa-sim` stands in for, and their devices.
+#[derive(clap::Args)]
+pub struct ClusterOptions {
+    /// The hosts; those in different zones cannot address each other [default: local]
+    #[arg(long, value_name = "NAME[@ZONE],...", value_delimiter = ',')]
+    hosts: Vec<Host>,
+    #[command(flatten)]
+    pub device: DeviceOptions,
+}
+
+impl ClusterOptions {
+    /// The cluster's settings.
+    pub fn config(&self, passive: bool) -> Result<Config> {
+        let mut config = Config { passive, ..self.device.config(&command_names())? };
+        check_faults(&config, &command_names())?;
+        ensure!(self.hosts.len() <= MAX_HOSTS, "--hosts: there can be {MAX_HOSTS} at most");
+        for (place, host) in self.hosts.iter().enumerate() {
+            if self.hosts[..place].iter().any(|earlier| earlier.name == host.name) {
+                bail!("--hosts: `{}` is given twice", host.name);
+            }
+        }
+        if !self.hosts.is_empty() {
+            config.hosts.clone_from(&self.hosts);
+        }
+        if passive {
+            // Nothing travels, so the addresses can be the same in every run and in every process's kernel.
+            config.fabric_id = 0;
+        }
+        Ok(config)
+    }
 }

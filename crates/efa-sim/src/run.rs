@@ -1,42 +1,44 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! `efa-sim run`: its options, the command's environment, and the outcome.
+//! `efa-sim run`: runs a command on a cluster of its own, or on one that it joins.
 
-use std::ffi::{OsStr, OsString};
-use std::fs::File;
-use std::io::{ErrorKind, Read};
-use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
-use efa_sim_kernel::protocol::{FOLDER_VARIABLE, IN_PROCESS_VARIABLE, PROVIDER_VARIABLE};
-use efa_sim_kernel::{Kernel, command_names};
-use efa_sim_model::{Cluster, Config};
+use anyhow::Result;
+use efa_sim_kernel::protocol::PROVIDER_VARIABLE;
+use efa_sim_model::Cluster;
+use efa_sim_model::fabric::HostId;
 
-use crate::child::Child;
-use crate::folder::Folder;
-use crate::options::{DeviceOptions, FAULT_HELP};
-use crate::provider;
-use crate::server::Server;
-use crate::signals::{self, Signals};
-use crate::status::{CANNOT_EXECUTE, NOT_FOUND, RULE_BROKEN};
-
-const LIBRARY: &str = "libefa_sim.so";
-const AUDITOR: &str = "libefa_sim_audit.so";
+use crate::child::Grace;
+use crate::folder::{Folder, host_folder};
+use crate::join;
+use crate::launch::{Launch, Placement};
+use crate::options::{ClusterOptions, FAULT_HELP};
+use crate::output::say;
+use crate::server::{Server, tune_this_process};
+use crate::signals::Signals;
+use crate::status::{Ending, STATUS_HELP};
 
 #[derive(clap::Args)]
-#[command(after_help = FAULT_HELP)]
+#[command(after_help = format!("{FAULT_HELP}\n\n{STATUS_HELP}"))]
 pub struct Options {
-    #[command(flatten)]
-    device: DeviceOptions,
-    /// Use this libefa, and fail if another one gets loaded
-    #[arg(long, value_name = "FILE")]
+    /// Use this libefa, or with `bundled` the one installed with efa-sim, and fail if another gets used
+    #[arg(long, value_name = "FILE|bundled")]
     provider: Option<PathBuf>,
+    #[command(flatten)]
+    cluster: ClusterOptions,
+    /// Run on a host of the cluster that is served in this folder
+    #[arg(long, value_name = "FOLDER", requires = "host", conflicts_with_all = ["device_options", "hosts", "passive"])]
+    join: Option<PathBuf>,
+    /// The host to run on, with --join
+    #[arg(long, value_name = "NAME", requires = "join")]
+    host: Option<String>,
     /// Let the command run on after it has broken a rule
     #[arg(long)]
     keep_going: bool,
     /// Run the kernel side alone: nothing reads a doorbell or writes a ring
-    #[arg(long, conflicts_with_all = ["reorder", "strict_cq"])]
+    #[arg(long, conflicts_with_all = ["reorder", "strict_cq", "hosts"])]
     passive: bool,
     /// The library to preload, such as one built for an emulated architecture
     #[arg(long, value_name = "FILE")]
@@ -46,113 +48,52 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
-impl Options {
-    fn config(&self) -> Result<Config> {
-        let config = Config { passive: self.passive, ..self.device.config(&command_names())? };
-        crate::options::check_faults(&config, &command_names())?;
-        Ok(config)
-    }
-
-    /// Whether nothing needs a view of all processes, so that each can run its own kernel.
-    fn in_process(&self) -> bool {
-        self.passive && !self.device.observes()
-    }
-
-    fn command(&self, folder: &Folder, provider: Option<&Path>) -> Result<Command> {
-        let library = find_library(self.library.as_deref())?;
-        let mut command = Command::new(&self.command[0]);
-        command.args(&self.command[1..]).env(FOLDER_VARIABLE, folder.path());
-        command.env_remove("SYSFS_PATH").env_remove(IN_PROCESS_VARIABLE).env_remove(PROVIDER_VARIABLE);
-        append(&mut command, "LD_PRELOAD", folder.loadable_name(&library)?.as_os_str());
-        if self.in_process() {
-            command.env(IN_PROCESS_VARIABLE, self.device.devices.to_string());
-        }
-        if let Some(provider) = provider {
-            command.env(PROVIDER_VARIABLE, provider);
-            let auditor = library.with_file_name(AUDITOR);
-            ensure!(auditor.is_file(), "--provider needs {}", auditor.display());
-            append(&mut command, "LD_AUDIT", folder.loadable_name(&auditor)?.as_os_str());
-            make_room_for_auditor(&mut command, &self.command);
-            // libibverbs asks for a provider only if it is named here or in an efa.driver file.
-            append(&mut command, "RDMAV_DRIVERS", "efa".as_ref());
-        }
-        Ok(command)
-    }
-}
-
-/// Works around two things that glibc does only in a process with an auditor.
-fn make_room_for_auditor(command: &mut Command, words: &[OsString]) {
-    // Its clean-up for leak checkers frees memory that did not come from `malloc`.
-    let mut valgrind = OsString::from("--run-libc-freeres=no ");
-    valgrind.push(std::env::var_os("VALGRIND_OPTS").unwrap_or_default());
-    command.env("VALGRIND_OPTS", valgrind);
-    // It sizes thread-local storage before it has seen the libraries. Every thread's stack pays for
-    // the reserve, so only programs that need it get it.
-    if words.iter().any(|word| needs_large_tls(word.as_ref())) {
-        append(command, "GLIBC_TUNABLES", "glibc.rtld.optional_static_tls=1048576".as_ref());
-    }
-}
-
-fn needs_large_tls(path: &Path) -> bool {
-    let mut start = Vec::new();
-    let is_read =
-        path.is_file() && File::open(path).and_then(|file| file.take(1 << 20).read_to_end(&mut start)).is_ok();
-    let names = |library: &[u8]| start.split(|&byte| byte == 0).any(|string| string.starts_with(library));
-    is_read && (names(b"libtsan.so") || names(b"liblsan.so"))
-}
-
-/// Adds to a colon-separated list in the command's environment.
-fn append(command: &mut Command, variable: &str, item: &OsStr) {
-    let mut list = std::env::var_os(variable).unwrap_or_default();
-    if !list.is_empty() {
-        list.push(":");
-    }
-    list.push(item);
-    command.env(variable, list);
-}
-
-fn find_library(named: Option<&Path>) -> Result<PathBuf> {
-    if let Some(path) = named {
-        ensure!(path.is_file(), "the library {} is not a file", path.display());
-        return Ok(path.canonicalize()?);
-    }
-    let program = std::env::current_exe().context("cannot find this program's own file")?;
-    let beside = program.parent().unwrap_or(&program);
-    let multiarch = format!("../lib/{}-linux-gnu/efa-sim", std::env::consts::ARCH);
-    let places = [".", "../lib/efa-sim", "../lib64/efa-sim", &multiarch];
-    let found = places.iter().find_map(|place| beside.join(place).join(LIBRARY).canonicalize().ok());
-    found.with_context(|| {
-        format!("{LIBRARY} is neither in {} nor in ../lib/efa-sim; name it with --library", beside.display())
-    })
-}
-
+/// Runs the command, and ends as it did.
 pub fn run(options: Options) -> Result<ExitCode> {
-    let config = options.config()?;
-    let provider = options.provider.as_deref().map(provider::locate).transpose()?;
-    let (reports, trace) = options.device.open_reports()?;
-    let cluster = Cluster::new(config, trace);
+    // A command that one host starts on another, as `mpirun` does, stays on the same provider.
+    let inherited = options.join.as_ref().and_then(|_| std::env::var_os(PROVIDER_VARIABLE)).map(PathBuf::from);
+    let provider = options.provider.as_deref().or(inherited.as_deref());
+    let launch = Launch::new(options.command.clone(), options.library.as_deref(), provider)?;
+    let ending = match (&options.join, &options.host) {
+        (Some(folder), Some(host)) => join::run(folder, host, launch, options.keep_going)?,
+        _ => on_own_cluster(&options, launch)?,
+    };
+    Ok(ending.exit())
+}
+
+/// Serves a cluster for as long as the command runs, on its first host.
+fn on_own_cluster(options: &Options, mut launch: Launch) -> Result<Ending> {
+    let config = options.cluster.config(options.passive)?;
+    // Where nothing needs a view of all processes, each can run a kernel of its own.
+    let in_process = (options.passive && !options.cluster.device.observes()).then_some(config.devices);
+    let host = config.hosts[0].name.clone();
+    let (reports, trace) = options.cluster.device.open_reports()?;
 
     // From here on a signal must not end us before the folder is removed.
     let signals = Signals::catch()?;
-    let folder = Folder::create(&cluster)?;
-    let command = options.command(&folder, provider.as_deref())?;
-    let mut server = Server::new(Kernel::new(cluster), folder, provider, !options.in_process(), reports)?;
-    let child = match Child::spawn(command, signals) {
+    let root = Folder::temporary()?;
+    let folder = host_folder(root.path(), &host);
+    let mut server = Server::new(Cluster::new(config, trace), root, reports, &signals)?;
+    let job = server.start_own_job(HostId(0), launch.provider.clone(), in_process.is_some());
+    let child = match launch.spawn(&Placement { folder: &folder, host: &host, job, in_process }, signals)? {
         Ok(child) => child,
-        Err(error) => {
-            eprintln!("efa-sim: cannot run {}: {error}", options.command[0].to_string_lossy());
-            return Ok(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE }.into());
+        Err(ending) => return Ok(ending),
+    };
+    // The command has started, and inherits none of this.
+    tune_this_process();
+
+    let mut grace = Grace::default();
+    let status = loop {
+        if server.is_stopping() {
+            child.kill();
+        }
+        let left = grace.left(server.has_violations() && !options.keep_going, &child);
+        if let Some(status) = server.turn(left)?.then(|| child.handle_signals()).flatten() {
+            break status;
         }
     };
-    let status = server.run(&child, options.keep_going)?;
-    let (stats, reports) = server.finish();
-    reports.finish(&stats)?;
-    if !stats.violations.is_empty() {
-        eprintln!("efa-sim: the run failed, because of the violations above");
-        return Ok(RULE_BROKEN.into());
+    if let Some(hint) = server.end_job(job).filter(|_| !status.success()) {
+        say(format_args!("{hint}"));
     }
-    Ok(match status.signal() {
-        Some(signal) => signals::die_of(signal),
-        None => status.code().map_or(ExitCode::FAILURE, |code| (code as u8).into()),
-    })
+    Ok(if server.finish(child.signals())? { Ending::RuleBroken } else { Ending::Command(status) })
 }

@@ -40,7 +40,6 @@ pub struct Caught {
     /// Which one it is.
     pub signal: Signal,
     /// Whether it asks us to end.
-    #[allow(dead_code, reason = "for the commands that serve until they are stopped")]
     pub is_ending: bool,
     /// Whether a terminal sent it, to our whole process group.
     pub from_terminal: bool,

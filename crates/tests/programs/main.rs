@@ -13,8 +13,10 @@ const ENDS: [(Provider, Provider); 4] = [(Stock, Stock), (Ours, Ours), (Ours, St
 #[test]
 fn devinfo_is_the_same_on_both_providers() -> Result<()> {
     let rdma = RdmaCore::latest_or_system()?;
-    let [stock, ours] = Provider::BOTH
-        .map(|provider| Sim::new(&rdma, provider).command(rdma.program("ibv_devinfo"))?.arg("-v").stdout_text());
+    // Only passive runs have the same addresses each time.
+    let [stock, ours] = Provider::BOTH.map(|provider| {
+        Sim::new(&rdma, provider).passive().command(rdma.program("ibv_devinfo"))?.arg("-v").stdout_text()
+    });
     let (stock, ours) = (stock?, ours?);
 
     assert_eq!(ours, stock);

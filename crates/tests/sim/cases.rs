@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Runs the C cases, each as its tags ask (see c/support.h).
 
 use std::path::Path;
@@ -5,9 +6,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use testbed::{CommandExt, Profile, Provider, RdmaCore, Sim, describe};
+use testbed::{CommandExt, Profile, Provider, RdmaCore, Sim, artefacts, debian, describe, or_skip};
 
-use crate::with_cases;
+use crate::support::with_cases;
 
 const RULE_BROKEN: i32 = 123;
 
@@ -18,7 +19,10 @@ fn run_case(rdma: &RdmaCore, program: &Path, name: &str, tags: &str) -> Result<(
     let sim = Sim::new(rdma, Provider::Stock).device(&profile)?.time_limit(Duration::from_secs(180));
     // A run that fails for its violation hides the program's status, so the shell prints it.
     let output = match violation {
-        None => options.into_iter().fold(sim, Sim::option).command(program)?.arg(name).output()?,
+        None => {
+            let mut command = options.into_iter().fold(sim, Sim::option).command(program)?;
+            command.arg(name).env("EFA_TEST_SIM", artefacts::efa_sim()?).output()?
+        }
         Some(_) => {
             let mut command = options.into_iter().chain(["--keep-going"]).fold(sim, Sim::option).command("sh")?;
             command.args(["-c", r#""$@" && echo passed"#, "sh"]).arg(program).arg(name).output()?
@@ -58,7 +62,7 @@ macro_rules! files {
     )*};
 }
 
-files!(faults garbage kernel peers rules statuses traffic);
+files!(cluster faults garbage instance kernel peers process rules statuses traffic);
 
 #[test]
 fn a_program_left_waiting_after_a_violation_is_ended() -> Result<()> {
@@ -82,6 +86,31 @@ fn a_seed_repeats_its_faults_and_another_does_not() -> Result<()> {
         let first = first?;
         assert_eq!(first, again?);
         assert_ne!(first, other?);
+        Ok(())
+    })
+}
+
+#[test]
+fn the_rdma_tool_describes_the_device_and_its_objects() -> Result<()> {
+    if or_skip("the rdma tool", debian::ensure(&["iproute2"]))?.is_none() {
+        return Ok(());
+    }
+    with_cases(|rdma, program| {
+        let text = Sim::new(rdma, Provider::Stock).command(program)?.arg("instance::the_rdma_tool").stdout_text()?;
+        for expected in [
+            "link rdmap79s0/1 state ACTIVE physical_state LINK_UP",
+            "rdmap79s0: pd 1 cq 1 qp 100 cm_id 0 mr 1 ctx 1",
+            " rdma_write_wrs 1 rdma_write_bytes 4321 ",
+            "link rdmap79s0/1 lqpn 0 type DRIVER state RTS ",
+            "link rdmap79s0/1 lqpn 99 type DRIVER state RESET ",
+            " users 200 ",
+            " mrlen 4194304 ",
+            " pdn 0 users 102 ",
+            " ctxn 0 pid ",
+            "only\nlink rdmap79s0/1 lqpn 7 ",
+        ] {
+            ensure!(text.contains(expected), "no {expected:?} in\n{text}");
+        }
         Ok(())
     })
 }

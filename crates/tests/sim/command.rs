@@ -1,13 +1,14 @@
-//! `efa-sim run` as a wrapper: statuses, signals, clean-up, the forced provider, and other tools.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! `efa-sim run` as a wrapper: statuses, signals, clean-up, and other tools.
 
 use std::fs;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
 use anyhow::Result;
-use testbed::{CommandExt, Provider, RdmaCore, Sim, artefacts, debian, describe, or_skip};
+use testbed::{CommandExt, Provider, RdmaCore, Sim, debian, or_skip};
 
-use crate::{cases_program, efa_sim, with_cases};
+use crate::support::{cases_program, efa_sim, with_cases};
 
 fn shell(script: &str) -> Result<Command> {
     efa_sim(&["run", "--", "sh", "-c", script])
@@ -47,48 +48,6 @@ fn its_only_sockets_are_local() -> Result<()> {
     let (inodes, local) = output.split_once("\n\n").expect("a socket, then the table");
     assert!(inodes.lines().all(|inode| local.split_whitespace().any(|word| word == inode)));
     Ok(())
-}
-
-#[test]
-fn it_finds_its_libraries_when_installed_under_an_awkward_prefix() -> Result<()> {
-    with_cases(|rdma, _| {
-        let (prefix, built) = (tempfile::Builder::new().prefix("a b:c").tempdir()?, artefacts::efa_sim()?);
-        for (folder, name) in
-            [("bin", "efa-sim"), ("lib/efa-sim", "libefa_sim.so"), ("lib/efa-sim", "libefa_sim_audit.so")]
-        {
-            // By another process, so that no thread here forks with the program open for writing.
-            Command::new("install")
-                .arg("-D")
-                .arg(built.with_file_name(name))
-                .arg(prefix.path().join(folder).join(name))
-                .run()?;
-        }
-        let mut command = Command::new(prefix.path().join("bin/efa-sim"));
-        command.args(["run", "--devices=2", "--provider"]).arg(rdma.stock_provider()?).arg(rdma.program("ibv_devices"));
-        assert!(command.stdout_text()?.contains("rdmap80s0"));
-        Ok(())
-    })
-}
-
-#[test]
-fn the_named_provider_beats_an_rpath_and_any_other_fails_the_run() -> Result<()> {
-    with_cases(|rdma, program| {
-        let folder = tempfile::tempdir()?;
-        let copy = folder.path().canonicalize()?.join("renamed.so");
-        fs::copy(rdma.stock_provider()?, &copy)?;
-        let forced = || -> Result<Command> {
-            let mut command = efa_sim(&["run", "--provider"])?;
-            // The case checks that this file, and no other provider, is mapped.
-            command.arg(&copy).arg("env").env("EFA_TEST_PROVIDER", &copy);
-            Ok(command)
-        };
-        forced()?.arg(&program).arg("traffic::sample").run()?;
-
-        let output = forced()?.arg("LD_AUDIT=").arg(rdma.program("ibv_devinfo")).output()?;
-        let report = describe(&output);
-        assert!(output.status.code() == Some(123) && report.contains("loaded the provider"), "{report}");
-        Ok(())
-    })
 }
 
 #[test]

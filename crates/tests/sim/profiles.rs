@@ -1,9 +1,10 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Profiles and fault specifications: what is printed, and what is refused.
 
 use anyhow::Result;
 use testbed::CommandExt;
 
-use crate::efa_sim;
+use crate::support::efa_sim;
 
 const VERSION_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/sim/fixtures/version-1.toml");
 

@@ -1,10 +1,11 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! `--stats` and `--trace`, on a program whose traffic is known.
 
 use anyhow::Result;
 use serde_json::{Value, json};
 use testbed::{CommandExt, Provider, Sim};
 
-use crate::with_cases;
+use crate::support::with_cases;
 
 const SAMPLE: &str = "traffic::sample";
 

@@ -19,13 +19,15 @@ use crate::{Errno, Result};
 
 /// What the kernel remembers of a QP.
 #[derive(Clone, Copy)]
-#[expect(dead_code, reason = "`pd` is for `rdma resource`")]
 pub struct QpRecord {
     pub number: u16,
     pub pd: u16,
+    /// The CQs of its send and receive queues.
+    pub cqs: [u16; 2],
     pub transport: Transport,
     /// The state that the program last asked for.
     pub state: QpState,
+    pub sq_psn: u32,
     /// The capacities that the program asked for, to be reported back.
     pub caps: [u32; 5],
     /// The process that made it, which may be a child of the one that opened the device.
@@ -34,7 +36,6 @@ pub struct QpRecord {
 
 /// What a handle stands for. The numbers are the device's.
 #[derive(Clone, Copy)]
-#[expect(dead_code, reason = "the sizes and PDs are for `rdma resource`")]
 pub enum Object {
     Pd(u16),
     Mr {
@@ -66,6 +67,14 @@ impl Object {
             Self::Cq { .. } => "cq",
             Self::Qp(_) => "qp",
             Self::Counter(_) => "counter",
+        }
+    }
+
+    /// The PD that the object is in, if any.
+    pub fn pd(&self) -> Option<u16> {
+        match *self {
+            Self::Mr { pd, .. } | Self::Ah { pd, .. } | Self::Qp(QpRecord { pd, .. }) => Some(pd),
+            Self::Pd(_) | Self::Cq { .. } | Self::Counter(_) => None,
         }
     }
 

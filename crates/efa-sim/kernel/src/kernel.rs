@@ -14,9 +14,9 @@ use crate::context::Context;
 use crate::driver::Driver;
 use crate::identity::DeviceIndex;
 use crate::process::Process;
-use crate::protocol::{Call, Reply, Request};
+use crate::protocol::{Call, Outcome, Reply, Request};
 use crate::uverbs::Ioctl;
-use crate::{Errno, Result, maps};
+use crate::{Errno, Result, maps, netlink};
 
 /// How many contexts each open checks for having been closed without a word, as by `exec`.
 const CHECKS_PER_OPEN: usize = 4;
@@ -62,8 +62,8 @@ impl Kernel {
         &mut self.cluster
     }
 
-    /// Answers one request from a process on a host.
-    pub fn serve(&mut self, host: HostId, process: &Rc<Process>, request: Request) -> Reply {
+    /// Answers one request from a process on a host. Some calls are not the kernel's, and do nothing here.
+    pub fn serve(&mut self, host: HostId, process: &Rc<Process>, request: Request, payload: &[u8]) -> Reply {
         let [first, second] = request.arguments;
         if let Some((nic, cq)) = self.notifying_cq(request.context, first).filter(|_| request.call == Call::Armed) {
             self.cluster.expect_arming(nic, cq);
@@ -83,12 +83,16 @@ impl Kernel {
                 self.release_if_closed(request.context);
                 Ok(Reply::default())
             }
-            Call::ListDevices if self.cluster.profile().netlink => {
-                let fabric = self.cluster.fabric();
-                Ok(Reply::with_value(self.present_nics(host).map(|nic| 1 << fabric.index(nic)).sum()))
+            Call::DoorbellHandedOut => {
+                if let Some((nic, cq)) = self.notifying_cq(request.context, first) {
+                    self.cluster.assume_arming(nic, cq);
+                }
+                Ok(Reply::default())
             }
-            Call::ListDevices => Err(Errno::PROTONOSUPPORT),
-            Call::Introduce | Call::Armed => Ok(Reply::default()),
+            Call::Netlink => self.netlink(host, payload, first as u32),
+            Call::Armed | Call::Introduce | Call::Callers | Call::ReadCounters | Call::Unreached => {
+                Ok(Reply::default())
+            }
         };
         result.unwrap_or_else(Reply::from)
     }
@@ -118,8 +122,16 @@ impl Kernel {
         self.cluster.health(nic) != Health::Vanished
     }
 
-    fn present_nics(&self, host: HostId) -> impl Iterator<Item = NicId> {
-        self.cluster.fabric().nics_of(host).iter().filter(|&nic| self.is_present(nic))
+    fn netlink(&self, host: HostId, request: &[u8], port: u32) -> Result<Reply> {
+        if !self.cluster.profile().netlink {
+            return Err(Errno::PROTONOSUPPORT);
+        }
+        if request.is_empty() {
+            return Ok(Reply::default());
+        }
+        let nics = self.cluster.fabric().nics_of(host).iter().filter(|&nic| self.is_present(nic)).collect();
+        let contexts = |nic| self.contexts.values().filter(|context| context.nic == nic).collect();
+        Reply::with_file(&netlink::Host { cluster: &self.cluster, nics, contexts: &contexts }.answer(request, port)?)
     }
 
     fn notifying_cq(&self, inode: u64, user_handle: u64) -> Option<(NicId, u16)> {
@@ -130,6 +142,9 @@ impl Kernel {
     fn open(&mut self, host: HostId, process: &Rc<Process>, index: u64, page_size: u64) -> Result<Reply> {
         let nic = self.cluster.fabric().nics_of(host).iter().nth(index as usize);
         let nic = nic.filter(|&nic| self.is_present(nic)).ok_or(Errno::NOENT)?;
+        if self.cluster.health(nic) == Health::Off {
+            return Err(Errno::NODEV);
+        }
         if !page_size.is_power_of_two() || !(4096..=1 << 20).contains(&page_size) {
             return Err(Errno::INVAL);
         }
@@ -146,6 +161,7 @@ impl Kernel {
         if context.users.insert(process.pid()) {
             self.uses.insert((process.pid(), inode));
         }
+        let was_set_up = context.uar.is_some();
         let (nic, mut ioctl) = (context.nic, Ioctl::new(process, address, descriptor));
         let mut result = ioctl.run(context, &mut self.drivers[nic.0], &mut self.cluster);
         // What the device lacks may be held by a context whose closing has yet to be noticed.
@@ -154,7 +170,11 @@ impl Kernel {
             result = ioctl.run(context, &mut self.drivers[nic.0], &mut self.cluster);
         }
         ioctl.record(&result, &mut self.drivers[nic.0], &mut self.cluster);
-        result
+        let is_set_up = self.contexts.get(&inode).is_some_and(|context| context.uar.is_some());
+        result.map(|reply| Reply {
+            outcome: Outcome { set_up: (is_set_up && !was_set_up).into(), ..reply.outcome },
+            ..reply
+        })
     }
 
     fn mmap(&mut self, inode: u64, key: u64, length: u64) -> Result<()> {

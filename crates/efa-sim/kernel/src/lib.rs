@@ -14,6 +14,7 @@ mod driver;
 pub mod identity;
 mod kernel;
 pub mod maps;
+mod netlink;
 mod privilege;
 mod process;
 pub mod protocol;

@@ -20,7 +20,8 @@ pub(crate) fn open(path: impl rustix::path::Arg, access: OFlags) -> Result<Owned
     rustix::fs::open(path, access | OFlags::CLOEXEC, Mode::empty())
 }
 
-fn read_all(file: &OwnedFd) -> Result<Vec<u8>> {
+/// Reads an open file from its start.
+pub fn read_all(file: &OwnedFd) -> Result<Vec<u8>> {
     let (mut bytes, mut chunk) = (Vec::new(), [0; 4096]);
     loop {
         match rustix::io::pread(file, &mut chunk, bytes.len() as u64)? {

@@ -1,48 +1,76 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! What the preloaded library and the machine say to each other: one request and one reply per
-//! connection.
+//! What the preloaded library and `efa-sim` say to each other: one request and one reply on each
+//! connection to the socket of the program's host.
 
-use std::os::fd::OwnedFd;
+use std::ffi::CStr;
+use std::io::Write;
+use std::os::fd::{AsRawFd, OwnedFd};
 
+use rustix::fs::{MemfdFlags, OFlags};
+use rustix::net::SocketAddrUnix;
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
-use crate::Errno;
+use crate::{Errno, Result, maps};
 
-/// Names the run's private folder, which holds the socket and the stand-ins for `/sys` and `/dev`.
+/// Names the folder of the program's host, which holds the socket and the stand-ins for `/sys` and `/dev`.
 pub const FOLDER_VARIABLE: &str = "EFA_SIM_FOLDER";
+/// Holds the number of the job, which is the `efa-sim run` that started the program.
+pub const JOB_VARIABLE: &str = "EFA_SIM_JOB";
 /// Names the provider that `--provider` forces.
 pub const PROVIDER_VARIABLE: &str = "EFA_SIM_PROVIDER";
 /// Holds the number of devices when each process is to run a kernel of its own.
 pub const IN_PROCESS_VARIABLE: &str = "EFA_SIM_IN_PROCESS";
+/// The socket's name in a host's folder.
 pub const SOCKET_FILE: &str = "socket";
+/// The name of the devices' profile in a host's folder.
 pub const PROFILE_FILE: &str = "profile.toml";
-pub const MAX_REPLY: usize = 4096;
+/// The longest path of a host's folder to which the library can still add a path in `/sys`.
+pub const LONGEST_FOLDER: usize = 768;
+/// The largest request or reply, in bytes.
+pub const MAX_MESSAGE: usize = 4096;
 
+/// What a request asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 #[repr(u64)]
 pub enum Call {
-    /// Sent before each open. Arguments: the address of a word that holds its own address.
+    /// The process is about to open a device, and is new or has loaded libraries since it last did.
+    /// The argument is the address of a word that holds its own address. EACCES means that the
+    /// word could not be read.
     Introduce,
-    /// Arguments: the device's index, the page size.
+    /// Opens a device. The arguments are its index and the page size.
     Open,
-    /// Arguments: the header's address, the descriptor's number.
+    /// Runs a command. The arguments are the header's address and the descriptor's number.
     Ioctl,
-    /// Arguments: the offset, the length.
+    /// Says what code has just set up a context. The payload is the return addresses on the stack.
+    Callers,
+    /// Checks an `mmap`. The arguments are the offset and the length.
     Mmap,
-    /// The process closed a descriptor of the device.
+    /// The process has closed a descriptor of the device.
     Closed,
-    /// `ibv_req_notify_cq` has just succeeded. Arguments: the CQ's user handle.
+    /// `ibv_req_notify_cq` has just succeeded. The argument is the CQ's user handle.
     Armed,
-    /// Asks what RDMA netlink would list. The value is a mask of devices.
-    ListDevices,
+    /// `efadv_query_cq` has just succeeded. The argument is the CQ's user handle.
+    DoorbellHandedOut,
+    /// The payload is an RDMA netlink request, and the argument its socket's port. The replies come
+    /// as a file. With no payload, this only asks whether there is RDMA netlink.
+    Netlink,
+    /// The process is about to read `hw_counters`.
+    ReadCounters,
+    /// The process is ending with a libibverbs loaded, and has made no other request.
+    Unreached,
 }
 
+/// The fixed start of a request. Its payload follows it.
 #[derive(Clone, Copy, Debug, TryFromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Request {
+    /// What is asked for.
     pub call: Call,
+    /// The number from [`JOB_VARIABLE`].
+    pub job: u64,
     /// The inode number of the open device, where the call has one.
     pub context: u64,
+    /// As the call describes them.
     pub arguments: [u64; 2],
 }
 
@@ -50,6 +78,7 @@ pub struct Request {
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Outcome {
+    /// Zero, or why the call failed.
     pub errno: i32,
     /// The size of the integer at `descriptor_address`.
     pub descriptor_width: u32,
@@ -57,24 +86,32 @@ pub struct Outcome {
     pub descriptor_address: u64,
     /// After an ioctl that made a CQ with a channel, the address of its `ibv_context`.
     pub value: u64,
+    /// 1 after the ioctl that set the context up.
+    pub set_up: u64,
 }
 
+/// The whole answer to a request.
 #[derive(Debug, Default)]
 pub struct Reply {
+    /// Its fixed part.
     pub outcome: Outcome,
     /// What the kernel wrote into the program. The library writes it again, for valgrind to see.
     pub echoes: Vec<u8>,
+    /// A file for the program.
     pub descriptor: Option<OwnedFd>,
 }
 
 impl Reply {
-    pub fn with_value(value: u64) -> Self {
-        Self { outcome: Outcome { value, ..Outcome::default() }, ..Self::default() }
+    /// A reply that carries these bytes as a file.
+    pub(crate) fn with_file(bytes: &[u8]) -> Result<Self> {
+        let mut file = std::fs::File::from(rustix::fs::memfd_create("efa-sim-reply", MemfdFlags::CLOEXEC)?);
+        file.write_all(bytes).map_err(|_| Errno::NOBUFS)?;
+        Ok(Self { descriptor: Some(file.into()), ..Self::default() })
     }
 
     pub(crate) fn echo(&mut self, address: u64, bytes: &[u8]) {
         let record = [address, bytes.len() as u64];
-        if size_of::<Outcome>() + self.echoes.len() + size_of_val(&record) + bytes.len() <= MAX_REPLY {
+        if size_of::<Outcome>() + self.echoes.len() + size_of_val(&record) + bytes.len() <= MAX_MESSAGE {
             self.echoes.extend_from_slice(record.as_bytes());
             self.echoes.extend_from_slice(bytes);
         }
@@ -95,4 +132,21 @@ pub fn echoes(mut records: &[u8]) -> impl Iterator<Item = (u64, &[u8])> {
         records = rest;
         Some((address, bytes))
     })
+}
+
+/// The address of the socket `name` in a folder, made without allocating. An address holds only 107
+/// bytes, so a longer path goes through a descriptor of the folder, which must stay open meanwhile.
+pub fn socket_address(folder: &CStr, name: &str) -> Result<(SocketAddrUnix, Option<OwnedFd>)> {
+    const ROOM: usize = 107;
+    let mut path = [0; ROOM];
+    let mut rest = &mut path[..];
+    let too_long = folder.count_bytes() + 1 + name.len() > ROOM;
+    let opened = too_long.then(|| maps::open(folder, OFlags::PATH)).transpose()?;
+    let start = match &opened {
+        Some(folder) => write!(rest, "/proc/thread-self/fd/{}", folder.as_raw_fd()),
+        None => rest.write_all(folder.to_bytes()),
+    };
+    start.and_then(|()| write!(rest, "/{name}")).map_err(|_| Errno::NAMETOOLONG)?;
+    let length = ROOM - rest.len();
+    Ok((SocketAddrUnix::new(&path[..length])?, opened))
 }

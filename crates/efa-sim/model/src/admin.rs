@@ -6,6 +6,7 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::time::Instant;
 
 use crate::cluster::Cluster;
 use crate::device::Shared;
@@ -283,9 +284,12 @@ impl Admin<'_> {
         Ok(QpAttributes { state: qp.state, qkey: qp.qkey, sq_psn: qp.sq_psn, rnr_retry: qp.rnr_retry })
     }
 
-    /// Destroys a queue pair.
+    /// Destroys a queue pair. Each send that is still in flight gets a flush entry.
     pub fn destroy_qp(&mut self, number: u16) -> Result {
         let qp = self.qp(number)?;
+        if !self.cluster.config.passive && !qp.borrow().abandoned {
+            self.cluster.pass(Instant::now()).flush_last_sends(&mut qp.borrow_mut());
+        }
         self.nic()?.0.remove_qp(&qp.borrow());
         self.cluster.remember(&qp.borrow());
         self.cluster.engine.schedule.forget(&Watched::Qp(qp));

@@ -1,59 +1,58 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! Asking the machine. Each request has a connection of its own, so there is no lock or hidden
+//! Asking the kernel. Each request has a connection of its own, so there is no lock or hidden
 //! descriptor for a fork, a signal or a `closefrom` to upset, and nothing here allocates.
 
-use std::ffi::CStr;
-use std::io::IoSliceMut;
+use std::ffi::{CStr, c_int};
+use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use efa_sim_kernel::protocol::{self, Call, MAX_REPLY, Outcome, Request};
+use efa_sim_kernel::protocol::{self, Call, MAX_MESSAGE, Outcome, Request};
 use efa_sim_kernel::{Errno, Result};
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags,
-    SocketType,
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendFlags,
+    SocketFlags, SocketType,
 };
+use rustix::process::PTracer;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::paths::PathBuffer;
-use crate::{in_process, variable};
+use crate::explain::{self, Obstacle};
+use crate::in_process;
+use crate::settings::settings;
 
-pub struct Settings {
-    /// Absent outside a run, where this library changes nothing.
-    pub folder: Option<&'static CStr>,
-    pub in_process_devices: Option<usize>,
-}
+static EVER_ASKED: AtomicBool = AtomicBool::new(false);
 
-pub fn settings() -> &'static Settings {
-    static SETTINGS: OnceLock<Settings> = OnceLock::new();
-    SETTINGS.get_or_init(|| Settings {
-        folder: variable(protocol::FOLDER_VARIABLE),
-        in_process_devices: variable(protocol::IN_PROCESS_VARIABLE).and_then(|count| count.to_str().ok()?.parse().ok()),
-    })
-}
-
-/// The path of a file in the run's folder.
-pub fn run_file<'a>(buffer: &'a mut PathBuffer, name: &str) -> Result<&'a CStr> {
-    settings().folder.and_then(|folder| buffer.join(&[folder.to_bytes(), b"/", name.as_bytes()])).ok_or(Errno::NODEV)
-}
-
+/// A successful reply.
 pub struct Answer {
     pub outcome: Outcome,
     pub descriptor: Option<OwnedFd>,
 }
 
+/// Makes a request that has no payload.
 pub fn ask(call: Call, context: u64, arguments: [u64; 2]) -> Result<Answer> {
-    let request = Request { call, context, arguments };
+    ask_with(call, context, arguments, &[])
+}
+
+/// Makes a request, and waits for its reply.
+pub fn ask_with(call: Call, context: u64, arguments: [u64; 2], payload: &[u8]) -> Result<Answer> {
+    EVER_ASKED.store(true, Relaxed);
+    let _not_cancellable = Uncancellable::new();
+    let request = Request { call, job: settings().job, context, arguments };
+    let on_a_device = matches!(call, Call::Open | Call::Ioctl | Call::Mmap | Call::Closed);
     let answer = match settings().in_process_devices {
-        Some(devices) if !matches!(call, Call::Introduce | Call::ListDevices) => {
+        Some(devices) if on_a_device => {
             let reply = in_process::serve(devices, request)?;
             repeat_writes(&reply.echoes);
             Answer { outcome: reply.outcome, descriptor: reply.descriptor }
         }
-        // Once the run is over, the device is gone.
-        _ => exchange(&request).map_err(|errno| if errno == Errno::MFILE { errno } else { Errno::IO })?,
+        _ => exchange(&request, payload).map_err(|errno| match errno {
+            Errno::MFILE => explain::once(Obstacle::NoDescriptor, errno),
+            Errno::ACCESS if call != Call::Unreached => explain::once(Obstacle::OtherUser, Errno::IO),
+            // Once the run is over, the device is gone.
+            _ => Errno::IO,
+        })?,
     };
     match answer.outcome.errno {
         0 => Ok(answer),
@@ -61,13 +60,55 @@ pub fn ask(call: Call, context: u64, arguments: [u64; 2]) -> Result<Answer> {
     }
 }
 
-fn exchange(request: &Request) -> Result<Answer> {
-    let address = SocketAddrUnix::new(run_file(&mut PathBuffer::new(), protocol::SOCKET_FILE)?)?;
-    let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-    retry_on_intr(|| net::connect(&socket, &address))?;
-    retry_on_intr(|| net::send(&socket, request.as_bytes(), SendFlags::NOSIGNAL))?;
+/// Whether this process, or one that it was forked from, has made any request.
+pub fn ever_asked() -> bool {
+    EVER_ASKED.load(Relaxed)
+}
 
-    let mut bytes = [0; MAX_REPLY];
+/// Lets `efa-sim` reach this process's memory where Yama allows only ancestors to.
+pub fn invite_server() -> Result<()> {
+    let server = net::sockopt::socket_peercred(connect()?)?.pid;
+    rustix::process::set_ptracer(PTracer::ProcessID(server))
+}
+
+/// Holds off `pthread_cancel` while it lives. `ioctl` and `mmap` are no cancellation points, but
+/// the `close` of a connection is.
+struct Uncancellable(c_int);
+
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: c_int, former: *mut c_int) -> c_int;
+}
+
+impl Uncancellable {
+    fn new() -> Self {
+        const DISABLE: c_int = 1;
+        let mut former = 0;
+        // SAFETY: the state is a valid one, and `former` is a local.
+        unsafe { pthread_setcancelstate(DISABLE, &mut former) };
+        Self(former)
+    }
+}
+
+impl Drop for Uncancellable {
+    fn drop(&mut self) {
+        // SAFETY: the state is the one that libc returned, and the other pointer is to a temporary.
+        unsafe { pthread_setcancelstate(self.0, &mut 0) };
+    }
+}
+
+fn connect() -> Result<OwnedFd> {
+    let folder: &CStr = settings().folder.ok_or(Errno::NODEV)?;
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    let (address, _folder) = protocol::socket_address(folder, protocol::SOCKET_FILE)?;
+    retry_on_intr(|| net::connect(&socket, &address))?;
+    Ok(socket)
+}
+
+fn exchange(request: &Request, payload: &[u8]) -> Result<Answer> {
+    let (socket, parts) = (connect()?, [IoSlice::new(request.as_bytes()), IoSlice::new(payload)]);
+    retry_on_intr(|| net::sendmsg(&socket, &parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL))?;
+
+    let mut bytes = [0; MAX_MESSAGE];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = retry_on_intr(|| {

@@ -2,7 +2,7 @@
 //! The system calls on an open device.
 
 use std::ffi::{c_int, c_ulong, c_void};
-use std::os::fd::{BorrowedFd, IntoRawFd};
+use std::os::fd::IntoRawFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
@@ -11,42 +11,32 @@ use efa_sim_kernel::protocol::Call;
 use efa_sim_kernel::{Errno, Result};
 use rustix::io::FdFlags;
 
-use crate::arming;
 use crate::client::ask;
+use crate::descriptor::context_of;
+use crate::explain::{self, Obstacle};
 use crate::real::{self, fail, next};
+use crate::{admission, arming};
 
 const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
 
 /// Spares `close` a system call in the many processes that never open a device.
 static EVER_OPENED: AtomicBool = AtomicBool::new(false);
 
-pub fn identify(mode: u32, unlinked: bool, size: i64) -> Option<DeviceIndex> {
-    DeviceIndex::from_context_file_size(size as u64).filter(|_| unlinked && mode & libc::S_IFMT == libc::S_IFREG)
-}
-
-/// How the machine knows the open device behind a descriptor, if that is what it is.
-pub fn context_of(descriptor: c_int) -> Option<u64> {
-    if descriptor < 0 {
-        return None;
-    }
-    // SAFETY: the descriptor is only passed to the kernel, which checks it.
-    let status = rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(descriptor) }).ok()?;
-    identify(status.st_mode, status.st_nlink == 0, status.st_size).map(|_| status.st_ino)
-}
-
+/// Opens a device, as `open` would its node.
 pub fn open(id: DeviceIndex, flags: c_int) -> c_int {
     try_open(id, flags).unwrap_or_else(|errno| fail(errno, -1))
 }
 
+/// A descriptor that came with a reply is dropped on the way if there is no room for it.
+fn no_descriptor() -> Errno {
+    explain::once(Obstacle::NoDescriptor, Errno::MFILE)
+}
+
 fn try_open(id: DeviceIndex, flags: c_int) -> Result<c_int> {
-    let mut probe = 0_u64;
-    let address = &raw mut probe;
-    // SAFETY: a local. The write is volatile because another process reads it.
-    unsafe { address.write_volatile(address as u64) };
-    ask(Call::Introduce, 0, [address as u64, 0])?;
-    // SAFETY: no preconditions.
+    admission::introduce()?;
+    // SAFETY: `sysconf` has no preconditions.
     let page_size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
-    let file = ask(Call::Open, 0, [id.0 as u64, page_size as u64])?.descriptor.ok_or(Errno::MFILE)?;
+    let file = ask(Call::Open, 0, [id.0 as u64, page_size as u64])?.descriptor.ok_or_else(no_descriptor)?;
     if flags & libc::O_CLOEXEC == 0 {
         rustix::io::fcntl_setfd(&file, FdFlags::empty())?;
     }
@@ -60,7 +50,7 @@ pub unsafe extern "C" fn close(descriptor: c_int) -> c_int {
     // SAFETY: the argument goes to the function that the caller meant it for.
     let result = unsafe { next!(close: fn(c_int) -> c_int)(descriptor) };
     if let Some(context) = context {
-        // Only a hint: the machine also notices on its own.
+        // This is only a hint: the kernel also notices on its own.
         let _ = ask(Call::Closed, context, [0; 2]);
     }
     result
@@ -79,7 +69,7 @@ fn command(context: u64, descriptor: c_int, header: *mut c_void) -> Result<()> {
     let answer = ask(Call::Ioctl, context, [header as u64, descriptor as u64])?;
     let outcome = answer.outcome;
     if outcome.descriptor_width != 0 {
-        let number = answer.descriptor.ok_or(Errno::MFILE)?.into_raw_fd();
+        let number = answer.descriptor.ok_or_else(no_descriptor)?.into_raw_fd();
         // SAFETY: the program named this word as an output, and the kernel has just written it.
         unsafe {
             match outcome.descriptor_width {
@@ -87,6 +77,9 @@ fn command(context: u64, descriptor: c_int, header: *mut c_void) -> Result<()> {
                 _ => (outcome.descriptor_address as *mut i64).write_unaligned(number.into()),
             }
         }
+    }
+    if outcome.set_up != 0 {
+        admission::name_callers()?;
     }
     if outcome.value != 0 {
         // SAFETY: the kernel found an `ibv_context` of this device there.

@@ -6,9 +6,9 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use efa_sim_kernel::identity::{CHAR_MAJOR, DeviceIndex};
 
-use crate::device;
 use crate::paths::{self, PathBuffer};
 use crate::real::next;
+use crate::{descriptor, device};
 
 type Path = *const c_char;
 type Opaque = *mut c_void;
@@ -81,7 +81,7 @@ open! {
 
 /// Makes a device's node, or an open device, look like the character device that it stands for.
 fn disguise(status: &mut libc::stat, node: Option<DeviceIndex>) {
-    if let Some(id) = node.or_else(|| device::identify(status.st_mode, status.st_nlink == 0, status.st_size)) {
+    if let Some(id) = node.or_else(|| descriptor::identify(status.st_mode, status.st_nlink == 0, status.st_size)) {
         status.st_mode = libc::S_IFCHR | 0o600;
         status.st_rdev = libc::makedev(CHAR_MAJOR, id.char_minor());
         status.st_size = 0;
@@ -136,7 +136,7 @@ pub unsafe extern "C" fn statx(
         if result == 0 {
             let status = &mut *status;
             let open_device =
-                || device::identify(status.stx_mode.into(), status.stx_nlink == 0, status.stx_size as i64);
+                || descriptor::identify(status.stx_mode.into(), status.stx_nlink == 0, status.stx_size as i64);
             if let Some(id) = paths::device_node(path).or_else(open_device) {
                 (status.stx_mode, status.stx_size) = (libc::S_IFCHR as u16 | 0o600, 0);
                 (status.stx_rdev_major, status.stx_rdev_minor) = (CHAR_MAJOR, id.char_minor());

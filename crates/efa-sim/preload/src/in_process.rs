@@ -13,8 +13,7 @@ use efa_sim_model::fabric::HostId;
 use efa_sim_model::profile::Profile;
 use efa_sim_model::{Cluster, Config};
 
-use crate::client;
-use crate::paths::PathBuffer;
+use crate::settings::settings;
 
 struct Shared {
     /// A pthread mutex, which race detectors understand and which refuses re-entry.
@@ -48,14 +47,14 @@ pub fn serve(devices: usize, request: Request) -> Result<Reply> {
         if process.pid() != pid {
             *process = this_process();
         }
-        kernel.serve(HostId(0), process, request)
+        kernel.serve(HostId(0), process, request, &[])
     });
     unlock();
     reply.ok_or(Errno::IO)
 }
 
 fn boot(devices: usize) -> Option<Kernel> {
-    let text = maps::read_file(client::run_file(&mut PathBuffer::new(), PROFILE_FILE).ok()?).ok()?;
+    let text = maps::read_file([settings().folder?.to_bytes(), b"/", PROFILE_FILE.as_bytes()].concat()).ok()?;
     let profile = Profile::parse(std::str::from_utf8(&text).ok()?).ok()?;
     // SAFETY: the handlers only work the mutex.
     unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(renew_lock)) };

@@ -8,16 +8,20 @@
 
 #![allow(clippy::missing_safety_doc)]
 
+mod admission;
 mod arming;
 mod client;
+mod descriptor;
 mod device;
+mod explain;
 mod files;
 mod in_process;
 mod netlink;
 mod paths;
 mod real;
+mod settings;
 
-use std::ffi::{CStr, c_char};
+use std::ffi::c_char;
 
 /// AddressSanitizer refuses to start behind a preloaded library, unless it is told to.
 #[unsafe(no_mangle)]
@@ -29,17 +33,13 @@ pub extern "C" fn __asan_default_options() -> *const c_char {
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn construct() {
-        // Now, before the program can change its environment.
-        client::settings();
+        // The settings are read now, before the program can change its environment.
+        settings::settings();
         device::resolve_mmap();
     }
     construct
 };
 
-/// Looks a variable up without allocating.
-fn variable(name: &str) -> Option<&'static CStr> {
-    let mut terminated = [0_u8; 32];
-    terminated.get_mut(..name.len())?.copy_from_slice(name.as_bytes());
-    // SAFETY: the name is terminated, and glibc never frees the strings of the environment.
-    unsafe { libc::getenv(terminated.as_ptr().cast()).as_ref().map(|value| CStr::from_ptr(value)) }
-}
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static DESTRUCTOR: extern "C" fn() = admission::report_if_unreached;

@@ -1,4 +1,6 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 #include <fcntl.h>
+#include <poll.h>
 
 #include "support.h"
 
@@ -104,4 +106,46 @@ CASE(device_vanishes_after_a_time, "--fault=vanish:after=100ms")
 	CHECK(open("/dev/infiniband/uverbs0", O_RDWR) >= 0);
 	WAIT_UNTIL(access("/dev/infiniband/uverbs0", F_OK) != 0);
 	CHECK(seconds_now() - start >= 0.1);
+}
+
+CASE(firmware_hangs_and_nobody_is_told, "--devices=2 --fault=firmware-hang:request=2")
+{
+	struct rig hung = END(), other = END(.device = 1);
+	struct ibv_port_attr port;
+
+	hung.ah = ah_to(&hung, &other);
+	other.ah = ah_to(&other, &hung);
+	rdma(&other, &hung, IBV_WR_RDMA_READ, 8);
+	EXPECT(&other, OK);
+	rdma(&other, &hung, IBV_WR_RDMA_READ, 8);
+	EXPECT(&other, UNRESPONSIVE);
+	CHECK_NULL(ibv_alloc_pd(hung.context), ETIME);
+	CHECK_NULL(ibv_alloc_pd(hung.context), ENODEV);
+	CHECK_EQ(driver_counter("no_completion_cmds"), 1);
+	/* The driver answers this one itself. */
+	CHECK_OK(ibv_query_port(hung.context, 1, &port));
+	CHECK_EQ(poll(&(struct pollfd){ hung.context->async_fd, POLLIN, 0 }, 1, 0), 0);
+}
+
+CASE(the_page_budget_runs_out, "page_budget=5")
+{
+	struct ibv_pd *pd = MUST(ibv_alloc_pd(open_device()));
+	size_t page = sysconf(_SC_PAGESIZE);
+	struct ibv_mr *three = make_mr(pd, 3 * page, 0);
+	uint8_t *memory = three->addr;
+	/* Two bytes, on two pages. */
+	struct ibv_mr *two = MUST(ibv_reg_mr(pd, memory + page - 1, 2, 0));
+
+	CHECK_NULL(ibv_reg_mr(pd, memory, 1, 0), ENOMEM);
+	CHECK_OK(ibv_dereg_mr(two));
+	MUST(ibv_reg_mr(pd, memory, 2 * page, 0));
+}
+
+CASE(contexts_run_out, "max_contexts=2")
+{
+	struct ibv_context *first = open_device(), *second = open_device();
+
+	CHECK_NULL(ibv_open_device(first->device), ENOMEM);
+	CHECK_OK(ibv_close_device(second));
+	MUST(ibv_open_device(first->device));
 }

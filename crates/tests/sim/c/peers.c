@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* Several processes on one fabric. */
 #include <pthread.h>
 #include <signal.h>

@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* Programs that break the rules of the rings. Each must be reported, and must fail the run. */
 #include "support.h"
 

@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* Each completion status, from its real cause. Statuses 2 and 13 are in rules.c and peers.c. */
 #include "support.h"
 
@@ -12,6 +13,22 @@ CASE(error_state_flushes_sends_and_receives)
 	for (int i = 0; i < 2; i++)
 		seen |= EXPECT(&a, FLUSHED).wr_id;
 	CHECK_EQ(seen, 3);
+}
+
+CASE(destroying_the_qp_flushes_its_sends)
+{
+	struct rig a = END(), b = END();
+	struct efadv_cq_attr cq;
+
+	CHECK_OK(efadv_query_cq(a.cq, &cq, sizeof(cq)));
+	for (int i = 0; i < 2; i++)
+		send_to(&a, b.qp->qp_num, 0, 64);
+	CHECK_OK(ibv_destroy_qp(a.qp));
+	/* An entry's third byte is its status. */
+	for (int i = 0; i < 3; i++)
+		CHECK_EQ(cq.buffer[i * cq.entry_size + 2], i < 2 ? FLUSHED : 0);
+	/* The provider no longer knows the QP. */
+	CHECK_POLL(&a, EINVAL);
 }
 
 CASE(destroying_the_ah_flushes_its_requests)

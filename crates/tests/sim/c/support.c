@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 #include "support.h"
 
 struct ibv_ah *ah_to(const struct rig *from, const struct rig *to)
@@ -57,6 +58,43 @@ uint64_t count_of(struct ibv_comp_cntr *counter)
 
 	CHECK_OK(ibv_read_comp_cntr(counter, &value));
 	return value;
+}
+
+void shell(const char *command)
+{
+	if (system(command))
+		FAIL("`%s` failed", command);
+}
+
+void ctl(const char *words)
+{
+	char command[256];
+
+	snprintf(command, sizeof(command), "\"$EFA_TEST_SIM\" ctl %s", words);
+	shell(command);
+}
+
+static uint64_t read_counter(const char *folder, const char *name)
+{
+	unsigned long long value;
+	char path[256];
+
+	snprintf(path, sizeof(path), "%s%s", folder, name);
+	FILE *file = MUST(fopen(path, "r"));
+
+	CHECK_EQ(fscanf(file, "%llu", &value), 1);
+	fclose(file);
+	return value;
+}
+
+uint64_t port_counter(const char *name)
+{
+	return read_counter(PORT_COUNTERS, name);
+}
+
+uint64_t driver_counter(const char *name)
+{
+	return read_counter("/sys/class/infiniband/rdmap79s0/hw_counters/", name);
 }
 
 struct rings rings_of(const struct rig *end)

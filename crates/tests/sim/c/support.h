@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /*
  * What the device's own cases share. A case's tags are options of `efa-sim run`, except that
  * KEY=VALUE sets a profile key, and what follows "=>" must be reported as a violation.
@@ -31,6 +32,16 @@ struct ibv_wc expect_at(const char *file, int line, const struct rig *end, enum 
 /* Returns once the device has looked at every doorbell: it does so before each command. */
 void settle(const struct rig *end);
 uint64_t count_of(struct ibv_comp_cntr *counter);
+
+/* Runs a shell command, which must succeed. $EFA_TEST_SIM names efa-sim. */
+void shell(const char *command);
+/* Runs `efa-sim ctl` with these words, on the run that the case is part of. */
+void ctl(const char *words);
+
+/* The hw_counters of the first device's port, and those of its driver. */
+#define PORT_COUNTERS "/sys/class/infiniband/rdmap79s0/ports/1/hw_counters/"
+uint64_t port_counter(const char *name);
+uint64_t driver_counter(const char *name);
 
 /* The rings themselves. */
 struct rings {

@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* Bytes, completions, events and counters on the good path. */
 #include <poll.h>
 #include <sys/mman.h>
@@ -224,4 +225,50 @@ CASE(sample)
 	send_to(&a, 200, 0, 1);
 	EXPECT(&a, BAD_DEST_QP);
 	CHECK_OK(ibv_destroy_qp(a.qp));
+}
+
+/* libfabric's direct path does this, and the device can miss the first store. */
+CASE(an_arming_that_is_overwritten_at_once_still_fires)
+{
+	struct rig a = END(.with_channel = true);
+	struct pollfd channel = { a.channel->fd, POLLIN, 0 };
+	struct efadv_cq_attr cq;
+	struct ibv_cq *fired;
+	void *unused;
+
+	CHECK_OK(efadv_query_cq(a.cq, &cq, sizeof(cq)));
+	for (uint32_t events = 0; events < 6; events++) {
+		/* What is left in the doorbell: the count of events, and the consumer index. */
+		ring(cq.doorbell, events % 4 << 29 | 2 * events);
+		settle(&a);
+		CHECK_EQ(poll(&channel, 1, 0), 0);
+		for (int i = 0; i < 2; i++)
+			rdma(&a, &a, IBV_WR_RDMA_READ, 8);
+		settle(&a);
+		CHECK_EQ(poll(&channel, 1, 0), 1);
+		CHECK_OK(ibv_get_cq_event(a.channel, &fired, &unused));
+	}
+}
+
+/* The device no longer looks at every doorbell in each pass. */
+CASE(many_queues_are_all_served, "max_qp=600")
+{
+	enum { QPS = 600 };
+	struct rig a = END(.cq_depth = 2 * QPS);
+	struct ibv_qp_init_attr_ex attr = rig_qp_attr(&a, 16);
+	struct ibv_qp *qps[QPS] = { a.qp };
+
+	for (int i = 1; i < QPS; i++)
+		qps[i] = make_qp(&attr);
+	for (int i = 0; i < QPS; i++) {
+		CHECK_OK(post_recv(qps[i], 0, sge_at(a.mr, 0, 8)));
+		CHECK_OK(post_send(qps[i], 0, sge_at(a.mr, 0, 8), a.ah, qps[QPS - 1 - i]->qp_num));
+	}
+	for (int i = 0; i < 2 * QPS; i++)
+		EXPECT(&a, OK);
+	/* A QP that is not due for a turn is still flushed before the command returns. */
+	usleep(100000);
+	receive(&a, 0, 8);
+	CHECK_OK(move_qp(a.qp, IBV_QPS_ERR));
+	CHECK_POLL(&a, 0);
 }

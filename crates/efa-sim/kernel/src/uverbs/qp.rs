@@ -117,7 +117,16 @@ pub fn create(command: &mut Command<'_>) -> Result<()> {
     let created = command.admin(|admin| admin.create_qp(request))?;
     let number = created.number;
     command.note(format_args!("qp={number}"));
-    let record = QpRecord { number, pd, transport, state: QpState::Reset, caps: zerocopy::transmute!(caps), pid };
+    let record = QpRecord {
+        number,
+        pd,
+        cqs: [send_cq, recv_cq],
+        transport,
+        state: QpState::Reset,
+        sq_psn: 0,
+        caps: zerocopy::transmute!(caps),
+        pid,
+    };
     let handle = command.create(Object::Qp(record))?;
     let reply = EfaQpReply { send_sub_cq: created.send_sub_cq, recv_sub_cq: created.receive_sub_cq, ..reply };
     command.call.output(DRIVER_OUT, reply);
@@ -226,6 +235,6 @@ pub fn modify(command: &mut Command<'_>) -> Result<()> {
         rnr_retry: has(RNR_RETRY).then_some(request.rnr_retry),
     };
     command.admin(|admin| admin.modify_qp(qp.number, change))?;
-    command.context.qp(request.qp.into())?.state = to;
+    *command.context.qp(request.qp.into())? = QpRecord { state: to, sq_psn: change.sq_psn.unwrap_or(qp.sq_psn), ..qp };
     Ok(())
 }

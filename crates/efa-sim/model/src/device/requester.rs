@@ -271,13 +271,23 @@ impl Pass<'_> {
         }
     }
 
-    fn flush(&mut self, qp: &mut Qp) {
+    /// Flushes the sends of a QP that is being destroyed, those that are only announced included.
+    pub fn flush_last_sends(&mut self, qp: &mut Qp) {
+        self.take_wqes(qp);
+        self.flush_sends(qp);
+    }
+
+    fn flush_sends(&mut self, qp: &mut Qp) {
         let Flight { queue, stalled } = std::mem::take(&mut qp.flight);
         for request in stalled.into_values().flatten().chain(queue) {
             let status = request.verdict.filter(|&status| status == Status::QP_ERROR).unwrap_or(Status::FLUSHED);
             self.complete(qp, &request.wqe, status);
         }
-        // Bounded, since software may go on ringing the doorbell.
+    }
+
+    fn flush(&mut self, qp: &mut Qp) {
+        self.flush_sends(qp);
+        // The loop is bounded, since software may go on ringing the doorbell.
         for _ in 0..qp.rq.depth {
             let Some(receive) = self.next_receive(qp) else {
                 break;

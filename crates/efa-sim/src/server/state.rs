@@ -1,0 +1,196 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! All that the server keeps, and the changes to it that both programs and clients cause.
+
+use std::collections::BTreeMap;
+use std::os::fd::{OwnedFd, RawFd};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use efa_sim_kernel::Kernel;
+use efa_sim_kernel::identity::DeviceIndex;
+use efa_sim_model::fabric::{HostId, MAX_DEVICES};
+use efa_sim_model::{Cluster, Event, MAX_VIOLATIONS};
+use rustix::process::{Resource, getrlimit};
+
+use super::connection::Connection;
+use super::poller::{Poller, Source};
+use super::user::User;
+use crate::control::Notice;
+use crate::folder::Folder;
+use crate::provider::Forced;
+use crate::reports::Reports;
+use crate::signals::Signals;
+use crate::sysfs::{HostFiles, Machine};
+
+/// One `efa-sim run`: a command and all that it starts.
+pub(super) struct Job {
+    pub host: HostId,
+    pub provider: Option<Forced>,
+    /// Whether its processes run kernels of their own, so that we need not reach their memory.
+    pub in_process: bool,
+    /// Whether any of its processes has asked for a device.
+    pub reached: bool,
+    /// One of its processes that loaded a libibverbs and never asked.
+    pub unreached: Option<i32>,
+    pub violations: usize,
+}
+
+pub(super) struct Host {
+    pub listener: OwnedFd,
+    pub files: HostFiles,
+}
+
+/// A `kill-host` that has yet to take full effect.
+pub(super) struct Killing {
+    pub client: u64,
+    pub host: HostId,
+    /// When to stop waiting for a process that does not end, as a stopped one will not.
+    pub deadline: Instant,
+}
+
+/// The kernels and NICs of a cluster, and the sockets that lead to them.
+pub struct Server {
+    pub(super) kernel: Kernel,
+    pub(super) reports: Reports,
+    pub(super) poller: Poller,
+    pub(super) hosts: Vec<Host>,
+    /// The programs' connections whose requests have yet to arrive.
+    pub(super) waiting: BTreeMap<RawFd, (OwnedFd, HostId)>,
+    /// By pid.
+    pub(super) users: BTreeMap<i32, User>,
+    /// The control connections, by a number that is never reused.
+    pub(super) clients: BTreeMap<u64, Connection>,
+    pub(super) last_client: u64,
+    /// The clients that have not taken all that was sent to them.
+    pub(super) slow_clients: Vec<u64>,
+    /// A joined job has the number of its connection.
+    pub(super) jobs: BTreeMap<u64, Job>,
+    pub(super) killings: Vec<Killing>,
+    pub(super) stopping: bool,
+    pub(super) last_work: Instant,
+    pub(super) last_chores: Instant,
+    pub(super) folder: Folder,
+}
+
+/// The number of the job whose command is this process's own child.
+const OWN_JOB: u64 = 0;
+
+impl Server {
+    /// Fills the folder, and listens there. `signals` must stay open for as long as this serves.
+    pub fn new(cluster: Cluster, folder: Folder, reports: Reports, signals: &Signals) -> Result<Self> {
+        let largest = DeviceIndex(MAX_DEVICES).context_file_size();
+        ensure!(
+            getrlimit(Resource::Fsize).current.is_none_or(|limit| limit >= largest),
+            "an open device is a sparse file of over 64 GiB, which the limit on file sizes forbids: \
+             run `ulimit -f unlimited` first"
+        );
+        let (mut kernel, mut poller, machine) = (Kernel::new(cluster), Poller::new()?, Machine::survey());
+        poller.add(signals, Source::Signals)?;
+        poller.add(&folder.control, Source::Control)?;
+        let ids = kernel.cluster().fabric().hosts();
+        let add_host = |id| -> std::io::Result<Host> {
+            let (path, listener) = folder.add_host(kernel.cluster().fabric().host_name(id))?;
+            poller.add(&listener, Source::Host(id))?;
+            Ok(Host { listener, files: HostFiles::create(path, id, &mut kernel, &machine)? })
+        };
+        let hosts = ids.map(add_host).collect::<Result<_, _>>();
+        Ok(Self {
+            hosts: hosts.with_context(|| format!("cannot write the hosts' files in {}", folder.path().display()))?,
+            kernel,
+            reports,
+            poller,
+            waiting: BTreeMap::new(),
+            users: BTreeMap::new(),
+            clients: BTreeMap::new(),
+            last_client: OWN_JOB,
+            slow_clients: Vec::new(),
+            jobs: BTreeMap::new(),
+            killings: Vec::new(),
+            stopping: false,
+            last_work: Instant::now(),
+            last_chores: Instant::now(),
+            folder,
+        })
+    }
+
+    /// Whether `ctl stop` has been given.
+    pub fn is_stopping(&self) -> bool {
+        self.stopping
+    }
+
+    /// Whether any process has broken a rule.
+    pub fn has_violations(&self) -> bool {
+        self.reports.has_violations()
+    }
+
+    /// Starts the job of this process's own command, and returns its number.
+    pub fn start_own_job(&mut self, host: HostId, provider: Option<Forced>, in_process: bool) -> u64 {
+        self.start_job(OWN_JOB, host, provider, in_process);
+        OWN_JOB
+    }
+
+    pub(super) fn start_job(&mut self, number: u64, host: HostId, provider: Option<Forced>, in_process: bool) {
+        self.kernel.switch_on(host);
+        self.jobs.insert(number, Job { host, provider, in_process, reached: false, unreached: None, violations: 0 });
+    }
+
+    /// Ends a job, and kills the processes of it that have used a device and are still there.
+    /// Returns a hint that is worth giving if its command has failed.
+    pub fn end_job(&mut self, number: u64) -> Option<String> {
+        self.kernel.poll();
+        self.handle_events();
+        let job = self.jobs.remove(&number)?;
+        self.users.values().filter(|user| user.job == number).for_each(User::kill);
+        let pid = job.unreached.filter(|_| !job.reached)?;
+        Some(format!(
+            "note: pid {pid} loaded libibverbs, but nothing looked for efa-sim's devices. \
+             A libibverbs that is loaded with dlmopen or RTLD_DEEPBIND cannot see them"
+        ))
+    }
+
+    /// Kills the joined commands and the users of devices, on one host or on all.
+    pub(super) fn kill(&mut self, host: Option<HostId>, reason: &str) {
+        let is_doomed = |other| host.is_none_or(|host| host == other);
+        let jobs: Vec<_> = self.jobs.iter().filter(|(_, job)| is_doomed(job.host)).map(|(&number, _)| number).collect();
+        jobs.into_iter().for_each(|number| self.tell(number, &Notice::Kill(reason.into())));
+        self.users.values().filter(|user| is_doomed(user.host)).for_each(User::kill);
+    }
+
+    /// Whether a joined command or a user of a device is still there, on one host or on any.
+    pub(super) fn is_inhabited(&self, host: Option<HostId>) -> bool {
+        let joined = self.jobs.iter().filter(|&(&number, _)| number != OWN_JOB).map(|(_, job)| job.host);
+        joined.chain(self.users.values().map(|user| user.host)).any(|other| host.is_none_or(|host| host == other))
+    }
+
+    /// Sends a notice to a client, if it is still connected.
+    pub(super) fn tell(&mut self, client: u64, notice: &Notice) {
+        if let Some(connection) = self.clients.get_mut(&client) {
+            connection.send(notice);
+            if connection.has_outgoing() && !self.slow_clients.contains(&client) {
+                self.slow_clients.push(client);
+            }
+        }
+    }
+
+    /// Acts on what the NICs have reported.
+    pub(super) fn handle_events(&mut self) {
+        while let Some(event) = self.kernel.next_event() {
+            match event {
+                Event::Vanished(nic) => {
+                    let fabric = self.kernel.cluster().fabric();
+                    self.hosts[fabric.host_of(nic).0].files.remove_device(DeviceIndex(fabric.index(nic)));
+                }
+                Event::Violation { owner, message } => {
+                    self.reports.violation(&message);
+                    let Some(number) = self.users.get(&owner.id).map(|user| user.job) else { continue };
+                    let Some(job) = self.jobs.get_mut(&number) else { continue };
+                    job.violations += 1;
+                    if job.violations <= MAX_VIOLATIONS {
+                        self.tell(number, &Notice::Violation(message));
+                    }
+                }
+                Event::Completion { .. } => {}
+            }
+        }
+    }
+}

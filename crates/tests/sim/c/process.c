@@ -1,0 +1,111 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
+/* Processes that change under the device. */
+#include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+#include "support.h"
+
+static struct rig a, b;
+
+static void write_and_check(void)
+{
+	a.mr = MUST(ibv_reg_mr(a.pd, a.memory, 4096, ACCESS_ALL));
+	fill_pattern(a.memory, 4096, 1);
+	rdma(&a, &b, IBV_WR_RDMA_WRITE, 4096);
+	EXPECT(&a, OK);
+	CHECK(has_pattern(b.memory, 4096, 1));
+}
+
+/* Its test takes CAP_SYS_PTRACE away from efa-sim. */
+CASE(not_dumpable_after_set_up, "manual")
+{
+	a = END(), b = END();
+	CHECK_OK(prctl(PR_SET_DUMPABLE, 0));
+	write_and_check();
+}
+
+CASE(not_dumpable_from_the_start, "manual")
+{
+	struct ibv_device **devices = MUST(ibv_get_device_list(NULL));
+
+	CHECK_OK(prctl(PR_SET_DUMPABLE, 0));
+	CHECK(!ibv_open_device(devices[0]));
+}
+
+static void *outlive_the_main_thread(void *unused)
+{
+	char text[1];
+
+	WAIT_UNTIL(readlink("/proc/self/exe", text, sizeof(text)) < 0);
+	write_and_check();
+	struct ibv_context *context = MUST(ibv_open_device(a.context->device));
+
+	MUST(ibv_create_cq(context, 1, NULL, MUST(ibv_create_comp_channel(context)), 0));
+	exit(0);
+	return unused;
+}
+
+CASE(the_main_thread_ends_first)
+{
+	pthread_t thread;
+
+	a = END(), b = END();
+	CHECK_OK(pthread_create(&thread, NULL, outlive_the_main_thread, NULL));
+	pthread_exit(NULL);
+}
+
+static void *command_with_a_pending_cancel(void *pd)
+{
+	CHECK_OK(pthread_cancel(pthread_self()));
+	*(struct ibv_pd **)pd = ibv_alloc_pd(a.context);
+	pthread_testcancel();
+	return NULL;
+}
+
+CASE(a_command_is_no_cancellation_point)
+{
+	struct ibv_pd *pd = NULL;
+	pthread_t thread;
+	void *result;
+
+	a = END();
+	CHECK_OK(pthread_create(&thread, NULL, command_with_a_pending_cancel, &pd));
+	CHECK_OK(pthread_join(thread, &result));
+	CHECK(result == PTHREAD_CANCELED && pd);
+}
+
+CASE(no_free_descriptor, "manual")
+{
+	a = END();
+	CHECK_OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 3, 3 }));
+	CHECK_NULL(ibv_alloc_pd(a.context), EMFILE);
+}
+
+CASE(another_user, "manual")
+{
+	a = END();
+	/* Only root can become another user. Anybody else can lock themselves out. */
+	if (setuid(65534))
+		shell("chmod 0 \"$EFA_SIM_FOLDER/socket\"");
+	CHECK_NULL(ibv_alloc_pd(a.context), EIO);
+}
+
+/* Says that it has the device, and polls for ever. */
+CASE(polling, "manual")
+{
+	a = END();
+	CHECK(puts("polling") >= 0 && !fflush(stdout));
+	for (;; usleep(1000))
+		CHECK_POLL(&a, ENOENT);
+}
+
+CASE(exec_frees_what_was_open, "max_pd=1")
+{
+	MUST(ibv_alloc_pd(open_device()));
+	if (!getenv("AGAIN") && !setenv("AGAIN", "1", 1))
+		CHECK_OK(execl("/proc/self/exe", "cases", "process::exec_frees_what_was_open", NULL));
+}
