@@ -44,6 +44,9 @@ void run_variants(void (*body)(void))
 {
 	for (unsigned int bits = 0; bits < 8; bits++) {
 		variant = (struct variant){ bits & 1, bits & 2, bits & 4 };
+		/* Only a device and a kernel that allow more inline data have 128-byte WQEs. */
+		if (variant.wqe128 && getenv("EFA_TEST_inline_size_ex") && setting("inline_size_ex") <= 32)
+			continue;
 		fprintf(stderr, "%s, %d-byte WQEs, %s interfaces\n",
 			variant.thread_domain ? "thread domain" : "locked",
 			variant.wqe128 ? 128 : 64, variant.extended ? "extended" : "plain");

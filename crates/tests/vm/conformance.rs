@@ -21,6 +21,8 @@ const LEFT_OUT: &[(&str, &[Kernel], &str)] = &[
     ("device::the_driver_id_matches_any_part", &Kernel::BOTH, "the driver does not take that part"),
     ("events::arming_carries_the_number_of_events_received", &Kernel::BOTH, "it reads a doorbell back"),
     ("counter::a_kernel_without_them", &[Kernel::New], "it needs an earlier kernel"),
+    ("memory::query_mr", &[Kernel::Old], "it needs a later kernel"),
+    ("qp::service_level", &[Kernel::Old], "it needs a later kernel"),
 ];
 
 pub fn trials(rdma: &RdmaCore) -> Result<Vec<Trial>> {

@@ -24,6 +24,8 @@ pub struct QpRecord {
     pub pd: u16,
     /// The CQs of its send and receive queues.
     pub cqs: [u16; 2],
+    /// For each operation that a counter can count, the number of the device's counter of its completions.
+    pub counters: [Option<u32>; 6],
     pub transport: Transport,
     /// The state that the program last asked for.
     pub state: QpState,
@@ -152,11 +154,30 @@ impl Context {
         self.objects.iter().filter_map(|(_, object)| if let Object::Qp(qp) = object { Some(qp) } else { None })
     }
 
+    /// Whether another object depends on this one.
+    fn is_in_use(&self, object: &Object) -> bool {
+        match *object {
+            Object::Pd(number) => self.objects.iter().any(|(_, other)| other.pd() == Some(number)),
+            Object::Cq { number, .. } => self.qps().any(|qp| qp.cqs.contains(&number)),
+            Object::Counter([number, _]) => self.qps().any(|qp| qp.counters.contains(&Some(number))),
+            Object::Mr { .. } | Object::Ah { .. } | Object::Qp(_) => false,
+        }
+    }
+
     /// Destroys an object and frees its handle. For a CQ, returns how many events the program has
     /// read, and so must acknowledge.
     pub fn destroy(&mut self, handle: u64, driver: &mut Driver, cluster: &mut Cluster) -> Result<u32> {
         let object = *self.object(handle)?;
-        object.destroy(driver, cluster)?;
+        match (object.destroy(driver, cluster), object) {
+            // The core knows what is in use without the firmware. The driver heeds a failure only for
+            // regions and QPs.
+            (Err(Errno::TIME | Errno::NODEV), _) if self.is_in_use(&object) => return Err(Errno::BUSY),
+            (
+                Err(Errno::TIME | Errno::NODEV),
+                Object::Pd(_) | Object::Ah { .. } | Object::Cq { .. } | Object::Counter(_),
+            ) => {}
+            (result, _) => result?,
+        }
         self.objects.remove(handle as u32);
         self.pinned.remove(&(handle as u32));
         let Object::Cq { number, user_handle, .. } = object else { return Ok(0) };

@@ -179,7 +179,8 @@ CASE(without_counters)
 /* The fault stops the firmware at the first work request. */
 CASE(stopped_firmware)
 {
-	struct rig rig = rig_start(16);
+	struct rig rig = RIG(.counted = IBV_QP_ATTACH_COMP_CNTR_OP_SEND), spare = rig_open();
+	struct ibv_comp_cntr *counter = MUST(try_counter(rig.context));
 	struct ibv_async_event event;
 	struct ibv_port_attr port;
 	struct ibv_wc wc;
@@ -198,4 +199,8 @@ CASE(stopped_firmware)
 	answer("destroying a QP", ibv_destroy_qp(rig.qp));
 	answer("destroying a CQ whose QP is left", ibv_destroy_cq(rig.cq));
 	answer("destroying a PD whose QP is left", ibv_dealloc_pd(rig.pd));
+	answer("destroying a counter whose QP is left", ibv_destroy_comp_cntr(rig.counter));
+	answer("destroying an unused CQ", ibv_destroy_cq(spare.cq));
+	answer("setting a counter", ibv_set_comp_cntr(counter, 1));
+	answer("destroying an unused counter", ibv_destroy_comp_cntr(counter));
 }

@@ -73,5 +73,8 @@ pub fn attach(command: &mut Command<'_>) -> Result<()> {
     command.note(format_args!("qp={qp} operations={mask:#x}"));
     require(mask != 0, Errno::INVAL)?;
     command.admin(|admin| admin.attach_counter(qp, completions, CounterEvents { completions: mask, errors: 0 }))?;
-    command.admin(|admin| admin.attach_counter(qp, errors, CounterEvents { completions: 0, errors: mask }))
+    command.admin(|admin| admin.attach_counter(qp, errors, CounterEvents { completions: 0, errors: mask }))?;
+    let counters = &mut command.context.qp(command.call.object(HANDLE)?)?.counters;
+    (0..counters.len()).filter(|bit| mask & (1 << bit) != 0).for_each(|bit| counters[bit] = Some(completions));
+    Ok(())
 }

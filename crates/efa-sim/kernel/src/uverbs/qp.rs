@@ -121,6 +121,7 @@ pub fn create(command: &mut Command<'_>) -> Result<()> {
         number,
         pd,
         cqs: [send_cq, recv_cq],
+        counters: [None; 6],
         transport,
         state: QpState::Reset,
         sq_psn: 0,
