@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Links the library as rdma-core links its own: SONAME, versioned symbols, and libibverbs as a dependency.
 
 use std::error::Error;

@@ -1,14 +1,18 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! The userspace driver of the Elastic Fabric Adapter, as a libibverbs provider.
 //!
 //! | Module | | Job |
 //! |---|---|---|
 //! | [`entry`] | unsafe | Every function that C calls: decode, one call, encode |
+//! | [`loader`] | unsafe | Finds libibverbs at load time, or stands aside for the stock provider |
 //! | [`verbs`] | safe | The objects and their rules |
 //! | [`queue`] | safe | The data path; knows nothing of libibverbs |
 //! | [`wire`] | safe | The device's formats, as values |
 //! | [`ibverbs`] | unsafe | The safe interface of libibverbs, whichever release it is |
 //! | [`hw`] | unsafe | Device memory and barriers |
 //! | [`mem`] | unsafe | Locks and containers |
+//! | [`os`] | unsafe | The dynamic loader, thread cancellation and the log's file |
 //! | [`sys`] | | C declarations |
 //!
 //! A module uses only those below it. `docs/design.md` gives the reasons.
@@ -34,7 +38,9 @@ mod entry;
 mod error;
 mod hw;
 mod ibverbs;
+mod loader;
 mod mem;
+mod os;
 #[forbid(unsafe_code)]
 mod queue;
 #[cfg(not(test))]

@@ -1,6 +1,9 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! What `std` would provide. Going without it keeps the library small and dependent on the C library alone.
 
 use core::alloc::{GlobalAlloc, Layout};
+use core::ffi::c_int;
 use core::panic::PanicInfo;
 use core::ptr;
 
@@ -38,7 +41,7 @@ static ALLOCATOR: Malloc = Malloc;
 
 #[panic_handler]
 fn panic(panic: &PanicInfo) -> ! {
-    crate::ibverbs::log::to_stderr(format_args!("internal error: {panic}"));
+    crate::os::log::to_stderr(format_args!("internal error: {panic}"));
     abort()
 }
 
@@ -47,12 +50,18 @@ extern "C" fn abort() -> ! {
     unsafe { libc::abort() }
 }
 
-// The precompiled `core` and `alloc` refer to the unwinder, though nothing here unwinds. The version script keeps
-// these stand-ins local.
+// The compiled code refers to the unwinder, though no panic unwinds. The version script keeps these stand-ins local.
 
+/// Tells the unwinder what to do in one of our frames. A cancelled thread passes through, because it ends only where
+/// the frames own nothing (see `os::cancel`). No exception may.
 #[unsafe(no_mangle)]
-extern "C" fn rust_eh_personality() -> ! {
-    abort()
+extern "C" fn rust_eh_personality(_version: c_int, actions: c_int) -> c_int {
+    const UA_FORCE_UNWIND: c_int = 8;
+    const URC_CONTINUE_UNWIND: c_int = 8;
+    if actions & UA_FORCE_UNWIND == 0 {
+        abort();
+    }
+    URC_CONTINUE_UNWIND
 }
 
 #[unsafe(no_mangle)]
@@ -60,6 +69,8 @@ extern "C" fn _Unwind_Resume() -> ! {
     abort()
 }
 
-// Without `std`, nothing else asks for the C library.
+// Without `std`, nothing else asks for the C library. Before glibc 2.34 it was several files.
+#[link(name = "dl")]
+#[link(name = "pthread")]
 #[link(name = "c")]
 unsafe extern "C" {}

@@ -326,8 +326,6 @@ struct ibv_cq_ex *efadv_create_cq(struct ibv_context *ibvctx,
                                   uint32_t inlen);
 
 // Gives the EFA readers of an extended CQ. They last as long as it does.
-//
-// Returns NULL and sets errno if the CQ is not of an EFA device.
 struct efadv_cq *efadv_cq_from_ibv_cq_ex(struct ibv_cq_ex *ibvcqx);
 
 // Fills `attr`, whose size is `inlen`, with the CQ's ring and doorbell.
@@ -352,8 +350,6 @@ struct ibv_qp *efadv_create_qp_ex(struct ibv_context *ibvctx,
                                   uint32_t inlen);
 
 // Gives the EFA setters of an extended QP. They last as long as it does.
-//
-// Returns NULL and sets errno if the QP is not of an EFA device.
 struct efadv_qp *efadv_qp_from_ibv_qp_ex(struct ibv_qp_ex *ibvqpx);
 
 // Fills `sq_attr` and `rq_attr`, each of size `inlen`, with the QP's rings and doorbells.

@@ -1,44 +1,67 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Creating, arming and destroying completion queues.
 
 use core::ffi::{c_int, c_void};
 use core::{mem, ptr};
 
-use super::context::ours;
 use super::sized::{Versioned, through};
-use super::{Call, destroy, optional, poll};
+use super::{Call, efadv_call, efadv_member, optional, poll};
 use crate::error::Result;
 use crate::hw::CompletionMemory;
-use crate::ibverbs::CqStruct;
-use crate::ibverbs::library::library;
-use crate::mem::Shared;
+use crate::ibverbs::{CqAttr, CqStruct, Created, Dmabuf};
+use crate::mem::{OneThread, Shared};
+use crate::os::cancel;
+use crate::sys::efadv::CqFlags::EFADV_CQ_INIT_FLAGS_EXT_MEM_DMABUF;
 use crate::sys::efadv::{efadv_cq, efadv_cq_attr, efadv_cq_init_attr};
 use crate::sys::verbs::*;
 use crate::verbs::context::Context;
-use crate::verbs::cq::{self, Cq, CqBody, CqRequest};
+use crate::verbs::cq::{self, Cq, CqRequest};
+use crate::verbs::domain::PdBody;
+use crate::verbs::{cq_rules, refusals};
 
+/// A copy of the application's attributes.
+///
 /// # Safety
-/// The contract, under which a ring in `efa` outlives the CQ.
-unsafe fn create(context: &Context, caller: *mut ibv_cq_init_attr_ex, efa: &efadv_cq_init_attr) -> Result<Shared<Cq>> {
-    // SAFETY: as required of the caller. The last two members exist only if the mask says so.
+/// `caller` is readable, but for the last two members if its mask does not name them.
+unsafe fn read_attr(caller: *mut ibv_cq_init_attr_ex) -> ibv_cq_init_attr_ex {
+    // SAFETY: each of those two members is read only if the mask names it.
     unsafe {
         let comp_mask = (*caller).comp_mask;
-        let attr = ibv_cq_init_attr_ex {
+        let named = |bit| comp_mask & bit != 0;
+        ibv_cq_init_attr_ex {
             cqe: (*caller).cqe,
             cq_context: ptr::null_mut(),
             channel: (*caller).channel,
             comp_vector: (*caller).comp_vector,
             wc_flags: (*caller).wc_flags,
             comp_mask,
-            flags: if comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 { (*caller).flags } else { 0 },
-            parent_domain: if comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0 {
-                (*caller).parent_domain
-            } else {
-                ptr::null_mut()
-            },
-        };
-        let (domain, wc_flags) = (optional(attr.parent_domain), attr.wc_flags);
-        let external = CompletionMemory::borrow(efa.ext_mem_dmabuf.buffer, efa.ext_mem_dmabuf.length);
-        let (cq, depth) = cq::create(context, CqRequest { attr, efa, domain: domain.as_deref(), external })?;
+            flags: if named(IBV_CQ_INIT_ATTR_MASK_FLAGS) { (*caller).flags } else { 0 },
+            parent_domain: if named(IBV_CQ_INIT_ATTR_MASK_PD) { (*caller).parent_domain } else { ptr::null_mut() },
+        }
+    }
+}
+
+/// Creates a CQ, and writes its depth back to `caller`.
+///
+/// # Safety
+/// `caller` and `efa` are the application's attributes for a CQ of this context, and the former is writable.
+unsafe fn create(context: &Context, caller: *mut ibv_cq_init_attr_ex, efa: &efadv_cq_init_attr) -> Result<Created<Cq>> {
+    cq_rules::check_efa(&context.limits, efa)?;
+    let ring = &efa.ext_mem_dmabuf;
+    let dmabuf = (efa.flags & EFADV_CQ_INIT_FLAGS_EXT_MEM_DMABUF as u64 != 0)
+        .then_some((Dmabuf { fd: ring.fd, offset: ring.offset }, ring.length));
+    // SAFETY: the objects that the application names are live during the call, and a ring that it lends outlives the
+    // CQ. With a thread domain or the flag, it promises that its polls do not overlap.
+    unsafe {
+        let attr = CqAttr::new(read_attr(caller), dmabuf);
+        let (domain, wc_flags) = (optional::<_, PdBody, _>(attr.parent_domain), attr.wc_flags);
+        let single_threaded = attr.flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0;
+        let promised = single_threaded || domain.as_ref().is_some_and(|domain| domain.has_thread_domain());
+        let one_thread = promised.then(|| OneThread::promised());
+        let external = dmabuf.and_then(|_| CompletionMemory::borrow(ring.buffer, ring.length));
+        let (cq, depth) =
+            cq::create(context, CqRequest { attr, efa, domain: domain.as_deref(), external, one_thread })?;
         poll::install(cq.c_struct(), &context.limits, wc_flags, efa.wc_flags);
         (*caller).cqe = depth;
         Ok(cq)
@@ -51,10 +74,11 @@ pub(super) unsafe extern "C" fn create_cq(
     channel: *mut c_void,
     vector: c_int,
 ) -> *mut ibv_cq {
-    // SAFETY: the contract; and zeroed attributes ask for nothing.
+    // SAFETY: libibverbs passes a context of ours, and a channel that is null or live. Zeroes ask for nothing.
     unsafe {
         let mut attr = ibv_cq_init_attr_ex { cqe: cqe as u32, channel, comp_vector: vector as u32, ..mem::zeroed() };
-        Call::new(context, "ibv_create_cq").object(|| create(Context::from_c(context), &mut attr, &mem::zeroed()))
+        let call = Call::new(context, "ibv_create_cq").writing();
+        call.object(|| create(Context::from_c(context), &mut attr, &mem::zeroed()))
     }
 }
 
@@ -62,8 +86,12 @@ pub(super) unsafe extern "C" fn create_cq_ex(
     context: *mut ibv_context,
     attr: *mut ibv_cq_init_attr_ex,
 ) -> *mut ibv_cq_ex {
-    // SAFETY: the contract; and zeroed attributes ask for nothing.
-    unsafe { Call::new(context, "ibv_create_cq_ex").object(|| create(Context::from_c(context), attr, &mem::zeroed())) }
+    // SAFETY: libibverbs passes a context of ours and the application's attributes. Zeroed EFA ones ask for nothing.
+    unsafe {
+        Call::new(context, "ibv_create_cq_ex")
+            .writing()
+            .object(|| create(Context::from_c(context), attr, &mem::zeroed()))
+    }
 }
 
 /// Creates an extended CQ with the EFA features that `efa_attr`, of size `inlen`, asks for.
@@ -76,31 +104,24 @@ pub unsafe extern "C" fn efadv_create_cq(
     efa_attr: *mut efadv_cq_init_attr,
     inlen: u32,
 ) -> *mut ibv_cq_ex {
-    // SAFETY: the contract.
+    // SAFETY: the application passes a live context of some provider, and lends the memory that it names.
     unsafe {
-        Call::new(ibvctx, "efadv_create_cq").object(|| {
-            let (context, init_cq) = (ours(ibvctx)?, library()?.commands.verbs_init_cq);
+        let call = efadv_call!(ibvctx, efadv_create_cq(ibvctx, attr_ex, efa_attr, inlen)).writing();
+        call.object(|| {
+            let context = call.ours()?;
             let efa = Versioned::new(efa_attr, inlen, through!(efadv_cq_init_attr, wc_flags))?.read_all()?;
             let cq = create(context, attr_ex, &efa)?;
-            // libibverbs does this for the CQs that pass through it, which this one does not.
-            init_cq(cq.c_struct().cast(), ibvctx, (*attr_ex).channel, (*attr_ex).cq_context);
+            cq.initialise((*attr_ex).channel, (*attr_ex).cq_context);
             Ok(cq)
         })
     }
 }
 
 /// Gives the EFA readers of an extended CQ. They last as long as it does.
-///
-/// Returns NULL and sets errno if the CQ is not of an EFA device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn efadv_cq_from_ibv_cq_ex(ibvcqx: *mut ibv_cq_ex) -> *mut efadv_cq {
-    // SAFETY: the contract.
-    unsafe {
-        Call::on(ibvcqx, "efadv_cq_from_ibv_cq_ex").pointer(|| {
-            ours((*ibvcqx).cq.context)?;
-            Ok(&raw mut (*ibvcqx.cast::<CqStruct>()).efadv)
-        })
-    }
+    // SAFETY: the application passes NULL, or a live CQ of some provider.
+    unsafe { efadv_member!(efadv_cq_from_ibv_cq_ex(ibvcqx: *mut ibv_cq_ex) -> *mut efadv_cq, CqStruct) }
 }
 
 /// Fills `attr`, whose size is `inlen`, with the CQ's ring and doorbell.
@@ -109,27 +130,43 @@ pub unsafe extern "C" fn efadv_cq_from_ibv_cq_ex(ibvcqx: *mut ibv_cq_ex) -> *mut
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn efadv_query_cq(ibvcq: *mut ibv_cq, attr: *mut efadv_cq_attr, inlen: u32) -> c_int {
     let ends @ [oldest, _] = [through!(efadv_cq_attr, num_entries), through!(efadv_cq_attr, doorbell)];
-    // SAFETY: the contract.
+    // SAFETY: the application passes a live CQ of some provider, and `inlen` writable bytes.
     unsafe {
-        Call::on(ibvcq, "efadv_query_cq").status(|| {
-            ours((*ibvcq).context)?;
-            Versioned::new(attr, inlen, oldest)?.write(&Cq::from_c(ibvcq).describe(), &ends);
+        let call = efadv_call!((*ibvcq).context, efadv_query_cq(ibvcq, attr, inlen));
+        call.status(|| {
+            call.ours().and(Versioned::new(attr, inlen, oldest))?.write(&Cq::from_c(ibvcq).describe(), &ends);
+            Cq::from_c(ibvcq).note_handed_out();
             Ok(())
         })
     }
 }
 
 pub(super) unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
-    // SAFETY: the contract.
-    unsafe { Call::on(cq, "ibv_req_notify_cq").status(|| Cq::from_c(cq).arm(solicited_only != 0)) }
+    // SAFETY: libibverbs passes a CQ of ours.
+    unsafe {
+        Cq::from_c(cq)
+            .arm(solicited_only != 0)
+            .map_or_else(|error| Call::on(cq, "ibv_req_notify_cq").refuse(&error), |()| 0)
+    }
 }
 
 pub(super) unsafe extern "C" fn cq_event(cq: *mut ibv_cq) {
-    // SAFETY: the contract.
-    unsafe { Cq::from_c(cq) }.queue.count_event();
+    // SAFETY: libibverbs passes a CQ of ours.
+    let cq = unsafe { Cq::from_c(cq) };
+    cq.note_event_taken();
+    cq.queue.count_event();
 }
 
+/// The CQ cannot go until each event is acknowledged. libibverbs waits for that after the kernel's command, so a
+/// thread cancelled there would leave half a CQ, with its mutex locked. Waiting here first leaves it whole.
 pub(super) unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
-    // SAFETY: the contract.
-    unsafe { destroy::<CqStruct, CqBody, _>(cq, "ibv_destroy_cq") }
+    // SAFETY: libibverbs passes a CQ of ours, which the application gives up. This frame owns nothing.
+    unsafe {
+        let (call, object) = (Call::on(cq, "ibv_destroy_cq").writing(), Cq::handle_from_c(cq));
+        // If a QP still uses the CQ, the kernel refuses without any wait.
+        while Shared::is_unique(&object) && object.has_unacknowledged_events() {
+            cancel::pause();
+        }
+        call.status(|| Cq::destroy(cq).map_err(|error| refusals::destroy(error, Some("a QP still uses the CQ"))))
+    }
 }

@@ -1,12 +1,19 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Every function that C calls. Each decodes its arguments, makes one call, and encodes the result.
 //!
-//! They share one safety contract, that of the verbs API: a pointer is to a live object that this provider made,
-//! or to a struct of the declared type; and the calls of a session come between its start and its end. The `SAFETY`
-//! comments call it "the contract".
+//! Only this layer may rely on what the verbs API makes the application promise:
+//!
+//! - An object that it passes is live, and stays so until the call returns. libibverbs calls our operations only for
+//!   our own objects; an `efadv_*` function may be given any provider's.
+//! - Any other pointer is to a struct of the declared type, of which the members that its mask names are set.
+//! - Memory that it gives to the device stays valid until the object that uses it is destroyed.
+//! - The calls of a session come between its start and its end, and calls in a thread domain do not overlap.
 
 mod context;
 mod counter;
 mod cq;
+mod device;
 mod domain;
 mod poll;
 mod post;
@@ -15,101 +22,182 @@ mod sized;
 #[cfg(test)]
 pub mod tests;
 
-use core::ffi::c_int;
+use core::ffi::{CStr, c_int};
 use core::mem::ManuallyDrop;
 use core::ptr;
 
+use log::{Level, log_enabled};
+
 use crate::error::{Error, Result};
-use crate::ibverbs::{CStruct, Handle, Object, Uverbs, library::library, set_errno};
-use crate::mem::Shared;
-use crate::sys::verbs::ibv_context;
+use crate::ibverbs::{Created, Driver, Handle, Object};
+use crate::os::{cancel, set_errno};
+use crate::sys::verbs::{ibv_context, ibv_device};
+use crate::verbs::context::Context;
 use crate::verbs::diagnostics;
 
 /// A call in progress: where its failure is logged, and the three ways in which C reports one.
+///
+/// The C provider's threads can be cancelled where it writes, which is to the log and, on an old kernel, to the
+/// device. Ours can be cancelled in the same calls, but only before anything is done or after everything is.
+///
+/// # Invariants
+/// `context` is a live context of some provider. The entry point holds no lock and no value that needs to be dropped,
+/// except within the `body` that it passes.
 #[derive(Clone, Copy)]
 struct Call {
-    /// Null if there is no device to name.
     context: *mut ibv_context,
     verb: &'static str,
 }
 
 impl Call {
     /// # Safety
-    /// The context is live until the call returns.
+    /// The caller keeps the type's invariants.
     unsafe fn new(context: *mut ibv_context, verb: &'static str) -> Self {
         Self { context, verb }
     }
 
     /// # Safety
-    /// `object` is a live verbs object, which starts with its context.
+    /// `object` is a live verbs object, and the caller keeps the type's invariants.
     unsafe fn on<C>(object: *mut C, verb: &'static str) -> Self {
-        // SAFETY: as required of the caller.
+        // SAFETY: every verbs object starts with its context.
         unsafe { Self::new(*object.cast(), verb) }
     }
 
+    /// Marks a call whose command is a `write` on an old kernel. There, a cancelled thread ends now.
+    #[inline(always)]
+    fn writing(self) -> Self {
+        if self.commands_are_writes() {
+            // SAFETY: the entry point holds nothing.
+            unsafe { cancel::point() };
+        }
+        self
+    }
+
+    #[inline(never)]
+    fn commands_are_writes(self) -> bool {
+        self.ours().is_ok_and(|context| context.kernel().commands_are_writes())
+    }
+
+    /// The call's context, unless it is another provider's.
+    #[inline(never)]
+    fn ours(&self) -> Result<&Context> {
+        // SAFETY: the context is live and holds its device. That of a device that we drive is ours.
+        unsafe { Driver::owns((*self.context).device).then(|| Context::from_c(self.context)) }
+            .ok_or(Error::unsupported("not an EFA device, or its provider is too old to have this function"))
+    }
+
+    /// Logs the refusal, and gives its errno.
     #[cold]
     fn refuse(self, error: &Error) -> c_int {
-        // In an unknown libibverbs, not even the device's name is known to be where it was.
-        if library().is_ok() {
-            // SAFETY: promised in `new`.
-            diagnostics::refused(unsafe { Uverbs::from_c(self.context) }.name(), self.verb, error);
-        }
+        // SAFETY: the context is live, and holds its device.
+        unsafe { log_refusal((*self.context).device, self.verb, error) };
         error.errno()
     }
 
-    /// 0 or an errno.
+    /// As [`Self::refuse`], after which a cancelled thread ends if the log is on.
+    #[inline(always)]
+    fn fail(self, error: &Error) -> c_int {
+        let errno = self.refuse(error);
+        if log_enabled!(Level::Error) {
+            // SAFETY: the entry point holds nothing, and its body has returned.
+            unsafe { cancel::point() };
+        }
+        errno
+    }
+
+    /// Gives 0 or an errno.
+    #[inline(always)]
     fn status(self, body: impl FnOnce() -> Result<()>) -> c_int {
-        body().map_or_else(|error| self.refuse(&error), |()| 0)
+        match body() {
+            Ok(()) => 0,
+            Err(error) => self.fail(&error),
+        }
     }
 
-    /// A count, or a negated errno.
+    /// Gives a count, or a negated errno.
+    #[inline(always)]
     fn count(self, body: impl FnOnce() -> Result<u32>) -> c_int {
-        body().map_or_else(|error| -self.refuse(&error), |count| count as c_int)
+        match body() {
+            Ok(count) => count as c_int,
+            Err(error) => -self.fail(&error),
+        }
     }
 
-    /// A pointer, or NULL with errno set.
-    fn pointer<P>(self, body: impl FnOnce() -> Result<*mut P>) -> *mut P {
-        body().unwrap_or_else(|error| {
-            // Last, so that neither clean-up nor logging can change it.
-            set_errno(self.refuse(&error));
-            ptr::null_mut()
-        })
-    }
-
-    /// As [`Self::pointer`], giving C its reference to a new object.
-    fn object<T, P>(self, body: impl FnOnce() -> Result<Shared<T>>) -> *mut P {
-        self.pointer(|| Ok(Shared::into_raw(body()?).cast()))
+    /// Gives C its reference to a new object of type `O`, or NULL with errno set.
+    #[inline(always)]
+    fn object<O, P>(self, body: impl FnOnce() -> Result<Created<O>>) -> *mut P {
+        match body() {
+            Ok(object) => object.into_c().cast(),
+            Err(error) => {
+                // This comes last, so that neither clean-up nor logging can change errno.
+                set_errno(self.fail(&error));
+                ptr::null_mut()
+            }
+        }
     }
 }
+
+/// # Safety
+/// `device` is a live device of some provider.
+unsafe fn log_refusal(device: *mut ibv_device, verb: &str, error: &Error) {
+    // SAFETY: the public ABI fixes the place of the name, which is a C string.
+    let name = unsafe { CStr::from_ptr((&raw const (*device).name).cast()) };
+    diagnostics::refused(name.to_str().unwrap_or("efa"), verb, error);
+}
+
+/// Starts an `efadv_*` function, given its context and its own arguments. If another EFA provider drives the device,
+/// this returns what that provider's function does. Otherwise it gives the [`Call`].
+macro_rules! efadv_call {
+    ($context:expr, $name:ident($($argument:ident),*)) => {{
+        static EXPORT: $crate::loader::forward::Export =
+            $crate::loader::forward::Export::new(concat!(stringify!($name), "\0"));
+        let call = $crate::entry::Call::new($context, stringify!($name));
+        if let Some(theirs) = call.ours().err().and_then(|_| EXPORT.in_provider_of(call.context)) {
+            // Their function has the signature of ours.
+            let mut function = $name as unsafe extern "C" fn($($crate::entry::efadv_call!(@infer $argument)),*) -> _;
+            (&raw mut function).cast::<core::ptr::NonNull<core::ffi::c_void>>().write(theirs);
+            return function($($argument),*);
+        }
+        call
+    }};
+    (@infer $argument:ident) => { _ };
+}
+use efadv_call;
+
+/// The body of the two functions that lead from a `$c_struct` to its `efadv` member. In C they are pointer arithmetic
+/// and take any pointer, so the object is looked at only if it could be another provider's. libfabric calls them for
+/// each message.
+macro_rules! efadv_member {
+    ($name:ident($object:ident: $argument:ty) -> $member:ty, $c_struct:ty) => {{
+        const OFFSET: usize = core::mem::offset_of!($c_struct, efadv);
+
+        #[cold]
+        #[inline(never)]
+        unsafe extern "C" fn of_any_provider($object: $argument) -> $member {
+            if !$object.is_null() {
+                // SAFETY: the object is live, and starts with its context.
+                let call = unsafe { $crate::entry::efadv_call!(*$object.cast(), $name($object)) };
+                if let Err(error) = call.ours() {
+                    $crate::os::set_errno(call.refuse(&error));
+                    return core::ptr::null_mut();
+                }
+            }
+            $object.wrapping_byte_add(OFFSET).cast()
+        }
+
+        match $crate::loader::forward::serving_alone() {
+            true => $object.wrapping_byte_add(OFFSET).cast(),
+            false => of_any_provider($object),
+        }
+    }};
+}
+use efadv_member;
 
 /// C's reference to an object, on loan, unless the pointer is null.
 ///
 /// # Safety
-/// The contract.
+/// `c_struct` is null, or points at a live object of this type.
 unsafe fn optional<C, T, P>(c_struct: *mut P) -> Option<ManuallyDrop<Handle<C, T>>> {
-    // SAFETY: the contract.
+    // SAFETY: the caller says that a pointer that is not null is such an object.
     (!c_struct.is_null()).then(|| unsafe { Object::handle_from_c(c_struct) })
-}
-
-/// Drops C's reference to an object, if `consent` agrees.
-///
-/// # Safety
-/// The contract.
-unsafe fn destroy_if<C: CStruct, T, P>(
-    c_struct: *mut P,
-    verb: &'static str,
-    consent: impl FnOnce(&Handle<C, T>) -> Result<()>,
-) -> c_int {
-    // SAFETY: the contract.
-    let (call, object) = unsafe { (Call::on(c_struct, verb), Object::<C, T>::handle_from_c(c_struct)) };
-    call.status(|| consent(&object).map(|()| drop(ManuallyDrop::into_inner(object))))
-}
-
-/// Drops C's reference to an object, if the kernel destroys its side.
-///
-/// # Safety
-/// The contract.
-unsafe fn destroy<C: CStruct, T, P>(c_struct: *mut P, verb: &'static str) -> c_int {
-    // SAFETY: the contract.
-    unsafe { destroy_if::<C, T, P>(c_struct, verb, |object| object.destroy_in_kernel()) }
 }

@@ -1,20 +1,24 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Creating, changing and destroying queue pairs.
 
 use core::ffi::{c_int, c_uint, c_void};
 use core::ptr;
 
-use super::context::ours;
 use super::sized::{Versioned, through};
-use super::{Call, destroy, optional, post};
+use super::{Call, efadv_call, efadv_member, optional, post};
 use crate::error::{Error, Result, reserved};
-use crate::ibverbs::library::library;
-use crate::ibverbs::{QpStruct, any, checked};
-use crate::mem::Shared;
+use crate::ibverbs::{Created, QpAttr, QpStruct};
+use crate::mem::OneThread;
+use crate::sys::attr::*;
 use crate::sys::efadv::{efadv_qp, efadv_qp_init_attr, efadv_wq_attr};
-use crate::sys::kernel::{ibv_modify_qp, ibv_query_qp};
 use crate::sys::verbs::*;
 use crate::verbs::context::Context;
-use crate::verbs::qp::{self, Qp, QpBody, QpRequest};
+use crate::verbs::cq::CqBody;
+use crate::verbs::domain::PdBody;
+use crate::verbs::qp::{self, Qp, QpRequest};
+use crate::verbs::qp_states::{self, Change};
+use crate::verbs::refusals;
 
 /// What `ibv_qp_init_attr_ex` adds to `ibv_qp_init_attr`, as far as EFA supports it.
 struct Extension {
@@ -29,9 +33,9 @@ impl Extension {
     }
 
     /// # Safety
-    /// The contract.
+    /// The mask of `attr` is readable, and so are the members that it names.
     unsafe fn of(attr: *mut ibv_qp_init_attr_ex) -> Self {
-        // SAFETY: a member exists if the mask says so.
+        // SAFETY: each member is read only if the mask names it.
         unsafe {
             let comp_mask = (*attr).comp_mask;
             Self {
@@ -47,22 +51,23 @@ impl Extension {
     }
 }
 
-/// The caller's struct changes only on success.
+/// Creates a QP, and writes its capacities back to `caller`, which changes only on success.
 ///
 /// # Safety
-/// The contract.
+/// The arguments are the application's attributes for a QP of this context, and `caller` is writable.
 unsafe fn create(
     context: &Context,
     caller: *mut ibv_qp_init_attr,
     extension: Extension,
     efa: &efadv_qp_init_attr,
-) -> Result<Shared<Qp>> {
+) -> Result<Created<Qp>> {
     let Extension { comp_mask, pd, send_ops_flags } = extension;
-    // SAFETY: the contract.
+    // SAFETY: the objects that the application names are live during the call. With a thread domain, it promises that
+    // its calls on the objects in that domain do not overlap.
     unsafe {
         let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = caller.read();
         let unsupported = [0; 7];
-        let attr = ibv_qp_init_attr_ex {
+        let attr = QpAttr::new(ibv_qp_init_attr_ex {
             qp_context,
             send_cq,
             recv_cq,
@@ -74,10 +79,15 @@ unsafe fn create(
             pd,
             unsupported,
             send_ops_flags,
-        };
-        let (pd, send_cq, receive_cq) = (optional(pd), optional(send_cq), optional(recv_cq));
-        let request =
-            QpRequest { attr, efa, pd: pd.as_deref(), send_cq: send_cq.as_deref(), receive_cq: receive_cq.as_deref() };
+        });
+        let (pd, cqs) = (optional::<_, PdBody, _>(pd), [send_cq, recv_cq].map(|cq| optional::<_, CqBody, _>(cq)));
+        let (pd, cqs @ [send_cq, receive_cq]) = (pd.as_deref(), cqs.each_ref().map(Option::as_deref));
+        // A queue needs no lock only if its poller is in the same thread domain.
+        let one_thread = cqs.map(|cq| {
+            let shared = pd.zip(cq).filter(|(pd, cq)| pd.has_thread_domain() && cq.domain.is_on(pd));
+            shared.map(|_| OneThread::promised())
+        });
+        let request = QpRequest { attr, efa, pd, send_cq, receive_cq, one_thread };
         let (qp, granted) = qp::create(context, request)?;
         if comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0 {
             post::install(&qp, &context.limits, send_ops_flags, efa.wr_flags);
@@ -102,9 +112,9 @@ fn require_driver_type(qp_type: c_uint) -> Result<()> {
 }
 
 pub(super) unsafe extern "C" fn create_qp(pd: *mut ibv_pd, attr: *mut ibv_qp_init_attr) -> *mut ibv_qp {
-    // SAFETY: the contract.
+    // SAFETY: libibverbs passes a domain of ours, and the application's attributes.
     unsafe {
-        Call::on(pd, "ibv_create_qp").object(|| {
+        Call::on(pd, "ibv_create_qp").writing().object(|| {
             require_ud((*attr).qp_type)?;
             create(Context::from_c((*pd).context), attr, Extension::only(pd), &efadv_qp_init_attr::default())
         })
@@ -112,9 +122,9 @@ pub(super) unsafe extern "C" fn create_qp(pd: *mut ibv_pd, attr: *mut ibv_qp_ini
 }
 
 pub(super) unsafe extern "C" fn create_qp_ex(context: *mut ibv_context, attr: *mut ibv_qp_init_attr_ex) -> *mut ibv_qp {
-    // SAFETY: the contract. The extended struct starts as the plain one does.
+    // SAFETY: libibverbs passes a context of ours, and the application's attributes, which start as the plain ones do.
     unsafe {
-        Call::new(context, "ibv_create_qp_ex").object(|| {
+        Call::new(context, "ibv_create_qp_ex").writing().object(|| {
             require_ud((*attr).qp_type)?;
             create(Context::from_c(context), attr.cast(), Extension::of(attr), &efadv_qp_init_attr::default())
         })
@@ -130,10 +140,11 @@ pub unsafe extern "C" fn efadv_create_driver_qp(
     attr: *mut ibv_qp_init_attr,
     driver_qp_type: u32,
 ) -> *mut ibv_qp {
-    // SAFETY: the contract.
+    // SAFETY: the application passes a live domain of some provider, and its attributes.
     unsafe {
-        Call::on(ibvpd, "efadv_create_driver_qp").object(|| {
-            let context = ours((*ibvpd).context)?;
+        let call = efadv_call!((*ibvpd).context, efadv_create_driver_qp(ibvpd, attr, driver_qp_type)).writing();
+        call.object(|| {
+            let context = call.ours()?;
             require_driver_type((*attr).qp_type)?;
             create(context, attr, Extension::only(ibvpd), &efadv_qp_init_attr { driver_qp_type, ..Default::default() })
         })
@@ -151,10 +162,11 @@ pub unsafe extern "C" fn efadv_create_qp_ex(
     efa_attr: *mut efadv_qp_init_attr,
     inlen: u32,
 ) -> *mut ibv_qp {
-    // SAFETY: the contract. The extended struct starts as the plain one does.
+    // SAFETY: the application passes a live context of some provider, and attributes that start as the plain ones do.
     unsafe {
-        Call::new(ibvctx, "efadv_create_qp_ex").object(|| {
-            let context = ours(ibvctx)?;
+        let call = efadv_call!(ibvctx, efadv_create_qp_ex(ibvctx, attr_ex, efa_attr, inlen)).writing();
+        call.object(|| {
+            let context = call.ours()?;
             require_driver_type((*attr_ex).qp_type)?;
             let efa = Versioned::new(efa_attr, inlen, through!(efadv_qp_init_attr, driver_qp_type))?.read_all()?;
             reserved("the EFA comp_mask", efa.comp_mask)?;
@@ -165,17 +177,10 @@ pub unsafe extern "C" fn efadv_create_qp_ex(
 }
 
 /// Gives the EFA setters of an extended QP. They last as long as it does.
-///
-/// Returns NULL and sets errno if the QP is not of an EFA device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn efadv_qp_from_ibv_qp_ex(ibvqpx: *mut ibv_qp_ex) -> *mut efadv_qp {
-    // SAFETY: the contract.
-    unsafe {
-        Call::on(ibvqpx, "efadv_qp_from_ibv_qp_ex").pointer(|| {
-            ours((*ibvqpx).qp_base.context)?;
-            Ok(&raw mut (*ibvqpx.cast::<QpStruct>()).efadv)
-        })
-    }
+    // SAFETY: the application passes NULL, or a live QP of some provider.
+    unsafe { efadv_member!(efadv_qp_from_ibv_qp_ex(ibvqpx: *mut ibv_qp_ex) -> *mut efadv_qp, QpStruct) }
 }
 
 /// Fills `sq_attr` and `rq_attr`, each of size `inlen`, with the QP's rings and doorbells.
@@ -189,33 +194,46 @@ pub unsafe extern "C" fn efadv_query_qp_wqs(
     inlen: u32,
 ) -> c_int {
     let ends @ [oldest, _] = [through!(efadv_wq_attr, max_batch), through!(efadv_wq_attr, reserved)];
-    // SAFETY: the contract.
+    // SAFETY: the application passes a live QP of some provider, and `inlen` writable bytes at each pointer.
     unsafe {
-        Call::on(ibvqp, "efadv_query_qp_wqs").status(|| {
-            let context = ours((*ibvqp).context)?;
+        let call = efadv_call!((*ibvqp).context, efadv_query_qp_wqs(ibvqp, sq_attr, rq_attr, inlen));
+        call.status(|| {
+            let context = call.ours()?;
             let (sq_attr, rq_attr) = (Versioned::new(sq_attr, inlen, oldest)?, Versioned::new(rq_attr, inlen, oldest)?);
             let [send, receive] = Qp::from_c(ibvqp).describe(context.limits.id64());
             sq_attr.write(&send, &ends);
             rq_attr.write(&receive, &ends);
+            Qp::from_c(ibvqp).note_handed_out();
             Ok(())
         })
     }
 }
 
-/// libibverbs stores the new state afterwards.
-pub(super) unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> c_int {
-    // SAFETY: the contract.
+/// # Safety
+/// The members of `attr` that `mask` names are set. If it names none, `attr` may be null.
+unsafe fn read_change(attr: *mut ibv_qp_attr, mask: c_int) -> Change {
+    let (attr, named) = (attr.cast::<qp_attr>(), |bit| mask & bit != 0);
+    // SAFETY: each member is read only if the mask names it.
     unsafe {
-        let from = (*qp).state;
-        let to = (mask & IBV_QP_STATE != 0).then(|| (*attr).qp_state);
-        let modify = || {
-            let (modify, mut command) = (library()?.commands.ibv_cmd_modify_qp, ibv_modify_qp::default());
-            let errno = modify(qp, attr.cast(), mask, any(&mut command), size_of::<ibv_modify_qp>());
-            checked("the modify-QP command", errno)
-                .map_err(|error| error.in_transition(from, to.unwrap_or(from), mask as u32))
-        };
-        Call::on(qp, "ibv_modify_qp").status(|| match to {
-            Some(IBV_QPS_RESET) => qp::reset(Context::from_c((*qp).context), Qp::from_c(qp), modify),
+        Change {
+            mask,
+            state: named(IBV_QP_STATE).then(|| (*attr).qp_state),
+            current_state: named(IBV_QP_CUR_STATE).then(|| (*attr).cur_qp_state),
+            pkey_index: named(IBV_QP_PKEY_INDEX).then(|| (*attr).pkey_index),
+            port: named(IBV_QP_PORT).then(|| (*attr).port_num),
+            qkey: named(IBV_QP_QKEY).then(|| (*attr).qkey),
+        }
+    }
+}
+
+pub(super) unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> c_int {
+    // SAFETY: libibverbs passes a QP of ours, and the application sets the members of `attr` that `mask` names.
+    unsafe {
+        let (call, context, qp) = (Call::on(qp, "ibv_modify_qp"), Context::from_c((*qp).context), Qp::from_c(qp));
+        let change = read_change(attr, mask);
+        let modify = || qp.modify(attr, mask).map_err(|error| change.explain(error, qp.state(), qp.qp_type()));
+        call.writing().status(|| match change.state {
+            Some(IBV_QPS_RESET) => qp::reset(context, qp, modify),
             _ => modify(),
         })
     }
@@ -227,25 +245,24 @@ pub(super) unsafe extern "C" fn query_qp(
     mask: c_int,
     init_attr: *mut c_void,
 ) -> c_int {
-    let mut command = ibv_query_qp::default();
-    // SAFETY: the contract.
+    // SAFETY: libibverbs passes a QP of ours, and the application's two structs to fill.
     unsafe {
-        Call::on(qp, "ibv_query_qp").status(|| {
-            let query = library()?.commands.ibv_cmd_query_qp;
-            checked(
-                "the query-QP command",
-                query(qp, attr, mask, init_attr, any(&mut command), size_of::<ibv_query_qp>()),
-            )
+        Call::on(qp, "ibv_query_qp").writing().status(|| {
+            Qp::from_c(qp).query(attr, mask, init_attr).map_err(|error| qp_states::explain_query(error, mask))
         })
     }
 }
 
 pub(super) unsafe extern "C" fn query_data_in_order(qp: *mut ibv_qp, _opcode: c_uint, _flags: u32) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: libibverbs passes a QP of ours, whose context is open.
     unsafe { Context::from_c((*qp).context) }.data_in_order_caps()
 }
 
 pub(super) unsafe extern "C" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
-    // SAFETY: the contract.
-    unsafe { destroy::<QpStruct, QpBody, _>(qp, "ibv_destroy_qp") }
+    // SAFETY: libibverbs passes a QP of ours, which the application gives up.
+    unsafe {
+        Call::on(qp, "ibv_destroy_qp")
+            .writing()
+            .status(|| Qp::destroy(qp).map_err(|error| refusals::destroy(error, None)))
+    }
 }

@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! The structs of `efadv.h` grow at the end, and each comes with its `inlen`, its size as the caller was compiled.
 //! No byte past that is read or written.
 
@@ -15,14 +17,19 @@ macro_rules! through {
 pub(super) use through;
 
 /// A caller's struct, of which the fields in the first `needed` bytes are known to exist.
+///
+/// # Invariants
+/// `start` is valid for `inlen` bytes, any bytes are a valid `T`, and a `T` has no padding where it is written.
 pub struct Versioned<T> {
     start: *mut T,
     inlen: usize,
 }
 
 impl<T> Versioned<T> {
+    /// EINVAL if the struct is shorter than `needed`, or is missing.
+    ///
     /// # Safety
-    /// `start` is valid for `inlen` bytes. Any bytes are a valid `T`, and a `T` that is written has no padding
+    /// `start` is null or valid for `inlen` bytes. Any bytes are a valid `T`, and a `T` that is written has no padding
     /// in the part that the caller has.
     pub unsafe fn new(start: *mut T, inlen: u32, needed: usize) -> Result<Self> {
         if (inlen as usize) < needed {
@@ -34,14 +41,15 @@ impl<T> Versioned<T> {
         Ok(Self { start, inlen: inlen as usize })
     }
 
+    /// Whether the caller's struct has the field that ends at `end`.
     pub fn reaches(&self, end: usize) -> bool {
         self.inlen >= end
     }
 
-    /// Fields that the caller lacks are zero.
+    /// A copy of the struct, in which the fields that the caller lacks are zero.
     pub fn read(&self) -> T {
         let mut value = MaybeUninit::<T>::zeroed();
-        // SAFETY: promised in `new`.
+        // SAFETY: the length is within both structs, and any bytes are a valid `T`.
         unsafe {
             ptr::copy_nonoverlapping(
                 self.start.cast::<u8>(),
@@ -55,7 +63,7 @@ impl<T> Versioned<T> {
     /// As [`Self::read`], but a newer caller must not be using fields that we do not know.
     pub fn read_all(&self) -> Result<T> {
         let (unknown, len) = self.unknown();
-        // SAFETY: promised in `new`.
+        // SAFETY: these bytes end at `inlen`.
         if unsafe { slice::from_raw_parts(unknown, len) }.iter().any(|&byte| byte != 0) {
             return Err(Error::invalid("the struct sets fields that this provider does not know"));
         }
@@ -65,13 +73,13 @@ impl<T> Versioned<T> {
     /// Writes up to the last of `ends` that the caller reaches, so that no field is written in part.
     pub fn write(&self, value: &T, ends: &[usize]) {
         let len = ends.iter().copied().filter(|&end| self.reaches(end)).max().unwrap_or(0).min(size_of::<T>());
-        // SAFETY: promised in `new`.
+        // SAFETY: the length is within both structs, and covers no padding.
         unsafe { ptr::copy_nonoverlapping(ptr::from_ref(value).cast::<u8>(), self.start.cast(), len) }
     }
 
     /// Zeroes every byte of the caller's, known to us or not.
     pub fn clear(&self) {
-        // SAFETY: promised in `new`.
+        // SAFETY: the struct is valid for `inlen` bytes.
         unsafe { self.start.cast::<u8>().write_bytes(0, self.inlen) }
     }
 

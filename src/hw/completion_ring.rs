@@ -132,7 +132,6 @@ impl CompletionRing {
     }
 
     /// Gives the address of [`Self::position`], for a reader in another process.
-    #[allow(dead_code, reason = "the records for efa-doctor do not use it yet")]
     pub fn position_address(&self) -> usize {
         self.consumed.as_ptr().addr()
     }

@@ -1,14 +1,18 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Just enough of libibverbs 65 and the kernel to test the objects' rules in the process, with no device. It checks
 //! nothing, and records what the provider sends. The real ones are the conformance suite's business.
 
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::mem::transmute;
-use std::sync::Once;
+use std::sync::OnceLock;
 
-use super::{Commands, Contexts, Counters, LIBRARY, Library, RELEASES};
+use super::library::{Commands, Contexts, Counters};
+use super::release::{NEWEST, Op, RELEASES};
+use super::{Driver, Library};
 use crate::hw::fake::FakeDevice;
-use crate::sys::driver::{ibv_command_buffer, verbs_create_cq_prov_attr};
+use crate::sys::driver::{ibv_command_buffer, verbs_create_cq_prov_attr, verbs_device_ops};
 use crate::sys::kernel::*;
 use crate::sys::verbs::*;
 
@@ -151,12 +155,31 @@ macro_rules! as_import {
     };
 }
 
-#[allow(clippy::missing_transmute_annotations, reason = "each field gives the type")]
-pub fn install() {
-    static ONCE: Once = Once::new();
-    let [.., release] = &RELEASES;
-    let library = Library {
+/// Registers `ops` with the fake, and gives the pointer that libibverbs would store in a device.
+pub fn register(ops: verbs_device_ops) -> *const verbs_device_ops {
+    static DRIVER: OnceLock<usize> = OnceLock::new();
+    // SAFETY: the tests pass the provider's operations, and this runs once.
+    let register = || std::ptr::from_ref(unsafe { Driver::register(ops, library()) }.unwrap()).expose_provenance();
+    std::ptr::with_exposed_provenance(*DRIVER.get_or_init(register))
+}
+
+/// The fake under each known layout, with what a release of that layout offers.
+pub fn releases() -> [Library; RELEASES.len()] {
+    RELEASES.each_ref().map(|release| Library {
         release,
+        counters: release.slot(Op::CreateCompCntr).and(library().counters),
+        understands_ordering_caps: release.number >= 45,
+        ..library()
+    })
+}
+
+/// The fake, as if it had been found in the process.
+#[allow(clippy::missing_transmute_annotations, reason = "each field gives the type")]
+pub fn library() -> Library {
+    Library {
+        release: NEWEST,
+        register_driver: as_import!(nothing),
+        ioctl_flag_offset: None,
         contexts: Contexts {
             _verbs_init_and_alloc_context: as_import!(init_context),
             verbs_set_ops: as_import!(nothing),
@@ -182,7 +205,7 @@ pub fn install() {
             ibv_cmd_modify_qp: as_import!(plain_command),
             ibv_cmd_destroy_qp: as_import!(destroy),
         },
-        logging: None,
+        log: None,
         port_speed: None,
         counters: Some(Counters {
             ibv_cmd_query_comp_cntr_caps: as_import!(plain_command),
@@ -195,7 +218,5 @@ pub fn install() {
             ibv_cmd_qp_attach_comp_cntr: as_import!(plain_command),
         }),
         understands_ordering_caps: true,
-    };
-    // SAFETY: every test that reads it calls this first.
-    ONCE.call_once(|| unsafe { *LIBRARY.0.get() = Some(library) });
+    }
 }

@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Builds the driver's own ioctl attributes, in the buffer that libibverbs' `execute_ioctl` takes.
 
 use core::ffi::c_void;
@@ -6,12 +8,14 @@ use core::ptr;
 use crate::sys::driver::{UHW_NO_INDEX, ibv_command_buffer};
 use crate::sys::kernel::{UVERBS_ATTR_F_MANDATORY, UVERBS_ID_DRIVER_NS, ib_uverbs_attr, ib_uverbs_ioctl_hdr};
 
-pub struct Attribute {
+/// One argument of an ioctl. It is only numbers: whoever sends it vouches for an address in it.
+pub(super) struct Attribute {
     len: u16,
     data: u64,
 }
 
 impl Attribute {
+    /// An existing object.
     pub fn handle(handle: u32) -> Self {
         Self { len: 0, data: handle.into() }
     }
@@ -23,7 +27,7 @@ impl Attribute {
 }
 
 /// Calls `execute` with a command buffer of mandatory attributes, numbered from the driver's first.
-pub fn with_buffer<const N: usize, R>(
+pub(super) fn with_buffer<const N: usize, R>(
     (object_id, method_id): (u16, u16),
     attributes: [Attribute; N],
     execute: impl FnOnce(*mut c_void) -> R,
@@ -42,7 +46,7 @@ pub fn with_buffer<const N: usize, R>(
         }),
     };
     let buffer = &raw mut buffer;
-    // SAFETY: the buffer is ours, and its attributes end where it does.
+    // SAFETY: the buffer is a local, and its attributes end where it does.
     unsafe {
         let end = buffer.add(1).cast();
         ((*buffer).next_attr, (*buffer).last_attr) = (end, end);

@@ -1,57 +1,70 @@
-//! The libibverbs in this process: its release, and its private functions.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 
-#[cfg(test)]
-#[path = "fake.rs"]
-pub mod fake;
+//! One libibverbs in this process: its release, and its private functions.
 
-use core::cell::UnsafeCell;
-use core::ffi::{CStr, c_char, c_int, c_void};
+use core::ffi::{CStr, c_int, c_void};
 use core::fmt;
 use core::mem::transmute_copy;
 
-use super::log::{Line, to_stderr};
+use efa_abi::private_abi::{PrivateAbi, REGISTER_PREFIX};
+
 use super::probe::{Layout, Scratch};
-use super::release::{RELEASES, Release};
+use super::release::{NEWEST, Op, Release};
 use crate::error::{Error, Result};
+use crate::os::Line;
+use crate::os::dynamic::SharedObject;
+use crate::os::log::VerbsLog;
 use crate::sys::driver::{verbs_device_ops, verbs_mr};
 use crate::sys::verbs::{ibv_ah, ibv_comp_cntr, ibv_context, ibv_cq, ibv_device, ibv_pd, ibv_qp};
 
-/// A struct whose layout is the business of libibverbs, or of the caller.
-type Any = *mut c_void;
+/// A pointer to a struct whose layout is the business of libibverbs, or of the application.
+pub(super) type Any = *mut c_void;
 
+/// A function of `libibverbs`. Without a `version`, it is the default one.
+///
 /// # Safety
 /// `F` is the type of a pointer to the function `name`.
-unsafe fn resolve<F>(name: &CStr, version: &CStr) -> Option<F> {
-    // SAFETY: both are C strings, and the caller vouches for the type.
-    unsafe {
-        let address = libc::dlvsym(libc::RTLD_DEFAULT, name.as_ptr(), version.as_ptr());
-        (!address.is_null()).then(|| transmute_copy(&address))
-    }
+pub(super) unsafe fn resolve<F>(libibverbs: &SharedObject, name: &CStr, version: Option<&CStr>) -> Option<F> {
+    // SAFETY: the caller vouches for the type.
+    libibverbs.symbol(name, version).map(|address| unsafe { transmute_copy(&address) })
+}
+
+/// Replaces each name in `functions` by the address of that private function, unless one is missing.
+///
+/// # Safety
+/// Each is a C string.
+#[inline(never)]
+unsafe fn resolve_all(libibverbs: &SharedObject, abi: PrivateAbi, functions: &mut [*const c_void]) -> Option<()> {
+    functions.iter_mut().try_for_each(|function| {
+        // SAFETY: the caller says that it is a C string.
+        let name = unsafe { CStr::from_ptr(function.cast()) };
+        *function = libibverbs.symbol(name, Some(abi.version()))?.as_ptr();
+        Some(())
+    })
 }
 
 /// Declares a struct of functions, each named after its symbol, that are resolved all together or not at all.
 macro_rules! imports {
     ($(#[$doc:meta])* $group:ident { $($name:ident: fn($($argument:tt)*) $(-> $result:ty)?,)* }) => {
         $(#[$doc])*
-        pub struct $group {
+        #[repr(C)]
+        pub(super) struct $group {
             $(pub $name: unsafe extern "C" fn($($argument)*) $(-> $result)?,)*
         }
 
         impl $group {
-            pub(super) fn resolve(version: &CStr) -> Option<Self> {
-                Some(Self {$(
-                    // SAFETY: the name ends in its only NUL, and the field has the function's type.
-                    $name: unsafe {
-                        resolve(CStr::from_bytes_with_nul_unchecked(concat!(stringify!($name), "\0").as_bytes()), version)?
-                    },
-                )*})
+            fn resolve(libibverbs: &SharedObject, abi: PrivateAbi) -> Option<Self> {
+                let mut functions = [$(concat!(stringify!($name), "\0")),*].map(|name| name.as_ptr().cast());
+                // SAFETY: each name ends in a NUL. The struct is as many pointers, in the same order, and each field
+                // has its function's type in every known ABI.
+                unsafe { resolve_all(libibverbs, abi, &mut functions).map(|()| transmute_copy(&functions)) }
             }
         }
     };
 }
 
 imports! {
-    /// Enough to build a context, and so to measure one.
+    /// The functions that build a context, and so are enough to measure one.
     Contexts {
         _verbs_init_and_alloc_context: fn(*mut ibv_device, c_int, usize, usize, u32) -> Any,
         verbs_set_ops: fn(Any, *const usize),
@@ -60,7 +73,7 @@ imports! {
 }
 
 imports! {
-    /// Every supported release has these.
+    /// The functions that every supported release has.
     Commands {
         execute_ioctl: fn(*mut ibv_context, Any) -> c_int,
         verbs_init_cq: fn(*mut ibv_cq, *mut ibv_context, Any, Any),
@@ -86,21 +99,14 @@ imports! {
 }
 
 imports! {
-    /// From release 37.
-    Logging {
-        __verbs_log: fn(Any, u32, *const c_char, ...),
-    }
-}
-
-imports! {
-    /// From release 62.
+    /// The function that came with release 62.
     PortSpeed {
         ibv_cmd_query_port_speed: fn(*mut ibv_context, u32, *mut u64) -> c_int,
     }
 }
 
 imports! {
-    /// From release 65.
+    /// The functions that came with release 65.
     Counters {
         ibv_cmd_query_comp_cntr_caps: fn(*mut ibv_context, Any, usize) -> c_int,
         ibv_cmd_create_comp_cntr: fn(*mut ibv_context, *mut ibv_comp_cntr, Any) -> c_int,
@@ -113,108 +119,120 @@ imports! {
     }
 }
 
+/// A libibverbs that the provider can serve.
+///
+/// # Invariants
+/// Every function is from the same library, which is never unloaded and has the layouts of `release`.
 pub struct Library {
-    pub release: &'static Release,
-    pub contexts: Contexts,
-    pub commands: Commands,
-    pub logging: Option<Logging>,
-    port_speed: Option<PortSpeed>,
-    counters: Option<Counters>,
-    /// Before release 46, any non-zero answer to `query_qp_data_in_order` promises that a whole message is in order.
-    pub understands_ordering_caps: bool,
+    pub(super) release: &'static Release,
+    pub(super) contexts: Contexts,
+    pub(super) commands: Commands,
+    pub(super) register_driver: unsafe extern "C" fn(*const verbs_device_ops),
+    /// It came with release 37.
+    pub(super) log: Option<VerbsLog>,
+    pub(super) port_speed: Option<PortSpeed>,
+    pub(super) counters: Option<Counters>,
+    /// Where a context's private part keeps `use_ioctl_write`, in bytes, if the probe found that.
+    pub(super) ioctl_flag_offset: Option<usize>,
+    pub(super) understands_ordering_caps: bool,
+}
+
+/// Why the provider cannot serve a libibverbs.
+pub enum Unsupported<'a> {
+    /// It names no private ABI.
+    NoAbi,
+    /// The number of its ABI is unknown.
+    Abi(PrivateAbi<'a>),
+    /// It lacks a function that every known release has.
+    Functions(PrivateAbi<'a>),
+    /// Its measured layout is none of the known ones.
+    Layout(PrivateAbi<'a>, Layout),
+    /// There was no memory in which to measure it, or to keep the result.
+    OutOfMemory,
 }
 
 impl Library {
-    pub fn port_speed(&self) -> Result<&PortSpeed> {
-        self.port_speed.as_ref().ok_or(Error::unsupported("the port speed needs libibverbs 62 or later"))
+    /// The private ABI that a libibverbs offers, or that a C provider needs.
+    pub fn abi_of(library: &SharedObject) -> Option<PrivateAbi<'_>> {
+        PrivateAbi::all_in(library.strings()).next()
     }
 
-    pub fn counters(&self) -> Result<&Counters> {
+    /// Measures a libibverbs, and takes every function from that one library, whatever else the process has.
+    ///
+    /// # Safety
+    /// `libibverbs` is a libibverbs whose own calls of its private functions reach no other copy.
+    pub unsafe fn identify(libibverbs: &SharedObject) -> core::result::Result<Self, Unsupported<'_>> {
+        let abi = Self::abi_of(libibverbs).ok_or(Unsupported::NoAbi)?;
+        if !Release::knows(abi) {
+            return Err(Unsupported::Abi(abi));
+        }
+        let contexts = Contexts::resolve(libibverbs, abi).ok_or(Unsupported::Functions(abi))?;
+        let scratch = Scratch::new(libibverbs, &contexts).ok_or(Unsupported::OutOfMemory)?;
+        let layout = scratch.measure();
+        let release = Release::find(abi, |release| layout.is_of(release)).ok_or(Unsupported::Layout(abi, layout))?;
+        let understands_ordering_caps = scratch.understands_ordering_caps(release);
+        drop(scratch);
+
+        let register_name = Line::of(format_args!("{REGISTER_PREFIX}{}", abi.name()));
+        // SAFETY: the fields that take these two have their types, which are the same in every known ABI.
+        let (register_driver, log) = unsafe {
+            let version = Some(abi.version());
+            (resolve(libibverbs, register_name.as_c_str(), version), resolve(libibverbs, c"__verbs_log", version))
+        };
+        let library = Self {
+            release,
+            contexts,
+            commands: Commands::resolve(libibverbs, abi).ok_or(Unsupported::Functions(abi))?,
+            register_driver: register_driver.ok_or(Unsupported::Functions(abi))?,
+            log,
+            port_speed: PortSpeed::resolve(libibverbs, abi),
+            counters: release.slot(Op::CreateCompCntr).and_then(|_| Counters::resolve(libibverbs, abi)),
+            ioctl_flag_offset: layout.ioctl_flag_offset,
+            understands_ordering_caps,
+        };
+        libibverbs.keep_loaded();
+        Ok(library)
+    }
+
+    /// Whether it has completion counters.
+    pub fn has_counters(&self) -> bool {
+        self.counters.is_some()
+    }
+
+    /// Whether it can create a CQ whose ring is in a dmabuf.
+    pub fn has_dmabuf_cqs(&self) -> bool {
+        self.release.cq_takes_memory()
+    }
+
+    /// Whether it knows that data may be in order within 128 bytes only. Before release 46, any answer to
+    /// `query_qp_data_in_order` but 0 promised that a whole message is in order.
+    pub fn understands_ordering_caps(&self) -> bool {
+        self.understands_ordering_caps
+    }
+
+    /// EOPNOTSUPP unless it has completion counters.
+    pub fn require_counters(&self) -> Result<()> {
+        self.counters().map(drop)
+    }
+
+    pub(super) fn counters(&self) -> Result<&Counters> {
         self.counters.as_ref().ok_or(Error::unsupported("completion counters need libibverbs 65 or later"))
     }
-}
 
-struct SetOnce(UnsafeCell<Option<Library>>);
-
-// SAFETY: only `register` writes it, before anything can read it.
-unsafe impl Sync for SetOnce {}
-
-static LIBRARY: SetOnce = SetOnce(UnsafeCell::new(None));
-
-#[inline]
-pub fn library() -> Result<&'static Library> {
-    // SAFETY: it does not change after the constructor.
-    unsafe { &*LIBRARY.0.get() }.as_ref().ok_or(Error::unsupported("this libibverbs is not supported"))
-}
-
-/// Identifies libibverbs and registers the driver with it, or says on stderr why not.
-///
-/// # Safety
-/// Only the library's constructor calls this.
-pub unsafe fn register(driver: &'static verbs_device_ops) {
-    match identify() {
-        // SAFETY: nothing else runs in the library yet, and `driver` lives for ever.
-        Ok((library, register)) => unsafe {
-            *LIBRARY.0.get() = Some(library);
-            register(driver);
-        },
-        Err(found) => {
-            let [.., newest] = &RELEASES;
-            to_stderr(format_args!(
-                "EFA devices are disabled: found {found}; supported are the libibverbs of rdma-core 39 to {}",
-                newest.number
-            ));
-        }
+    pub(super) fn port_speed(&self) -> Result<&PortSpeed> {
+        self.port_speed.as_ref().ok_or(Error::unsupported("the port speed needs libibverbs 62 or later"))
     }
-    // A failed look-up leaves a message that the application's next `dlerror` would take for its own.
-    // SAFETY: the call has no preconditions.
-    unsafe { libc::dlerror() };
 }
 
-type Register = unsafe extern "C" fn(*const verbs_device_ops);
-
-enum Unsupported {
-    Abi,
-    Unmeasured(&'static str),
-    Layout(&'static str, Layout),
-    Functions(&'static str),
-}
-
-fn identify() -> core::result::Result<(Library, Register), Unsupported> {
-    let (abi, contexts) = RELEASES
-        .iter()
-        .rev()
-        .find_map(|release| Some((release.abi, Contexts::resolve(release.abi)?)))
-        .ok_or(Unsupported::Abi)?;
-    let abi_name = abi.to_str().unwrap_or_default();
-
-    let scratch = Scratch::new(&contexts).ok_or(Unsupported::Unmeasured(abi_name))?;
-    let layout = scratch.measure();
-    let release = RELEASES
-        .iter()
-        .find(|release| release.abi == abi && layout.is_of(release))
-        .ok_or(Unsupported::Layout(abi_name, layout))?;
-    let understands_ordering_caps = scratch.understands_ordering_caps(release);
-    drop(scratch);
-
-    let name = Line::of(format_args!(
-        "verbs_register_driver_{}",
-        abi_name.strip_prefix("IBVERBS_PRIVATE_").unwrap_or_default()
-    ));
-    // SAFETY: that function has this type in every release.
-    let register = unsafe { resolve::<Register>(name.as_c_str(), abi) };
-    let (commands, register) = Commands::resolve(abi).zip(register).ok_or(Unsupported::Functions(abi_name))?;
-    let (logging, port_speed, counters) = (Logging::resolve(abi), PortSpeed::resolve(abi), Counters::resolve(abi));
-    Ok((Library { release, contexts, commands, logging, port_speed, counters, understands_ordering_caps }, register))
-}
-
-impl fmt::Display for Unsupported {
+impl fmt::Display for Unsupported<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Abi => f.write_str("a libibverbs with an unknown IBVERBS_PRIVATE version"),
-            Self::Unmeasured(abi) => write!(f, "a libibverbs with {abi} whose context could not be measured"),
-            Self::Layout(abi, layout) => write!(f, "a libibverbs with {abi} and an unknown layout ({layout})"),
-            Self::Functions(abi) => write!(f, "a libibverbs with {abi} that lacks some of its functions"),
-        }
+            Self::NoAbi => f.write_str("libibverbs has no IBVERBS_PRIVATE version"),
+            Self::Abi(abi) => write!(f, "libibverbs has the unknown ABI {abi}"),
+            Self::Functions(abi) => write!(f, "libibverbs has {abi} but lacks some of its functions"),
+            Self::Layout(abi, layout) => write!(f, "libibverbs has {abi} and an unknown layout ({layout})"),
+            Self::OutOfMemory => return f.write_str("out of memory"),
+        }?;
+        write!(f, ", and libefa-rs supports rdma-core 39 to {}", NEWEST.number)
     }
 }

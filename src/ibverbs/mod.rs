@@ -1,36 +1,62 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! The safe interface of libibverbs.
 //!
-//! Its private interface changes from release to release, so nothing is linked: [`library`] finds out at load time
-//! which release is in the process. Nothing outside this module knows about releases.
+//! Its private interface changes from release to release, so nothing is linked: [`Library`] finds out at load time
+//! which release it is. Nothing outside this module knows about releases.
+//!
+//! Whatever only the application can promise, such as that a pointer is valid or that the device may write some
+//! memory, is the precondition of an `unsafe` function here, which `entry` calls.
 
-mod commands;
 mod completion;
 mod context;
+mod counter;
+mod cq;
+mod domain;
+mod driver;
+#[cfg(test)]
+pub mod fake;
 mod ioctl;
-pub mod library;
-pub mod log;
+mod library;
 mod object;
 mod probe;
-pub mod release;
+mod qp;
+mod registry;
+mod release;
 mod request;
+mod structs;
 
-pub use commands::{
-    AhStruct, CounterPlace, CounterStruct, CqCommand, CqStruct, Dmabuf, QpCommand, QpStruct, any, checked,
-    checked_if_known,
-};
 pub use completion::{CurrentCompletion, VacantWc, WcArray};
-pub use context::{ContextBox, Uverbs};
-pub use object::{CStruct, Handle, Object, Opaque, Pending};
+pub use context::{ContextBox, ContextStruct, Uverbs};
+pub use counter::{CounterPlace, CounterStruct, CounterValue};
+pub use cq::CqAttr;
+pub use domain::{AhStruct, Dmabuf, PdStruct};
+pub use driver::Driver;
+pub use library::{Library, Unsupported};
+pub use object::{CStruct, Created, Handle, Object, Opaque, Pending};
+pub use qp::QpAttr;
+pub use release::Op;
 pub use request::{BadWr, Buffers, InlineData, Message, Piece, RecvWr, SendWr, address_number};
+pub use structs::{CqStruct, QpStruct};
 
 use core::ffi::c_int;
+use core::ptr;
 
-pub fn errno() -> c_int {
-    // SAFETY: the location is this thread's own.
-    unsafe { *libc::__errno_location() }
+use crate::error::{Error, Result};
+use crate::os::cancel;
+use library::Any;
+
+/// Runs one of libibverbs' commands, which returns 0 or an errno. On an old kernel a command is a `write`, where a
+/// cancelled thread would otherwise end with its work half done.
+fn command(name: &'static str, run: impl FnOnce() -> c_int) -> Result<()> {
+    checked(name, cancel::held_off(run))
 }
 
-pub fn set_errno(errno: c_int) {
-    // SAFETY: the location is this thread's own.
-    unsafe { *libc::__errno_location() = errno }
+fn checked(name: &'static str, errno: c_int) -> Result<()> {
+    if errno == 0 { Ok(()) } else { Err(Error::failed(name, errno)) }
+}
+
+/// A buffer for a command or a reply, and its size, as libibverbs takes them.
+fn buffer<T>(value: &mut T) -> (Any, usize) {
+    (ptr::from_mut(value).cast(), size_of::<T>())
 }

@@ -86,7 +86,6 @@ impl Ledger {
 
     /// Gives the addresses of two 64-bit counts, for a reader in another process: the requests posted, and the
     /// requests completed plus the depth.
-    #[allow(dead_code, reason = "the records for efa-doctor do not use it yet")]
     pub fn counter_addresses(&self) -> [usize; 2] {
         [&self.posted, &self.granted].map(|count| ptr::from_ref(count).addr())
     }

@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! The private interface between libibverbs and its providers: the structs that are the same in every supported
 //! release. No distribution ships their header.
 
@@ -27,6 +29,7 @@ pub struct verbs_match_ent {
 }
 
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct verbs_device_ops {
     pub name: &'static c_char,
     pub match_min_abi_version: u32,

@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! The kernel's ABI: the uverbs core's framing, and the EFA driver's part of each command and reply.
 //!
 //! A command is a header and the core's part, which libibverbs fills, followed by the driver's. A reply is the

@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! C declarations and their layouts, and nothing else.
 
 #![allow(non_camel_case_types)]
@@ -5,4 +7,4 @@
 pub mod driver;
 pub mod kernel;
 
-pub use efa_abi::{efadv, verbs};
+pub use efa_abi::{attr, efadv, verbs};

@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! An open device.
 
 use alloc::boxed::Box;
@@ -6,27 +8,28 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use super::limits::Limits;
 use crate::error::{Error, Result};
-use crate::ibverbs::library::library;
-use crate::ibverbs::release::{Op, Release};
-use crate::ibverbs::{Object, Uverbs};
+use crate::ibverbs::{ContextStruct, Library, Object, Uverbs};
 use crate::mem::try_slice;
 use crate::sys::kernel::*;
-use crate::sys::verbs::{IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES, ibv_context};
+use crate::sys::verbs::{IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES, ibv_device_attr};
 
-pub type Context = Object<ibv_context, ContextBody>;
+/// An open device.
+pub type Context = Object<ContextStruct, ContextBody>;
 
+/// What the provider knows of an open device.
 pub struct ContextBody {
+    /// The limits that the provider enforces.
     pub limits: Limits,
     /// Whether the kernel's device query has a driver part.
     pub queries_driver: bool,
-    /// The kernel enforces these two. They are kept to explain its refusals.
-    pub max_cqe: u32,
-    pub max_mr_size: u64,
-    /// For each QP number, in the bits that are unique: how many lives its queues have had.
+    /// The limits that the kernel enforces. They are kept to explain its refusals.
+    pub(super) attr: ibv_device_attr,
+    /// How many times each QP number has been created or reset, indexed by the number's unique bits.
     generations: Box<[AtomicU32]>,
 }
 
 impl ContextBody {
+    /// Queries the device, given the reply to the get-context command.
     pub fn open(kernel: &Uverbs, greeting: &efa_alloc_ucontext_resp) -> Result<Self> {
         if greeting.cmds_supp_udata_mask & EFA_USER_CMDS_SUPP_UDATA_CREATE_AH == 0 {
             return Err(Error::unsupported("this kernel's EFA driver is too old to give address handle numbers"));
@@ -35,18 +38,18 @@ impl ContextBody {
         let (attr, device) = kernel.query_device(queries_driver)?;
         let mut limits = Limits::new(greeting, &device, attr.max_qp, attr.max_sge_rd)?;
 
-        let library = library()?;
-        limits.caps = carried_caps(limits.caps, library.release, library.understands_ordering_caps);
+        limits.caps &= !uncarried_caps(kernel.library());
         let generations = try_slice(usize::from(limits.qp_mask) + 1, |_| AtomicU32::new(0))?;
-        Ok(Self { limits, queries_driver, max_cqe: attr.max_cqe as u32, max_mr_size: attr.max_mr_size, generations })
+        Ok(Self { limits, queries_driver, attr, generations })
     }
 
-    /// 1 for the first life of a QP number, and one more for each reuse or reset.
+    /// Counts a creation or reset of a QP: gives 1 for the first use of its number, and one more each time after.
     pub fn next_generation(&self, qp_number: u16) -> u32 {
         let lives = self.generations.get(usize::from(qp_number & self.limits.qp_mask));
         lives.map_or(0, |lives| lives.fetch_add(1, Relaxed).wrapping_add(1))
     }
 
+    /// The answer to `ibv_query_qp_data_in_order`, which is the same for every QP.
     pub fn data_in_order_caps(&self) -> i32 {
         if self.limits.has(EFA_QUERY_DEVICE_CAPS_DATA_POLLING_128) {
             IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES
@@ -56,28 +59,24 @@ impl ContextBody {
     }
 }
 
-/// Nothing is advertised that this libibverbs cannot carry.
-fn carried_caps(mut caps: u32, release: &Release, understands_ordering_caps: bool) -> u32 {
-    for (cap, carried) in [
-        (EFA_QUERY_DEVICE_CAPS_COMP_CNTR, release.has(Op::CreateCompCntr)),
-        (EFA_QUERY_DEVICE_CAPS_CQ_WITH_EXT_MEM, release.cq_takes_memory()),
-        (EFA_QUERY_DEVICE_CAPS_DATA_POLLING_128, understands_ordering_caps),
-    ] {
-        if !carried {
-            caps &= !cap;
-        }
-    }
-    caps
+/// The capabilities that this libibverbs cannot carry, and that are therefore not advertised.
+fn uncarried_caps(library: &Library) -> u32 {
+    let caps = [
+        (EFA_QUERY_DEVICE_CAPS_COMP_CNTR, library.has_counters()),
+        (EFA_QUERY_DEVICE_CAPS_CQ_WITH_EXT_MEM, library.has_dmabuf_cqs()),
+        (EFA_QUERY_DEVICE_CAPS_DATA_POLLING_128, library.understands_ordering_caps()),
+    ];
+    caps.into_iter().filter_map(|(cap, carried)| (!carried).then_some(cap)).sum()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ibverbs::release::RELEASES;
+    use crate::ibverbs::fake;
 
     #[test]
     fn old_releases_lose_what_they_cannot_carry() {
-        let caps = RELEASES.each_ref().map(|release| carried_caps(0x3ff, release, release.number >= 45));
+        let caps = fake::releases().map(|library| 0x3ff & !uncarried_caps(&library));
         assert_eq!(caps, [0x26f, 0x26f, 0x27f, 0x27f, 0x2ff, 0x2ff, 0x2ff, 0x3ff]);
     }
 }

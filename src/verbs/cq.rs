@@ -1,77 +1,81 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Creating and describing completion queues.
 
 use core::ptr;
 
+use efa_abi::records::SubCq;
+
 use super::context::Context;
 use super::domain::{ParentHold, PdHandle};
 use super::limits::Limits;
-use crate::error::{Error, Result, at_most, reserved, supported_bits};
+use super::{cq_rules, refusals};
+use crate::error::{Error, Result};
 use crate::hw::{CompletionMemory, CompletionRing, Doorbell};
-use crate::ibverbs::{CqCommand, CqStruct, Dmabuf, Object};
-use crate::mem::{Shared, try_slice};
+use crate::ibverbs::{CqAttr, CqStruct, Created, Object};
+use crate::mem::{OneThread, try_slice};
 use crate::queue::CompletionQueue;
-use crate::sys::efadv::CqFlags::EFADV_CQ_INIT_FLAGS_EXT_MEM_DMABUF;
 use crate::sys::efadv::WcFlags::*;
 use crate::sys::efadv::{efadv_cq_attr, efadv_cq_init_attr};
 use crate::sys::kernel::*;
 use crate::sys::verbs::*;
 use crate::wire::cqe::CQE_BYTES;
 
+/// A completion queue.
 pub type Cq = Object<CqStruct, CqBody>;
 
+/// The provider's part of a [`Cq`].
 pub struct CqBody {
+    /// The rings, and the state of polling them.
     pub queue: CompletionQueue,
-    pub(super) domain: ParentHold,
+    /// The parent domain, if the CQ has one.
+    pub domain: ParentHold,
+    /// The address that `efadv_query_cq` gives. For a dmabuf it is the application's own, even if it is of no use.
     ring_address: usize,
-    /// Of each sub-CQ.
+    /// The number of entries in each sub-CQ.
     depth: u32,
 }
 
+/// All that the application has given or promised for a new CQ.
 pub struct CqRequest<'a> {
-    /// Members whose mask bit is clear are zero.
-    pub attr: ibv_cq_init_attr_ex,
+    /// The attributes of the verbs API.
+    pub attr: CqAttr<'a>,
+    /// EFA's own attributes, which have passed [`cq_rules::check_efa`].
     pub efa: &'a efadv_cq_init_attr,
-    /// `attr.parent_domain`.
+    /// The object that `attr.parent_domain` points to.
     pub domain: Option<&'a PdHandle>,
-    /// `efa.ext_mem_dmabuf.buffer`, if it can be read through.
+    /// The CPU's view of a ring in a dmabuf, if there is one that can be read.
     pub external: Option<CompletionMemory>,
+    /// The promise of a thread domain, or of a single-threaded CQ.
+    pub one_thread: Option<OneThread>,
 }
 
-/// Also returns the depth that was asked of the kernel.
-pub fn create(context: &Context, request: CqRequest) -> Result<(Shared<Cq>, u32)> {
-    let CqRequest { mut attr, efa, domain, external } = request;
+/// Creates a CQ. Also returns the depth that was asked of the kernel.
+pub fn create(context: &Context, request: CqRequest) -> Result<(Created<Cq>, u32)> {
+    let CqRequest { attr, efa, domain, external, one_thread } = request;
     let (kernel, limits) = (context.kernel(), &context.limits);
-    check(limits, &attr, efa)?;
+    cq_rules::check(limits, &attr)?;
     let domain = match domain {
         Some(pd) if pd.is_parent() => ParentHold::on(pd),
         None if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD == 0 => ParentHold::NONE,
         _ => return Err(Error::invalid("parent_domain is not a parent domain")),
     };
-    let dmabuf = &efa.ext_mem_dmabuf;
-    let memory = (efa.flags & EFADV_CQ_INIT_FLAGS_EXT_MEM_DMABUF as u64 != 0)
-        .then_some((Dmabuf { fd: dmabuf.fd, offset: dmabuf.offset }, dmabuf.length));
-    if memory.is_some() && external.is_none() && !dmabuf.buffer.is_null() {
-        return Err(Error::invalid("ext_mem_dmabuf.buffer must be 8-byte aligned"));
-    }
 
     // The kernel refuses 0, which is what a depth too large to round becomes.
-    let asked = attr.cqe;
-    attr.cqe = asked.checked_next_power_of_two().unwrap_or(0);
+    let (asked, vector, dmabuf) = (attr.cqe, attr.comp_vector, attr.ring());
+    let rounded = asked.checked_next_power_of_two().unwrap_or(0);
     let driver = driver_command(limits, &attr, efa);
-    let (pending, reply, depth) = kernel.create_cq(CqCommand { attr: &attr, driver, memory }).map_err(|error| {
-        let last_vector = kernel.completion_vectors().saturating_sub(1);
-        error.explained_by(at_most("cqe", asked, context.max_cqe).and(at_most(
-            "comp_vector",
-            attr.comp_vector,
-            last_vector,
-        )))
-    })?;
+    let created = kernel.create_cq(attr, rounded, driver);
+    let (pending, reply, depth) =
+        created.map_err(|error| refusals::create_cq(error, context, asked, vector, dmabuf))?;
 
-    let memory = match memory {
-        Some(_) => external,
-        None => Some(CompletionMemory::map(kernel.file(), reply.q_mmap_key, reply.q_mmap_size)?),
+    let (ring_address, memory) = match dmabuf {
+        Some(_) => (efa.ext_mem_dmabuf.buffer.expose_provenance(), external),
+        None => {
+            let memory = CompletionMemory::map(kernel.file(), reply.q_mmap_key, reply.q_mmap_size)?;
+            (memory.address().expose_provenance(), Some(memory))
+        }
     };
-    let ring_address = memory.as_ref().map_or(0, |memory| memory.address().expose_provenance());
     let rings = match memory {
         Some(memory) => memory.into_rings(limits.sub_cqs, depth)?,
         None => try_slice(limits.sub_cqs.into(), |_| CompletionRing::absent())?,
@@ -79,23 +83,17 @@ pub fn create(context: &Context, request: CqRequest) -> Result<(Shared<Cq>, u32)
     let doorbell = (reply.comp_mask & EFA_CREATE_CQ_RESP_DB_OFF != 0)
         .then(|| Doorbell::map(kernel.file(), reply.db_mmap_key, reply.db_off))
         .transpose()?;
-    let one_thread = domain.has_thread_domain() || attr.flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0;
-    let queue = CompletionQueue::try_new(rings, doorbell, limits.qp_mask, one_thread.then(|| kernel.one_thread()))?;
-    Ok((pending.finish(CqBody { queue, domain, ring_address, depth }), attr.cqe))
-}
+    let mut records = try_slice(rings.len(), |_| SubCq::default())?;
+    let queue = CompletionQueue::try_new(rings, doorbell, limits.qp_mask, one_thread)?;
 
-fn check(limits: &Limits, attr: &ibv_cq_init_attr_ex, efa: &efadv_cq_init_attr) -> Result<()> {
-    reserved("the EFA comp_mask", efa.comp_mask)?;
-    let readers = limits.bits_if(EFA_QUERY_DEVICE_CAPS_CQ_WITH_SGID, EFADV_WC_EX_WITH_SGID as u32)
-        + limits.bits_if(EFA_QUERY_DEVICE_CAPS_UNSOLICITED_WRITE_RECV, EFADV_WC_EX_WITH_IS_UNSOLICITED as u32);
-    supported_bits("the EFA wc_flags", efa.wc_flags, readers)?;
-    supported_bits("comp_mask", attr.comp_mask, IBV_CQ_INIT_ATTR_MASK_FLAGS + IBV_CQ_INIT_ATTR_MASK_PD)?;
-    supported_bits("wc_flags", attr.wc_flags, IBV_WC_STANDARD_FLAGS)?;
-    supported_bits("flags", attr.flags, IBV_CREATE_CQ_ATTR_SINGLE_THREADED)?;
-    if !attr.channel.is_null() && !limits.has(EFA_QUERY_DEVICE_CAPS_CQ_NOTIFICATIONS) {
-        return Err(Error::unsupported("channel: the device has no completion events"));
+    // The rings have their final addresses only once the CQ is whole.
+    let mut cq = pending.finish(CqBody { queue, domain, ring_address, depth });
+    for (index, (record, ring)) in (0..).zip(records.iter_mut().zip(cq.queue.rings())) {
+        let start = (ring_address as u64).wrapping_add(index * u64::from(depth) * u64::from(CQE_BYTES));
+        *record = SubCq { ring: if ring.is_absent() { 0 } else { start }, consumed: ring.position_address() as u64 };
     }
-    Ok(())
+    cq.publish(depth, records);
+    Ok((cq, rounded))
 }
 
 fn driver_command(limits: &Limits, attr: &ibv_cq_init_attr_ex, efa: &efadv_cq_init_attr) -> efa_create_cq {
@@ -113,6 +111,7 @@ fn driver_command(limits: &Limits, attr: &ibv_cq_init_attr_ex, efa: &efadv_cq_in
 }
 
 impl CqBody {
+    /// `ibv_req_notify_cq`.
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
         if solicited_only {
             return Err(Error::unsupported("solicited_only: EFA has no solicited events"));
@@ -123,6 +122,7 @@ impl CqBody {
         Ok(())
     }
 
+    /// The answer to `efadv_query_cq`.
     pub fn describe(&self) -> efadv_cq_attr {
         efadv_cq_attr {
             comp_mask: 0,

@@ -1,4 +1,8 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! The log's explanations of refused calls and failed completions. They change no result.
+//!
+//! None of these functions locks, allocates or is a cancellation point, so the data path may call them under its locks.
 
 use core::fmt;
 use core::sync::atomic::AtomicU32;
@@ -8,8 +12,9 @@ use log::{Level, log, log_enabled};
 
 use super::qp::Qp;
 use crate::error::Error;
+use crate::error::names::Errno;
 use crate::ibverbs::Uverbs;
-use crate::ibverbs::log::{Strerror, seconds};
+use crate::os::log::seconds;
 use crate::wire::cqe::Cqe;
 use crate::wire::status;
 
@@ -19,21 +24,24 @@ static FULL_QUEUES: Throttle = Throttle::new();
 static FAILURES: Throttle = Throttle::new();
 static STALE: Throttle = Throttle::new();
 
+/// Logs that `verb` was refused on the device with this name.
 #[cold]
 pub fn refused(device: &str, verb: &str, error: &Error) {
-    say(&REFUSALS, Level::Error, device, format_args!("{verb}: {error} [{}]", Strerror(error.errno())));
+    say(&REFUSALS, Level::Error, device, format_args!("{verb}: {error} [{}]", Errno(error.errno())));
 }
 
+/// Logs that a request was refused. A full queue is logged only at the debug level.
 #[cold]
 pub fn refused_on_qp(qp: &Qp, verb: &str, error: &Error) {
     let (throttle, level) =
         if error.is_back_pressure() { (&FULL_QUEUES, Level::Debug) } else { (&REFUSALS, Level::Error) };
     if log_enabled!(level) {
-        let (number, errno) = (qp.number(), Strerror(error.errno()));
+        let (number, errno) = (qp.number(), Errno(error.errno()));
         say(throttle, level, qp.uverbs().name(), format_args!("{verb} on QP {number}: {error} [{errno}]"));
     }
 }
 
+/// Logs a completion with an error status, and what that status means.
 #[cold]
 pub fn failed_completion(device: &Uverbs, wr_id: u64, cqe: &Cqe) {
     if log_enabled!(Level::Error) {
@@ -49,6 +57,7 @@ pub fn failed_completion(device: &Uverbs, wr_id: u64, cqe: &Cqe) {
     }
 }
 
+/// Logs that a completion was dropped because it belongs to no request in flight.
 #[cold]
 pub fn stale_completion(device: &Uverbs, qp_number: u16) {
     if log_enabled!(Level::Error) {
@@ -72,6 +81,7 @@ fn say(throttle: &Throttle, level: Level, device: &str, text: fmt::Arguments) {
 const WINDOW_SECONDS: u32 = 5;
 const MESSAGES_A_WINDOW: u32 = 100;
 
+/// Limits one kind of message to so many in each window of time, and counts those that it drops.
 struct Throttle {
     window_start: AtomicU32,
     messages: AtomicU32,

@@ -1,78 +1,130 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Protection domains, thread domains, and the parent domains that pair them.
+//!
+//! The kernel counts the users of a protection domain, but knows nothing of the other two, so their users are counted
+//! here. That count decides EBUSY, and is apart from the references that keep an object's memory.
+
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::Relaxed;
 
 use super::context::Context;
-use crate::error::{Error, Result, supported_bits};
-use crate::ibverbs::{Handle, Object};
+use super::refusals;
+use crate::error::{Error, Result, names, supported_bits, supported_flags};
+use crate::ibverbs::{Created, Handle, Object, PdStruct};
 use crate::mem::Shared;
-use crate::sys::verbs::{IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT, ibv_pd, ibv_td};
+use crate::sys::verbs::{IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT, ibv_td};
 
-pub type Td = Object<ibv_td, ()>;
-pub type Pd = Object<ibv_pd, PdBody>;
-pub type PdHandle = Handle<ibv_pd, PdBody>;
+/// A thread domain. Its users are parent domains.
+pub type Td = Object<ibv_td, Users>;
+/// A protection domain or a parent domain.
+pub type Pd = Object<PdStruct, PdBody>;
+/// A counted reference to a [`Pd`].
+pub type PdHandle = Handle<PdStruct, PdBody>;
 
-pub enum PdBody {
-    Protection,
-    /// It has the kernel handle of the PD that it holds.
-    Parent {
-        _pd: PdHandle,
-        td: Option<Shared<Td>>,
-    },
+/// How many objects keep a domain from being freed.
+#[derive(Default)]
+pub struct Users(AtomicU32);
+
+impl Users {
+    fn add(&self) {
+        self.0.fetch_add(1, Relaxed);
+    }
+
+    fn remove(&self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+
+    /// EBUSY, for this reason, if there are any.
+    pub fn require_none(&self, why: &'static str) -> Result<()> {
+        if self.0.load(Relaxed) == 0 { Ok(()) } else { Err(Error::busy(why)) }
+    }
 }
 
-pub fn alloc_pd(context: &Context) -> Result<PdHandle> {
-    Ok(context.kernel().alloc_pd()?.finish(PdBody::Protection))
+/// The provider's part of a [`Pd`].
+pub struct PdBody {
+    /// The parent domains of a protection domain, or the QPs and CQs of a parent domain.
+    users: Users,
+    parent: Option<Parent>,
 }
 
-pub fn alloc_td(context: &Context, comp_mask: u32) -> Result<Shared<Td>> {
+/// The two domains that a parent domain pairs.
+struct Parent {
+    pd: PdHandle,
+    td: Option<Shared<Td>>,
+}
+
+/// `ibv_alloc_pd`.
+pub fn alloc_pd(context: &Context) -> Result<Created<Pd>> {
+    let pd = context.kernel().alloc_pd().map_err(|error| refusals::alloc_pd(error, context))?;
+    Ok(pd.finish(PdBody { users: Users::default(), parent: None }))
+}
+
+/// `ibv_alloc_td`.
+pub fn alloc_td(context: &Context, comp_mask: u32) -> Result<Created<Td>> {
     supported_bits("comp_mask", comp_mask, 0)?;
-    Ok(context.kernel().alloc_td()?.finish(()))
+    Ok(context.kernel().alloc_td()?.finish(Users::default()))
 }
 
-pub fn alloc_parent(pd: Option<&PdHandle>, td: Option<&Shared<Td>>, comp_mask: u32) -> Result<PdHandle> {
+/// `ibv_alloc_parent_domain`.
+pub fn alloc_parent(pd: Option<&PdHandle>, td: Option<&Shared<Td>>, comp_mask: u32) -> Result<Created<Pd>> {
     let pd = pd.ok_or(Error::invalid("a parent domain needs a PD"))?;
-    supported_bits("comp_mask", comp_mask, IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT)?;
+    supported_flags(names::PARENT_DOMAIN_MASK, comp_mask, IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT)?;
     if pd.is_parent() {
         return Err(Error::invalid("parent domains cannot be nested"));
     }
-    pd.alias(PdBody::Parent { _pd: pd.clone(), td: td.cloned() })
+    let (alias, parent) = (pd.alias()?, Parent { pd: pd.clone(), td: td.cloned() });
+    parent.paired().for_each(Users::add);
+    Ok(alias.finish(PdBody { users: Users::default(), parent: Some(parent) }))
 }
 
-pub fn dealloc_pd(pd: &PdHandle) -> Result<()> {
-    if !Shared::is_unique(pd) {
-        return Err(Error::busy("other objects still use the domain"));
+impl Parent {
+    fn paired(&self) -> impl Iterator<Item = &Users> {
+        [&self.pd.users].into_iter().chain(self.td.as_deref().map(|td| &**td))
     }
-    if pd.is_parent() { Ok(()) } else { pd.destroy_in_kernel() }
-}
-
-pub fn dealloc_td(td: &Shared<Td>) -> Result<()> {
-    if !Shared::is_unique(td) {
-        return Err(Error::busy("a parent domain still uses the thread domain"));
-    }
-    td.destroy_in_kernel()
 }
 
 impl PdBody {
+    /// Whether this is a parent domain.
     pub fn is_parent(&self) -> bool {
-        matches!(self, Self::Parent { .. })
+        self.parent.is_some()
+    }
+
+    /// Whether this is a parent domain with a thread domain.
+    pub fn has_thread_domain(&self) -> bool {
+        self.parent.as_ref().is_some_and(|parent| parent.td.is_some())
+    }
+
+    /// The provider's part of `ibv_dealloc_pd`: EBUSY if the domain has users, and otherwise a parent domain stops
+    /// being a user of the two that it pairs.
+    pub fn release(&self) -> Result<()> {
+        let Some(parent) = &self.parent else { return self.users.require_none("a parent domain still uses the PD") };
+        self.users.require_none("QPs or CQs still use the parent domain")?;
+        parent.paired().for_each(Users::remove);
+        Ok(())
     }
 }
 
-/// An object's hold on its parent domain, if it has one. The kernel counts the users of a plain PD, but does not
-/// know of parent domains.
+/// The use that a QP or a CQ makes of its parent domain, if it has one.
 pub struct ParentHold(Option<PdHandle>);
 
 impl ParentHold {
+    /// For an object that has no domain.
     pub const NONE: Self = Self(None);
 
+    /// For an object in `pd`, which may be either kind of domain.
     pub fn on(pd: &PdHandle) -> Self {
-        Self(pd.is_parent().then(|| pd.clone()))
+        Self(pd.is_parent().then(|| pd.clone()).inspect(|parent| parent.users.add()))
     }
 
-    pub fn has_thread_domain(&self) -> bool {
-        self.0.as_deref().is_some_and(|pd| matches!(**pd, PdBody::Parent { td: Some(_), .. }))
+    /// Whether `pd` is the object's parent domain.
+    pub fn is_on(&self, pd: &PdHandle) -> bool {
+        self.0.as_ref().map(Shared::as_ptr) == Some(Shared::as_ptr(pd))
     }
+}
 
-    pub fn shares_thread_domain_with(&self, other: &Self) -> bool {
-        self.has_thread_domain() && self.0.as_ref().map(Shared::as_ptr) == other.0.as_ref().map(Shared::as_ptr)
+impl Drop for ParentHold {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|parent| parent.users.remove());
     }
 }

@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! What the device can do. The kernel's numbers are checked here, once, and trusted from then on.
 
 use crate::error::{Error, Result};
@@ -6,15 +8,18 @@ use crate::sys::efadv::efadv_device_attr;
 use crate::sys::kernel::*;
 use crate::wire::wqe::{SEND_BUFFERS, WQE64_INLINE_BYTES, WQE128_INLINE_BYTES};
 
-/// A doorbell counts in 16 bits, which cannot tell a full ring of twice this from an empty one.
+/// The most entries in any ring. A doorbell counts in 16 bits, so it could not tell a full ring of twice as many from
+/// an empty one.
 pub const MAX_RING_ENTRIES: u32 = 1 << 15;
 
+/// The limits that the provider needs in order to size and drive the queues.
 #[derive(Clone, Debug)]
 pub struct Limits {
-    /// `EFA_QUERY_DEVICE_CAPS_*`.
+    /// The `EFA_QUERY_DEVICE_CAPS_*` that the device has and libibverbs can carry.
     pub caps: u32,
     /// QP numbers are unique in these bits.
     pub qp_mask: u16,
+    /// How many rings make up one CQ.
     pub sub_cqs: u16,
     /// The most bytes in a send ring.
     pub send_ring_bytes: u32,
@@ -22,18 +27,26 @@ pub struct Limits {
     pub min_send_depth: u32,
     /// The most 64-byte blocks between two doorbells, or 0 for no limit.
     pub batch_blocks: u32,
+    /// The most requests in a send queue.
     pub max_send_depth: u32,
+    /// The most descriptors in a receive ring. Each SGE takes one.
     pub max_receive_descriptors: u32,
+    /// The most SGEs in a send.
     pub max_send_sge: u32,
+    /// The most SGEs in a receive.
     pub max_receive_sge: u32,
+    /// The most SGEs in an RDMA read or write.
     pub max_rdma_sge: u32,
+    /// The most bytes in an RDMA read or write.
     pub max_rdma_size: u32,
+    /// The most inline bytes in a 64-byte WQE.
     pub wqe64_inline_bytes: u32,
+    /// The most inline bytes in any WQE.
     pub max_inline_bytes: u32,
 }
 
 impl Limits {
-    /// `max_qp` and `max_rdma_sge` come from the core's part of the device query.
+    /// Checks the kernel's replies. `max_qp` and `max_rdma_sge` come from the core's part of the device query.
     pub fn new(
         context: &efa_alloc_ucontext_resp,
         device: &efa_query_device_resp,
@@ -55,7 +68,7 @@ impl Limits {
             depth => depth,
         };
         let batch_blocks = u32::from(context.max_tx_batch);
-        // A wide WQE is two blocks.
+        // A 128-byte WQE is two blocks.
         let room_for_inline = if batch_blocks == 1 { WQE64_INLINE_BYTES } else { WQE128_INLINE_BYTES };
         let wqe64_inline_bytes = u32::from(context.inline_buf_size).min(room_for_inline);
         Ok(Self {
@@ -79,6 +92,7 @@ impl Limits {
         })
     }
 
+    /// Whether the device has this `EFA_QUERY_DEVICE_CAPS_*`.
     pub fn has(&self, cap: u32) -> bool {
         self.caps & cap != 0
     }
@@ -88,10 +102,13 @@ impl Limits {
         if self.has(cap) { bits } else { 0 }
     }
 
+    /// Whether send completions carry all 64 bits of a request id.
     pub fn id64(&self) -> bool {
         self.has(EFA_QUERY_DEVICE_CAPS_SQ_64_BIT_REQ_ID)
     }
 
+    /// The answer to `efadv_query_device`.
+    ///
     /// The RDMA bits are of no use without `max_rdma_size`, so a caller whose struct ends before it gets neither.
     pub fn describe(&self, with_rdma: bool) -> efadv_device_attr {
         let rdma = [

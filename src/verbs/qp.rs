@@ -1,17 +1,21 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Creating, resetting and describing queue pairs.
 
 use core::ptr;
+
+use efa_abi::records;
 
 use super::context::Context;
 use super::cq::Cq;
 use super::domain::{ParentHold, PdHandle};
 use super::post_rules::PostRules;
-use super::qp_rules;
 use super::sizing::Shape;
+use super::{qp_rules, refusals};
 use crate::error::{Error, Result};
 use crate::hw::{Doorbell, ReceiveRing, SendRing};
-use crate::ibverbs::{Object, QpCommand, QpStruct};
-use crate::mem::{Shared, Staging};
+use crate::ibverbs::{Created, Object, QpAttr, QpStruct, Uverbs};
+use crate::mem::{OneThread, Shared, Staging};
 use crate::queue::{Ledger, ReceiveQueue, ReceiveState, SendQueue, SendState, Side};
 use crate::sys::efadv::QpFlags::*;
 use crate::sys::efadv::WqCaps::EFADV_WQ_CAPS_64_BIT_REQ_ID;
@@ -21,18 +25,24 @@ use crate::sys::verbs::*;
 use crate::wire::receive::DESCRIPTOR_BYTES;
 use crate::wire::wqe::{BLOCK_BYTES, NO_REQUEST};
 
+/// A queue pair.
 pub type Qp = Object<QpStruct, QpBody>;
 
+/// The provider's part of a [`Qp`].
+///
 /// What does not change lies between the two queues, to keep their posters off each other's cache lines.
 #[repr(C)]
 pub struct QpBody {
+    /// The send queue.
     pub send: SendQueue,
     pub(super) rules: PostRules,
+    /// The sizes of both queues.
     pub shape: Shape,
     cqs: Cqs,
     _domain: ParentHold,
     /// The ring and the doorbell of each queue, kept out here because a session may hold the lock.
     addresses: [(usize, usize); 2],
+    /// The receive queue.
     pub receive: ReceiveQueue,
 }
 
@@ -41,36 +51,45 @@ struct Cqs {
     receive: Shared<Cq>,
 }
 
+/// All that the application has given or promised for a new QP.
 pub struct QpRequest<'a> {
-    /// Members whose mask bit is clear are zero.
-    pub attr: ibv_qp_init_attr_ex,
+    /// The attributes of the verbs API.
+    pub attr: QpAttr<'a>,
+    /// EFA's own attributes.
     pub efa: &'a efadv_qp_init_attr,
+    /// The object that `attr.pd` points to.
     pub pd: Option<&'a PdHandle>,
+    /// The object that `attr.send_cq` points to.
     pub send_cq: Option<&'a Shared<Cq>>,
+    /// The object that `attr.recv_cq` points to.
     pub receive_cq: Option<&'a Shared<Cq>>,
+    /// The promise of a thread domain, for the send queue and for the receive queue.
+    pub one_thread: [Option<OneThread>; 2],
 }
 
-/// Also returns the capacities granted.
-pub fn create(context: &Context, request: QpRequest) -> Result<(Shared<Qp>, ibv_qp_cap)> {
-    let QpRequest { mut attr, efa, pd, send_cq, receive_cq } = request;
+/// Creates a QP. Also returns the capacities granted.
+pub fn create(context: &Context, request: QpRequest) -> Result<(Created<Qp>, ibv_qp_cap)> {
+    let QpRequest { attr, efa, pd, send_cq, receive_cq, one_thread: [one_sender, one_receiver] } = request;
     let (kernel, limits) = (context.kernel(), &context.limits);
     qp_rules::check(limits, &attr, efa)?;
-    let domain = ParentHold::on(pd.ok_or(qp_rules::NO_PD)?);
+    let pd = pd.ok_or(qp_rules::NO_PD)?;
     let (send_cq, receive_cq) = send_cq.zip(receive_cq).ok_or(Error::invalid("a QP needs a send_cq and a recv_cq"))?;
     let cqs = Cqs { send: send_cq.clone(), receive: receive_cq.clone() };
 
     let inline_write = efa.flags & EFADV_QP_FLAGS_INLINE_WRITE as u16 != 0;
     let shape = Shape::new(limits, &attr.cap, inline_write)?;
     let granted = shape.granted(&attr.cap);
-    attr.cap = granted;
     let rules = PostRules::new(limits, &granted, attr.sq_sig_all != 0, inline_write);
     // Only `ibv_wr_*` stages its requests, and one session may fill the ring.
-    let extended = attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
-    let staging =
-        Staging::try_new(if extended { shape.send_ring_bytes() / BLOCK_BYTES as u32 } else { 0 }, NO_REQUEST)?;
+    let staged_blocks = if attr.is_extended() { shape.send_ring_bytes() / BLOCK_BYTES as u32 } else { 0 };
+    let staging = Staging::try_new(staged_blocks, NO_REQUEST)?;
 
-    let driver = driver_command(&shape, efa, limits.id64());
-    let (pending, reply, number) = kernel.create_qp(QpCommand { attr, driver })?;
+    let created = kernel.create_qp(attr, granted, driver_command(&shape, efa, limits.id64()));
+    let (pending, reply, number) = created.map_err(|error| {
+        let same_context =
+            [pd.uverbs(), send_cq.uverbs(), receive_cq.uverbs()].map(|other: &Uverbs| ptr::eq(other, kernel));
+        refusals::create_qp(error, context, same_context == [true; 3], efa.sl)
+    })?;
     let number = u16::try_from(number).map_err(|_| Error::bad_reply("a QP number must fit 16 bits", number.into()))?;
 
     let file = kernel.file();
@@ -83,12 +102,14 @@ pub fn create(context: &Context, request: QpRequest) -> Result<(Shared<Qp>, ibv_
     let addresses = [send_ring.addresses(), receive_ring.addresses()]
         .map(|(ring, doorbell)| (ring.expose_provenance(), doorbell.expose_provenance()));
 
-    let [send_ledger, receive_ledger] = Incarnation::prepare(context, &cqs, &shape, number)?.begin(&cqs);
-    // A queue needs no lock if its poller is in the same thread domain too.
-    let promise = |cq: &Cq| domain.shares_thread_domain_with(&cq.domain).then(|| kernel.one_thread());
-    let send = SendQueue::new(SendState::new(send_ring, shape.max_batch, staging, send_ledger), promise(&cqs.send));
-    let receive = ReceiveQueue::new(ReceiveState::new(receive_ring, receive_ledger), promise(&cqs.receive));
-    Ok((pending.finish(QpBody { send, rules, shape, cqs, _domain: domain, addresses, receive }), granted))
+    let incarnation = Incarnation::prepare(context, &cqs, &shape, number)?;
+    let (records, [_, (receive_ring_address, _)]) = (incarnation.records(&cqs, &shape), addresses);
+    let [send_ledger, receive_ledger] = incarnation.begin(&cqs);
+    let send = SendQueue::new(SendState::new(send_ring, shape.max_batch, staging, send_ledger), one_sender);
+    let receive = ReceiveQueue::new(ReceiveState::new(receive_ring, receive_ledger), one_receiver);
+    let mut qp = pending.finish(QpBody { send, rules, shape, cqs, _domain: ParentHold::on(pd), addresses, receive });
+    qp.publish(records, receive_ring_address, shape.receive_descriptors.get().into());
+    Ok((qp, granted))
 }
 
 fn driver_command(shape: &Shape, efa: &efadv_qp_init_attr, id64: bool) -> efa_create_qp {
@@ -112,6 +133,7 @@ pub fn reset(context: &Context, qp: &Qp, command: impl FnOnce() -> Result<()>) -
     // The command cannot be undone, so whatever can fail comes first.
     let next = Incarnation::prepare(context, &qp.cqs, &qp.shape, qp.number() as u16)?;
     command()?;
+    qp.republish(next.records(&qp.cqs, &qp.shape));
     qp.send.reset(&qp.cqs.send.queue, next.number, next.send);
     qp.receive.reset(&qp.cqs.receive.queue, next.number, next.receive);
     Ok(())
@@ -122,6 +144,7 @@ struct Incarnation {
     send: Shared<Ledger>,
     receive: Shared<Ledger>,
     number: u16,
+    /// Whether the QP number has never been used before, so that no CQ can hold an entry with it.
     first: bool,
 }
 
@@ -137,6 +160,16 @@ impl Incarnation {
         })
     }
 
+    /// What `efa-doctor inspect` is told of the send queue and the receive queue.
+    fn records(&self, cqs: &Cqs, shape: &Shape) -> [records::WorkQueue; 2] {
+        let queues = [(&self.send, shape.send_depth, &cqs.send), (&self.receive, shape.receive_depth, &cqs.receive)];
+        queues.map(|(ledger, depth, cq)| {
+            let [posted, granted] = ledger.counter_addresses().map(|address| address as u64);
+            records::WorkQueue { posted, granted, depth: depth.get().into(), cq: cq.handle() }
+        })
+    }
+
+    /// Makes the ledgers known to the pollers.
     fn begin(self, cqs: &Cqs) -> [Shared<Ledger>; 2] {
         [
             cqs.send.queue.enrol(Side::Send, self.number, !self.first, self.send),
@@ -146,7 +179,7 @@ impl Incarnation {
 }
 
 impl QpBody {
-    /// The send queue and the receive queue.
+    /// The answer to `efadv_query_qp_wqs`: the send queue, and the receive queue.
     pub fn describe(&self, id64: bool) -> [efadv_wq_attr; 2] {
         let [send, receive] = self.addresses;
         let describe = |(ring, doorbell), entry_size, entries: u16, max_batch: u16, caps| efadv_wq_attr {

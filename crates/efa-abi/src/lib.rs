@@ -7,7 +7,9 @@
 #![forbid(unsafe_code)]
 #![allow(non_camel_case_types)]
 
+pub mod attr;
 pub mod efadv;
+pub mod private_abi;
 pub mod records;
 pub mod status;
 pub mod verbs;

@@ -88,7 +88,10 @@ pub struct ibv_device {
 #[repr(C)]
 pub struct ibv_context {
     pub device: *mut ibv_device,
-    _ops: [Unused; 32],
+    _earlier_ops: [Unused; 11],
+    /// `ops.poll_cq`, which every provider fills.
+    pub poll_cq: *const c_void,
+    _later_ops: [Unused; 20],
     pub cmd_fd: c_int,
     _async_fd: c_int,
     pub num_comp_vectors: c_int,
@@ -108,9 +111,13 @@ pub struct ibv_device_attr {
     _device_cap_flags: c_uint,
     _max_sge: c_int,
     pub max_sge_rd: c_int,
-    _max_cq: c_int,
+    pub max_cq: c_int,
     pub max_cqe: c_int,
-    _rest: [u32; 24],
+    pub max_mr: c_int,
+    pub max_pd: c_int,
+    _unused: [c_int; 14],
+    pub max_ah: c_int,
+    _rest: [u32; 7],
 }
 
 #[repr(C)]
@@ -163,7 +170,7 @@ pub struct ibv_ah {
 #[repr(C)]
 pub struct ibv_comp_cntr {
     pub context: *mut ibv_context,
-    _handle: u32,
+    pub handle: u32,
 }
 
 #[repr(C)]
@@ -179,11 +186,12 @@ pub struct ibv_cq {
     pub context: *mut ibv_context,
     _channel: *mut c_void,
     _cq_context: *mut c_void,
-    _handle: u32,
+    pub handle: u32,
     pub cqe: c_int,
     _mutex: pthread_mutex_t,
     _cond: pthread_cond_t,
-    _events_completed: [u32; 2],
+    pub comp_events_completed: u32,
+    _async_events_completed: u32,
 }
 
 type Reader<T> = Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> T>;
@@ -254,7 +262,7 @@ pub struct ibv_qp {
     _handle: u32,
     pub qp_num: u32,
     pub state: c_uint,
-    _qp_type: c_uint,
+    pub qp_type: c_uint,
     _mutex: pthread_mutex_t,
     _cond: pthread_cond_t,
     _events_completed: u32,
@@ -376,6 +384,7 @@ const_assert_eq!(offset_of!(ibv_context, cmd_fd), 264);
 const_assert_eq!(size_of::<ibv_device_attr>(), 232);
 const_assert_eq!(offset_of!(ibv_device_attr, max_qp), 108);
 const_assert_eq!(offset_of!(ibv_device_attr, max_sge_rd), 124);
+const_assert_eq!(offset_of!(ibv_device_attr, max_ah), 200);
 const_assert_eq!(size_of::<ibv_device_attr_ex>(), 400);
 const_assert_eq!(size_of::<ibv_mr>(), 48);
 const_assert_eq!(size_of::<ibv_ah>(), 24);

@@ -27,7 +27,7 @@ pub fn conda_stack() -> Result<RdmaCore> {
 
 /// A command that has no network but loopback. These programs listen on every address that they
 /// find, on fixed ports.
-fn isolated(inner: &Command) -> Command {
+pub fn isolated(inner: &Command) -> Command {
     let mut command = Command::new("unshare");
     command.args(["--map-root-user", "--net", "sh", "-c", ON_LOOPBACK, "sh"]);
     command.arg(inner.get_program()).args(inner.get_args());

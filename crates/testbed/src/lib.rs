@@ -22,6 +22,7 @@ mod process;
 mod profile;
 pub mod python;
 mod rdma_core;
+pub mod rebuilt;
 pub mod shape;
 mod sim;
 mod skip;

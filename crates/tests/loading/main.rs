@@ -1,5 +1,10 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! How the dynamic loader and libibverbs take the provider.
+//! How the dynamic loader and libibverbs take the provider, and how it takes NULL and thread cancellation.
 
+mod binding;
+mod cases;
+mod host;
 mod library;
+mod nixl;
+mod standing_aside;
 mod unknown_layout;

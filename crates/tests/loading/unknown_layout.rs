@@ -72,8 +72,9 @@ fn check_refused(abi: u32, alteration: &str) -> Result<()> {
         println!("{stderr}");
         assert_eq!(stdout, "");
         assert_eq!(stderr.lines().count(), 1);
-        assert!(stderr.starts_with("libefa") && stderr.contains("libibverbs"));
-        assert!(stderr.contains("65"), "it should say which releases are supported");
+        assert!(stderr.starts_with("libefa: EFA devices are disabled: libibverbs has "));
+        assert_eq!(stderr.contains("an unknown layout"), abi == 65);
+        assert!(stderr.ends_with("supports rdma-core 39 to 65; found no stock provider\n"));
     })
 }
 

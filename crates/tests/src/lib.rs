@@ -39,7 +39,8 @@ impl Suite {
             .sources_in("crates/tests/conformance/c")
     }
 
-    fn build(rdma: &RdmaCore, sources: CProgram) -> Result<Self> {
+    /// Any program of cases.
+    pub fn build(rdma: &RdmaCore, sources: CProgram) -> Result<Self> {
         Ok(Self { rdma: rdma.clone(), program: sources.build(rdma)? })
     }
 

@@ -37,7 +37,7 @@ const STEPS: &[Step] = &[
     Step("conformance", "The C cases on both providers", conformance),
     Step("programs", "Stock programs and the example, on both providers", || subject::test("programs", &[])),
     Step("applications", "perftest, libfabric, UCX, MPI and pyverbs, on both providers", || subject::test("applications", &[])),
-    Step("library", "Exports, size, and the refusal of unknown layouts", || subject::test("loading", &[])),
+    Step("library", "Exports, loading, standing aside, cancellation and NIXL", || subject::test("loading", &[])),
     Step("releases", "The C cases on each release of libibverbs", || subject::test("conformance-releases", &[])),
     Step("diagnostics", "The provider's logs and tracepoints", || subject::test("diagnostics", &[])),
     Step("doctor", "efa-doctor, on each fault that it diagnoses", doctor),

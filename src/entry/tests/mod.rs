@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! The objects' rules, through the entry points, over a fake libibverbs. These run in milliseconds and need nothing
 //! installed; the conformance suite checks the same rules against the real one, and against the C provider.
 
@@ -14,8 +16,8 @@ use std::ptr::{self, null_mut};
 use libc::{EBUSY, EINVAL, EIO, ENOENT, ENOMEM, EOPNOTSUPP};
 
 use super::*;
-use crate::ibverbs::errno;
-use crate::ibverbs::library::fake::{self, *};
+use crate::ibverbs::fake::{self, *};
+use crate::os::errno;
 use crate::sys::driver::verbs_device;
 use crate::sys::efadv::*;
 use crate::sys::verbs::*;
@@ -74,13 +76,12 @@ impl Device {
     }
 
     fn try_open() -> core::result::Result<Self, c_int> {
-        fake::install();
         logged();
         unsafe {
             let device = Box::leak(Box::new(zeroed::<verbs_device>()));
-            (device.ops, device.device.name[0]) = (&context::DRIVER, b'e' as _);
+            (device.ops, device.device.name[0]) = (fake::register(device::OPERATIONS), b'e' as _);
             let fd = kernel(|kernel| kernel.memory.fd());
-            let context = made((context::DRIVER.alloc_context)(ptr::from_mut(device).cast(), fd, null_mut()))?
+            let context = made((device::OPERATIONS.alloc_context)(ptr::from_mut(device).cast(), fd, null_mut()))?
                 .byte_add(368)
                 .cast();
             Ok(Self { context, pd: domain::alloc_pd(context) })

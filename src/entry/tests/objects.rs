@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! Creating, describing and destroying.
 
 use super::*;
@@ -47,8 +49,10 @@ fn domains_are_freed_from_the_top_down() {
         let mr = made(domain::reg_mr(parent, null_mut(), 1, 0, 0)).unwrap();
         let mut attr = zeroed();
         assert_eq!((domain::efadv_query_mr(mr, &mut attr, 16), attr.rdma_recv_ic_id), (0, 3));
+        let cq = device.cq(|attr, _| (attr.comp_mask, attr.parent_domain) = (2, parent)).unwrap();
         assert_eq!([domain::dealloc_pd(parent), domain::dealloc_pd(device.pd), domain::dealloc_td(td)], [EBUSY; 3]);
-        assert_eq!([domain::dereg_mr(mr.cast()), domain::dealloc_pd(parent), domain::dealloc_td(td)], [0; 3]);
+        assert_eq!([cq::destroy_cq(cq.cast()), domain::dealloc_pd(parent), domain::dealloc_td(td)], [0; 3]);
+        assert_eq!(((*parent).context, domain::dereg_mr(mr.cast())), (device.context, 0));
         assert_eq!(kernel(|kernel| kernel.objects), 1);
         assert_eq!(domain::dealloc_pd(device.pd), 0);
     }
@@ -97,8 +101,8 @@ fn bad_cqs_are_refused() {
     assert_eq!(device.cq(|attr, _| attr.comp_mask = 4), Err(EOPNOTSUPP));
     assert_eq!(device.cq(|attr, _| attr.comp_mask = 2), Err(EINVAL));
     assert_eq!(device.cq(|attr, _| (attr.comp_mask, attr.parent_domain) = (2, device.pd)), Err(EINVAL));
-    kernel(|kernel| kernel.errno = EIO);
-    assert_eq!(device.cq(|attr, _| attr.cqe = 1025), Err(EIO));
+    kernel(|kernel| kernel.errno = libc::EPERM);
+    assert_eq!(device.cq(|attr, _| attr.cqe = 1025), Err(libc::EPERM));
     assert_logged("cqe: asked 1025, the device allows 1024");
 }
 
@@ -113,12 +117,11 @@ fn a_dmabuf_ring_is_the_callers_memory_or_none() {
                 (flags, buffer, 9, 2048)
         })
     };
-    for (buffer, polled) in [(ring, ENOENT), (null_mut(), EOPNOTSUPP)] {
+    for (buffer, polled) in [(ring, ENOENT), (null_mut(), EOPNOTSUPP), (ring.wrapping_add(1), EOPNOTSUPP)] {
         let cq = cq(1, buffer).unwrap();
         assert_eq!((kernel(|kernel| kernel.last_cq.1), unsafe { Cq::from_c(cq) }.describe().buffer), (Some(9), buffer));
         assert_eq!(unsafe { (*cq).start_poll.unwrap()(cq, &mut zeroed()) }, polled);
     }
-    assert_eq!(cq(1, ring.wrapping_add(1)), Err(EINVAL));
     assert!(cq(2, ring.wrapping_add(1)).is_ok());
 }
 
@@ -199,7 +202,7 @@ fn each_counter_value_lives_where_it_is_asked_to() {
     assert_eq!(kernel(|kernel| kernel.last_counter), [(1, 0, first as u64), (0, 9, 16)]);
     assert_eq!(create(0, 1, [(dmabuf, null_mut()), (va, second)]), Ok([None, Some(0)]));
     assert_eq!(create(0, 2, [(dmabuf, first), (va, second)]), Ok([Some(0), Some(22)]));
-    assert_eq!(create(0, 1, [(dmabuf, first.wrapping_add(4)), (va, second)]), Err(EINVAL));
+    assert_eq!(create(0, 1, [(dmabuf, first.wrapping_add(4)), (va, second)]), Ok([None, Some(0)]));
     for (type_, flags, location) in [(1, 0, va), (0, 4, va), (0, 0, 2)] {
         assert_eq!(create(type_, flags, [(va, first), (location, second)]), Err(EOPNOTSUPP));
     }

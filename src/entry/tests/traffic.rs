@@ -251,7 +251,7 @@ fn a_refused_reset_changes_nothing() {
     assert_eq!(endpoint.send(&[SEND]), None);
     kernel(|kernel| kernel.errno = EIO);
     assert_eq!(unsafe { qp::modify_qp(endpoint.qp.cast(), &mut ibv_qp_attr { qp_state: IBV_QPS_RESET }, 1) }, EIO);
-    assert_logged("going from state 3 to 0 with attr_mask 0x1");
+    assert_logged("the modify-QP command failed");
     assert_eq!((endpoint.send(&[SEND]), doorbell(SEND_DOORBELL)), (None, 2));
 }
 

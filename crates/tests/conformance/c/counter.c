@@ -198,16 +198,19 @@ CASE(bad_attributes, "max_counters=1")
 	MUST(try_counter(context));
 }
 
-CASE(a_misaligned_view_of_a_dmabuf_is_einval, "stock=wrong")
+CASE(a_misaligned_view_of_a_dmabuf_is_not_read, "stock=wrong")
 {
 	struct ibv_context *context = open_device();
 	struct dmabuf buffer = make_dmabuf(4096);
+	struct ibv_comp_cntr *counter =
+		MUST(TRY_EFA_COUNTER(context, .flags = EFADV_COMP_CNTR_INIT_WITH_COMP_EXTERNAL_MEM,
+				     .comp_cntr_ext_mem = { .type = EFADV_MEMORY_LOCATION_DMABUF,
+							    .ptr = buffer.memory + 4,
+							    .dmabuf.fd = buffer.fd }));
+	uint64_t value;
 
 	trigger_fault();
-	CHECK_NULL(TRY_EFA_COUNTER(context, .flags = EFADV_COMP_CNTR_INIT_WITH_COMP_EXTERNAL_MEM,
-				   .comp_cntr_ext_mem = { .type = EFADV_MEMORY_LOCATION_DMABUF,
-							  .ptr = buffer.memory + 4,
-							  .dmabuf.fd = buffer.fd }), EINVAL);
+	CHECK_EQ(ibv_read_comp_cntr(counter, &value), EOPNOTSUPP);
 }
 
 CASE(attach_and_destroy_rules)

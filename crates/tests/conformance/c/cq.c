@@ -213,13 +213,17 @@ CASE(bad_dmabuf_rings)
 	MUST(try_dmabuf_cq(context, depth, buffer.fd, 0, DMABUF_BYTES, buffer.memory));
 }
 
-CASE(a_misaligned_view_of_a_dmabuf_ring_is_einval, "stock=wrong")
+CASE(a_misaligned_view_of_a_dmabuf_ring_is_not_read, "stock=wrong")
 {
 	struct ibv_context *context = open_device();
 	struct dmabuf buffer = make_dmabuf(DMABUF_BYTES);
+	struct ibv_cq_ex *cq = MUST(try_dmabuf_cq(context, 8, buffer.fd, 0, DMABUF_BYTES, buffer.memory + 4));
+	struct efadv_cq_attr attr;
 
+	CHECK_OK(efadv_query_cq(ibv_cq_ex_to_cq(cq), &attr, sizeof(attr)));
+	CHECK(attr.buffer == buffer.memory + 4);
 	trigger_fault();
-	CHECK_NULL(try_dmabuf_cq(context, 8, buffer.fd, 0, DMABUF_BYTES, buffer.memory + 4), EINVAL);
+	CHECK_EQ(start_poll(cq), EOPNOTSUPP);
 }
 #else
 CASE(this_release_cannot_carry_a_dmabuf_ring)

@@ -304,22 +304,22 @@ CASE(a_kernel_without_ah_udata_sets_errno, "ah_udata=false stock=wrong")
 	CHECK_NULL(ibv_open_device(devices[0]), EOPNOTSUPP);
 }
 
-CASE(mrs_and_ahs_hold_their_parent_domain, "stock=wrong")
+CASE(a_parent_domain_may_go_before_its_mrs_and_ahs)
 {
 	struct rig rig = rig_open();
-	struct ibv_pd *parent = MUST(try_parent_domain(rig.pd, NULL));
+	struct ibv_pd *base = MUST(ibv_alloc_pd(rig.context));
+	struct ibv_td *td = MUST(ibv_alloc_td(rig.context, &(struct ibv_td_init_attr){ 0 }));
+	struct ibv_pd *parent = MUST(try_parent_domain(base, td));
 	struct ibv_mr *mr = make_mr(parent, 64, 0);
-
-	trigger_fault();
-	CHECK_EQ(ibv_dealloc_pd(parent), EBUSY);
-	free_mr(mr);
-	mr = MUST(ibv_reg_dmabuf_mr(parent, 0, 4096, 0, make_dmabuf(4096).fd, 0));
-	CHECK_EQ(ibv_dealloc_pd(parent), EBUSY);
-	CHECK_OK(ibv_dereg_mr(mr));
+	struct ibv_mr *dmabuf_mr = MUST(ibv_reg_dmabuf_mr(parent, 0, 4096, 0, make_dmabuf(4096).fd, 0));
 	struct ibv_ah *ah = make_ah(parent);
 
-	CHECK_EQ(ibv_dealloc_pd(parent), EBUSY);
-	CHECK_OK(ibv_destroy_ah(ah));
 	CHECK_OK(ibv_dealloc_pd(parent));
+	CHECK_OK(ibv_dealloc_td(td));
+	CHECK_EQ(ibv_dealloc_pd(base), EBUSY);
+	free_mr(mr);
+	CHECK_OK(ibv_dereg_mr(dmabuf_mr));
+	CHECK_OK(ibv_destroy_ah(ah));
+	CHECK_OK(ibv_dealloc_pd(base));
 	rig_close(&rig);
 }

@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 /* Refused calls that create, change and destroy objects. The limits are those of the profile `full`. */
 #include "log.h"
 
@@ -21,7 +23,7 @@ CASE(qp_limits)
 	QP_REFUSED(cap.max_recv_sge, 4, EINVAL, "max_recv_sge: asked 4, the device allows 3" INVALID);
 	QP_REFUSED(cap.max_inline_data, 81, EINVAL, "max_inline_data: asked 81, the device allows 80" INVALID);
 	QP_REFUSED(send_ops_flags, IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP, EOPNOTSUPP,
-		   "send_ops_flags: asked 0x20, supported 0x1f" UNSUPPORTED);
+		   "send_ops_flags: IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP is not supported by this device" UNSUPPORTED);
 
 	struct ibv_qp_init_attr rc = { .send_cq = rig.cq, .recv_cq = rig.cq, .qp_type = IBV_QPT_RC };
 
@@ -34,7 +36,7 @@ CASE(qp_transition)
 	struct rig rig = make_rig();
 
 	CHECK_EQ(move_qp(rig.qp, IBV_QPS_RTR), EINVAL);
-	LOGGED("ibv_modify_qp: the modify-QP command failed, going from state 3 to 2 with attr_mask 0x1" INVALID);
+	LOGGED("ibv_modify_qp: going from RTS to RTR is not allowed" INVALID);
 }
 
 CASE(cq)
@@ -47,7 +49,7 @@ CASE(cq)
 	CHECK_NULL(ibv_create_cq(rig.context, 8, NULL, NULL, 32), EINVAL);
 	LOGGED("ibv_create_cq: comp_vector: asked 32, the device allows 31" INVALID);
 	CHECK_NULL(ibv_create_cq_ex(rig.context, &attr), EOPNOTSUPP);
-	LOGGED("ibv_create_cq_ex: wc_flags: asked 0x80, supported 0x7f" UNSUPPORTED);
+	LOGGED("ibv_create_cq_ex: wc_flags: IBV_WC_EX_WITH_COMPLETION_TIMESTAMP is not supported by this device" UNSUPPORTED);
 	CHECK_EQ(ibv_req_notify_cq(rig.cq, 1), EOPNOTSUPP);
 	LOGGED("ibv_req_notify_cq: solicited_only: EFA has no solicited events" UNSUPPORTED);
 }
@@ -58,7 +60,7 @@ CASE(memory)
 	void *memory = rig.mr->addr;
 
 	CHECK_NULL(ibv_reg_mr(rig.pd, memory, 64, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_ATOMIC), EOPNOTSUPP);
-	LOGGED("ibv_reg_mr: access: asked 0x9, supported 0x7" UNSUPPORTED);
+	LOGGED("ibv_reg_mr: access: IBV_ACCESS_REMOTE_ATOMIC is not supported by this device" UNSUPPORTED);
 	CHECK_NULL(ibv_reg_mr(rig.pd, memory, 64, IBV_ACCESS_REMOTE_WRITE), EINVAL);
 	LOGGED("ibv_reg_mr: access: IBV_ACCESS_REMOTE_WRITE needs IBV_ACCESS_LOCAL_WRITE" INVALID);
 	CHECK_NULL(ibv_reg_mr(rig.pd, memory, 0, 0), EINVAL);
@@ -82,7 +84,7 @@ CASE(busy)
 	struct rig rig = make_rig();
 
 	CHECK_EQ(ibv_destroy_cq(rig.cq), EBUSY);
-	LOGGED("ibv_destroy_cq: the destroy-CQ command failed [Device or resource busy]");
+	LOGGED("ibv_destroy_cq: a QP still uses the CQ [Device or resource busy]");
 }
 
 CASE(counters)

@@ -25,8 +25,7 @@ char *next_line(void)
 
 	if (!log)
 		log = MUST(fopen(MUST(getenv("EFA_TEST_LOG_FILE")), "r"));
-	/* libibverbs leaves its log in a stdio buffer. */
-	fflush(NULL);
+	/* Nothing is flushed here: a line must be in the file as soon as its call returns. */
 	clearerr(log);
 	if (!fgets(text, sizeof(text), log))
 		return NULL;

@@ -1,0 +1,309 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
+/*
+ * Threads that are cancelled inside a verb. This file is built with -fexceptions, so a clean-up
+ * handler runs only if the unwinder gets through the provider's frames, as for a C++ destructor.
+ */
+#include <dirent.h>
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include "rig.h"
+
+static struct rig rig;
+static struct ibv_cq *doomed_cq;
+static _Atomic bool cleaned_up, started;
+
+static void note_clean_up(void *unused)
+{
+	(void)unused;
+	cleaned_up = true;
+}
+
+static void *run_body(void *body)
+{
+	pthread_cleanup_push(note_clean_up, NULL);
+	started = true;
+	((void (*)(void))body)();
+	pthread_cleanup_pop(false);
+	return NULL;
+}
+
+static pthread_t start(void (*body)(void))
+{
+	pthread_t thread;
+
+	cleaned_up = started = false;
+	CHECK_OK(pthread_create(&thread, NULL, run_body, body));
+	WAIT_UNTIL(started);
+	return thread;
+}
+
+static void check_cancelled(pthread_t thread)
+{
+	void *result;
+
+	WAIT_UNTIL(!pthread_tryjoin_np(thread, &result));
+	CHECK(result == PTHREAD_CANCELED);
+	CHECK(cleaned_up);
+}
+
+static void cancel_self(void)
+{
+	pthread_cancel(pthread_self());
+}
+
+/* libibverbs reads these when it first lists the devices. */
+static void turn_on_the_log(void)
+{
+	setenv("VERBS_LOG_LEVEL", "4", true);
+	setenv("VERBS_LOG_FILE", "/dev/null", true);
+}
+
+static void check_traffic(void)
+{
+	CHECK_OK(rig_recv(&rig, 1));
+	CHECK_OK(rig_send(&rig, 1));
+	rig_expect(&rig, 1);
+	rig_expect(&rig, 1);
+}
+
+static void be_refused_for_ever(void)
+{
+	struct efadv_device_attr attr;
+
+	for (cancel_self();;)
+		efadv_query_device(rig.context, &attr, 0);
+}
+
+/* The C provider's thread ends when stdio's buffer fills. */
+CASE(a_thread_ends_in_a_call_that_logs)
+{
+	turn_on_the_log();
+	rig = RIG();
+	check_cancelled(start(be_refused_for_ever));
+	check_traffic();
+	rig_close(&rig);
+}
+
+static void log_from_the_data_path(void)
+{
+	struct ibv_sge sge = sge_at(rig.mr, 0, 8);
+	struct ibv_send_wr unsignalled = rig_send_wr(&rig, 1, &sge, 1);
+
+	unsignalled.send_flags = 0;
+	cancel_self();
+	CHECK_EQ(rig_post(&rig, &unsignalled), EINVAL);
+	CHECK_EQ(rig_wait(&rig).status, IBV_WC_LOC_PROT_ERR);
+	CHECK_POLL(&rig, EINVAL);
+	pthread_testcancel();
+}
+
+VARIANT_CASE(logging_on_the_data_path_leaves_no_lock_held, PASSIVE)
+{
+	turn_on_the_log();
+	rig = RIG();
+	CHECK_OK(rig_send(&rig, 1));
+	struct puppet_cqe failed = nic_take_send(&rig), stale = failed;
+
+	failed.status = 5;
+	stale.qp_num++;
+	nic_write(&rig, failed);
+	nic_write(&rig, stale);
+	check_cancelled(start(log_from_the_data_path));
+	rig_completed_send(&rig, 2);
+	rig_expect(&rig, 2);
+	rig_close(&rig);
+}
+
+static void destroy_cq(void)
+{
+	ibv_destroy_cq(doomed_cq);
+}
+
+/* Leaves a CQ that has no QP and one unacknowledged event. */
+static void take_an_event(void)
+{
+	void *context;
+
+	rig = RIG(.with_channel = true);
+	CHECK_OK(ibv_req_notify_cq(rig.cq, 0));
+	check_traffic();
+	CHECK_OK(ibv_get_cq_event(rig.channel, &doomed_cq, &context));
+	CHECK_EQ(ibv_destroy_cq(doomed_cq), EBUSY);
+	rig_destroy_qp(&rig);
+}
+
+static void cancel_in_destroy_cq(void)
+{
+	pthread_t thread = start(destroy_cq);
+
+	/* Most of the time it is waiting by then. If not, it ends when it starts to. */
+	usleep(20000);
+	pthread_cancel(thread);
+	check_cancelled(thread);
+}
+
+CASE(a_thread_ends_while_it_waits_for_an_acknowledgement)
+{
+	take_an_event();
+	cancel_in_destroy_cq();
+}
+
+CASE(a_thread_ends_while_it_waits_for_an_event_that_was_read_by_hand)
+{
+	uint64_t event;
+
+	take_an_event();
+	ibv_ack_cq_events(doomed_cq, 1);
+	rig_add_qp(&rig, rig_qp_attr(&rig, 8), NULL);
+	CHECK_OK(ibv_req_notify_cq(rig.cq, 0));
+	check_traffic();
+	CHECK_EQ(read(rig.channel->fd, &event, sizeof(event)), sizeof(event));
+	rig_destroy_qp(&rig);
+	cancel_in_destroy_cq();
+}
+
+/* The C provider's CQ is gone in the kernel by then, and its mutex stays locked. */
+CASE(the_cq_is_whole_after_a_cancelled_wait, "stock=wrong")
+{
+	take_an_event();
+	cancel_in_destroy_cq();
+	trigger_fault();
+	CHECK_OK(pthread_mutex_trylock(&doomed_cq->mutex));
+	pthread_mutex_unlock(&doomed_cq->mutex);
+	ibv_ack_cq_events(doomed_cq, 1);
+	rig_add_qp(&rig, rig_qp_attr(&rig, 8), NULL);
+	check_traffic();
+	rig_close(&rig);
+}
+
+static int open_descriptors(void)
+{
+	DIR *folder = MUST(opendir("/proc/self/fd"));
+	int count = 0;
+
+	while (readdir(folder))
+		count++;
+	closedir(folder);
+	return count;
+}
+
+static void close_device(void)
+{
+	cancel_self();
+	ibv_close_device(rig.context);
+}
+
+CASE(a_thread_ends_in_closing_the_device)
+{
+	rig.context = open_device();
+	check_cancelled(start(close_device));
+}
+
+CASE(a_cancelled_close_is_complete, "stock=wrong")
+{
+	CHECK_OK(ibv_close_device(open_device()));
+	int before = open_descriptors();
+
+	rig.context = open_device();
+	check_cancelled(start(close_device));
+	trigger_fault();
+	CHECK_EQ(open_descriptors(), before);
+}
+
+/* These system calls are no cancellation points, whatever efa-sim's stand-ins for them do inside. */
+#define UNCANCELLABLE(function, ...)                                                       \
+	int state;                                                                         \
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state);                            \
+	__auto_type result = ((__typeof__(function) *)dlsym(RTLD_NEXT, #function))(__VA_ARGS__); \
+	pthread_setcancelstate(state, &state);                                             \
+	return result
+
+int ioctl(int fd, unsigned long request, void *argument)
+{
+	UNCANCELLABLE(ioctl, fd, request, argument);
+}
+
+void *mmap(void *address, size_t length, int protection, int flags, int fd, off_t offset)
+{
+	UNCANCELLABLE(mmap, address, length, protection, flags, fd, offset);
+}
+
+static void use_every_command(void)
+{
+	cancel_self();
+	struct ibv_pd *pd = MUST(ibv_alloc_pd(rig.context));
+	struct ibv_cq *cq = ibv_cq_ex_to_cq(make_cq(rig.context, 8));
+	struct ibv_qp_init_attr_ex attr = qp_attr(pd, cq, 8, OPS_SEND);
+	struct ibv_qp *qp = make_qp(&attr);
+
+	CHECK_OK(move_qp(qp, IBV_QPS_RESET));
+	CHECK_OK(ibv_destroy_qp(qp));
+	CHECK_OK(ibv_destroy_cq(cq));
+	CHECK_OK(ibv_destroy_ah(make_ah(pd)));
+	free_mr(make_mr(pd, 4096, 0));
+	CHECK_OK(ibv_dealloc_pd(pd));
+	rig.pd = NULL;
+	pthread_testcancel();
+}
+
+CASE(an_ioctl_is_no_cancellation_point)
+{
+	rig = rig_open();
+	check_cancelled(start(use_every_command));
+	CHECK(!rig.pd);
+}
+
+/*
+ * A kernel before 5.0 takes commands by write(). Here each is refused, and the request to cancel
+ * arrives while it runs.
+ */
+static int written_fd = -1;
+
+ssize_t write(int fd, const void *bytes, size_t length)
+{
+	if (fd != written_fd)
+		return ((__typeof__(write) *)dlsym(RTLD_NEXT, "write"))(fd, bytes, length);
+	cancel_self();
+	pthread_testcancel();
+	errno = EIO;
+	return -1;
+}
+
+static void send_commands_by_write(bool by_write)
+{
+	/* The head of libibverbs' verbs_ex_private. */
+	struct {
+		uint64_t unsupported_ioctls[2];
+		uint32_t driver_id;
+		bool use_ioctl_write;
+	} *private_part = (void *)verbs_get_ctx(rig.context)->priv;
+
+	CHECK_EQ(private_part->use_ioctl_write, by_write);
+	private_part->use_ioctl_write = !by_write;
+	written_fd = by_write ? rig.context->cmd_fd : -1;
+}
+
+static void reset_for_ever(void)
+{
+	for (;;)
+		CHECK_EQ(move_qp(rig.qp, IBV_QPS_RESET), EIO);
+}
+
+static void register_for_ever(void)
+{
+	for (;;)
+		CHECK_NULL(ibv_reg_mr(rig.pd, rig.memory, 4096, 0), EIO);
+}
+
+CASE(a_thread_ends_in_a_command_that_is_a_write)
+{
+	variant.thread_domain = true;
+	rig = RIG();
+	send_commands_by_write(true);
+	check_cancelled(start(reset_for_ever));
+	check_cancelled(start(register_for_ever));
+	send_commands_by_write(false);
+	check_traffic();
+	rig_close(&rig);
+}
