@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use testbed::job::{DEVICE, Job, conda_stack};
-use testbed::{CProgram, Provider, RdmaCore, debian, root};
+use testbed::{CProgram, Provider, RdmaCore, debian, progress, python, root};
 
 use super::Table;
 
@@ -20,6 +20,9 @@ const INTRODUCTION: &str = "\
 preloaded library that counts their calls to the provider. The command fails if it meets a shape that none of the
 [benchmark](performance.md)'s client cases times. The shapes repeat from run to run. The counts, and the number of
 completions that a poll finds, depend on the scheduler.
+
+NCCL's plug-in and NIXL's libfabric backend need CUDA, so they are not here. No program here uses RDMA on `efa-direct`, or
+immediate data; the core cases have the calls that libfabric's source makes for those.
 ";
 
 /// The topics of `record/tally.h`, each with the heading of its table.
@@ -107,6 +110,10 @@ fn clients() -> Result<Vec<Client>> {
     let on_stock =
         |name, description, jobs| Client { name, description, rdma: rdma.clone(), provider: Provider::Stock, jobs };
 
+    let python = python::environment(&["--no-deps", "nixl-cu12==1.5.2", "numpy==2.2.6"])?.join("bin/python");
+    let nixl =
+        |bytes: &str| ucx(Job::new(&python, "").arg(root().join("crates/tests/loading/nixl_transfer.py")).arg(bytes));
+
     Ok(vec![
         on_stock(
             "efa-direct",
@@ -131,6 +138,14 @@ fn clients() -> Result<Vec<Client>> {
                 ucx(mpi("--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any")),
             ],
         ),
+        Client {
+            name: "NIXL",
+            description: "NIXL 1.5 over the UCX in its wheel: a write and a read of 4 KiB and of 4 MiB, with notifications",
+            // The wheel brings an old libibverbs. Unlike the C provider, this one serves it on any host.
+            rdma: RdmaCore::system()?,
+            provider: Provider::Ours,
+            jobs: vec![nixl("4096"), nixl("4194304")],
+        },
     ])
 }
 
@@ -173,7 +188,7 @@ pub fn record() -> Result<()> {
 
 impl Client {
     fn count_calls(&self, recorder: &Path) -> Result<Counts> {
-        eprintln!("Recording {}", self.name);
+        progress(&format!("Recording {}", self.name));
         let mut counts = Counts::new();
         for job in &self.jobs {
             let folder = tempfile::tempdir()?;

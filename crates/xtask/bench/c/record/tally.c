@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 struct count {
@@ -25,6 +26,8 @@ struct original {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct count *counts;
+/* The process that made the calls. A child inherits the counts, and must not report them again. */
+static pid_t counted_pid;
 /* The newest comes first, so an object hides any destroyed one that had its address. */
 static struct original *_Atomic originals;
 
@@ -47,6 +50,7 @@ void tally(const char *topic, const char *format, ...)
 		wanted.next = counts;
 		*count = wanted;
 		counts = count;
+		counted_pid = getpid();
 	}
 	count->times++;
 	pthread_mutex_unlock(&lock);
@@ -56,7 +60,7 @@ __attribute__((destructor)) static void write_counts(void)
 {
 	char *path;
 
-	if (!counts || asprintf(&path, "%s/%d", getenv("EFA_RECORD_DIR"), getpid()) < 0)
+	if (counted_pid != getpid() || asprintf(&path, "%s/%d", getenv("EFA_RECORD_DIR"), getpid()) < 0)
 		return;
 	FILE *file = fopen(path, "w");
 
@@ -67,6 +71,14 @@ __attribute__((destructor)) static void write_counts(void)
 	pthread_mutex_unlock(&lock);
 	fclose(file);
 	free(path);
+}
+
+/* A program that leaves this way runs no destructors. */
+void _exit(int status)
+{
+	write_counts();
+	for (;;)
+		syscall(SYS_exit_group, status);
 }
 
 void append(char *shape, const char *format, ...)
