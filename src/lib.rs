@@ -15,7 +15,8 @@
 //! | [`os`] | unsafe | The dynamic loader, thread cancellation and the log's file |
 //! | [`sys`] | | C declarations |
 //!
-//! A module uses only those below it. `docs/design.md` gives the reasons.
+//! A module uses only those below it. `docs/design.md` gives the reasons. On the control path, `#[inline(never)]` is
+//! there to keep the library small.
 
 #![cfg_attr(not(test), no_std)]
 // A panic would abort somebody else's process, so no input may cause one.

@@ -64,18 +64,13 @@ impl Call {
     }
 
     /// Marks a call whose command is a `write` on an old kernel. There, a cancelled thread ends now.
-    #[inline(always)]
+    #[inline(never)]
     fn writing(self) -> Self {
-        if self.commands_are_writes() {
+        if self.ours().is_ok_and(|context| context.kernel().commands_are_writes()) {
             // SAFETY: the entry point holds nothing.
             unsafe { cancel::point() };
         }
         self
-    }
-
-    #[inline(never)]
-    fn commands_are_writes(self) -> bool {
-        self.ours().is_ok_and(|context| context.kernel().commands_are_writes())
     }
 
     /// The call's context, unless it is another provider's.
@@ -88,6 +83,7 @@ impl Call {
 
     /// Logs the refusal, and gives its errno.
     #[cold]
+    #[inline(never)]
     fn refuse(self, error: &Error) -> c_int {
         // SAFETY: the context is live, and holds its device.
         unsafe { log_refusal((*self.context).device, self.verb, error) };
@@ -95,7 +91,8 @@ impl Call {
     }
 
     /// As [`Self::refuse`], after which a cancelled thread ends if the log is on.
-    #[inline(always)]
+    #[cold]
+    #[inline(never)]
     fn fail(self, error: &Error) -> c_int {
         let errno = self.refuse(error);
         if log_enabled!(Level::Error) {

@@ -135,11 +135,16 @@ impl Error {
     /// Explains a failed command, of which the kernel gives only an errno. `rules` takes that errno, and returns the
     /// rule that was broken or the likely cause. It runs only if the log will show it, and the errno stays the same.
     pub fn explained(self, rules: impl FnOnce(c_int) -> Result<()>) -> Self {
-        // EIO comes before any rule is looked at.
-        if self.detail != Detail::Failed || self.errno == EIO || !log_enabled!(Level::Error) {
+        if !self.needs_explaining() {
             return self;
         }
         rules(self.errno).map_or_else(|broken| Self { errno: self.errno, ..broken }, |()| self)
+    }
+
+    /// EIO needs none, because it comes before the kernel looks at any rule.
+    #[inline(never)]
+    fn needs_explaining(&self) -> bool {
+        matches!(self.detail, Detail::Failed) && self.errno != EIO && log_enabled!(Level::Error)
     }
 
     /// What the caller gets.

@@ -10,7 +10,7 @@ use efa_abi::records;
 
 use super::library::Any;
 use super::probe::PRIVATE_PART;
-use super::release::{MAX_SLOTS, Op};
+use super::release::Op;
 use super::{Driver, Library, Object, Opaque, buffer, command, registry};
 use crate::error::{Error, Result};
 use crate::hw::DeviceFile;
@@ -227,12 +227,7 @@ impl<T> ContextBox<T> {
     pub unsafe fn into_c(self, body: T, ops: &[(Op, *const ())]) -> *mut c_void {
         let this = ManuallyDrop::new(self);
         let library = this.uverbs().library();
-        let mut table = [ptr::null(); MAX_SLOTS];
-        for &(op, function) in ops {
-            if let Some(slot) = library.release.slot(op).and_then(|slot| table.get_mut(slot)) {
-                *slot = function;
-            }
-        }
+        let table = library.release.table_of(ops);
         // SAFETY: the allocation has room for the body, the table is laid out for this release, and `close` removes
         // the record.
         unsafe {

@@ -56,7 +56,7 @@ impl Layout {
         self.context_front == release.context_front
             && self.slots == release.slots
             && self.later_qp_ops == Some(release.later_qp_ops)
-            && LANDMARKS.iter().zip(self.landmark_slots).all(|(&(op, _), slot)| release.slot(op) == Some(slot.into()))
+            && LANDMARKS.iter().zip(&self.landmark_slots).all(|(&(op, _), &slot)| release.slot(op) == Some(slot.into()))
     }
 }
 

@@ -5,6 +5,7 @@
 //! To support a new release, add its row to [`RELEASES`], and any new members of `verbs_context_ops` to [`Op`].
 
 use core::ffi::CStr;
+use core::ptr;
 
 use efa_abi::private_abi::PrivateAbi;
 
@@ -106,9 +107,12 @@ impl Release {
     /// Vendors backport, so a vendor's build may have the layout of any release. Where two releases have the same
     /// layout, the nearer in number tells the signatures.
     pub fn find(abi: PrivateAbi, has_layout_of: impl Fn(&Self) -> bool) -> Option<&'static Self> {
-        let distance = |release: &&Self| release.abi_number().abs_diff(abi.number());
-        let candidates = RELEASES.iter().filter(|release| abi.is_vendors() || distance(release) == 0);
-        candidates.filter(|release| has_layout_of(release)).min_by_key(distance)
+        let (distance, release) = RELEASES
+            .iter()
+            .filter(|release| has_layout_of(release))
+            .map(|release| (release.abi_number().abs_diff(abi.number()), release))
+            .min_by_key(|&(distance, _)| distance)?;
+        (distance == 0 || abi.is_vendors()).then_some(release)
     }
 
     #[inline(never)]
@@ -123,6 +127,18 @@ impl Release {
         missing_ops
             .copied()
             .try_fold(op as usize, |slot, missing| (missing != op).then(|| slot - usize::from(missing < op)))
+    }
+
+    /// This release's `verbs_context_ops`, with those of `functions` that it has a slot for, and NULL elsewhere.
+    #[inline(never)]
+    pub fn table_of(&self, functions: &[(Op, *const ())]) -> [*const (); MAX_SLOTS] {
+        let mut table = [ptr::null(); MAX_SLOTS];
+        for &(op, function) in functions {
+            if let Some(slot) = self.slot(op).and_then(|slot| table.get_mut(slot)) {
+                *slot = function;
+            }
+        }
+        table
     }
 
     /// Whether `ibv_cmd_get_context` takes an array of descriptors as its fourth argument.

@@ -111,6 +111,7 @@ fn stand_aside(libibverbs: &SharedObject, why: &Reason) {
 }
 
 /// Says once that `provider` has the devices, unless the user asked for that.
+#[inline(never)]
 fn announce(provider: &SharedObject, why: &Reason) {
     static ANNOUNCED: AtomicBool = AtomicBool::new(false);
     if !is_disabled() && !ANNOUNCED.swap(true, Relaxed) {

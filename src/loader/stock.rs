@@ -25,17 +25,20 @@ pub fn load_for(libibverbs: &SharedObject) -> Option<SharedObject> {
     let places: [(&[u8], &[u8]); 4] =
         [(b"libibverbs/", plugin), (b"libefa-rs-stock/", plugin), (b"libefa-rs-stock/", LIBRARY), (b"", LIBRARY)];
 
-    let own = SharedObject::own();
-    let mut neighbours = [Some(libibverbs), own.as_ref()].into_iter().flatten();
-    let provider = neighbours.find_map(|neighbour| {
-        let neighbour = real_path(neighbour.path())?;
-        let (lib_dir, _) = split_path(&neighbour);
-        places.iter().find_map(|(subfolder, prefix)| {
-            find_in_folder(&Path::joined(&[lib_dir, subfolder]), prefix, |path| try_file(path, libibverbs))
-        })
-    })?;
+    let provider = load_beside(libibverbs, &places, libibverbs)
+        .or_else(|| load_beside(&SharedObject::own()?, &places, libibverbs))?;
     provider.keep_loaded();
     Some(provider)
+}
+
+/// Each of `places` is a subfolder of the folder that holds `neighbour`, and the start of a file's name there.
+#[inline(never)]
+fn load_beside(neighbour: &SharedObject, places: &[(&[u8], &[u8])], libibverbs: &SharedObject) -> Option<SharedObject> {
+    let neighbour = real_path(neighbour.path())?;
+    let (lib_dir, _) = split_path(&neighbour);
+    places.iter().find_map(|(subfolder, prefix)| {
+        find_in_folder(&Path::joined(&[lib_dir, subfolder]), prefix, |path| try_file(path, libibverbs))
+    })
 }
 
 fn try_file(path: &CStr, libibverbs: &SharedObject) -> Option<SharedObject> {
@@ -77,6 +80,7 @@ fn real_path(path: &CStr) -> Option<Path> {
 }
 
 /// The first thing that `try_path` makes of a file in `folder` whose name starts with `prefix`.
+#[inline(never)]
 fn find_in_folder<R>(folder: &Path, prefix: &[u8], try_path: impl Fn(&CStr) -> Option<R>) -> Option<R> {
     let mut found = None;
     // SAFETY: the path is a C string. The stream is open until the end, and an entry lasts until the next is read.

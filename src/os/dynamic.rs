@@ -105,6 +105,7 @@ impl SharedObject {
     }
 
     /// The library with this path or SONAME, if it is already loaded.
+    #[inline(never)]
     pub fn loaded(name: &CStr) -> Option<Self> {
         Self::open(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD)
     }
@@ -127,6 +128,7 @@ impl SharedObject {
     }
 
     /// This library: the provider.
+    #[inline(never)]
     pub fn own() -> Option<Self> {
         Self::containing(note_if_defining as *const c_void)
     }
@@ -154,6 +156,7 @@ impl SharedObject {
     }
 
     /// The path by which the library was first loaded.
+    #[inline(never)]
     pub fn path(&self) -> &CStr {
         // SAFETY: the record and its path last as long as the handle.
         unsafe { CStr::from_ptr((*self.map).path) }
@@ -183,6 +186,7 @@ impl SharedObject {
     }
 
     /// Keeps the library loaded until the process ends.
+    #[inline(never)]
     pub fn keep_loaded(&self) {
         mem::forget(Self::loaded(self.path()));
     }

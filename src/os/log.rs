@@ -51,6 +51,7 @@ pub unsafe fn fall_back_on(function: VerbsLog) {
 }
 
 /// Prints a line that the user must see whether or not logging is on.
+#[inline(never)]
 pub fn to_stderr(text: fmt::Arguments) {
     write_line(libc::STDERR_FILENO, format_args!("libefa: {text}"));
 }

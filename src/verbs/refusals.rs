@@ -223,6 +223,7 @@ pub fn create_counter(error: Error, context: &Context, places: [CounterPlace; 2]
     })
 }
 
+#[inline(never)]
 fn counter_place(errno: c_int, place: CounterPlace) -> Result<()> {
     let word = |why, start| because(why).of_range(start, 8);
     match place {
