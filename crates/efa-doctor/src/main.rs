@@ -21,17 +21,22 @@ mod render;
 mod verbs;
 mod words;
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use serde::Serialize;
 
+use crate::gather::peer::coordinator;
+use crate::gather::peer::facts::Both;
+use crate::gather::process::look::{self, Watcher};
+use crate::judge::finding::Report;
 use crate::judge::status::{self, Glossary};
-use crate::render::host::HostText;
+use crate::render::text::Text;
 
 /// The `version` of every JSON document. Adding a member does not change it.
 const JSON_VERSION: u32 = 1;
@@ -49,15 +54,15 @@ struct Arguments {
     json: bool,
 
     /// Examine only this device; may be repeated [default: all]
-    #[arg(short, long = "device", value_name = "NAME")]
+    #[arg(short, long = "device", global = true, value_name = "NAME")]
     devices: Vec<String>,
 
     /// How long to wait for each completion, event or counter update
-    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
+    #[arg(long, global = true, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     timeout: Duration,
 
-    /// Show each device, also when several are identical and healthy
-    #[arg(short, long)]
+    /// Show everything, where the text would be cut down to about a screen
+    #[arg(short, long, global = true)]
     verbose: bool,
 
     #[command(subcommand)]
@@ -72,6 +77,37 @@ enum Command {
         #[arg(value_parser = status::parse)]
         status: Option<u8>,
     },
+    /// Show what a running process is waiting for, without stopping it
+    Inspect {
+        /// The process's id
+        #[arg(value_parser = clap::value_parser!(i32).range(1..))]
+        pid: i32,
+
+        /// Report again after each interval, until the process ends
+        #[arg(long)]
+        watch: bool,
+
+        /// The time between two looks at the process
+        #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = seconds)]
+        interval: Duration,
+    },
+    /// Test the traffic between each NIC of this host and each NIC of another
+    #[command(after_help = "Example: efa-doctor peer -- ssh node2")]
+    Peer {
+        /// Test only this NIC of the other host; may be repeated [default: all]
+        #[arg(long = "remote-device", value_name = "NAME")]
+        remote_devices: Vec<String>,
+
+        /// How long the whole run may take
+        #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
+        time_limit: Duration,
+
+        /// A command that runs its last arguments on the other host, with standard input and output connected
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    #[command(hide = true)]
+    Agent,
     #[command(hide = true)]
     Worker { job: String },
 }
@@ -98,17 +134,46 @@ fn main() -> ExitCode {
 /// Returns whether all is well.
 fn run(arguments: Arguments) -> Result<bool> {
     let Arguments { json, devices, timeout, verbose, command } = arguments;
+    let output = Output { json, verbose, is_stream: false };
     match command {
-        None => {
-            let report = judge::host::judge(gather::host::examine(&devices, timeout)?);
-            print(json, &report, HostText { report: &report, verbose }).map(|()| report.healthy)
+        None => output.conclude(&judge::host::judge(gather::host::examine(&devices, timeout)?)),
+        Some(Command::Inspect { pid, watch: is_stream, interval }) => {
+            inspect(look::Options { pid, only: devices, interval, timeout }, &Output { is_stream, ..output })
+        }
+        Some(Command::Peer { remote_devices, time_limit, command }) => {
+            let only = Both { local: devices, remote: remote_devices };
+            let peers = coordinator::run(&coordinator::Options { command, only, timeout, time_limit })?;
+            output.conclude(&judge::peer::judge(peers))
         }
         Some(Command::Explain { status }) => {
             let glossary = Glossary::of(status)?;
-            print(json, &glossary, &glossary).map(|()| true)
+            output.print(&glossary, &glossary).map(|_| true)
         }
+        Some(Command::Agent) => gather::peer::agent::serve().map(|()| true),
         Some(Command::Worker { job }) => gather::worker::serve(&job).map(|()| true),
     }
+}
+
+/// Returns whether the last report was healthy.
+fn inspect(options: look::Options, output: &Output) -> Result<bool> {
+    let (pid, mut watcher, mut healthy) = (options.pid, Watcher::new(options)?, None);
+    while let Some(process) = watcher.look_again()? {
+        let report = judge::process::judge(process);
+        healthy = Some(report.healthy);
+        let is_read = output.print(&report, Text { report: &report, verbose: output.verbose })?;
+        if !(output.is_stream && is_read) {
+            break;
+        }
+    }
+    healthy.with_context(|| format!("process {pid} ended before the second look"))
+}
+
+/// How reports are written to standard output.
+struct Output {
+    json: bool,
+    verbose: bool,
+    /// Whether more reports follow. Each JSON document is then one line.
+    is_stream: bool,
 }
 
 /// A JSON document: its version, and the members of its content.
@@ -119,14 +184,27 @@ struct Document<T> {
     content: T,
 }
 
-fn print(json: bool, content: impl Serialize, text: impl Display) -> Result<()> {
-    let text = match json {
-        true => serde_json::to_string_pretty(&Document { version: JSON_VERSION, content })? + "\n",
-        false => text.to_string(),
-    };
-    match io::stdout().write_all(text.as_bytes()) {
-        // `efa-doctor | head` is no error.
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => Ok(result?),
+impl Output {
+    /// Prints a command's one report, and returns whether it is healthy.
+    fn conclude<Facts: Serialize>(&self, report: &Report<Facts>) -> Result<bool>
+    where
+        for<'a> Text<'a, Facts>: Display,
+    {
+        self.print(report, Text { report, verbose: self.verbose }).map(|_| report.healthy)
+    }
+
+    /// Returns whether anyone is still reading. `efa-doctor | head` is no error.
+    fn print(&self, content: impl Serialize, text: impl Display) -> Result<bool> {
+        let document = Document { version: JSON_VERSION, content };
+        let text = match (self.json, self.is_stream) {
+            (true, true) => serde_json::to_string(&document)? + "\n",
+            (true, false) => serde_json::to_string_pretty(&document)? + "\n",
+            (false, true) => format!("{text}\n"),
+            (false, false) => text.to_string(),
+        };
+        match io::stdout().write_all(text.as_bytes()) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+            result => Ok(result.map(|()| true)?),
+        }
     }
 }

@@ -19,6 +19,30 @@ impl Display for Bytes {
     }
 }
 
+/// A short time, given in microseconds.
+pub struct Time(pub f64);
+
+impl Display for Time {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            ..1000.0 => write!(f, "{:.1} us", self.0),
+            _ => write!(f, "{:.1} ms", self.0 / 1000.0),
+        }
+    }
+}
+
+/// A bandwidth, given in bytes per second. It is shown in bits, as the speeds of NICs are.
+pub struct Rate(pub u64);
+
+impl Display for Rate {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self.0 as f64 * 8.0 {
+            bits @ ..1e9 => write!(f, "{:.1} Mb/s", bits / 1e6),
+            bits => write!(f, "{:.1} Gb/s", bits / 1e9),
+        }
+    }
+}
+
 /// The name that an enum's variant has in JSON, so that the text can use the same word.
 pub fn name(variant: impl Serialize) -> String {
     let value = serde_json::to_value(variant).unwrap_or_default();

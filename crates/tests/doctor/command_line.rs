@@ -2,24 +2,18 @@
 
 //! Options, `explain`, and the exit status of a mistake.
 
-use std::process::{Command, Output};
+use std::process::Command;
 
 use anyhow::Result;
 use serde_json::Value;
 use testbed::CommandExt;
 use testbed::artefacts::efa_doctor;
 
-use crate::host::{Host, list};
+use crate::host::Host;
+use crate::report::{assert_refused, list};
 
 fn explain(arguments: &[&str]) -> Result<String> {
     Command::new(efa_doctor()?).arg("explain").args(arguments).stdout_text()
-}
-
-#[track_caller]
-fn assert_refused(output: &Output, expected: &str) {
-    let message = String::from_utf8_lossy(&output.stderr);
-    assert_eq!((output.status.code(), output.stdout.len()), (Some(2), 0), "{message}");
-    assert!(message.contains(expected), "{message}");
 }
 
 #[test]
@@ -66,5 +60,12 @@ fn devices_can_be_chosen() -> Result<()> {
     assert_eq!(list(&report.json["devices"]).len(), 1);
     let qps = list(&report.stats["qps"]);
     assert!(!qps.is_empty() && qps.iter().all(|qp| qp["device"] == "rdmap80s0"));
+    Ok(())
+}
+
+#[test]
+fn another_zone_is_not_given_as_a_cause_of_status_15() -> Result<()> {
+    let text = explain(&["15"])?;
+    assert!(text.contains("security group") && !text.contains("Zone"), "{text}");
     Ok(())
 }

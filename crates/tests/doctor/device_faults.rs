@@ -3,9 +3,11 @@
 //! Faults that only the self-test shows.
 
 use anyhow::Result;
+use serde_json::Value;
 use testbed::{Provider, RdmaCore, or_skip};
 
-use crate::host::{Host, list, text};
+use crate::host::Host;
+use crate::report::{list, text};
 
 #[test]
 fn a_refused_command() -> Result<()> {
@@ -131,5 +133,17 @@ fn a_self_test_that_hangs() -> Result<()> {
     let report = Host::new()?.preload_fault("hang")?.argument("--timeout=0.5").examine()?;
     report.assert_finds("hang", "send-ud hung, and was ended after 6s", "report it");
     assert_eq!(report.tests(0, "skipped"), "send-srd rdma-read rdma-write events counters");
+    Ok(())
+}
+
+#[test]
+fn earlier_timeouts_are_a_warning() -> Result<()> {
+    let peer = "peer -d rdmap79s0 --remote-device rdmap80s0 -- env";
+    let earlier_job = &format!(r#"LD_LIBRARY_PATH="$LIBRARIES" "$DOCTOR" {peer} >/dev/null 2>&1 || true"#);
+    let cut = Host::new()?.sim("--devices=3").after(r#""$SIM" ctl partition local/0 local/1"#);
+    let report = cut.after(earlier_job).examine()?;
+    report.assert_warns("peer-timeouts", "on rdmap79s0 (retrans_timeout_events", "security group");
+    let timeouts = |device: &Value| device["hw_counters"]["unresponsive_remote_events"].as_u64();
+    assert_eq!(list(&report.json["devices"]).iter().map(timeouts).collect::<Vec<_>>(), [Some(1), Some(1), Some(0)]);
     Ok(())
 }

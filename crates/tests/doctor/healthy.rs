@@ -10,7 +10,8 @@ use anyhow::Result;
 use serde_json::json;
 use testbed::{Provider, RdmaCore, artefacts, or_skip};
 
-use crate::host::{Host, assert_reads, list, text};
+use crate::host::Host;
+use crate::report::{assert_reads, list, text};
 
 const ALL_TESTS: &str = "send-ud send-srd rdma-read rdma-write events counters";
 
@@ -174,9 +175,11 @@ fn the_text_says_it_in_words() -> Result<()> {
 
 #[test]
 fn identical_devices_are_shown_once() -> Result<()> {
-    let text = Host::new()?.sim("--devices=32").text(&[], 0)?;
+    // A test that is skipped takes as many lines as one that passes, and no time.
+    let keys = "rdma_read = false\nrdma_write = false\ncq_notifications = false\ncounters = false";
+    let text = Host::new()?.profile(keys)?.sim("--devices=32").text(&[], 0)?;
     assert!(text.lines().count() <= 40, "{text}");
-    assert_reads(&text, &["32 devices part 0xefa", "rdmap79s0", "rdmap110s0", "Test rdma-write passed"]);
+    assert_reads(&text, &["32 devices part 0xefa", "rdmap79s0 rdmap80s0", "rdmap110s0", "Test send-srd passed"]);
 
     let host = Host::new()?.sim("--devices=3");
     assert_eq!(host.text(&["--verbose"], 0)?.matches("  GID ").count(), 3);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 
-//! A simulated host to examine, and the report on it.
+//! A simulated host on which to run the doctor.
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
@@ -8,12 +8,14 @@ use std::path::{Path, PathBuf};
 use std::process::Output;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use rustix::io::Errno;
+use rustix::thread::{self, CapabilitySet};
 use serde_json::Value;
 use tempfile::TempDir;
 use testbed::{CProgram, Provider, RdmaCore, artefacts, describe, time_limited};
 
-const MANUAL: &str = include_str!("../../../docs/troubleshooting.md");
+use crate::report::{Report, list, text};
 
 /// A run of `efa-sim` in which to start `efa-doctor`.
 pub struct Host {
@@ -75,7 +77,7 @@ impl Host {
         Ok(self.sim("--profile").sim(path))
     }
 
-    /// Runs shell commands on the host before the doctor.
+    /// Runs shell commands on the host before the doctor. They have `$SIM`, `$DOCTOR` and rdma-core's `$LIBRARIES`.
     pub fn after(mut self, commands: &str) -> Self {
         self.preparation += &format!("{commands}\n");
         self
@@ -89,6 +91,11 @@ impl Host {
     /// Causes one of the faults of `fault_preload.c`.
     pub fn preload_fault(self, fault: &str) -> Result<Self> {
         self.with_library("fault_preload", "LD_PRELOAD", ("PRELOAD_FAULT", fault))
+    }
+
+    /// Preloads `fault_preload.c` with no fault, so that a command can set `$PRELOAD_FAULT` for itself alone.
+    pub fn with_preload_library(self) -> Result<Self> {
+        self.preload_fault("")
     }
 
     /// The libraries whose names start with one of these words are not installed.
@@ -127,7 +134,7 @@ impl Host {
         let mut command = time_limited(artefacts::efa_sim()?, Duration::from_secs(120));
         command.args(["run", "--stats=stats.json"]).args(&self.sim_options);
         if let Some(provider) = &self.provider {
-            command.arg("--provider").arg(provider);
+            command.arg("--provider").arg(provider).env("PROVIDER", provider);
         }
         let script = format!("{}exec \"$@\"", self.preparation);
         let mut library_path = OsString::from("LD_LIBRARY_PATH=");
@@ -139,11 +146,19 @@ impl Host {
             .args(&self.arguments)
             .args(arguments)
             .current_dir(self.folder())
+            .env("DOCTOR", artefacts::efa_doctor()?)
+            .env("LIBRARIES", &self.rdma.lib_dir)
+            .env("SIM", artefacts::efa_sim()?)
             .env_remove("LD_LIBRARY_PATH")
             .env_remove("VERBS_LOG_LEVEL")
             .env_remove("VERBS_LOG_FILE")
             .envs(self.environment.iter().cloned());
         Ok(command.output()?)
+    }
+
+    /// What `efa-sim` saw in the latest run.
+    pub fn stats(&self) -> Result<Value> {
+        Ok(serde_json::from_slice(&fs::read(self.folder().join("stats.json"))?)?)
     }
 
     /// Runs the doctor for its text, which must come with this exit status.
@@ -156,18 +171,10 @@ impl Host {
     /// Runs the doctor for its JSON, and checks what must hold of every report.
     pub fn examine(&self) -> Result<Report> {
         let output = self.output(&["--json"])?;
-        let json: Value = serde_json::from_slice(&output.stdout).with_context(|| describe(&output))?;
-        let stats: Value = serde_json::from_slice(&fs::read(self.folder().join("stats.json"))?)?;
-
-        let findings = list(&json["findings"]);
-        let healthy = findings.iter().all(|finding| finding["severity"] == "warning");
-        assert_eq!(json["healthy"], healthy, "{json:#}");
-        assert_eq!(output.status.code(), Some(i32::from(!healthy)), "{}", describe(&output));
-        assert_eq!(String::from_utf8_lossy(&output.stderr), "");
-        for finding in findings {
-            assert!(text(&finding["fix"]).ends_with('.'), "no fix: {finding:#}");
-            assert!(MANUAL.contains(&format!("`{}`", text(&finding["id"]))), "undocumented: {finding:#}");
-        }
+        let (Report { json, .. }, stats) = (Report::of(&output)?, self.stats()?);
+        // A preloaded provider speaks in every process, the doctor's own too.
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(stderr.lines().all(|line| line.starts_with("libefa: standing aside")), "{stderr}");
         // The simulator's own view of which provider opened a device.
         for mapped in list(&stats["processes"]).iter().flat_map(|process| list(&process["providers"])) {
             assert!(list(&json["providers"]).iter().any(|found| found["path"] == *mapped), "{mapped}: {json:#}");
@@ -177,73 +184,13 @@ impl Host {
     }
 }
 
-/// What the doctor printed as JSON.
-pub struct Report {
-    pub json: Value,
-    /// What `efa-sim` saw.
-    pub stats: Value,
-}
-
-impl Report {
-    /// All findings but those on locked memory, which depend on who runs the tests.
-    pub fn findings(&self) -> Vec<&Value> {
-        let is_wanted = |finding: &&Value| !text(&finding["id"]).starts_with("memlock-");
-        list(&self.json["findings"]).iter().filter(is_wanted).collect()
+/// Takes one of root's capabilities from the calling thread's children. Other users have none to lose.
+pub fn give_up(capability: CapabilitySet) -> Result<()> {
+    let mut sets = thread::capabilities(None)?;
+    sets.inheritable.remove(capability);
+    thread::set_capabilities(None, sets)?;
+    match thread::remove_capability_from_bounding_set(capability) {
+        Ok(()) | Err(Errno::PERM) => Ok(()),
+        Err(error) => Err(error.into()),
     }
-
-    #[track_caller]
-    pub fn assert_healthy(&self) {
-        assert!(self.findings().is_empty(), "{:#}", self.json);
-    }
-
-    /// There are problems, all of this kind, and the first says these things.
-    #[track_caller]
-    pub fn assert_finds(&self, id: &str, in_summary: &str, in_fix: &str) -> &Value {
-        let problems = self.findings();
-        let is_of_kind = |finding: &&Value| finding["id"] == id && finding["severity"] == "problem";
-        assert!(!problems.is_empty() && problems.iter().all(is_of_kind), "not just {id}: {:#}", self.json);
-        assert_says(problems[0], in_summary, in_fix);
-        problems[0]
-    }
-
-    /// There is just this one finding, which is a warning and says these things.
-    #[track_caller]
-    pub fn assert_warns(&self, id: &str, in_summary: &str, in_fix: &str) -> &Value {
-        let [finding] = self.findings()[..] else { panic!("not just {id}: {:#}", self.json) };
-        assert_eq!([&finding["id"], &finding["severity"]], [id, "warning"], "{finding:#}");
-        assert_says(finding, in_summary, in_fix);
-        finding
-    }
-
-    /// The names of a device's tests with this result, separated by spaces.
-    pub fn tests(&self, device: usize, result: &str) -> String {
-        let tests = list(&self.json["devices"][device]["tests"]).iter();
-        let names = tests.filter(|test| test["result"] == result).map(|test| text(&test["name"]));
-        names.collect::<Vec<_>>().join(" ")
-    }
-}
-
-#[track_caller]
-fn assert_says(finding: &Value, in_summary: &str, in_fix: &str) {
-    assert!(text(&finding["summary"]).contains(in_summary), "no {in_summary:?} in {finding:#}");
-    assert!(text(&finding["fix"]).contains(in_fix), "no {in_fix:?} in {finding:#}");
-}
-
-/// Asserts that a text has each of these phrases, however its lines are broken and padded.
-#[track_caller]
-pub fn assert_reads(text: &str, phrases: &[&str]) {
-    let words = text.split_whitespace().collect::<Vec<_>>().join(" ");
-    for phrase in phrases {
-        assert!(words.contains(phrase), "no {phrase:?} in\n{text}");
-    }
-}
-
-#[track_caller]
-pub fn list(value: &Value) -> &[Value] {
-    value.as_array().unwrap_or_else(|| panic!("not a list: {value}"))
-}
-
-#[track_caller]
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_else(|| panic!("not a string: {value}"))
 }

@@ -3,12 +3,12 @@
 //! Faults of the kernel's set-up, the device node and the process's limits.
 
 use anyhow::Result;
-use rustix::io::Errno;
-use rustix::thread::{self, CapabilitySet};
+use rustix::thread::CapabilitySet;
 use serde_json::json;
 use testbed::{Provider, RdmaCore, or_skip};
 
-use crate::host::{Host, list, text};
+use crate::host::{Host, give_up};
+use crate::report::{list, text};
 
 #[test]
 fn no_hardware() -> Result<()> {
@@ -76,20 +76,9 @@ fn a_container_with_some_of_the_host_s_devices() -> Result<()> {
     Ok(())
 }
 
-/// Root is exempt from the limit on locked memory. This ends that for the calling thread and its children.
-fn give_up_exemption() -> Result<()> {
-    let mut sets = thread::capabilities(None)?;
-    sets.inheritable.remove(CapabilitySet::IPC_LOCK);
-    thread::set_capabilities(None, sets)?;
-    match thread::remove_capability_from_bounding_set(CapabilitySet::IPC_LOCK) {
-        Ok(()) | Err(Errno::PERM) => Ok(()),
-        Err(error) => Err(error.into()),
-    }
-}
-
 #[test]
 fn little_locked_memory() -> Result<()> {
-    give_up_exemption()?;
+    give_up(CapabilitySet::IPC_LOCK)?;
     let report = Host::new()?.after("ulimit -l 64").examine()?;
     assert_eq!(report.json["memlock"], json!({ "soft": 65536, "hard": 65536, "exempt": false }));
     let [finding] = list(&report.json["findings"]) else { panic!("{:#}", report.json) };
@@ -101,7 +90,7 @@ fn little_locked_memory() -> Result<()> {
 
 #[test]
 fn a_low_limit_explains_what_locks_memory() -> Result<()> {
-    give_up_exemption()?;
+    give_up(CapabilitySet::IPC_LOCK)?;
     let refusing = |host: Host, command| host.after("ulimit -l 64").fault(&format!("command:name={command}")).examine();
     refusing(Host::new()?, "reg-mr")?.assert_finds("call-failed", "ibv_reg_mr failed", "ulimit -l unlimited");
     if let Some(rdma) = or_skip("a counter under a low limit", RdmaCore::latest())? {

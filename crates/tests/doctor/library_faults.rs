@@ -7,9 +7,11 @@ use std::os::unix::fs::symlink;
 
 use anyhow::Result;
 use serde_json::json;
+use testbed::rebuilt::VENDORS_ABI;
 use testbed::{RdmaCore, artefacts, or_skip};
 
-use crate::host::{Host, list, text};
+use crate::host::Host;
+use crate::report::{Report, assert_reads, list, text};
 
 #[test]
 fn no_libibverbs() -> Result<()> {
@@ -86,5 +88,57 @@ fn a_part_that_the_provider_does_not_know() -> Result<()> {
 fn a_library_that_crashes() -> Result<()> {
     let report = Host::new()?.preload_fault("crash-on-load")?.examine()?;
     report.assert_finds("crash", "loading the libraries crashed", "report it");
+    Ok(())
+}
+
+/// Runs `test` on a host whose libibverbs calls its private ABI `abi`, with our provider preloaded.
+fn with_abi(abi: &str, test: impl FnOnce(Host) -> Result<()>) -> Result<()> {
+    let Some(rdma) = or_skip("a renamed libibverbs", RdmaCore::latest().and_then(|rdma| rdma.with_abi(abi)))? else {
+        return Ok(());
+    };
+    let host = Host::on(&rdma, None)?;
+    fs::copy(artefacts::provider()?, host.folder().join("ours.so"))?;
+    test(host)
+}
+
+/// Whose each provider is that serves the devices.
+fn servers(report: &Report) -> Vec<&str> {
+    let serving = list(&report.json["providers"]).iter().filter(|found| found["serves"] == true);
+    serving.map(|found| text(&found["implementation"])).collect()
+}
+
+#[test]
+fn a_vendor_s_libibverbs() -> Result<()> {
+    with_abi(VENDORS_ABI, |host| {
+        let report = host.preloading("ours.so").examine()?;
+        report.assert_healthy();
+        assert_eq!((text(&report.json["libibverbs"]["private_abi"]), servers(&report)), ("64amzn0", vec!["libefa-rs"]));
+        assert_eq!(report.tests(0, "skipped"), "");
+        Ok(())
+    })?;
+    with_abi(VENDORS_ABI, |host| {
+        let report = host.without("libefa-rdmav")?.examine()?;
+        report.assert_finds("provider-not-configured", "link libefa", "libefa-rdmav64amzn0.so");
+        Ok(())
+    })
+}
+
+#[test]
+fn our_provider_stands_aside() -> Result<()> {
+    for (abi, setting, fix, log) in [
+        ("66", "true", "update it", Some("unknown ABI IBVERBS_PRIVATE_66")),
+        ("65", "export LIBEFA_DISABLE=1", "LIBEFA_DISABLE is set", None),
+    ] {
+        with_abi(abi, |host| {
+            let host = host.preloading("ours.so").after(setting);
+            let report = host.examine()?;
+            let finding =
+                report.assert_warns("provider-stood-aside", &host.rdma.stock_provider()?.to_string_lossy(), fix);
+            assert!(log.is_none_or(|log| text(&finding["log"][0]).contains(log)), "{finding:#}");
+            assert_eq!((servers(&report), report.tests(0, "failed")), (vec!["rdma-core"], String::new()));
+            assert_reads(&host.text(&[], 0)?, &["ours.so (loaded, but serves no device)", "(serves the devices)"]);
+            Ok(())
+        })?;
+    }
     Ok(())
 }

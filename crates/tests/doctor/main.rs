@@ -7,4 +7,7 @@ mod device_faults;
 mod healthy;
 mod host;
 mod host_faults;
+mod inspect;
 mod library_faults;
+mod peer;
+mod report;

@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
 //! The manual pages are complete, render cleanly, and hold code that compiles.
 
 use std::collections::BTreeSet;
@@ -95,7 +97,8 @@ fn they_cover_the_header() -> Result<()> {
 
 #[test]
 fn the_tools_pages_have_every_option() -> Result<()> {
-    let tools: [(_, &[&[_]]); 2] = [("efa-sim", &[&[], &["run"], &["profiles"]]), ("efa-doctor", &[&[], &["explain"]])];
+    let tools: [(_, &[&[_]]); 2] =
+        [("efa-sim", &[&[], &["run"], &["profiles"]]), ("efa-doctor", &[&[], &["explain"], &["inspect"], &["peer"]])];
     for (tool, subcommands) in tools {
         let page = page(&format!("{tool}.1"))?;
         for &subcommand in subcommands {

@@ -7,6 +7,7 @@ mod command;
 mod comparison;
 mod conformance;
 mod device;
+mod inspect;
 mod lab;
 mod programs;
 
@@ -31,6 +32,7 @@ fn run() -> Result<()> {
     let mut trials = command::trials();
     trials.extend(device::trials());
     trials.extend(programs::trials());
+    trials.extend(inspect::trials());
     trials.extend(comparison::trials());
     trials.extend(conformance::trials(&rdma)?);
     let conclusion = libtest_mimic::run(&arguments, trials);

@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 
-//! Starting copies of this program, and waiting for child processes with a time limit.
+//! Starting copies of this program, waiting for child processes with a time limit, and ending them.
 
 use std::path::PathBuf;
 use std::process::{Child, ExitStatus};
 use std::time::{Duration, Instant};
-use std::{env, io, thread};
+use std::{env, fs, io, thread};
 
 use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal, kill_process};
 
 /// The file of the running program.
 pub fn own_program() -> Result<PathBuf> {
@@ -28,4 +29,33 @@ pub fn wait(child: &mut Child, limit: Duration) -> io::Result<Option<ExitStatus>
             ending => return Ok(ending),
         }
     }
+}
+
+/// Ends a child that has not been waited for, and all that it started.
+///
+/// A process group would be simpler, but ssh could not ask for a password from one that is not the terminal's.
+pub fn end_with_descendants(child: &mut Child) {
+    let family = with_descendants(Pid::from_child(child));
+    for signal in [Signal::TERM, Signal::KILL] {
+        for &pid in &family {
+            // An error means that the process has ended already.
+            let _ = kill_process(pid, signal);
+        }
+        let _ = wait(child, Duration::from_secs(1));
+    }
+}
+
+fn with_descendants(ancestor: Pid) -> Vec<Pid> {
+    let with_parent = |entry: fs::DirEntry| {
+        let stat = fs::read(entry.path().join("stat")).ok()?;
+        // The state and the parent follow the program's name, which is in brackets and may hold anything.
+        let parent = String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(1)?.parse().ok()?;
+        Some((Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?, Pid::from_raw(parent)?))
+    };
+    let mut others: Vec<_> = fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(with_parent).collect();
+    let mut family = vec![ancestor];
+    while let Some(index) = others.iter().position(|(_, parent)| family.contains(parent)) {
+        family.push(others.swap_remove(index).0);
+    }
+    family
 }

@@ -7,6 +7,7 @@ use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use efa_abi::private_abi::PrivateAbi;
 use serde::{Deserialize, Serialize};
 
 /// Far more than any libibverbs or provider, even with debug information.
@@ -45,6 +46,12 @@ pub fn kind(path: &Path) -> Option<Kind> {
     }
 }
 
+/// Whether the file is named as the copy of a library in a Python wheel is.
+pub fn is_bundled(path: &Path) -> bool {
+    let name = file_name(path);
+    name.split_once(".so").and_then(|(stem, _)| stem.split_once('-')).is_some_and(|(_, rest)| is_hash(rest))
+}
+
 /// A wheel's copy of a library has a hash in its name, or two if it was copied from another wheel.
 fn is_hash(text: &str) -> bool {
     text.split('-').all(|part| part.len() >= 4 && part.bytes().all(|byte| byte.is_ascii_hexdigit()))
@@ -68,10 +75,7 @@ pub fn identify_provider(path: &Path) -> (Implementation, Option<String>) {
 
 /// The name of a libibverbs' private ABI, such as `34` or a vendor's `64amzn0`, from its symbol versions.
 pub fn private_abi(path: &Path) -> Option<String> {
-    let contents = contents(path)?;
-    let contents = String::from_utf8_lossy(&contents);
-    let names = contents.split('\0').filter_map(|string| string.strip_prefix("IBVERBS_PRIVATE_"));
-    names.into_iter().find(|abi| contents.contains(&format!("verbs_register_driver_{abi}\0"))).map(str::to_owned)
+    PrivateAbi::all_in(&contents(path)?).next().map(|abi| abi.name().to_owned())
 }
 
 /// Reads a regular file. The path may come from another process, and name anything by now.

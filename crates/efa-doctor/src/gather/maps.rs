@@ -7,6 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io, str};
 
+/// What `/proc` appends to the path of a file that has been removed.
+pub const DELETED: &[u8] = b" (deleted)";
+
 /// One mapping of a file.
 #[derive(Debug, PartialEq)]
 pub struct Mapping {
@@ -29,7 +32,7 @@ fn parse(line: &[u8]) -> Option<Mapping> {
     let mut fields = str::from_utf8(fields).ok()?.split(' ');
     let (start, end) = fields.next()?.split_once('-')?;
     let (start, end) = (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
-    let former_path = path.strip_suffix(b" (deleted)");
+    let former_path = path.strip_suffix(DELETED);
     Some(Mapping {
         start,
         length: end.checked_sub(start)?,

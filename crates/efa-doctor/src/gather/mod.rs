@@ -9,6 +9,8 @@ pub mod libraries;
 pub mod library_file;
 mod maps;
 pub mod memlock;
+pub mod peer;
+pub mod process;
 pub mod selftest;
 pub mod sysfs;
 mod transfer;

@@ -70,6 +70,7 @@ impl Plan {
 
 /// One end of the transfers: a QP with its CQ and its registered memory.
 pub struct Endpoint<'d> {
+    pub pd: Pd<'d>,
     pub qp: Qp<'d>,
     pub cq: Cq<'d>,
     pub buffer: Region<'d>,
@@ -88,7 +89,7 @@ pub struct Destination<'d> {
 impl<'d> Endpoint<'d> {
     /// Creates the QP, which is left in RESET, and registers the memory.
     pub fn new(pd: Pd<'d>, cq: Cq<'d>, shape: &QpShape, buffer_bytes: usize, timeout: Duration) -> Result<Self> {
-        Ok(Self { qp: pd.create_qp(cq, shape)?, cq, buffer: pd.register(buffer_bytes, shape.operations)?, timeout })
+        Ok(Self { pd, qp: pd.create_qp(cq, shape)?, cq, buffer: pd.register(buffer_bytes, shape.operations)?, timeout })
     }
 
     /// Makes the target ready for a batch, whose bytes depend on `round`.

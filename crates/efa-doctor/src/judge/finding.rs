@@ -6,6 +6,8 @@ use std::collections::HashSet;
 
 use serde::Serialize;
 
+use crate::gather::peer::facts::Side;
+
 /// How much a finding matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -50,6 +52,23 @@ pub enum Id {
     CounterWrong,
     Crash,
     Hang,
+    // Those of `efa-doctor peer`.
+    NicUnusable,
+    SameHost,
+    PeerUnreachable,
+    OtherZone,
+    FeatureMismatch,
+    SlowNic,
+    OutOfTime,
+    AgentLost,
+    // Those of `efa-doctor inspect`.
+    LibraryConflict,
+    CqNotPolled,
+    SendsStuck,
+    NoReceives,
+    PeerNoReceives,
+    PeerSilent,
+    QpInError,
 }
 
 /// One thing that is wrong, with its fix.
@@ -57,6 +76,9 @@ pub enum Id {
 pub struct Finding {
     pub id: Id,
     pub severity: Severity,
+    /// Which of two hosts it is about, if it is about one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<Side>,
     pub device: Option<String>,
     pub summary: String,
     pub fix: String,
@@ -68,7 +90,7 @@ impl Finding {
     /// A finding that makes the report unhealthy.
     pub fn problem(id: Id, summary: impl Into<String>, fix: impl Into<String>) -> Self {
         let (summary, fix) = (summary.into(), fix.into());
-        Self { id, severity: Severity::Problem, device: None, summary, fix, log: Vec::new() }
+        Self { id, severity: Severity::Problem, host: None, device: None, summary, fix, log: Vec::new() }
     }
 
     /// A finding that leaves the report healthy.
@@ -79,6 +101,11 @@ impl Finding {
     /// Names the device that the finding is about.
     pub fn on(self, device: &str) -> Self {
         Self { device: Some(device.to_owned()), ..self }
+    }
+
+    /// Names the host that the finding is about.
+    pub fn at(self, host: Side) -> Self {
+        Self { host: Some(host), ..self }
     }
 
     /// Adds what the libraries said.

@@ -9,4 +9,6 @@ pub mod host;
 mod hw_counters;
 mod libraries;
 mod memlock;
+pub mod peer;
+pub mod process;
 pub mod status;

@@ -5,21 +5,14 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
-use super::text::{findings, row};
+use super::text::{Text, findings, row};
 use crate::gather::device::{Capability, Description};
 use crate::gather::host::{DeviceReport, Host, Verdict};
 use crate::gather::libraries::{Libraries, Provider};
-use crate::judge::finding::{Id, Report};
+use crate::judge::finding::Id;
 use crate::words::{Bytes, count, name};
 
-/// The report on a host, as text.
-pub struct HostText<'a> {
-    pub report: &'a Report<Host>,
-    /// Whether to show each device, where identical healthy ones would be shown once.
-    pub verbose: bool,
-}
-
-impl Display for HostText<'_> {
+impl Display for Text<'_, Host> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let host = &self.report.facts;
         libraries(f, &host.libraries)?;
@@ -34,7 +27,7 @@ impl Display for HostText<'_> {
     }
 }
 
-impl HostText<'_> {
+impl Text<'_, Host> {
     /// The devices to show, with those that would read the same in one group.
     fn groups(&self) -> Vec<Vec<&DeviceReport>> {
         let devices = self.report.facts.devices.iter();
@@ -133,7 +126,8 @@ fn names_by_numa_node(f: &mut Formatter<'_>, group: &[&DeviceReport]) -> fmt::Re
     for device in group {
         nodes.entry(device.adapter.numa_node).or_default().push(device.adapter.name.as_str());
     }
-    nodes.into_iter().try_for_each(|(node, names)| {
+    nodes.into_iter().try_for_each(|(node, mut names)| {
+        names.sort_by_key(|name| (name.len(), *name));
         row(f, &node.map_or("  Names".to_owned(), |node| format!("  NUMA node {node}")), names.join(" "))
     })
 }

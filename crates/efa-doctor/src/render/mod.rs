@@ -3,5 +3,7 @@
 //! Writes each report as text for people. The JSON comes from the reports' own types.
 
 mod glossary;
-pub mod host;
-mod text;
+mod host;
+mod peer;
+mod process;
+pub mod text;

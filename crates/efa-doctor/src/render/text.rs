@@ -1,17 +1,25 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 
-//! What every report's text is made of: labelled rows, and the findings at its end.
+//! What every report's text is made of: labelled rows, tables, and the findings at its end.
 
 use std::fmt::{self, Display, Formatter};
+use std::{array, iter};
 
-use crate::judge::finding::{Finding, Severity};
+use crate::judge::finding::{Finding, Report, Severity};
 use crate::words::{count, name};
 
 const WIDTH: usize = 100;
 const LABEL_WIDTH: usize = 17;
 
+/// A report, to be written as text.
+pub struct Text<'a, Facts> {
+    pub report: &'a Report<Facts>,
+    /// Whether to show everything, where the text would otherwise be cut down to about a screen.
+    pub verbose: bool,
+}
+
 /// Replaces control characters, since names and messages from other processes must not command the terminal.
-pub fn printable(text: impl Display) -> String {
+fn printable(text: impl Display) -> String {
     text.to_string().replace(char::is_control, "\u{fffd}")
 }
 
@@ -26,6 +34,21 @@ pub fn row(f: &mut Formatter<'_>, label: &str, text: impl Display) -> fmt::Resul
         line = format!("{line} {word}");
     }
     writeln!(f, "{line}")
+}
+
+/// Writes a table whose columns are as wide as their contents.
+pub fn table<const N: usize>(
+    f: &mut Formatter<'_>,
+    header: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> fmt::Result {
+    let rows: Vec<_> = iter::once(header.map(str::to_owned)).chain(rows.map(|cells| cells.map(printable))).collect();
+    let widths: [_; N] = array::from_fn(|column| rows.iter().map(|cells| cells[column].chars().count()).max());
+    for cells in &rows {
+        let padded = cells.iter().zip(widths).map(|(cell, width)| format!("{cell:0$}", width.unwrap_or(0)));
+        writeln!(f, "{}", padded.collect::<Vec<_>>().join("  ").trim_end())?;
+    }
+    Ok(())
 }
 
 /// Writes each finding with its fix, and then how many are problems.

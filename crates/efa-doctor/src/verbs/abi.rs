@@ -4,7 +4,7 @@
 
 #![allow(non_camel_case_types)]
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 
 use efa_abi::verbs::*;
@@ -12,13 +12,6 @@ use static_assertions::const_assert_eq;
 
 /// An EFA device has one port.
 pub const PORT: u8 = 1;
-
-pub const IBV_QPS_INIT: c_uint = 1;
-pub const IBV_QPS_RTR: c_uint = 2;
-pub const IBV_QP_PKEY_INDEX: c_int = 1 << 4;
-pub const IBV_QP_PORT: c_int = 1 << 5;
-pub const IBV_QP_QKEY: c_int = 1 << 6;
-pub const IBV_QP_SQ_PSN: c_int = 1 << 16;
 
 /// The head of `ibv_context`, with the functions that the inline verbs call.
 #[repr(C)]
@@ -79,26 +72,6 @@ pub struct mr {
     pub rkey: u32,
 }
 
-/// `ibv_ah_attr`, with the members that EFA needs.
-#[repr(C, align(8))]
-pub struct ah_attr {
-    pub dgid: [u8; 16],
-    _route: [u8; 13],
-    pub is_global: u8,
-    pub port_num: u8,
-}
-
-/// `ibv_qp_attr`, with the members that take a QP to RTS.
-#[repr(C, align(8))]
-pub struct qp_attr {
-    pub qp_state: c_uint,
-    _path: [u32; 3],
-    pub qkey: u32,
-    _unused: [u8; 109],
-    pub port_num: u8,
-    _rest: [u8; 14],
-}
-
 /// The head of a completion channel.
 #[repr(C)]
 pub struct ibv_comp_channel {
@@ -106,24 +79,6 @@ pub struct ibv_comp_channel {
     pub fd: c_int,
 }
 
-/// What a device's completion counters can do.
-#[repr(C)]
-pub struct ibv_comp_cntr_caps {
-    pub max_value: u64,
-    pub max_counters: u32,
-    pub supported_qp_attach_ops: u32,
-}
-
-/// Which operations of a QP a counter counts.
-#[repr(C)]
-pub struct ibv_qp_attach_comp_cntr_attr {
-    pub comp_mask: u32,
-    pub op_mask: u32,
-}
-
 const_assert_eq!(size_of::<device_attr>(), 232);
 const_assert_eq!(offset_of!(device_attr, max_ah), 200);
 const_assert_eq!(size_of::<port_attr>(), 56);
-const_assert_eq!(size_of::<ah_attr>(), 32);
-const_assert_eq!(size_of::<qp_attr>(), 144);
-const_assert_eq!(offset_of!(qp_attr, port_num), 129);

@@ -9,6 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::ptr::NonNull;
 
+use efa_abi::attr::*;
 use efa_abi::efadv::*;
 use efa_abi::verbs::*;
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
@@ -55,7 +56,7 @@ functions! {
         ibv_dealloc_pd(*mut ibv_pd) -> c_int;
         ibv_reg_mr(*mut ibv_pd, *mut u8, usize, c_uint) -> *mut mr;
         ibv_dereg_mr(*mut mr) -> c_int;
-        ibv_create_ah(*mut ibv_pd, *mut ah_attr) -> *mut ibv_ah;
+        ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
         ibv_destroy_ah(*mut ibv_ah) -> c_int;
         ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
         ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;

@@ -2,9 +2,9 @@
 
 //! Completion counters.
 
+use efa_abi::attr::*;
 use efa_abi::verbs::*;
 
-use super::abi::*;
 use super::api::CounterVerbs;
 use super::call::{check, created, offered};
 use super::device::Device;

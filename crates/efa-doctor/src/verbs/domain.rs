@@ -7,6 +7,7 @@ use std::mem::zeroed;
 use std::net::Ipv6Addr;
 use std::ptr;
 
+use efa_abi::attr::*;
 use efa_abi::verbs::*;
 use serde::{Deserialize, Serialize};
 
@@ -69,7 +70,7 @@ impl<'d> Pd<'d> {
         let Self { device, raw: pd } = self;
         // SAFETY: zeroes are valid attributes, and the PD is live while its device is borrowed.
         unsafe {
-            let mut attr: ah_attr = zeroed();
+            let mut attr: ibv_ah_attr = zeroed();
             (attr.dgid, attr.is_global, attr.port_num) = (gid.octets(), 1, PORT);
             let raw = created("ibv_create_ah", (device.ibverbs.ibv_create_ah)(pd, &mut attr))?;
             device.own(raw, "ibv_destroy_ah", device.ibverbs.ibv_destroy_ah);

@@ -5,6 +5,7 @@
 use std::mem::zeroed;
 use std::ptr::null_mut;
 
+use efa_abi::attr::*;
 use efa_abi::efadv::efadv_qp_init_attr;
 use efa_abi::verbs::*;
 use serde::{Deserialize, Serialize};

@@ -10,6 +10,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include <infiniband/efadv.h>
 #include <infiniband/verbs.h>
 
 #undef ibv_get_device_list
@@ -71,12 +72,27 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int a
 	size_t page = sysconf(_SC_PAGESIZE);
 	char *other;
 
+	if (wanted("crash-on-register"))
+		crash();
+	while (wanted("hang-on-register"))
+		pause();
 	if (!wanted("other-pages"))
 		return NEXT(ibv_reg_mr)(pd, address, length, access);
 	if (posix_memalign((void **)&other, page, length + page))
 		abort();
 	other += (uintptr_t)address % page;
 	return NEXT(ibv_reg_mr_iova)(pd, other, length, (uintptr_t)address, access);
+}
+
+/* The NICs of one simulated cluster are all alike, so this makes one look like an older part. */
+int efadv_query_device(struct ibv_context *context, struct efadv_device_attr *attr, uint32_t size)
+{
+	const uint32_t rdma_write = 1 << 3; /* Older headers have no name for it. */
+	int error = NEXT(efadv_query_device)(context, attr, size);
+
+	if (!error && wanted("no-rdma-write"))
+		attr->device_caps &= ~rdma_write;
+	return error;
 }
 
 static struct ibv_context_ops real;

@@ -1,0 +1,79 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
+//! Reads another process's memory.
+//!
+//! A read of a send ring or a doorbell would reach the device, and a stale or damaged pointer may lead anywhere. The
+//! kernel itself rules that out: `process_vm_readv` refuses device memory and mappings that are not readable, and
+//! `/proc/PID/mem` refuses the device memory of an RDMA device.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use efa_abi::records;
+
+/// The most that one look reads. The rings of all the CQs that a NIC allows are less.
+const BUDGET: u64 = 1 << 30;
+
+/// A type that can be copied out of another process.
+///
+/// # Safety
+/// Any bytes are a valid value of it.
+pub unsafe trait Plain {}
+
+macro_rules! plain {
+    ($($type:ty),*) => {$(
+        // SAFETY: integers have no invalid values, and the records are made of integers alone.
+        unsafe impl Plain for $type {}
+    )*};
+}
+
+plain!(u32, u64, records::List, records::Root, records::Context, records::Qp);
+plain!(records::Cq, records::SubCq, records::Counter);
+
+/// The address space of a process, for one look.
+pub struct Memory {
+    /// The id of one of its live threads.
+    thread: i32,
+    budget: Cell<u64>,
+}
+
+impl Memory {
+    /// Reads through this thread of the process.
+    pub fn new(thread: i32) -> Self {
+        Self { thread, budget: Cell::new(BUDGET) }
+    }
+
+    /// Copies one value.
+    pub fn value<T: Plain>(&self, address: u64) -> Option<T> {
+        let bytes = self.bytes(address, size_of::<T>() as u64).ok()?;
+        // SAFETY: there are as many bytes as a `T` has, and any bytes are a valid `T`.
+        Some(unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
+    }
+
+    /// Copies a range, all of it or nothing.
+    pub fn bytes(&self, address: u64, length: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = self.buffer(length)?;
+        let local = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        let remote = libc::iovec { iov_base: address as *mut _, iov_len: bytes.len() };
+        // SAFETY: the call writes only to `local`, which is the whole of `bytes`.
+        match usize::try_from(unsafe { libc::process_vm_readv(self.thread, &local, 1, &remote, 1, 0) }) {
+            Ok(copied) if copied == bytes.len() => Ok(bytes),
+            Ok(_) => Err(io::ErrorKind::UnexpectedEof.into()),
+            Err(_) => Err(io::Error::last_os_error()),
+        }
+    }
+
+    /// Copies a receive ring, which is ordinary memory that the provider maps for writing only.
+    pub fn receive_ring(&self, address: u64, length: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = self.buffer(length)?;
+        File::open(format!("/proc/{}/mem", self.thread))?.read_exact_at(&mut bytes, address)?;
+        Ok(bytes)
+    }
+
+    fn buffer(&self, length: u64) -> io::Result<Vec<u8>> {
+        self.budget.set(self.budget.get().checked_sub(length).ok_or(io::ErrorKind::OutOfMemory)?);
+        Ok(vec![0; length as usize])
+    }
+}

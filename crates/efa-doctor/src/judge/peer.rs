@@ -1,0 +1,214 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
+//! Judges the traffic between two hosts.
+
+use super::failure;
+use super::finding::{Finding, Id, Report};
+use crate::failure::Failure;
+use crate::gather::device::Capability;
+use crate::gather::host::Verdict;
+use crate::gather::peer::facts::{Direction, Interruption, Nic, Pair, PeerHost, Peers, Side};
+use crate::words::{Rate, Time, count, first_few, name};
+
+/// How many times slower than the typical NIC of its host a NIC must be to get a warning.
+const FAR_SLOWER: f64 = 3.0;
+
+const SAME_FEATURES: &str = "Use the same instance type, kernel driver and rdma-core on both hosts. Otherwise keep \
+    programs from using the feature; for RDMA in libfabric, set FI_EFA_USE_DEVICE_RDMA=0.";
+
+/// Adds the findings to the facts.
+pub fn judge(peers: Peers) -> Report<Peers> {
+    let mut findings: Vec<_> = Side::BOTH.into_iter().flat_map(|side| of_host(side, &peers.hosts[side])).collect();
+    findings.extend(same_host(&peers));
+    findings.extend(merge(&peers));
+    for side in Side::BOTH {
+        findings.extend(peers.hosts[side].devices.iter().filter_map(|nic| slowness(&peers, side, nic)));
+    }
+    findings.extend(peers.interruption.as_ref().map(|interruption| interrupted(interruption, &peers.pairs)));
+    Report::new(peers, findings)
+}
+
+fn of_host(side: Side, host: &PeerHost) -> Vec<Finding> {
+    let fix = format!("Run `efa-doctor` on the {} host, which says what is wrong and how to fix it.", name(side));
+    let finding = match &host.unusable[..] {
+        [] if host.devices.is_empty() => {
+            Finding::problem(Id::NoDevice, format!("the {} host has no EFA device", name(side)), fix)
+        }
+        [] => return Vec::new(),
+        [first, ..] => {
+            let names = first_few(host.unusable.iter().map(|nic| &nic.name));
+            Finding::problem(
+                Id::NicUnusable,
+                format!("the {} host cannot use {names}: {}", name(side), first.reason),
+                fix,
+            )
+        }
+    };
+    vec![finding.at(side)]
+}
+
+fn same_host(peers: &Peers) -> Option<Finding> {
+    let is_remote_too =
+        |nic: &Nic| peers.hosts.remote.devices.iter().any(|other| other.attributes.gid == nic.attributes.gid);
+    peers.hosts.local.devices.iter().any(is_remote_too).then(|| {
+        Finding::warning(
+            Id::SameHost,
+            "the command led back to this host's own NICs, so no path to another host was tested",
+            "Give a command that runs a program on the other host, such as `ssh HOST`.",
+        )
+    })
+}
+
+/// The findings of all pairs. One cause usually hits many pairs, so it is given once and names them.
+fn merge(peers: &Peers) -> Vec<Finding> {
+    let mut causes: Vec<(Finding, Vec<&Pair>)> = Vec::new();
+    for pair in &peers.pairs {
+        for finding in of_pair(peers, pair) {
+            match causes.iter_mut().find(|(known, _)| *known == finding) {
+                Some((_, pairs)) => pairs.push(pair),
+                None => causes.push((finding, vec![pair])),
+            }
+        }
+    }
+    let with_pairs = |(finding, pairs): (Finding, Vec<&Pair>)| {
+        let which = match pairs.len() {
+            2.. if pairs.len() == peers.pairs.len() => format!("all {} pairs", pairs.len()),
+            _ => first_few(
+                pairs.iter().map(|pair| format!("local {} with remote {}", pair.nics.local, pair.nics.remote)),
+            ),
+        };
+        Finding { summary: format!("{} ({which})", finding.summary), ..finding }
+    };
+    causes.into_iter().map(with_pairs).collect()
+}
+
+fn of_pair(peers: &Peers, pair: &Pair) -> Vec<Finding> {
+    let mut findings = mismatches(peers, pair);
+    for (side, failure) in &pair.failures {
+        let finding = match failure {
+            Failure::Call { verb, errno: libc::EINVAL } if verb == "ibv_create_ah" => Finding::problem(
+                Id::OtherZone,
+                "ibv_create_ah refuses the other NIC's address with EINVAL, so the hosts are probably in different \
+                 Availability Zones",
+                "EFA traffic cannot cross Availability Zones or VPCs. Start both instances in one zone, best in one \
+                 cluster placement group.",
+            ),
+            _ if is_silence(failure) => unreachable(pair),
+            Failure::Status { status: 3 | 18, .. } => {
+                Finding::problem(Id::FeatureMismatch, failure.to_string(), SAME_FEATURES)
+            }
+            _ => {
+                let finding = failure::judge(failure, &peers.hosts[*side].memlock).at(*side);
+                Finding { summary: format!("on the {} host, {failure}", name(side)), ..finding }
+            }
+        };
+        if !findings.contains(&finding) {
+            findings.push(finding);
+        }
+    }
+    findings
+}
+
+fn is_silence(failure: &Failure) -> bool {
+    matches!(failure, Failure::Status { status: 13 | 15, .. } | Failure::NoCompletion { .. })
+}
+
+/// A send also fails when only its acknowledgement is lost, so it is the arrivals that show which way is blocked.
+fn unreachable(pair: &Pair) -> Finding {
+    const ALL_TRAFFIC: &str = "must allow all traffic, with the security group itself as its source or destination. \
+        A rule for an address range, even 0.0.0.0/0, does not cover EFA.";
+    let (summary, fix) = match Side::BOTH.map(|side| pair.from[side].arrived) {
+        [false, false] => (
+            "no message arrives in either direction".to_owned(),
+            format!("Put both interfaces in one security group. Both an inbound rule and an outbound rule {ALL_TRAFFIC}"),
+        ),
+        [true, true] => (
+            "a first message arrived each way, but then the other NIC did not answer".to_owned(),
+            "The network loses packets, or a NIC has stopped. Run `efa-doctor` on both hosts and look in dmesg. If the \
+             security group was just changed, check its inbound and outbound rules."
+                .to_owned(),
+        ),
+        [local_arrived, _] => {
+            let from = if local_arrived { Side::Remote } else { Side::Local };
+            let (from, to) = (name(from), name(from.other()));
+            (
+                format!("messages from the {to} host arrive, but none from the {from} host does"),
+                format!(
+                    "Check the outbound rule of the {from} host's security group, and the inbound rule of the {to} \
+                     host's. Each {ALL_TRAFFIC}"
+                ),
+            )
+        }
+    };
+    Finding::problem(Id::PeerUnreachable, summary, fix)
+}
+
+/// A program that goes by its own NIC's capabilities will ask the other NIC for what it cannot do.
+fn mismatches(peers: &Peers, pair: &Pair) -> Vec<Finding> {
+    let has = |side: Side, capability| {
+        peers.hosts[side].devices.iter().any(|nic| nic.name == pair.nics[side] && nic.attributes.has(capability))
+    };
+    let mismatch = |(capability, words, _)| {
+        let side = Side::BOTH.into_iter().find(|&side| has(side, capability) && !has(side.other(), capability))?;
+        let summary = format!("the {} NIC has {words}, and the {} NIC lacks it", name(side), name(side.other()));
+        match capability {
+            Capability::RdmaRead | Capability::RdmaWrite => {
+                Some(Finding::problem(Id::FeatureMismatch, summary, SAME_FEATURES))
+            }
+            // It matters only to programs that turn it on for their QPs.
+            Capability::UnsolicitedWriteReceive => Some(Finding::warning(Id::FeatureMismatch, summary, SAME_FEATURES)),
+            _ => None,
+        }
+    };
+    Capability::ALL.into_iter().filter_map(mismatch).collect()
+}
+
+/// Compares a NIC with the others of its part on its host, by round trip and by bandwidth in each direction.
+fn slowness(peers: &Peers, side: Side, nic: &Nic) -> Option<Finding> {
+    // A speed is a figure of which more is better. A NIC's best over all its pairs does not suffer from a slow partner.
+    let compare = |from: Side, speed: fn(&Direction) -> Option<f64>| {
+        let best = |nic: &Nic| {
+            let pairs = peers.pairs.iter().filter(|pair| pair.nics[side] == nic.name);
+            pairs.filter_map(|pair| speed(&pair.from[from])).reduce(f64::max)
+        };
+        let is_fellow = |other: &&Nic| other.name != nic.name && other.pci_device_id == nic.pci_device_id;
+        let mut fellows: Vec<_> = peers.hosts[side].devices.iter().filter(is_fellow).filter_map(best).collect();
+        fellows.sort_by(f64::total_cmp);
+        let (own, typical) = (best(nic)?, *fellows.get(fellows.len() / 2)?);
+        (own * FAR_SLOWER < typical).then_some((own, typical))
+    };
+    let bandwidth = |(from, verb)| {
+        let (own, typical) = compare(from, |direction| Some(direction.bytes_per_second? as f64))?;
+        Some(format!("{verb} at {} against {}", Rate(own as u64), Rate(typical as u64)))
+    };
+    let round_trip = compare(side, |direction| Some(direction.round_trip_us?.recip()))
+        .map(|(own, typical)| format!("has a round trip of {} against {}", Time(own.recip()), Time(typical.recip())));
+    let symptoms =
+        round_trip.into_iter().chain([(side, "sends"), (side.other(), "receives")].into_iter().filter_map(bandwidth));
+    let symptoms: Vec<_> = symptoms.collect();
+    (!symptoms.is_empty()).then(|| {
+        let summary = format!("this {} NIC is far slower than its fellows: it {}", name(side), symptoms.join(", "));
+        let fix = "Run the test again while no job uses the NIC. If it is still slow, look at its hw_counters and in \
+            dmesg, and replace the instance or report it to AWS.";
+        Finding::warning(Id::SlowNic, summary, fix).on(&nic.name).at(side)
+    })
+}
+
+fn interrupted(interruption: &Interruption, pairs: &[Pair]) -> Finding {
+    let skipped = pairs.iter().filter(|pair| pair.result == Verdict::Skipped).count();
+    let untested = format!("{skipped} of {} untested", count(pairs.len() as u64, "pair"));
+    match interruption {
+        Interruption::OutOfTime(limit) => Finding::problem(
+            Id::OutOfTime,
+            format!("the time limit of {limit:?} was reached with {untested}"),
+            "Raise --time-limit, or test fewer NICs with --device and --remote-device.",
+        ),
+        Interruption::Lost(side, how) => {
+            let side_name = name(side);
+            let summary = format!("with {untested}, efa-doctor on the {side_name} host {how}");
+            let fix =
+                format!("Check that the {side_name} host and the connection are up, then run `efa-doctor` there.");
+            Finding::problem(Id::AgentLost, summary, fix).at(*side)
+        }
+    }
+}

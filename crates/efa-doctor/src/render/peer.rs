@@ -1,0 +1,65 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
+//! The report on the traffic between two hosts.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::text::{Text, findings, row, table};
+use crate::gather::host::Verdict;
+use crate::gather::peer::facts::{Direction, Pair, Peers, Side};
+use crate::judge::finding::{Finding, Id};
+use crate::words::{Rate, Time, count, name};
+
+/// A longer table is cut short, unless `--verbose` is given.
+const MOST_ROWS: usize = 32;
+
+impl Display for Text<'_, Peers> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Peers { hosts, pairs, .. } = &self.report.facts;
+        for (label, host) in [("Local host", &hosts.local), ("Remote host", &hosts.remote)] {
+            row(
+                f,
+                label,
+                format!("{}, {}, efa-doctor {}", host.name, count(host.devices.len() as u64, "NIC"), host.version),
+            )?;
+        }
+        if !pairs.is_empty() {
+            // Failures come first in a table that is cut short. The pairs after them take in each NIC early.
+            let mut shown: Vec<_> = pairs.iter().collect();
+            if !self.verbose && pairs.len() > MOST_ROWS {
+                shown.sort_by_key(|pair| pair.result != Verdict::Failed);
+                shown.truncate(MOST_ROWS);
+            }
+            writeln!(f)?;
+            let header = ["Local", "Remote", "Result", "Round trip out", "in", "Bandwidth out", "in", ""];
+            table(f, header, shown.iter().map(|pair| cells(pair, &self.report.findings)))?;
+            if shown.len() < pairs.len() {
+                let with = |result| pairs.iter().filter(|pair| pair.result == result).count();
+                let (passed, failed, skipped) = (with(Verdict::Passed), with(Verdict::Failed), with(Verdict::Skipped));
+                writeln!(
+                    f,
+                    "In all, {passed} pairs passed, {failed} failed and {skipped} were skipped; --verbose lists them."
+                )?;
+            }
+        }
+        findings(f, &self.report.findings)
+    }
+}
+
+fn cells(pair: &Pair, findings: &[Finding]) -> [String; 8] {
+    let both =
+        |cell: fn(&Direction) -> Option<String>| Side::BOTH.map(|side| cell(&pair.from[side]).unwrap_or("-".into()));
+    let [trip_out, trip_in] = both(|direction| Some(Time(direction.round_trip_us?).to_string()));
+    let [rate_out, rate_in] = both(|direction| Some(Rate(direction.bytes_per_second?).to_string()));
+
+    let is_slow = |&side: &Side| {
+        let is_about_it =
+            |finding: &Finding| finding.host == Some(side) && finding.device.as_ref() == Some(&pair.nics[side]);
+        findings.iter().any(|finding| finding.id == Id::SlowNic && is_about_it(finding))
+    };
+    let slow = Side::BOTH.into_iter().filter(is_slow).map(|side| format!("{} NIC is SLOW", name(side)));
+    let skipped = pair.from.local.tests.iter().filter(|test| test.result == Verdict::Skipped);
+    let notes: Vec<_> = slow.chain(skipped.map(|test| format!("no {}", name(test.name)))).collect();
+    let result = if pair.result == Verdict::Failed { "FAILED".to_owned() } else { name(pair.result) };
+    [pair.nics.local.clone(), pair.nics.remote.clone(), result, trip_out, trip_in, rate_out, rate_in, notes.join(", ")]
+}

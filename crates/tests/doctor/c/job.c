@@ -1,0 +1,290 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+
+/*
+ * Jobs for `efa-doctor inspect`. Each case gets into one state, and then runs the shell command in
+ * $EFA_TEST_command with its own process id in $JOB. It exits with that command's status.
+ */
+#include "rig.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+/* Calls `meanwhile`, unless it is NULL, again and again while the command runs. */
+static _Noreturn void be_inspected(void (*meanwhile)(struct rig *), struct rig *rig)
+{
+	char pid[16];
+	int status;
+
+	/* Where Yama is in force, a child may not otherwise read its parent. */
+	prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
+	snprintf(pid, sizeof(pid), "%d", getpid());
+	CHECK_OK(setenv("JOB", pid, 1));
+	pid_t child = fork();
+
+	if (!child) {
+		execl("/bin/sh", "sh", "-c", MUST(getenv("EFA_TEST_command")), NULL);
+		_exit(127);
+	}
+	while (waitpid(child, &status, meanwhile ? WNOHANG : 0) == 0) {
+		meanwhile(rig);
+		usleep(500);
+	}
+	CHECK(WIFEXITED(status));
+	exit(WEXITSTATUS(status));
+}
+
+static void post_receives(struct rig *rig, int count)
+{
+	for (int i = 0; i < count; i++)
+		CHECK_OK(rig_recv(rig, i));
+}
+
+/* Sends one message to the rig itself, and polls both completions. */
+static void exchange(struct rig *rig)
+{
+	post_receives(rig, 1);
+	CHECK_OK(rig_send(rig, 0));
+	CHECK_OK(rig_wait(rig).status);
+	CHECK_OK(rig_wait(rig).status);
+}
+
+/* Posts a send from a rig to itself. A counter shows when it is done, with no need to poll. */
+static void send_without_polling(struct rig *rig, uint64_t total)
+{
+	uint64_t count;
+
+	CHECK_OK(rig_send(rig, total));
+	WAIT_UNTIL(!ibv_read_comp_cntr(rig->counter, &count) && count == 2 * total);
+}
+
+/* The rings have gone round several times, and 5 receives wait for messages. */
+CASE(idle)
+{
+	struct rig rig = RIG(.depth = 16, .cq_depth = 32);
+
+	post_receives(&rig, 5);
+	for (int i = 0; i < 50; i++)
+		exchange(&rig);
+	be_inspected(NULL, NULL);
+}
+
+CASE(busy)
+{
+	struct rig rig = RIG(.cq_depth = 4096);
+
+	post_receives(&rig, 4);
+	be_inspected(exchange, &rig);
+}
+
+/* One QP has 3 sends for another, which has taken 1 message and has no more receives. */
+CASE(missing_receive)
+{
+	struct rig sender, receiver;
+
+	rig_pair(&sender, &receiver, 16);
+	post_receives(&sender, 2);
+	post_receives(&receiver, 1);
+	CHECK_OK(rig_send(&sender, 0));
+	rig_expect(&sender, 0);
+	rig_expect(&receiver, 0);
+	CHECK_OK(rig_send_batch(&sender, 1, 3));
+	be_inspected(NULL, NULL);
+}
+
+/* Of 8 receives 3 have completed, as have 3 sends. Nobody polls. */
+CASE(unpolled)
+{
+	struct rig rig = RIG(.counted = IBV_QP_ATTACH_COMP_CNTR_OP_SEND | IBV_QP_ATTACH_COMP_CNTR_OP_RECV);
+
+	post_receives(&rig, 8);
+	for (int i = 1; i <= 3; i++)
+		send_without_polling(&rig, i);
+	be_inspected(NULL, NULL);
+}
+
+/* One send ends as the run's fault says, or with RNR. */
+CASE(failed_send)
+{
+	struct rig sender = RIG(.limit_retries = true), receiver = RIG(0);
+
+	sender.peer = receiver.qp->qp_num;
+	post_receives(&sender, 1);
+	CHECK_OK(rig_send(&sender, 0));
+	CHECK(rig_wait(&sender).status != IBV_WC_SUCCESS);
+	rig_close(&receiver);
+	be_inspected(NULL, NULL);
+}
+
+/* The first send ends as the run's fault says, and a later one succeeds. */
+CASE(recovered)
+{
+	struct rig rig = RIG(0);
+
+	CHECK_OK(rig_send(&rig, 0));
+	CHECK(rig_wait(&rig).status != IBV_WC_SUCCESS);
+	exchange(&rig);
+	post_receives(&rig, 1);
+	be_inspected(NULL, NULL);
+}
+
+/* One QP is reset with requests outstanding, one is in the error state, and one is destroyed. */
+CASE(states)
+{
+	struct rig reset = RIG(0), failed = RIG(.datagram = true, .device = 1), gone = RIG(0);
+
+	post_receives(&reset, 7);
+	rig_reset_qp(&reset);
+	post_receives(&reset, 2);
+	CHECK_OK(move_qp(failed.qp, IBV_QPS_ERR));
+	rig_close(&gone);
+	be_inspected(NULL, NULL);
+}
+
+/* Posts 2 receives by writing the ring and the doorbell itself, and 2 messages use them up. */
+CASE(direct)
+{
+	struct rig receiver = RIG(0), sender = RIG(0);
+	struct efadv_wq_attr send_queue, receive_queue;
+	struct efadv_cq_attr cq;
+
+	CHECK_OK(efadv_query_qp_wqs(receiver.qp, &send_queue, &receive_queue, sizeof(send_queue)));
+	CHECK_OK(efadv_query_cq(receiver.cq, &cq, sizeof(cq)));
+	volatile uint64_t *descriptor = (uint64_t *)receive_queue.buffer;
+
+	for (uint64_t id = 0; id < 2; id++) {
+		/* The address; then the id, the length, the key, and the flags FIRST and LAST. */
+		*descriptor++ = (uintptr_t)receiver.memory;
+		*descriptor++ = id | 64 << 16 | (uint64_t)receiver.mr->lkey << 32 | 3ULL << 62;
+	}
+	__atomic_store_n(receive_queue.doorbell, 2, __ATOMIC_RELEASE);
+	sender.peer = receiver.qp->qp_num;
+	for (int i = 0; i < 2; i++) {
+		CHECK_OK(rig_send(&sender, i));
+		rig_expect(&sender, i);
+	}
+	rig_close(&sender);
+	be_inspected(NULL, NULL);
+}
+
+static void send_again_when_done(struct rig *rig)
+{
+	struct ibv_wc wc;
+
+	if (!rig_poll(rig, &wc))
+		CHECK_OK(rig_send(rig, 0));
+}
+
+/* Sends datagrams again and again to a QP that has no receives. */
+CASE(dropping)
+{
+	struct rig receiver = RIG(.datagram = true), sender = RIG(.datagram = true);
+
+	sender.peer = receiver.qp->qp_num;
+	CHECK_OK(rig_send(&sender, 0));
+	rig_expect(&sender, 0);
+	CHECK_OK(rig_send(&sender, 0));
+	be_inspected(send_again_when_done, &sender);
+}
+
+/* Sends to the second device again and again. The command is to cut the path to it. */
+CASE(cut_off)
+{
+	struct rig sender = RIG(0), receiver = RIG(.device = 1);
+	struct ibv_ah_attr attr = { .is_global = 1, .port_num = 1 };
+
+	CHECK_OK(ibv_query_gid(receiver.context, 1, 0, &attr.grh.dgid));
+	sender.ah = MUST(ibv_create_ah(sender.pd, &attr));
+	sender.peer = receiver.qp->qp_num;
+	post_receives(&sender, 1);
+	post_receives(&receiver, 1);
+	CHECK_OK(system("\"$EFA_TEST_sim\" ctl partition local/0 local/1"));
+	CHECK_OK(rig_send(&sender, 0));
+	be_inspected(send_again_when_done, &sender);
+}
+
+static void create_and_destroy(struct rig *rig)
+{
+	struct rig other = RIG(.depth = 16);
+
+	exchange(&other);
+	rig_close(&other);
+	rig_reset_qp(rig);
+}
+
+CASE(churning)
+{
+	struct rig rig = RIG(0);
+
+	be_inspected(create_and_destroy, &rig);
+}
+
+static void *outlive_main_thread(void *main_thread)
+{
+	struct rig rig = RIG(0);
+
+	post_receives(&rig, 3);
+	CHECK_OK(pthread_join(*(pthread_t *)main_thread, NULL));
+	be_inspected(NULL, NULL);
+}
+
+CASE(without_main_thread)
+{
+	static pthread_t main_thread, other;
+
+	main_thread = pthread_self();
+	CHECK_OK(pthread_create(&other, NULL, outlive_main_thread, &main_thread));
+	pthread_exit(NULL);
+}
+
+CASE(second_library)
+{
+	MUST(dlopen(MUST(getenv("EFA_TEST_library")), RTLD_NOW));
+	be_inspected(NULL, NULL);
+}
+
+/* Only root may read such a process. */
+CASE(unreadable)
+{
+	CHECK_OK(prctl(PR_SET_DUMPABLE, 0));
+	be_inspected(NULL, NULL);
+}
+
+/* A root record like the provider's, once a case has completed its magic. */
+static volatile struct {
+	char magic[16];
+	uint32_t version;
+	char release[28];
+	uint64_t first_context, changes;
+} root = { "?ibefa-rs\0root\xef\xa0", 1, "9.9\033[2J", 0, 0 };
+
+CASE(later_records)
+{
+	root.magic[0] = 'l';
+	root.version = 2;
+	be_inspected(NULL, NULL);
+}
+
+static volatile uint64_t garbage[512];
+
+/* Fills the records with pointers to each other, small and huge numbers, and wild addresses. */
+static void scramble(__attribute__((unused)) struct rig *rig)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(garbage); i++) {
+		uint64_t choices[] = {
+			0, random() % 4, 1ULL << random() % 64, UINT64_MAX - random() % 64,
+			(1ULL << (32 + random() % 8)) | random() % 4, (uintptr_t)&garbage[i],
+		};
+
+		garbage[i] = random() % 2 ? choices[random() % ARRAY_SIZE(choices)] :
+					    (uintptr_t)&garbage[random() % ARRAY_SIZE(garbage)];
+	}
+	root.first_context = (uintptr_t)&garbage[random() % ARRAY_SIZE(garbage)];
+}
+
+CASE(damaged_records)
+{
+	root.magic[0] = 'l';
+	be_inspected(scramble, NULL);
+}

@@ -1,0 +1,19 @@
+#!/bin/sh
+# SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+# stopped_peer.sh DOCTOR
+# Runs libfabric's ping-pong, stops the client once messages flow, and prints the doctor's report on the server.
+set -eu
+doctor=$1
+set -- fi_pingpong -p efa -e rdm -S 64 -I 1000000000
+
+"$@" >&2 &
+server=$!
+until grep -qs ':0000 0A ' /proc/net/tcp /proc/net/tcp6; do sleep 0.05; done
+"$@" 127.0.0.1 >&2 &
+client=$!
+trap 'kill -KILL $server $client' EXIT
+
+until "$doctor" inspect --interval=0.1 "$server" | grep -q '64 bytes from QP'; do kill -0 "$server"; done
+kill -STOP "$client"
+until "$doctor" inspect --interval=0.1 "$server" | grep -q 'nothing moved'; do kill -0 "$server"; done
+"$doctor" inspect --json --interval=0.1 "$server"
