@@ -8,7 +8,7 @@
 #include "quarantine.h"
 #include "stepper.h"
 
-enum { MAX_STOPS = 1 << 16, CPU_SECONDS = 60 };
+enum { MAX_STOPS = 1 << 16, CPU_SECONDS = 60, CLOCK_SECONDS = 600 };
 
 /* Each overlap runs in a child process, which a fault ends. The parent reads this afterwards. */
 static struct progress {
@@ -224,6 +224,8 @@ bool explore(struct overlap overlap, struct effort effort)
 	if (!child) {
 		/* A limit on CPU time, unlike one on the clock, tells an endless loop from a busy machine. */
 		CHECK_OK(setrlimit(RLIMIT_CPU, &(struct rlimit){ CPU_SECONDS, CPU_SECONDS + 1 }));
+		/* This ends a provider that waits in some way that the stepper does not know. */
+		alarm(CLOCK_SECONDS);
 		run_schedules(&overlap, effort);
 		_exit(0);
 	}

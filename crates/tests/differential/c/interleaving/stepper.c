@@ -5,6 +5,7 @@
  */
 #include "stepper.h"
 
+#include <dlfcn.h>
 #include <link.h>
 #include <pthread.h>
 #include <signal.h>
@@ -71,10 +72,25 @@ static void wait_for_lock(void)
 	give_way();
 }
 
-/* The C provider waits here. Ours waits in a loop of its own, around a `pause` instruction. */
+/* A provider waits in one of these two functions, or in a loop of its own around a `pause` instruction. */
 int pthread_spin_lock(pthread_spinlock_t *lock)
 {
 	while (pthread_spin_trylock(lock))
+		wait_for_lock();
+	return 0;
+}
+
+int pthread_mutex_lock(pthread_mutex_t *mutex)
+{
+	static __typeof__(pthread_mutex_lock) *next;
+
+	/* Only a strand can be stopped, and only in the provider, so no other mutex is ever left locked. */
+	if (!running || !is_provider_code(__builtin_return_address(0))) {
+		if (!next)
+			next = dlsym(RTLD_NEXT, "pthread_mutex_lock");
+		return next(mutex);
+	}
+	while (pthread_mutex_trylock(mutex))
 		wait_for_lock();
 	return 0;
 }
