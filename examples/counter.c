@@ -1,6 +1,8 @@
 /*
  * One process waits on a completion counter for another's RDMA writes. It posts no receive and
- * polls no completion queue.
+ * polls no completion queue. The writer gets by without polling only because its queue holds all
+ * its writes, and neither count comes near the device's maximum, where it would wrap:
+ * efadv_create_comp_cntr(3) has a loop for a program that goes on.
  *
  *   cc counter.c -o counter -libverbs -lefa      (rdma-core 65)
  *   ./counter wait 127.0.0.1 18515 & ./counter write 127.0.0.1 18515

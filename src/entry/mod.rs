@@ -182,9 +182,9 @@ macro_rules! efadv_member {
             $object.wrapping_byte_add(OFFSET).cast()
         }
 
-        match $crate::loader::forward::serving_alone() {
-            true => $object.wrapping_byte_add(OFFSET).cast(),
-            false => of_any_provider($object),
+        match $crate::loader::forward::surely_ours($object) {
+            Some(ours) => ours.as_ptr().wrapping_byte_add(OFFSET).cast(),
+            None => of_any_provider($object),
         }
     }};
 }

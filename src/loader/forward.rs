@@ -9,7 +9,7 @@ use core::ffi::{CStr, c_void};
 use core::iter;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicPtr, AtomicU8};
+use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use super::{Reason, announce};
 use crate::mem::Shared;
@@ -18,21 +18,26 @@ use crate::os::{cancel, keeping_errno};
 use crate::sys::driver::verbs_device;
 use crate::sys::verbs::ibv_context;
 
-/// Which of [`SERVING`] and [`FORWARDING`] the provider has done so far.
-static ROLES: AtomicU8 = AtomicU8::new(0);
-const SERVING: u8 = 1 << 0;
-const FORWARDING: u8 = 1 << 1;
+/// What the provider has done so far. Each value is also a mask for an object's address, which only [`SERVING`] leaves
+/// other than 0, so that [`surely_ours`] is one load and one `and`.
+static ROLE: AtomicUsize = AtomicUsize::new(IDLE);
+/// It has no device yet.
+const IDLE: usize = 0;
+/// It has a device, and has forwarded no call.
+const SERVING: usize = usize::MAX;
+/// It has forwarded a call. Objects are aligned, so no address has this bit.
+const FORWARDING: usize = 1;
 
 /// Notes that libibverbs has given us a device.
 pub fn note_own_device() {
-    ROLES.fetch_or(SERVING, Relaxed);
+    let _stays_forwarding = ROLE.compare_exchange(IDLE, SERVING, Relaxed, Relaxed);
 }
 
-/// Whether we have a device, and no call has yet been for another EFA provider's. Only such a call could have made
-/// an object of that provider that has EFA's extensions.
-#[inline]
-pub fn serving_alone() -> bool {
-    ROLES.load(Relaxed) == SERVING
+/// `object`, if it can be taken for ours without a look at it. Another provider's object has EFA's extensions only if
+/// a forwarded call has made it.
+#[inline(always)]
+pub fn surely_ours<T>(object: *mut T) -> Option<NonNull<T>> {
+    NonNull::new(object.map_addr(|address| address & ROLE.load(Relaxed)))
 }
 
 /// One `efadv_*` function, and where other providers have it. libfabric calls some of them for each request, so each
@@ -84,7 +89,7 @@ impl Export {
             let function = provider.symbol(self.name, None).filter(is_its_own)?;
             provider.keep_loaded();
             announce(&provider, &Reason::CameFirst);
-            ROLES.fetch_or(FORWARDING, Relaxed);
+            ROLE.store(FORWARDING, Relaxed);
             self.remember(clue, function);
             Some(function)
         };

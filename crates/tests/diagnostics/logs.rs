@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Runs the C cases, which check the log themselves, on each libibverbs and with each setting.
 
 use std::fs;
@@ -5,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
-use testbed::{CProgram, CommandExt, Profile, Provider, RdmaCore, Sim, describe};
+use testbed::{CProgram, CommandExt, Profile, Provider, RdmaCore, Sim, describe, or_skip};
 
 struct Cases {
     rdma: RdmaCore,
@@ -19,9 +20,14 @@ struct Setting(Option<&'static str>, bool, u8);
 const ERRORS: Setting = Setting(Some("1"), true, 1);
 
 impl Cases {
+    /// The cases that run on every release.
     fn build(rdma: RdmaCore) -> Result<Self> {
+        Self::of_files(rdma, &["control", "data", "played"])
+    }
+
+    fn of_files(rdma: RdmaCore, files: &[&str]) -> Result<Self> {
         let mut program = CProgram::new("logs").cases().rig().our_efadv();
-        for name in ["log", "control", "data", "played"] {
+        for name in ["log"].iter().chain(files) {
             program = program.source(format!("crates/tests/diagnostics/c/{name}.c"));
         }
         let program = program.build(&rdma)?;
@@ -34,16 +40,24 @@ impl Cases {
         let chosen = list.lines().filter_map(|line| line.split_once(' '));
         let chosen: Vec<_> = chosen.filter(|(_, tags)| tags.contains("slow") == slow).collect();
         for (name, tags) in &chosen {
-            self.run_one(name, tags.contains("passive"), setting)
+            self.run_one(name, tags, setting)
                 .with_context(|| format!("{name} on libibverbs {}, {setting:?}", self.rdma.release))?;
         }
         Ok(chosen.len())
     }
 
-    fn run_one(&self, name: &str, passive: bool, Setting(level, to_file, effect): Setting) -> Result<()> {
+    fn run_one(&self, name: &str, tags: &str, Setting(level, to_file, effect): Setting) -> Result<()> {
         let log = NamedTempFile::new()?;
-        let sim = Sim::new(&self.rdma, Provider::Ours).device(&Profile::default())?;
-        let mut command = if passive { sim.passive() } else { sim }.command(&self.program)?;
+        let (mut sim, mut profile) = (Sim::new(&self.rdma, Provider::Ours), Profile::default());
+        for tag in tags.split_whitespace() {
+            match tag.split_once('=') {
+                Some(("fault", fault)) => sim = sim.option("--fault").option(fault),
+                Some(_) => profile = profile.with(tag),
+                None if tag == "passive" => sim = sim.passive(),
+                None => {}
+            }
+        }
+        let mut command = sim.device(&profile)?.command(&self.program)?;
         command
             .arg(name)
             .env("EFA_TEST_LOG_FILE", log.path())
@@ -66,6 +80,16 @@ const QUICK_CASES: usize = 15;
 fn errors_are_explained_on_every_release() -> Result<()> {
     for rdma in RdmaCore::all()? {
         assert_eq!(Cases::build(rdma)?.run(ERRORS, false)?, QUICK_CASES);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_kernels_refusals_are_explained_and_keep_their_errnos() -> Result<()> {
+    let Some(rdma) = or_skip("the kernel's refusals", RdmaCore::latest())? else { return Ok(()) };
+    let cases = Cases::of_files(rdma, &["kernel"])?;
+    for setting in [ERRORS, Setting(None, true, 0)] {
+        assert_eq!(cases.run(setting, false)?, 13);
     }
     Ok(())
 }

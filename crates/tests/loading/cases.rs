@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! C cases: those for NULL and for cancellation on both providers, and the conformance suite on a vendor's build.
+//! C cases: this folder's on both providers, and the conformance suite on a vendor's build.
 
+use std::fs;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use testbed::rebuilt::VENDORS_ABI;
-use testbed::{CProgram, CommandExt, Provider, RdmaCore};
+use testbed::{CProgram, CommandExt, Provider, RdmaCore, artefacts, root};
 use tests::Suite;
 
 /// Runs every case, and returns their number.
@@ -17,9 +18,12 @@ fn run_all(suite: &Suite, provider: Provider) -> Result<usize> {
     Ok(cases.len())
 }
 
-fn run_on_both(file: &str, flag: &str, runs: usize) -> Result<()> {
-    let program = CProgram::new(file).cases().rig().source(format!("crates/tests/loading/c/{file}.c"));
-    let suite = Suite::build(&RdmaCore::latest()?, program.flag(flag).library("-ldl"))?;
+fn program(file: &str) -> CProgram {
+    CProgram::new(file).cases().rig().source(format!("crates/tests/loading/c/{file}.c")).flag("-O0").library("-ldl")
+}
+
+fn run_on_both(program: CProgram, runs: usize) -> Result<()> {
+    let suite = Suite::build(&RdmaCore::latest()?, program)?;
     for provider in Provider::BOTH {
         assert_eq!(run_all(&suite, provider)?, runs);
     }
@@ -28,12 +32,25 @@ fn run_on_both(file: &str, flag: &str, runs: usize) -> Result<()> {
 
 #[test]
 fn null_is_taken_wherever_c_takes_it() -> Result<()> {
-    run_on_both("null", "-O0", 10)
+    run_on_both(program("null"), 10)
 }
 
 #[test]
 fn a_thread_may_be_cancelled_in_any_verb() -> Result<()> {
-    run_on_both("cancel", "-fexceptions", 9)
+    run_on_both(program("cancel").flag("-fexceptions"), 9)
+}
+
+#[test]
+fn a_fork_leaves_no_lock_held() -> Result<()> {
+    run_on_both(program("fork"), 1)
+}
+
+#[test]
+fn the_manuals_counter_example_does_not_stall() -> Result<()> {
+    let page = fs::read_to_string(root().join("man/efadv_create_comp_cntr.3"))?;
+    let example = page.rsplit_once(".EX\n").and_then(|(_, rest)| rest.split_once(".EE\n")).context("no example")?.0;
+    let header = artefacts::generated_file("example.h", &example.replace("\\&", "").replace("\\-", "-"))?;
+    run_on_both(program("manual").include(header.parent().context("no folder")?), 1)
 }
 
 #[test]

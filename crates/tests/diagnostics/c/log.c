@@ -1,14 +1,20 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 #include "log.h"
 
 #include <stdarg.h>
 
 static const char *device_name;
 
+void note_device(struct ibv_context *context)
+{
+	device_name = context->device->name;
+}
+
 struct rig make_rig(void)
 {
 	struct rig rig = RIG(.depth = 16, .cq_depth = 64);
 
-	device_name = rig.context->device->name;
+	note_device(rig.context);
 	QUIET();
 	return rig;
 }

@@ -1,9 +1,12 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* Reads the log that this process writes, so that each call stands beside the line that it gives. */
 #ifndef LOG_H
 #define LOG_H
 
 #include "rig.h"
 
+/* Notes the name with which each line must start. */
+void note_device(struct ibv_context *context);
 /* Makes a rig of depth 16, and checks that doing so logs nothing. */
 struct rig make_rig(void);
 

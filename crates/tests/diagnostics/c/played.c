@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* Completions that the test writes itself, playing the device. */
 #include "log.h"
 

@@ -211,24 +211,6 @@ CASE(a_cancelled_close_is_complete, "stock=wrong")
 	CHECK_EQ(open_descriptors(), before);
 }
 
-/* These system calls are no cancellation points, whatever efa-sim's stand-ins for them do inside. */
-#define UNCANCELLABLE(function, ...)                                                       \
-	int state;                                                                         \
-	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state);                            \
-	__auto_type result = ((__typeof__(function) *)dlsym(RTLD_NEXT, #function))(__VA_ARGS__); \
-	pthread_setcancelstate(state, &state);                                             \
-	return result
-
-int ioctl(int fd, unsigned long request, void *argument)
-{
-	UNCANCELLABLE(ioctl, fd, request, argument);
-}
-
-void *mmap(void *address, size_t length, int protection, int flags, int fd, off_t offset)
-{
-	UNCANCELLABLE(mmap, address, length, protection, flags, fd, offset);
-}
-
 static void use_every_command(void)
 {
 	cancel_self();
