@@ -120,8 +120,11 @@ unsafe extern "C" fn start_poll<const ONE_RING: bool, const ID64: bool>(
     #[inline(never)]
     unsafe fn found<const ONE_RING: bool, const ID64: bool>(cq: &Cq) -> c_int {
         // SAFETY: this is the only guard of an `ibv_start_poll` call, and the lock makes the step this thread's.
-        let (state, out) = unsafe { (cq.queue.state().lock(), CurrentCompletion::of(cq.c_struct())) };
-        poll::start::<ONE_RING, ID64>(cq, Poller::new(&cq.queue, state), out)
+        let (poller, out) = unsafe {
+            let elided = cq.queue.state().is_elided();
+            (Poller::starting(&cq.queue, cq.queue.state().lock(), elided), CurrentCompletion::of(cq.c_struct()))
+        };
+        poll::start::<ONE_RING, ID64>(cq, poller, out)
     }
     // SAFETY: only a CQ of ours has this function, and `ibv_start_poll` requires its attributes.
     let (cq, comp_mask) = unsafe { (Cq::from_c(cq), (*attr).comp_mask) };
@@ -135,12 +138,13 @@ unsafe extern "C" fn start_poll<const ONE_RING: bool, const ID64: bool>(
 /// Takes up the open session, if there is one. Applications also go on with, and end, a session that failed to start.
 ///
 /// # Safety
-/// The caller is serving `ibv_next_poll` or `ibv_end_poll`, once. So an open session is its own.
+/// The caller is serving `ibv_next_poll` or `ibv_end_poll`, once. The application calls those only on a session of its own,
+/// or when none is open: ending another thread's session corrupts the C provider too.
 #[inline(always)]
 unsafe fn resume(cq: &Cq) -> Option<(Poller<'_>, PollSession)> {
-    let session = cq.queue.session();
-    // SAFETY: a session that is not closed has kept the lock, unless that is elided, and the session is the caller's.
-    (session != PollSession::Closed).then(|| (Poller::new(&cq.queue, unsafe { cq.queue.state().resume() }), session))
+    // SAFETY: an open session is the caller's, and this is the call's only guard.
+    let (state, session) = unsafe { cq.queue.state().resume() }?;
+    Some((Poller::new(&cq.queue, state), PollSession::decode(session)))
 }
 
 unsafe extern "C" fn next_poll<const ONE_RING: bool, const ID64: bool>(cq: *mut ibv_cq_ex) -> c_int {

@@ -10,6 +10,8 @@ use core::mem::ManuallyDrop;
 use memoffset::offset_of;
 
 use crate::ibverbs::{BadWr, Buffers, InlineData, QpStruct, RecvWr, SendWr, address_number};
+use crate::mem::Guard;
+use crate::queue::SendState;
 use crate::rarely;
 use crate::sys::efadv::WrFlags::EFADV_WR_EX_WITH_PROCESSING_HINTS;
 use crate::sys::efadv::efadv_qp;
@@ -19,7 +21,7 @@ use crate::verbs::limits::Limits;
 use crate::verbs::post;
 use crate::verbs::post_rules::Violation;
 use crate::verbs::qp::Qp;
-use crate::verbs::session::{Opening, SendSession};
+use crate::verbs::session::{self, Opening, SendSession};
 use crate::wire::wqe::Operation;
 
 type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
@@ -44,7 +46,7 @@ unsafe extern "C" fn post_send<const ID64: bool, const BLOCKS: usize>(
             return post_send::<ID64, 2>(qp, list, bad);
         }
         let elided = this.send.state().is_elided();
-        post::send::<ID64, BLOCKS>(this, (this.send.state().lock(), elided), first, BadWr::new(bad))
+        post::send::<ID64, BLOCKS>(this, first, BadWr::new(bad), (this.send.state().lock(), elided))
     }
 }
 
@@ -56,7 +58,7 @@ pub(super) unsafe extern "C" fn post_recv(
     // SAFETY: these are the arguments of `ibv_post_recv`, so the QP is live and ours. This is the call's only guard.
     unsafe {
         let (Some(first), qp) = (RecvWr::new(list), Qp::from_c(qp)) else { return 0 };
-        post::receive(qp, qp.receive.state().lock(), first, BadWr::new(bad))
+        post::receive(qp, first, BadWr::new(bad), qp.receive.state().lock())
     }
 }
 
@@ -84,7 +86,7 @@ fn install_for<const ID64: bool, const BLOCKS: usize>(
     let wanted = |operation: u32| operations & u64::from(operation) != 0;
     qp.wr_start = Some(if elided { wr_start_elided } else { wr_start });
     qp.wr_complete = Some(if elided { wr_complete::<ID64, BLOCKS, true> } else { wr_complete::<ID64, BLOCKS, false> });
-    qp.wr_abort = Some(wr_abort::<BLOCKS>);
+    qp.wr_abort = Some(wr_abort);
     qp.wr_send = wanted(IBV_QP_EX_WITH_SEND).then_some(wr_send::<BLOCKS>);
     qp.wr_send_imm = wanted(IBV_QP_EX_WITH_SEND_WITH_IMM).then_some(wr_send_imm::<BLOCKS>);
     qp.wr_rdma_read = wanted(IBV_QP_EX_WITH_RDMA_READ).then_some(wr_rdma_read::<BLOCKS>);
@@ -107,17 +109,17 @@ unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
 /// In a thread domain there is no lock to take.
 unsafe extern "C" fn wr_start_elided(_: *mut ibv_qp_ex) {}
 
-/// Takes up the open session. It ends when the result is dropped.
+/// Takes up the open session. It ends when the guard is dropped.
 ///
 /// # Safety
 /// The application has passed `qp` to an `ibv_wr_*` call, which the verbs API allows only inside a session. No other
 /// result of this function is in use.
 #[inline(always)]
-unsafe fn resume<'a, const BLOCKS: usize>(qp: *mut ibv_qp_ex) -> SendSession<'a, BLOCKS> {
+unsafe fn resume<'a>(qp: *mut ibv_qp_ex) -> (&'a Qp, Guard<'a, SendState>) {
     // SAFETY: only a QP of ours has these functions, and `wr_start` has kept the lock unless it is elided.
     unsafe {
         let qp = Qp::from_c(qp);
-        SendSession::new(qp, qp.send.state().resume())
+        (qp, qp.send.state().resume())
     }
 }
 
@@ -128,7 +130,8 @@ unsafe fn resume<'a, const BLOCKS: usize>(qp: *mut ibv_qp_ex) -> SendSession<'a,
 #[inline(always)]
 unsafe fn step<const BLOCKS: usize, R>(qp: *mut ibv_qp_ex, body: impl FnOnce(&mut SendSession<BLOCKS>) -> R) -> R {
     // SAFETY: the caller is an `ibv_wr_*` call, and this result is gone before it can ask for another.
-    body(&mut ManuallyDrop::new(unsafe { resume(qp) }))
+    let (qp, queue) = unsafe { resume(qp) };
+    body(&mut SendSession::new(qp, &mut ManuallyDrop::new(queue)))
 }
 
 /// Runs a builder or a setter whose violation makes the session fail.
@@ -199,7 +202,7 @@ unsafe extern "C" fn wr_set_sge_list<const BLOCKS: usize>(qp: *mut ibv_qp_ex, co
 unsafe extern "C" fn wr_set_inline_data<const BLOCKS: usize>(qp: *mut ibv_qp_ex, addr: *mut c_void, length: usize) {
     let piece = ibv_data_buf { addr, length };
     // SAFETY: this is an `ibv_wr_*` call, and the piece is its inline data.
-    unsafe { checked_step::<BLOCKS>(qp, |session| session.set_inline(&InlineData::new(&piece, 1))) }
+    unsafe { checked_step::<BLOCKS>(qp, |session| session.set_inline::<true>(&InlineData::new(&piece, 1))) }
 }
 
 unsafe extern "C" fn wr_set_inline_data_list<const BLOCKS: usize>(
@@ -210,7 +213,7 @@ unsafe extern "C" fn wr_set_inline_data_list<const BLOCKS: usize>(
     #[inline(never)]
     unsafe fn with_loop<const BLOCKS: usize>(qp: *mut ibv_qp_ex, data: InlineData<ibv_data_buf>) {
         // SAFETY: this continues an `ibv_wr_*` call that has taken no step yet.
-        unsafe { checked_step::<BLOCKS>(qp, |session| session.set_inline(&data)) }
+        unsafe { checked_step::<BLOCKS>(qp, |session| session.set_inline::<false>(&data)) }
     }
     // SAFETY: this is an `ibv_wr_*` call, and the pieces are its inline data.
     unsafe {
@@ -218,7 +221,7 @@ unsafe extern "C" fn wr_set_inline_data_list<const BLOCKS: usize>(
         if !data.has_few_pieces() {
             return with_loop::<BLOCKS>(qp, data);
         }
-        checked_step::<BLOCKS>(qp, |session| session.set_inline(&data));
+        checked_step::<BLOCKS>(qp, |session| session.set_inline::<true>(&data));
     }
 }
 
@@ -233,10 +236,11 @@ unsafe extern "C" fn wr_complete<const ID64: bool, const BLOCKS: usize, const EL
     qp: *mut ibv_qp_ex,
 ) -> c_int {
     // SAFETY: this is an `ibv_wr_*` call.
-    unsafe { resume::<BLOCKS>(qp) }.complete::<ID64, ELIDED>()
+    let (qp, queue) = unsafe { resume(qp) };
+    session::complete::<ID64, BLOCKS, ELIDED>(qp, queue)
 }
 
-unsafe extern "C" fn wr_abort<const BLOCKS: usize>(qp: *mut ibv_qp_ex) {
+unsafe extern "C" fn wr_abort(qp: *mut ibv_qp_ex) {
     // SAFETY: this is an `ibv_wr_*` call.
-    unsafe { resume::<BLOCKS>(qp) }.abort();
+    unsafe { resume(qp) }.1.discard_session();
 }

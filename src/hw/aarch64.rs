@@ -48,16 +48,16 @@ pub fn after_counter() {
 pub unsafe fn store_block(to: *mut u64, word: impl Fn(usize) -> u64) {
     // `st4` interleaves: it stores the low lanes of its four registers, then the high ones.
     // SAFETY: any two words are a valid vector.
-    let lanes = |index| unsafe { transmute::<[u64; 2], uint64x2_t>([word(index), word(index + 4)]) };
+    let lanes = |low, high| unsafe { transmute::<[u64; 2], uint64x2_t>([low, high]) };
     // SAFETY: the instruction writes only the 64 bytes that the caller says are writable.
     unsafe {
         asm!(
             "st4 {{v0.2d, v1.2d, v2.2d, v3.2d}}, [{to}]",
             to = in(reg) to,
-            in("v0") lanes(0),
-            in("v1") lanes(1),
-            in("v2") lanes(2),
-            in("v3") lanes(3),
+            in("v0") lanes(word(0), word(4)),
+            in("v1") lanes(word(1), word(5)),
+            in("v2") lanes(word(2), word(6)),
+            in("v3") lanes(word(3), word(7)),
             options(nostack, preserves_flags),
         );
     }

@@ -26,7 +26,8 @@ const LOOKAHEAD: u64 = 64;
 ///
 /// # Invariants
 /// `start` is 8-aligned. If `mapped_here`, it is a readable mapping of `len` bytes, which this owns. Otherwise it is
-/// the application's, and readable for `len` bytes once the application polls.
+/// the application's, and readable for `len` bytes once the application polls. Of the methods that read it, only
+/// [`CompletionRing::end_of_backlog`] is for use outside a poll.
 pub struct CompletionMemory {
     start: NonNull<u64>,
     len: u64,
@@ -105,7 +106,6 @@ unsafe impl Send for CompletionRing {}
 unsafe impl Sync for CompletionRing {}
 
 /// The poller's own knowledge of a ring, which it keeps behind the CQ's lock.
-#[derive(Default)]
 pub struct Cursor {
     /// The entries before this position have been seen to be new, and a barrier has followed.
     fenced: u64,
@@ -118,6 +118,11 @@ impl CompletionRing {
         static NOBODYS: [u64; 4] = [1 << (PHASE_BYTE * 8), 0, 0, 0];
         let consumed = AtomicU64::new(0);
         Self { start: NOBODYS.as_ptr().cast(), offset_mask: ENTRY - 1, bytes: ENTRY, consumed, memory: None }
+    }
+
+    /// Makes the ring's cursor. That is possible only until the ring is shared, so none exists outside the CQ's lock.
+    pub fn cursor(&mut self) -> Cursor {
+        Cursor { fenced: self.position() }
     }
 
     /// Tells whether this ring came from [`Self::absent`].
@@ -235,13 +240,16 @@ unsafe fn new_bytes(first: *const u8, left: impl FnOnce() -> u64, phase: bool) -
     if !is_new(0) {
         return None;
     }
-    // Under light load there is just the one.
+    // Under light load there are one or two: a receive, and the send that answered the last one.
     let left = left();
     if left == ENTRY || !is_new(ENTRY) {
         return Some(ENTRY);
     }
+    if left == 2 * ENTRY || !is_new(2 * ENTRY) {
+        return Some(2 * ENTRY);
+    }
     rarely();
-    let (mut bytes, most) = (2 * ENTRY, left.min(LOOKAHEAD * ENTRY));
+    let (mut bytes, most) = (3 * ENTRY, left.min(LOOKAHEAD * ENTRY));
     // The barrier keeps other work from overlapping with this loop, so it is worth unrolling.
     while bytes + 4 * ENTRY <= most
         && is_new(bytes)

@@ -9,16 +9,17 @@ use super::{DeviceFile, Doorbell, arch};
 use crate::error::{Error, Result};
 use crate::wire::receive::{DESCRIPTOR_BYTES, Descriptor};
 
-/// A receive queue's ring and doorbell. It has no cursor: a descriptor's number says where it goes.
+/// A receive queue's ring and doorbell. It has no cursor: a descriptor's position, which counts the bytes
+/// before it, says where it goes.
 ///
 /// # Invariants
-/// `start` is an aligned, writable mapping of `mapped_bytes` bytes, which this owns. It has room for `index_mask + 1`
-/// descriptors.
+/// `start` is an aligned, writable mapping of `mapped_bytes` bytes, which this owns. `offset_mask` is a whole number of
+/// descriptors, and at least one less than fit.
 pub struct ReceiveRing {
     start: NonNull<Descriptor>,
     doorbell: Doorbell,
     mapped_bytes: u32,
-    index_mask: u16,
+    offset_mask: u32,
 }
 
 // SAFETY: the mapping is owned, and belongs to no thread.
@@ -32,20 +33,21 @@ impl ReceiveRing {
             .filter(|&size| size >= u32::from(descriptors.get()) * DESCRIPTOR_BYTES)
             .ok_or(Error::bad_reply("the kernel gave a receive ring of the wrong size", size as i64))?;
         let start = file.map(key, 0, size, libc::PROT_WRITE)?;
-        Ok(Self { start, doorbell, mapped_bytes, index_mask: descriptors.get() - 1 })
+        Ok(Self { start, doorbell, mapped_bytes, offset_mask: u32::from(descriptors.get() - 1) * DESCRIPTOR_BYTES })
     }
 
-    /// Stores the queue's descriptor `number`.
+    /// Stores the queue's descriptor at `position`.
     #[inline(always)]
-    pub fn store(&mut self, number: u16, descriptor: Descriptor) {
-        // SAFETY: by the invariant, the masked index is inside the mapping. The device does not look there until the
+    pub fn store(&mut self, position: u32, descriptor: Descriptor) {
+        // SAFETY: by the invariant, the masked position is inside the mapping. The device does not look there until the
         // doorbell, whose barrier keeps this store before it.
-        unsafe { self.start.add(usize::from(number & self.index_mask)).write(descriptor) }
+        unsafe { self.start.byte_add((position & self.offset_mask) as usize).write(descriptor) }
     }
 
-    /// Tells the device that the queue has had `count` descriptors in all.
+    /// Hands the descriptors before `position` to the device.
     #[inline(always)]
-    pub fn ring_doorbell(&self, count: u16) {
+    pub fn ring_doorbell(&self, position: u32) {
+        let count = (position / DESCRIPTOR_BYTES) as u16;
         arch::before_receive_doorbell();
         self.doorbell.ring(count.into());
     }

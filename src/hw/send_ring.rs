@@ -8,7 +8,7 @@ use super::mapping::unmap;
 use super::{DeviceFile, Doorbell, arch};
 use crate::error::Result;
 use crate::rarely;
-use crate::wire::wqe::{BLOCK_BYTES, Phase, Wqe};
+use crate::wire::wqe::{BLOCK_BYTES, Phase, seal};
 
 type Block = [u64; 8];
 
@@ -52,15 +52,15 @@ impl SendRing {
 
     /// Stores the next WQE, which is `draft` with this request id and the lap's phase.
     ///
-    /// `draft` is called for each word that is stored, and the optimiser keeps only what that word needs. Each field is
-    /// then loaded just before it is stored, and no register is spilled.
+    /// `draft` gives each 8-byte word by its index, just before it is stored. A whole WQE would not fit the registers.
     #[inline(always)]
-    pub fn push<const BLOCKS: usize>(&mut self, id: u64, draft: impl Fn() -> Wqe<BLOCKS>) {
+    pub fn push<const BLOCKS: usize>(&mut self, id: u64, draft: impl Fn(usize) -> u64) {
+        const { assert!(BLOCKS == 1 || BLOCKS == 2) };
         let fits = |ring: &Self| ring.next.as_ptr().wrapping_add(BLOCKS) <= ring.end.as_ptr();
         if !fits(self) {
             rarely();
             (self.next, self.phase) = (self.start, self.phase.next_lap());
-            // Only a caller that is mistaken about the size of the WQEs gets here twice.
+            // The whole ring is smaller than one WQE only if `BLOCKS` is wrong, but memory safety must not rest on that.
             if !fits(self) {
                 return;
             }
@@ -69,11 +69,16 @@ impl SendRing {
         // SAFETY: a whole WQE fits between `slot` and `end`, and by the invariant that memory is aligned and writable.
         unsafe {
             self.next = slot.add(BLOCKS);
-            for block in 0..BLOCKS {
+            arch::store_block(
+                slot.as_ptr().cast(),
+                #[inline(always)]
+                |index| seal(draft(index), index, id, phase),
+            );
+            if BLOCKS == 2 {
                 arch::store_block(
-                    slot.add(block).as_ptr().cast(),
+                    slot.add(1).as_ptr().cast(),
                     #[inline(always)]
-                    |index| draft().sealed(id, phase).word(block * 8 + index),
+                    |index| seal(draft(8 + index), 8 + index, id, phase),
                 );
             }
         }

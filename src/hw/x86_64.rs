@@ -50,10 +50,14 @@ pub fn after_counter() {
 /// `to` is 8-aligned and writable for 64 bytes.
 #[inline(always)]
 pub unsafe fn store_block(to: *mut u64, word: impl Fn(usize) -> u64) {
-    for index in 0..8 {
-        // SAFETY: the index is below 8, so the word is inside the caller's 64 bytes.
-        unsafe { to.add(index).write_volatile(word(index)) }
+    // The optimiser does not always unroll a loop, and `word` is cheap only for a constant index.
+    macro_rules! store {
+        ($($index:literal)*) => {$(
+            // SAFETY: the index is below 8, so the word is inside the caller's 64 bytes.
+            unsafe { to.add($index).write_volatile(word($index)) };
+        )*};
     }
+    store!(0 1 2 3 4 5 6 7);
 }
 
 /// Writes a doorbell with one 32-bit store. It is assembly because arming a CQ races with its poller by design,

@@ -10,7 +10,6 @@ use core::ptr::{self, NonNull};
 use core::slice;
 
 use super::AhStruct;
-use crate::rarely;
 use crate::sys::verbs::*;
 
 /// Gives the device's number for an address handle, unless the pointer is null.
@@ -36,7 +35,8 @@ unsafe fn items<'a, T>(first: *const T, len: usize) -> &'a [T] {
 /// The application's array of buffers, whose length is still to be checked.
 ///
 /// # Invariants
-/// If the length is one that the QP allows, the array is readable during `'a`.
+/// The array is readable during `'a`, unless its length came from a negative `int`. That is what the verbs API asks of
+/// the application. To be no stricter than C, the callers still read it only after all their other checks.
 pub struct Buffers<'a, B = ibv_sge> {
     first: *const B,
     len: usize,
@@ -128,16 +128,17 @@ impl<'a, P: Piece> InlineData<'a, P> {
         Self(Buffers { first, len, application: PhantomData })
     }
 
-    /// Tells whether there are one or two pieces, as there nearly always are. Code that follows this test needs no loop.
+    /// Tells whether there are one or two pieces, as there nearly always are.
     #[inline(always)]
     pub fn has_few_pieces(&self) -> bool {
         matches!(self.0.len, 1 | 2)
     }
 
     /// Passes each piece to `copy`, with the length of those before it, and returns the total length. If that is above
-    /// `limit`, it is the error, and no piece is read.
+    /// `limit`, it is the error, and no piece is read. `FEW` changes only the speed: it compiles the loops away for data
+    /// that [`Self::has_few_pieces`].
     #[inline(always)]
-    pub fn gather(&self, limit: u8, mut copy: impl FnMut(usize, &[u8])) -> Result<u8, u64> {
+    pub fn gather<const FEW: bool>(&self, limit: u8, mut copy: impl FnMut(usize, &[u8])) -> Result<u8, u64> {
         macro_rules! gather {
             ($len:expr) => {{
                 // SAFETY: this is the array's length, and by the invariant the array is readable.
@@ -156,8 +157,8 @@ impl<'a, P: Piece> InlineData<'a, P> {
             }};
         }
         match self.0.len {
-            1 => gather!(1),
-            2 => gather!(2),
+            1 if FEW => gather!(1),
+            2 if FEW => gather!(2),
             len if len <= c_int::MAX as usize => gather!(len),
             // Such a count came from a negative `int`.
             _ => Err(u64::MAX),
@@ -268,15 +269,17 @@ impl<'a> SendWr<'a> {
 pub struct Message<'a>(SendWr<'a>);
 
 impl<'a> Message<'a> {
+    /// Gives the members that every request has.
+    #[inline(always)]
+    pub fn wr(self) -> SendWr<'a> {
+        self.0
+    }
+
     /// Gives the immediate data, in network order, if the opcode has any.
     #[inline(always)]
     pub fn immediate(self) -> Option<u32> {
-        if self.0.opcode() != IBV_WR_SEND_WITH_IMM {
-            return None;
-        }
-        rarely();
         // SAFETY: the request is readable, and this opcode sets the member.
-        Some(unsafe { (*self.0.as_ptr()).imm_data })
+        (self.0.opcode() == IBV_WR_SEND_WITH_IMM).then(|| unsafe { (*self.0.as_ptr()).imm_data })
     }
 
     /// Gives the device's number for the address handle, unless that is null.

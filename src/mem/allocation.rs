@@ -8,7 +8,7 @@ use core::alloc::Layout;
 use core::ptr::{self, NonNull};
 
 use super::Shared;
-use super::sync::{AtomicBool, AtomicU16, AtomicU64};
+use super::sync::{AtomicBool, AtomicU64};
 use crate::error::{Error, Result};
 
 /// Allocates a slice of `len` items, each made by `item` from its index.
@@ -25,8 +25,6 @@ pub fn try_slice<T>(len: usize, item: impl FnMut(usize) -> T) -> Result<Box<[T]>
 /// Zero bytes are a valid value of the type.
 pub unsafe trait Zeroable: Default {}
 
-// SAFETY: an atomic has the representation of its integer.
-unsafe impl Zeroable for AtomicU16 {}
 // SAFETY: an atomic has the representation of its integer.
 unsafe impl Zeroable for AtomicU64 {}
 // SAFETY: a zero byte is `false`.

@@ -31,13 +31,18 @@ impl<T> Lock<T> {
     /// Waits until the lock is free, and takes it.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        while self.taken.swap(true, Acquire) {
-            rarely();
+        if let Some(guard) = self.try_lock() {
+            return guard;
+        }
+        rarely();
+        loop {
             while self.is_taken() {
                 spin_loop();
             }
+            if let Some(guard) = self.try_lock() {
+                return guard;
+            }
         }
-        Guard(self, PhantomData)
     }
 
     /// Takes the lock if it is free.
@@ -56,6 +61,12 @@ impl<T> Lock<T> {
     pub fn get_mut(&mut self) -> &mut T {
         // SAFETY: a guard borrows the lock, so `&mut self` shows that there is none.
         unsafe { &mut *self.value.get() }
+    }
+
+    /// Gives the value's address, which only the holder of the lock may follow.
+    #[inline(always)]
+    pub(super) fn value(&self) -> *mut T {
+        self.value.get()
     }
 
     /// Makes a guard without taking the lock.
@@ -87,7 +98,7 @@ impl<T> Deref for Guard<'_, T> {
     #[inline(always)]
     fn deref(&self) -> &T {
         // SAFETY: this is the lock's only guard.
-        unsafe { &*self.0.value.get() }
+        unsafe { &*self.0.value() }
     }
 }
 
@@ -95,7 +106,7 @@ impl<T> DerefMut for Guard<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: this is the lock's only guard, and it is borrowed exclusively.
-        unsafe { &mut *self.0.value.get() }
+        unsafe { &mut *self.0.value() }
     }
 }
 

@@ -98,6 +98,12 @@ impl<T> QueueLock<T> {
         self.lock.get_mut()
     }
 
+    /// Gives the value's address, for a guard of another type.
+    #[inline(always)]
+    pub(super) fn value(&self) -> *mut T {
+        self.lock.value()
+    }
+
     /// [`Self::lock`] for the tests of the layers that forbid `unsafe`.
     #[cfg(test)]
     pub fn lock_for_a_test(&self) -> Guard<'_, T> {

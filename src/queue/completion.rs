@@ -10,15 +10,15 @@ use super::sub_cqs::{Cursors, SubCqs};
 use super::{Ledger, Side};
 use crate::error::Result;
 use crate::hw::{CompletionRing, Doorbell};
-use crate::mem::{OneThread, QueueLock, Shared};
+use crate::mem::{OneThread, SessionLock, Shared};
+use crate::rarely;
 use crate::wire::cqe;
 
 /// The rings and the doorbell of a CQ, and the work queues that complete to it.
 pub struct CompletionQueue {
     pub(super) sub_cqs: SubCqs,
-    state: QueueLock<PollState>,
-    /// A [`PollSession`]. It is outside the lock because it says whether the lock was left taken.
-    session: AtomicU32,
+    /// The session's word is a [`PollSession`].
+    state: SessionLock<PollState>,
     /// The count of events received, as the doorbell wants it.
     events: AtomicU32,
     doorbell: Option<Doorbell>,
@@ -45,24 +45,23 @@ pub enum PollSession {
 }
 
 impl PollSession {
-    /// A table ignores this bit of a key, so it can stay set.
-    const OWING: u32 = 1 << 31;
-
     #[inline(always)]
-    fn encode(self) -> u32 {
+    pub(super) fn encode(self) -> u32 {
         match self {
             Self::Closed => 0,
             Self::Drained => 1,
             Self::AtEntry => 2,
-            Self::Owing(key) => key.0 | Self::OWING,
+            Self::Owing(key) => key.0,
         }
     }
 
+    /// Gives the state that the word of a CQ's lock stands for.
     #[inline(always)]
-    fn decode(word: u32) -> Self {
-        if word & Self::OWING != 0 {
+    pub fn decode(word: u32) -> Self {
+        if word & Key::MARK != 0 {
             return Self::Owing(Key(word));
         }
+        rarely();
         match word {
             0 => Self::Closed,
             1 => Self::Drained,
@@ -82,8 +81,7 @@ impl CompletionQueue {
         let (sub_cqs, cursors) = SubCqs::try_new(rings)?;
         Ok(Self {
             sub_cqs,
-            state: QueueLock::new(PollState { cursors, cache: Cache::try_new(qp_mask)? }, promise),
-            session: AtomicU32::new(PollSession::Closed.encode()),
+            state: SessionLock::new(PollState { cursors, cache: Cache::try_new(qp_mask)? }, promise),
             events: AtomicU32::new(0),
             doorbell,
             directory: Directory::try_new(qp_mask)?,
@@ -92,7 +90,7 @@ impl CompletionQueue {
 
     /// Gives the lock, whose guard makes a [`Poller`](super::Poller).
     #[inline(always)]
-    pub fn state(&self) -> &QueueLock<PollState> {
+    pub fn state(&self) -> &SessionLock<PollState> {
         &self.state
     }
 
@@ -109,8 +107,8 @@ impl CompletionQueue {
     /// Routes a work queue's entries to `ledger` from now on. No other reference to the ledger may exist yet.
     ///
     /// `reused` says that an earlier queue may have had this number. The new one has not posted yet, so whatever waits
-    /// in the rings now is not its own. Generations alone could not tell: a 64-bit id has no room for one, and theirs
-    /// is another width in a queue of another depth.
+    /// in the rings now is not its own. Generations alone could not tell: a 64-bit id has no room for one, and where
+    /// it starts in a 16-bit id depends on the queue's depth.
     pub fn enrol(&self, side: Side, qp_number: u16, reused: bool, mut ledger: Shared<Ledger>) -> Shared<Ledger> {
         if let Some(fresh) = Shared::get_mut(&mut ledger) {
             let rings = if reused { self.rings() } else { &[] };
@@ -174,11 +172,12 @@ impl CompletionQueue {
     /// Gives the state of the poll session. Unless it is closed, the session holds the lock.
     #[inline(always)]
     pub fn session(&self) -> PollSession {
-        PollSession::decode(self.session.load(Relaxed))
+        PollSession::decode(self.state.session())
     }
 
+    /// Tells whether the session's state is [`PollSession::Owing`], where that is not expected.
     #[inline(always)]
-    pub(super) fn set_session(&self, session: PollSession) {
-        self.session.store(session.encode(), Relaxed);
+    pub(super) fn session_owes(&self) -> bool {
+        self.state.session() & Key::MARK != 0
     }
 }

@@ -19,17 +19,20 @@ use crate::mem::{Lock, Shared, Table};
 pub struct Key(pub(super) u32);
 
 impl Key {
+    /// Every key has this bit, which tells it from the other states of a poll session. The tables mask it off.
+    pub(super) const MARK: u32 = 1 << 31;
+
     /// Gives the place of one side of a QP.
     #[inline(always)]
     pub(super) fn new(qp_number: u16, side: Side) -> Self {
-        Self(2 * u32::from(qp_number) + side as u32)
+        Self(2 * u32::from(qp_number) + (Self::MARK + side as u32))
     }
 }
 
 type Ledgers = Table<Option<Shared<Ledger>>>;
 
 fn ledgers(qp_mask: u16) -> Result<Ledgers> {
-    Table::try_new(Key::new(qp_mask, Side::Send).0 + 1)
+    Table::try_new(2 * (u32::from(qp_mask) + 1))
 }
 
 /// The present ledger of each work queue that uses a CQ.

@@ -15,7 +15,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::Side;
 use crate::error::Result;
 use crate::mem::sync::AtomicU64;
-use crate::mem::{IdRing, Shared, try_slice};
+use crate::mem::{IdRing, IdRingView, Shared, try_slice};
 use crate::rarely;
 use crate::wire::cqe::{Head, Signature};
 
@@ -28,7 +28,8 @@ const RETIRED: u64 = 1 << 63;
 /// Keeps the words on either side of it in different cache lines.
 type Gap = [u8; 56];
 
-/// The requests of one work queue. What the poller writes, what neither writes and what the poster writes are apart.
+/// The requests of one work queue. Its fields are in three groups, on separate cache lines: those that the poller writes
+/// for each request, those that hardly ever change, and the one that the poster writes.
 #[repr(C)]
 pub struct Ledger {
     /// How many requests may have been posted in all: the depth, plus those completed.
@@ -40,8 +41,6 @@ pub struct Ledger {
     /// The signature of a successful entry for slot 0, and the two flags.
     signature: AtomicU64,
     ids: IdRing,
-    /// The bits of a 16-bit id above the slot number.
-    generation_bits: u16,
     depth: u16,
     id64: bool,
     /// For each sub-CQ, the position that the device had reached when this incarnation began.
@@ -52,30 +51,25 @@ pub struct Ledger {
     posted: AtomicU64,
 }
 
-/// A ledger's verdict on an entry that is to be delivered.
-#[derive(Clone, Copy)]
-pub(super) struct Claim {
-    pub wr_id: u64,
+/// A ledger's verdict on an entry that is to be delivered. Each has the `wr_id`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Claim {
     /// The entry ends a request that was counted, so [`Ledger::grant`] must follow before the next claim.
-    pub earns_credit: bool,
-}
-
-impl Claim {
-    const UNSOLICITED: Self = Self { wr_id: 0, earns_credit: false };
+    Counted(u64),
+    /// The entry earns no credit.
+    Uncounted(u64),
 }
 
 impl Ledger {
     /// Allocates the ledger of a queue of `depth` requests, on a CQ of `sub_cqs` rings. `generation` tells it from
     /// the earlier queues that had the same QP number.
     pub fn try_new(depth: u16, id64: bool, generation: u16, sub_cqs: usize) -> Result<Shared<Self>> {
-        let slot_bits = u32::from(depth).next_power_of_two().trailing_zeros();
         Shared::try_new(Self {
             granted: AtomicU64::new(depth.into()),
             ceiling: AtomicU64::new(depth.into()),
             _after_the_pollers: [0; 56],
             signature: AtomicU64::new(IN_DOUBT),
-            ids: IdRing::try_new(if id64 { 0 } else { depth })?,
-            generation_bits: generation.wrapping_shl(slot_bits),
+            ids: IdRing::try_new(if id64 { 0 } else { depth }, generation)?,
             depth,
             id64,
             horizon: try_slice(sub_cqs, |_| 0)?,
@@ -98,7 +92,7 @@ impl Ledger {
             *horizon = end;
             in_doubt |= position < end;
         }
-        let signature = Signature::of_success(qp_number, side == Side::Send, self.generation_bits);
+        let signature = Signature::of_success(qp_number, side == Side::Send, self.ids().first_id());
         self.signature = AtomicU64::new(signature.0 | if in_doubt { IN_DOUBT } else { 0 });
     }
 
@@ -107,6 +101,9 @@ impl Ledger {
     }
 
     /// Tells a poller that still has this ledger to look for the queue's next one.
+    ///
+    /// `Relaxed` is enough. An entry of the next incarnation follows a doorbell, which follows this and the poster's
+    /// barrier, and the poller loads the signature only after the barrier that follows the entry's phase bit.
     pub(super) fn retire(&self) {
         self.signature.fetch_or(RETIRED, Relaxed);
     }
@@ -141,10 +138,10 @@ impl Ledger {
         number < *limit
     }
 
-    /// Gives request `number`, which has credit, its 16-bit id.
+    /// Gives the pool from which a request that has credit takes its 16-bit id.
     #[inline(always)]
-    pub(super) fn take_id(&self, number: u64, wr_id: u64) -> u16 {
-        self.ids.take(number, wr_id) | self.generation_bits
+    pub(super) fn ids(&self) -> &IdRingView<'_> {
+        self.ids.view()
     }
 
     /// Records that `count` requests have been posted in all. This comes before their doorbell.
@@ -171,7 +168,7 @@ impl Ledger {
             return (difference <= u16::MAX.into()).then(|| self.claim_id64(id64()));
         }
         let is_unsolicited = || side == Side::Receive && difference ^ Signature::UNSOLICITED <= u16::MAX.into();
-        self.claim_slot(difference).or_else(|| is_unsolicited().then_some(Claim::UNSOLICITED))
+        self.claim_slot(difference).or_else(|| is_unsolicited().then_some(Claim::Uncounted(0)))
     }
 
     /// Claims any entry that [`Self::owns`] has accepted, unless its 16-bit id is not in flight.
@@ -180,9 +177,9 @@ impl Ledger {
             return Some(self.claim_id64(id64()));
         }
         if side == Side::Receive && head.flags().is_unsolicited() {
-            return Some(Claim::UNSOLICITED);
+            return Some(Claim::Uncounted(0));
         }
-        self.claim_slot((head.id() ^ self.generation_bits).into())
+        self.claim_slot((head.id() ^ self.ids().first_id()).into())
     }
 
     /// Tells whether the entry at the front of ring `sub_cq` can be this incarnation's. `positions` are the poller's,
@@ -199,15 +196,15 @@ impl Ledger {
         !is_old && self.qp_number() == head.qp_number()
     }
 
-    /// Lets the poster post this many more requests. The device may then overwrite the entry that earned the credit.
+    /// Lets the poster post one more request. The device may then overwrite the entry that earned the credit.
     #[inline(always)]
-    pub(super) fn grant(&self, requests: u64) {
-        self.granted.store(self.granted.load(Relaxed) + requests, Release);
+    pub(super) fn grant(&self) {
+        self.granted.store(self.granted.load(Relaxed) + 1, Release);
     }
 
     #[inline(always)]
     fn claim_slot(&self, slot: u64) -> Option<Claim> {
-        self.ids.give_back(slot, || self.granted.load(Relaxed)).map(|wr_id| Claim { wr_id, earns_credit: true })
+        self.ids().give_back(slot, || self.granted.load(Relaxed)).map(Claim::Counted)
     }
 
     /// A 64-bit id cannot be checked. Its entry may be a late one of an earlier queue, or answer a WQE that the
@@ -219,8 +216,10 @@ impl Ledger {
             rarely();
             let ceiling = self.posted.load(Acquire) + u64::from(self.depth);
             self.ceiling.store(ceiling, Relaxed);
-            return Claim { wr_id, earns_credit: granted != ceiling };
+            if granted == ceiling {
+                return Claim::Uncounted(wr_id);
+            }
         }
-        Claim { wr_id, earns_credit: true }
+        Claim::Counted(wr_id)
     }
 }

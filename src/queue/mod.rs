@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! The data path. It knows nothing of libibverbs, and allocates nothing.
+//! The data path. It knows nothing of libibverbs. Creating or resetting a queue allocates, and posting and polling
+//! never do, although they may free the ledger of a queue that has been destroyed or reset.
 //!
 //! A work queue has a poster, under the queue's lock, and a poller, under the CQ's. They meet only in the queue's
 //! [`Ledger`], so neither ever takes the other's lock. `docs/design.md` has a diagram.

@@ -20,7 +20,7 @@ use super::ledger::Claim;
 use super::sub_cqs::Next;
 use super::{CompletionQueue, Ledger, PollSession, Side};
 use crate::hw::{CompletionRing, Entry};
-use crate::mem::Guard;
+use crate::mem::{SessionGuard, SessionWord};
 use crate::rarely;
 
 /// An entry that is being delivered.
@@ -62,17 +62,27 @@ pub enum Credit {
     AfterSessionStep,
 }
 
-/// A completion queue, locked. Dropping this unlocks it.
+/// A completion queue, locked. Dropping this unlocks it, unless a session is open.
 pub struct Poller<'a> {
     cq: &'a CompletionQueue,
-    state: Guard<'a, PollState>,
+    state: SessionGuard<'a, PollState>,
 }
 
 impl<'a> Poller<'a> {
     /// Pairs a CQ with the guard of its [`CompletionQueue::state`].
     #[inline(always)]
-    pub fn new(cq: &'a CompletionQueue, state: Guard<'a, PollState>) -> Self {
+    pub fn new(cq: &'a CompletionQueue, state: SessionGuard<'a, PollState>) -> Self {
         Self { cq, state }
+    }
+
+    /// As [`Self::new`], for a session's first step. Only an `elided` lock lets that come inside another session.
+    #[inline(always)]
+    pub fn starting(cq: &'a CompletionQueue, state: SessionGuard<'a, PollState>, elided: bool) -> Self {
+        let mut poller = Self::new(cq, state);
+        if elided {
+            poller.interrupt_session();
+        }
+        poller
     }
 
     /// Takes the next completion, if it is a success of a queue that this poller has met before.
@@ -82,7 +92,7 @@ impl<'a> Poller<'a> {
         credit: Credit,
         deliver: impl FnOnce(&Completion),
     ) -> Result<(), Halt> {
-        let (cq, PollState { cursors, cache }) = (self.cq, &mut *self.state);
+        let (cq, (PollState { cursors, cache }, session)) = (self.cq, self.state.parts());
         let next = cq.sub_cqs.next::<ONE_RING>(cursors).ok_or(Halt::Empty)?;
         let (entry, head) = (next.entry(), next.entry().head());
         // Each side gets its own copy of the steps, without the other's branches.
@@ -91,8 +101,7 @@ impl<'a> Poller<'a> {
                 let key = Key::new(entry.qp_hint(), $side);
                 if let Some(ledger) = cache.get(key) {
                     if let Some(claim) = ledger.claim_fast::<{ $id64 }>(head, $side, || entry.copy().id64()) {
-                        deliver(&Completion { wr_id: claim.wr_id, entry, side: $side });
-                        cq.settle(next, (key, ledger), claim, credit);
+                        finish(session, next, ($side, key, ledger), claim, credit, deliver);
                         return Ok(());
                     }
                 }
@@ -109,7 +118,7 @@ impl<'a> Poller<'a> {
 
     /// Takes the next completion, whatever it is.
     pub fn take_slow(&mut self, credit: Credit, deliver: impl FnOnce(&Completion)) -> Result<(), Miss> {
-        let (cq, PollState { cursors, cache }) = (self.cq, &mut *self.state);
+        let (cq, (PollState { cursors, cache }, session)) = (self.cq, self.state.parts());
         let rings = cq.rings();
         if rings.iter().any(CompletionRing::is_absent) {
             return Err(Miss::Unmapped);
@@ -123,8 +132,7 @@ impl<'a> Poller<'a> {
         if let Some(ledger) = ledger.filter(|it| it.owns(head, next.sub_cq, rings.iter().map(CompletionRing::position)))
         {
             if let Some(claim) = ledger.claim_slow(head, side, || entry.copy().id64()) {
-                deliver(&Completion { wr_id: claim.wr_id, entry, side });
-                cq.settle(next, (key, ledger), claim, credit);
+                finish(session, next, (side, key, ledger), claim, credit, deliver);
                 return Ok(());
             }
         }
@@ -138,17 +146,17 @@ impl<'a> Poller<'a> {
         let PollSession::Owing(key) = session else { return rarely() };
         // The ledger is still there, even if it has been retired: a cache changes only after this.
         if let Some(ledger) = self.state.cache.get(key) {
-            ledger.grant(1);
+            ledger.grant();
         }
     }
 
     /// Prepares for a poll that is not a session's next step. On a single-threaded CQ it can come inside a session.
     #[inline(always)]
-    pub fn interrupt_session(&self) {
-        if let session @ PollSession::Owing(_) = self.cq.session() {
+    pub fn interrupt_session(&mut self) {
+        if self.cq.session_owes() {
             rarely();
-            self.move_on_from(session);
-            self.cq.set_session(PollSession::AtEntry);
+            self.move_on_from(self.cq.session());
+            self.set_session(PollSession::AtEntry);
         }
     }
 
@@ -160,8 +168,8 @@ impl<'a> Poller<'a> {
 
     /// Records the outcome of a session's step that delivered nothing.
     #[inline(always)]
-    pub fn note_miss(&self, miss: Miss) {
-        self.cq.set_session(if miss == Miss::Empty { PollSession::Drained } else { PollSession::AtEntry });
+    pub fn note_miss(&mut self, miss: Miss) {
+        self.set_session(if miss == Miss::Empty { PollSession::Drained } else { PollSession::AtEntry });
     }
 
     /// Returns to the application with the session open and the CQ locked.
@@ -177,20 +185,41 @@ impl<'a> Poller<'a> {
         if session != PollSession::Drained {
             self.acknowledge::<ONE_RING>();
         }
-        self.cq.set_session(PollSession::Closed);
+        self.state.close();
+    }
+
+    #[inline(always)]
+    fn set_session(&mut self, session: PollSession) {
+        self.state.parts().1.set(session.encode());
     }
 }
 
-impl CompletionQueue {
-    /// The last two steps of both forms.
-    #[inline(always)]
-    fn settle(&self, next: Next, (key, ledger): (Key, &Ledger), claim: Claim, credit: Credit) {
-        next.consume();
-        match credit {
-            Credit::AtOnce => ledger.grant(claim.earns_credit.into()),
-            Credit::AfterSessionStep => {
-                self.set_session(if claim.earns_credit { PollSession::Owing(key) } else { PollSession::AtEntry });
+/// The last three steps of both forms.
+#[inline(always)]
+fn finish(
+    session: SessionWord,
+    next: Next,
+    (side, key, ledger): (Side, Key, &Ledger),
+    claim: Claim,
+    credit: Credit,
+    deliver: impl FnOnce(&Completion),
+) {
+    let entry = next.entry();
+    match claim {
+        Claim::Counted(wr_id) => {
+            deliver(&Completion { wr_id, entry, side });
+            next.consume();
+            match credit {
+                Credit::AtOnce => ledger.grant(),
+                Credit::AfterSessionStep => session.set(PollSession::Owing(key).encode()),
             }
+        }
+        Claim::Uncounted(wr_id) => {
+            if credit == Credit::AfterSessionStep {
+                session.set(PollSession::AtEntry.encode());
+            }
+            deliver(&Completion { wr_id, entry, side });
+            next.consume();
         }
     }
 }

@@ -4,9 +4,9 @@
 use super::work_queue::{PosterState, WorkQueue};
 use super::{Ledger, Side};
 use crate::hw::ReceiveRing;
-use crate::mem::Shared;
+use crate::mem::{IdRingView, Shared};
 use crate::sys::verbs::ibv_sge;
-use crate::wire::receive::Descriptor;
+use crate::wire::receive::{DESCRIPTOR_BYTES, Descriptor};
 
 /// The receive queue of a QP.
 pub type ReceiveQueue = WorkQueue<ReceiveState>;
@@ -17,8 +17,8 @@ pub struct ReceiveState {
     ledger: Shared<Ledger>,
     /// The count of requests up to which they are known to fit.
     limit: u64,
-    /// How many descriptors have been announced to the device. It wraps, as the doorbell does.
-    descriptors: u16,
+    /// The bytes of all the descriptors that have been announced to the device. It may wrap.
+    position: u32,
 }
 
 impl PosterState for ReceiveState {
@@ -29,27 +29,28 @@ impl PosterState for ReceiveState {
     }
 
     fn restart(&mut self, ledger: Shared<Ledger>) {
-        (self.ledger, self.limit, self.descriptors) = (ledger, 0, 0);
+        (self.ledger, self.limit, self.position) = (ledger, 0, 0);
     }
 }
 
 impl ReceiveState {
     /// Makes the state of a new queue, from its ring and its enrolled ledger.
     pub fn new(ring: ReceiveRing, ledger: Shared<Ledger>) -> Self {
-        Self { ring, ledger, limit: 0, descriptors: 0 }
+        Self { ring, ledger, limit: 0, position: 0 }
     }
 
     /// Starts posting requests.
     #[inline(always)]
     pub fn batch(&mut self) -> ReceiveBatch<'_> {
-        let Self { ring, ledger, limit, descriptors } = self;
+        let Self { ring, ledger, limit, position } = self;
         ReceiveBatch {
             ring,
             ledger,
+            ids: *ledger.ids(),
             limit,
             requests: ledger.posted(),
-            descriptors: *descriptors,
-            announced: descriptors,
+            position: *position,
+            announced: position,
         }
     }
 }
@@ -58,10 +59,12 @@ impl ReceiveState {
 pub struct ReceiveBatch<'a> {
     ring: &'a mut ReceiveRing,
     ledger: &'a Ledger,
+    /// A loop keeps this copy in registers. A lone request is better off with the ledger's own.
+    ids: IdRingView<'a>,
     limit: &'a mut u64,
-    announced: &'a mut u16,
+    announced: &'a mut u32,
     requests: u64,
-    descriptors: u16,
+    position: u32,
 }
 
 impl ReceiveBatch<'_> {
@@ -73,8 +76,8 @@ impl ReceiveBatch<'_> {
 
     /// Posts a request, which must have credit. The ring has room for the QP's `max_recv_sge` buffers each.
     #[inline(always)]
-    pub fn post(&mut self, wr_id: u64, buffers: &[ibv_sge]) {
-        let id = self.ledger.take_id(self.requests, wr_id);
+    pub fn post<const LONE: bool>(&mut self, wr_id: u64, buffers: &[ibv_sge]) {
+        let id = if LONE { self.ledger.ids() } else { &self.ids }.take(self.requests, wr_id);
         self.requests += 1;
         // With no buffers there must still be a descriptor, or the request would never complete.
         let (first, rest) = buffers.split_first().unwrap_or((&ibv_sge { addr: 0, length: 0, lkey: 0 }, &[]));
@@ -96,13 +99,13 @@ impl ReceiveBatch<'_> {
     #[inline(always)]
     pub fn publish(self) {
         self.ledger.set_posted(self.requests);
-        *self.announced = self.descriptors;
-        self.ring.ring_doorbell(self.descriptors);
+        *self.announced = self.position;
+        self.ring.ring_doorbell(self.position);
     }
 
     #[inline(always)]
     fn store(&mut self, descriptor: Descriptor) {
-        self.ring.store(self.descriptors, descriptor);
-        self.descriptors = self.descriptors.wrapping_add(1);
+        self.ring.store(self.position, descriptor);
+        self.position = self.position.wrapping_add(DESCRIPTOR_BYTES);
     }
 }

@@ -7,9 +7,9 @@ use core::num::NonZeroU16;
 use super::work_queue::{PosterState, WorkQueue};
 use super::{Ledger, Side};
 use crate::hw::SendRing;
-use crate::mem::{Shared, Staging};
+use crate::mem::{IdRingView, Shared, Staging};
 use crate::rarely;
-use crate::wire::wqe::{Draft, Wqe};
+use crate::wire::wqe::{Draft, Wqe, word_just_built};
 
 /// The send queue of a QP.
 pub type SendQueue = WorkQueue<SendState>;
@@ -53,12 +53,13 @@ impl SendState {
         Self { writer: Writer { ring, ledger, limit: 0, max_batch }, staging, session_errno: 0 }
     }
 
-    /// Starts posting a list. `after_atomic` says that the queue's lock was really taken.
+    /// Starts posting a list, after [`SendBatch::first_barrier`].
     #[inline(always)]
-    pub fn batch(&mut self, after_atomic: bool) -> SendBatch<'_> {
-        // The list uses credit that the staging area has counted on.
+    pub fn batch(&mut self) -> SendBatch<'_> {
+        // The list uses credit that the staging area has counted on. Drafts that are already staged keep theirs: a list
+        // inside an open session, which only a thread domain lets through, can overfill the ring, as it does with C.
         self.staging.revoke();
-        self.writer.batch(after_atomic)
+        self.writer.batch()
     }
 
     /// Stages a zeroed draft, if it is known to fit.
@@ -110,14 +111,20 @@ impl SendState {
         core::mem::take(&mut self.session_errno)
     }
 
-    /// Posts the session's drafts. `after_atomic` says that the queue's lock was really taken.
+    /// Posts the session's drafts. `after_atomic` says that the queue's lock was really taken. `LONE` changes only the
+    /// speed: it says that the first draft has only just been built.
     #[inline(always)]
-    pub fn commit_session<const ID64: bool, const BLOCKS: usize>(&mut self, after_atomic: bool) {
+    pub fn commit_session<const ID64: bool, const BLOCKS: usize, const LONE: bool>(&mut self, after_atomic: bool) {
         let chunks = self.staging.drain::<BLOCKS>().chunks(self.writer.max_batch.get().into());
         for (index, drafts) in chunks.enumerate() {
-            let mut batch = self.writer.batch(after_atomic && index == 0);
+            SendBatch::first_barrier(after_atomic && index == 0);
+            let mut batch = self.writer.batch();
             for draft in drafts {
-                batch.post::<ID64, BLOCKS>(Wqe(*draft).wr_id(), || Wqe(*draft));
+                batch.post::<ID64, BLOCKS, LONE>(
+                    Wqe(*draft).wr_id(),
+                    #[inline(always)]
+                    |index| if LONE { word_just_built(draft, index) } else { Wqe(*draft).word(index) },
+                );
             }
             batch.publish();
         }
@@ -126,11 +133,18 @@ impl SendState {
 
 impl Writer {
     #[inline(always)]
-    fn batch(&mut self, after_atomic: bool) -> SendBatch<'_> {
-        SendRing::open_batch(after_atomic);
+    fn batch(&mut self) -> SendBatch<'_> {
         let Self { ring, ledger, limit, max_batch } = self;
         let count = ledger.posted();
-        SendBatch { ring, ledger, limit, max_batch, count, full_at: count + u64::from(max_batch.get()) }
+        SendBatch {
+            ring,
+            ledger,
+            ids: *ledger.ids(),
+            limit,
+            max_batch,
+            count,
+            full_at: count + u64::from(max_batch.get()),
+        }
     }
 }
 
@@ -138,6 +152,8 @@ impl Writer {
 pub struct SendBatch<'a> {
     ring: &'a mut SendRing,
     ledger: &'a Ledger,
+    /// A loop keeps this copy in registers. A lone request is better off with the ledger's own.
+    ids: IdRingView<'a>,
     limit: &'a mut u64,
     max_batch: &'a NonZeroU16,
     /// How many WQEs the queue has had, these included.
@@ -147,6 +163,13 @@ pub struct SendBatch<'a> {
 }
 
 impl SendBatch<'_> {
+    /// Issues the barrier that comes before a batch's first WQE. `after_atomic` says that the queue's lock has just been
+    /// taken with an atomic instruction.
+    #[inline(always)]
+    pub fn first_barrier(after_atomic: bool) {
+        SendRing::open_batch(after_atomic);
+    }
+
     /// Tells whether another request fits the queue.
     #[inline(always)]
     pub fn has_credit(&mut self) -> bool {
@@ -155,11 +178,16 @@ impl SendBatch<'_> {
 
     /// Gives a request its id and its phase, and stores it in the ring. It must have credit.
     ///
-    /// `draft` is called more than once, for the reason that [`SendRing::push`] gives.
+    /// `draft` gives each 8-byte word of the request by its index.
     #[inline(always)]
-    pub fn post<const ID64: bool, const BLOCKS: usize>(&mut self, wr_id: u64, draft: impl Fn() -> Wqe<BLOCKS>) {
-        let id = if ID64 { wr_id } else { self.ledger.take_id(self.count, wr_id).into() };
-        self.ring.push(id, draft);
+    pub fn post<const ID64: bool, const BLOCKS: usize, const LONE: bool>(
+        &mut self,
+        wr_id: u64,
+        draft: impl Fn(usize) -> u64,
+    ) {
+        let ids = if LONE { self.ledger.ids() } else { &self.ids };
+        let id = if ID64 { wr_id } else { ids.take(self.count, wr_id).into() };
+        self.ring.push::<BLOCKS>(id, draft);
         self.count += 1;
     }
 
@@ -169,7 +197,7 @@ impl SendBatch<'_> {
         if self.count == self.full_at {
             rarely();
             self.publish();
-            SendRing::open_batch(false);
+            Self::first_barrier(false);
             self.full_at += u64::from(self.max_batch.get());
         }
     }

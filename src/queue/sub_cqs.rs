@@ -34,12 +34,14 @@ pub(super) struct Next<'a> {
 impl SubCqs {
     /// Arranges `rings`, and gives the cursors that go with them.
     pub fn try_new(rings: Box<[CompletionRing]>) -> Result<(Self, Cursors)> {
-        let (only, several) = match Box::<[CompletionRing; 1]>::try_from(rings).map(|only| *only) {
+        let (mut only, mut several) = match Box::<[CompletionRing; 1]>::try_from(rings).map(|only| *only) {
             Ok([only]) => (only, Box::default()),
             Err(several) => (CompletionRing::absent(), several),
         };
-        let cursors = try_slice(several.len(), |_| Cursor::default())?;
-        Ok((Self { only, several }, Cursors { only: Cursor::default(), several: cursors, turn: 0 }))
+        let count = several.len();
+        let cursor = |sub_cq| several.get_mut(sub_cq).unwrap_or(&mut only).cursor();
+        let cursors = Cursors { several: try_slice(count, cursor)?, only: only.cursor(), turn: 0 };
+        Ok((Self { only, several }, cursors))
     }
 
     /// Gives the rings. `ONE_RING` only spares a test, and may be false for any CQ.

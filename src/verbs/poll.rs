@@ -72,7 +72,6 @@ pub fn start<const ONE_RING: bool, const ID64: bool>(cq: &Cq, mut poller: Poller
             },
         )
     }
-    poller.interrupt_session();
     if step_fast::<ONE_RING, ID64>(cq, &mut poller, out).is_err() {
         return slow(cq, poller, out);
     }
@@ -119,7 +118,7 @@ fn step_fast<const ONE_RING: bool, const ID64: bool>(
         #[inline(always)]
         |completion| {
             trace::completion(cq, completion);
-            out.set(completion.wr_id, IBV_WC_SUCCESS, completion.entry.copy());
+            out.set(completion.wr_id, IBV_WC_SUCCESS, completion.entry);
         },
     )
 }
@@ -127,7 +126,7 @@ fn step_fast<const ONE_RING: bool, const ID64: bool>(
 fn step_slow(cq: &Cq, poller: &mut Poller, out: CurrentCompletion) -> Result<(), Miss> {
     crate::on_slow_path();
     poller.take_slow(Credit::AfterSessionStep, |completion| {
-        out.set(completion.wr_id, status(cq, completion), completion.entry.copy());
+        out.set(completion.wr_id, status(cq, completion), completion.entry);
     })
 }
 

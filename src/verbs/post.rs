@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! `ibv_post_send` and `ibv_post_recv`, which post a list up to its first bad request.
 //!
-//! One function says how a request is posted, and is compiled twice. Most lists have a single request, and get a copy
-//! with no loop around it. Any other list, and any request that this copy gives up on, goes to the loop.
+//! Each has a fast form for a list of one request, which is what most lists are. That form gives up before it has
+//! changed anything if the request is invalid or unusual. The slow form is a loop, and takes any list. The two share the
+//! functions that check and build a request.
 
 use core::ffi::c_int;
 use core::slice;
@@ -10,7 +11,7 @@ use core::slice;
 use super::post_rules::*;
 use super::qp::Qp;
 use super::{diagnostics, trace};
-use crate::ibverbs::{BadWr, Message, RecvWr, SendWr};
+use crate::ibverbs::{BadWr, InlineData, Message, RecvWr, SendWr};
 use crate::mem::Guard;
 use crate::queue::{ReceiveBatch, ReceiveState, SendBatch, SendState};
 use crate::rarely;
@@ -19,32 +20,32 @@ use crate::wire::wqe::{Draft, Operation, Wqe};
 
 /// Posts a list of receives, and returns 0 or an errno.
 #[inline(always)]
-pub fn receive(qp: &Qp, mut queue: Guard<ReceiveState>, wr: RecvWr, bad: BadWr<ibv_recv_wr>) -> c_int {
+pub fn receive(qp: &Qp, wr: RecvWr, bad: BadWr<ibv_recv_wr>, mut queue: Guard<ReceiveState>) -> c_int {
     if let (None, Some(buffer)) = (wr.next(), wr.buffers().only()) {
         if is_ready(qp) && !qp.receive.was_reset() {
             let mut batch = queue.batch();
             // Every QP allows one buffer.
-            if receive_one(qp, &mut batch, wr, slice::from_ref(buffer)).is_ok() {
+            if receive_one::<true>(qp, &mut batch, wr, slice::from_ref(buffer)).is_ok() {
                 batch.publish();
                 return 0;
             }
         }
     }
     rarely();
-    receive_list(qp, queue, wr, bad)
+    receive_slow(qp, wr, bad, queue)
 }
 
 #[inline(never)]
-fn receive_list(qp: &Qp, mut queue: Guard<ReceiveState>, mut wr: RecvWr, bad: BadWr<ibv_recv_wr>) -> c_int {
+fn receive_slow(qp: &Qp, mut wr: RecvWr, bad: BadWr<ibv_recv_wr>, mut queue: Guard<ReceiveState>) -> c_int {
     qp.receive.catch_up(&mut queue);
     let mut batch = queue.batch();
     let outcome = check_receive_state(qp).and_then(|()| {
         loop {
             if let Some(buffer) = wr.buffers().only() {
-                receive_one(qp, &mut batch, wr, slice::from_ref(buffer))?;
+                receive_one::<false>(qp, &mut batch, wr, slice::from_ref(buffer))?;
             } else {
                 rarely();
-                receive_one(qp, &mut batch, wr, check_receive_buffers(qp, &wr.buffers())?)?;
+                receive_one::<false>(qp, &mut batch, wr, check_receive_buffers(qp, &wr.buffers())?)?;
             }
             let Some(next) = wr.next() else { return Ok(()) };
             wr = next;
@@ -58,11 +59,16 @@ fn receive_list(qp: &Qp, mut queue: Guard<ReceiveState>, mut wr: RecvWr, bad: Ba
 }
 
 #[inline(always)]
-fn receive_one(qp: &Qp, batch: &mut ReceiveBatch, wr: RecvWr, buffers: &[ibv_sge]) -> Result<(), Violation> {
+fn receive_one<const LONE: bool>(
+    qp: &Qp,
+    batch: &mut ReceiveBatch,
+    wr: RecvWr,
+    buffers: &[ibv_sge],
+) -> Result<(), Violation> {
     if !batch.has_credit() {
         return Err(violation(Rule::ReceiveQueueFull, 0));
     }
-    batch.post(wr.wr_id(), buffers);
+    batch.post::<LONE>(wr.wr_id(), buffers);
     trace::post_recv(qp, wr.wr_id(), buffers.len());
     Ok(())
 }
@@ -71,36 +77,92 @@ fn receive_one(qp: &Qp, batch: &mut ReceiveBatch, wr: RecvWr, buffers: &[ibv_sge
 #[inline(always)]
 pub fn send<const ID64: bool, const BLOCKS: usize>(
     qp: &Qp,
-    (mut queue, elided): (Guard<SendState>, bool),
     wr: SendWr,
     bad: BadWr<ibv_send_wr>,
+    (queue, elided): (Guard<SendState>, bool),
 ) -> c_int {
-    let mut batch = queue.batch(!elided);
-    if wr.next().is_none()
-        && is_ready(qp)
-        && !qp.send.was_reset()
-        && send_one::<ID64, BLOCKS, true>(qp, &mut batch, wr).is_ok()
-    {
-        batch.publish();
-        return 0;
+    /// Gathering inline data takes more registers, which other requests should not have to save.
+    #[inline(never)]
+    fn inline<const ID64: bool, const BLOCKS: usize>(
+        qp: &Qp,
+        wr: SendWr,
+        bad: BadWr<ibv_send_wr>,
+        queue: Guard<SendState>,
+    ) -> c_int {
+        send_fast::<ID64, BLOCKS>(
+            qp,
+            wr,
+            bad,
+            queue,
+            #[inline(always)]
+            |batch, message| {
+                let data = message.inline_data().filter(InlineData::has_few_pieces)?;
+                post_inline::<ID64, BLOCKS, true>(qp, batch, message, &data).ok()
+            },
+        )
     }
-    rarely();
-    send_list::<ID64, BLOCKS>(qp, queue, wr, bad)
+    SendBatch::first_barrier(!elided);
+    if wr.next().is_some() || !is_ready(qp) || qp.send.was_reset() {
+        rarely();
+        return send_slow::<ID64, BLOCKS>(qp, wr, bad, queue);
+    }
+    if wr.send_flags() & IBV_SEND_INLINE != 0 {
+        rarely();
+        return inline::<ID64, BLOCKS>(qp, wr, bad, queue);
+    }
+    send_fast::<ID64, BLOCKS>(
+        qp,
+        wr,
+        bad,
+        queue,
+        #[inline(always)]
+        |batch, message| match (message.wr().opcode(), message.wr().buffers().len()) {
+            // The two arms are alike, so that each is compiled for its own count and has no branch.
+            (IBV_WR_SEND, 1) => post_buffers::<ID64, BLOCKS, true>(qp, batch, message, None).ok(),
+            (IBV_WR_SEND, 2) => post_buffers::<ID64, BLOCKS, true>(qp, batch, message, None).ok(),
+            _ => None,
+        },
+    )
 }
 
-/// The barrier before the first WQE has been issued.
-#[inline(never)]
-fn send_list<const ID64: bool, const BLOCKS: usize>(
+/// The fast form. `post` gives up by returning `None`.
+#[inline(always)]
+fn send_fast<const ID64: bool, const BLOCKS: usize>(
     qp: &Qp,
+    wr: SendWr,
+    bad: BadWr<ibv_send_wr>,
     mut queue: Guard<SendState>,
+    post: impl FnOnce(&mut SendBatch, Message) -> Option<()>,
+) -> c_int {
+    let mut batch = queue.batch();
+    if check_send(qp, &mut batch, wr).ok().and_then(|message| post(&mut batch, message)).is_none() {
+        rarely();
+        return send_slow::<ID64, BLOCKS>(qp, wr, bad, queue);
+    }
+    batch.publish();
+    0
+}
+
+#[inline(never)]
+fn send_slow<const ID64: bool, const BLOCKS: usize>(
+    qp: &Qp,
     mut wr: SendWr,
     bad: BadWr<ibv_send_wr>,
+    mut queue: Guard<SendState>,
 ) -> c_int {
     qp.send.catch_up(&mut queue);
-    let mut batch = queue.batch(true);
+    let mut batch = queue.batch();
     let outcome = check_send_state(qp).and_then(|()| {
         loop {
-            send_one::<ID64, BLOCKS, false>(qp, &mut batch, wr)?;
+            let message = check_send(qp, &mut batch, wr)?;
+            if let Some(data) = message.inline_data() {
+                post_inline::<ID64, BLOCKS, false>(qp, &mut batch, message, &data)?;
+            } else if BLOCKS == 1 && (message.wr().opcode(), message.wr().buffers().len()) == (IBV_WR_SEND, 1) {
+                // This is the next arm again, compiled for the commonest request.
+                post_buffers::<ID64, BLOCKS, false>(qp, &mut batch, message, None)?;
+            } else {
+                post_buffers::<ID64, BLOCKS, false>(qp, &mut batch, message, message.immediate())?;
+            }
             let Some(next) = wr.next() else { return Ok(()) };
             wr = next;
             batch.publish_if_full();
@@ -113,76 +175,83 @@ fn send_list<const ID64: bool, const BLOCKS: usize>(
     outcome.map_or_else(|violation| refuse(qp, "ibv_post_send", violation, bad, wr.as_ptr()), |()| 0)
 }
 
-/// Posts a request, or changes nothing. The order of the checks decides the errno of a request that breaks several
-/// rules, and is the C provider's. With `NO_LOOP`, it also refuses inline data that has many pieces.
+/// The order of the checks decides the errno of a request that breaks several rules, and is the C provider's.
 #[inline(always)]
-fn send_one<const ID64: bool, const BLOCKS: usize, const NO_LOOP: bool>(
-    qp: &Qp,
-    batch: &mut SendBatch,
-    wr: SendWr,
-) -> Result<(), Violation> {
+fn check_send<'a>(qp: &Qp, batch: &mut SendBatch, wr: SendWr<'a>) -> Result<Message<'a>, Violation> {
     check_flags(qp, wr.send_flags())?;
     if !batch.has_credit() {
         return Err(violation(Rule::SendQueueFull, 0));
     }
-    let message = wr.as_message().ok_or_else(|| violation(Rule::Opcode, wr.opcode()))?;
-    if let Some(data) = message.inline_data() {
-        if NO_LOOP && !data.has_few_pieces() {
-            return Err(violation(Rule::InlineLength, 0));
-        }
-        let mut gathered = Wqe::<BLOCKS>::ZEROED;
-        let length = copy_inline(qp, &mut gathered.draft(), false, &data)?;
-        post_message::<ID64, BLOCKS>(qp, batch, wr, message, &gathered, |draft| draft.set_inline_length(false, length))
-    } else {
-        // Each number of buffers gets a copy of what follows, which then has no branch.
-        macro_rules! post {
-            () => {{
-                let buffers = check_send_buffers(qp, &wr.buffers())?;
-                post_message::<ID64, BLOCKS>(qp, batch, wr, message, &Wqe::ZEROED, |it| it.set_send_buffers(buffers))
-            }};
-        }
-        match wr.buffers().len() {
-            1 => post!(),
-            2 => post!(),
-            count if NO_LOOP => Err(violation(Rule::SendSge, count)),
-            _ => post!(),
-        }
-    }
+    wr.as_message().ok_or_else(|| violation(Rule::Opcode, wr.opcode()))
 }
 
-/// Builds the WQE on top of `base`, and posts it.
 #[inline(always)]
-fn post_message<const ID64: bool, const BLOCKS: usize>(
+fn post_inline<const ID64: bool, const BLOCKS: usize, const LONE: bool>(
     qp: &Qp,
     batch: &mut SendBatch,
-    wr: SendWr,
     message: Message,
+    data: &InlineData<ibv_sge>,
+) -> Result<(), Violation> {
+    let mut gathered = Wqe::<BLOCKS>::ZEROED;
+    let (length, immediate) = (copy_inline::<LONE>(qp, &mut gathered.draft(), false, data)?, message.immediate());
+    post_message::<ID64, BLOCKS, LONE>(qp, batch, message, immediate, &gathered, |draft| {
+        draft.set_inline_length(false, length)
+    })
+}
+
+#[inline(always)]
+fn post_buffers<const ID64: bool, const BLOCKS: usize, const LONE: bool>(
+    qp: &Qp,
+    batch: &mut SendBatch,
+    message: Message,
+    immediate: Option<u32>,
+) -> Result<(), Violation> {
+    let buffers = check_send_buffers(qp, &message.wr().buffers())?;
+    post_message::<ID64, BLOCKS, LONE>(qp, batch, message, immediate, &Wqe::ZEROED, |draft| {
+        draft.set_send_buffers(buffers)
+    })
+}
+
+/// Builds the WQE around the data of `base`, and posts it.
+///
+/// The WQE is built again for each word that is stored, and the optimiser keeps only what that word needs. Each field
+/// then goes straight from the request to the ring.
+#[inline(always)]
+fn post_message<const ID64: bool, const BLOCKS: usize, const LONE: bool>(
+    qp: &Qp,
+    batch: &mut SendBatch,
+    message: Message,
+    immediate: Option<u32>,
     base: &Wqe<BLOCKS>,
     set_data: impl Fn(&mut Draft),
 ) -> Result<(), Violation> {
-    let ah = message.address_number().ok_or_else(|| violation(Rule::NoAddress, 0))?;
-    let build = inlined(
+    let (wr, ah) = (message.wr(), message.address_number().ok_or_else(|| violation(Rule::NoAddress, 0))?);
+    batch.post::<ID64, BLOCKS, LONE>(
+        wr.wr_id(),
         #[inline(always)]
-        || {
-            let (mut wqe, (qp_number, qkey)) = (base.data_only(), message.remote_qp());
-            let mut draft = wqe.draft();
-            draft.begin(Operation::Send, wr.wr_id(), message.immediate().map(u32::from_be));
-            draft.set_destination(ah, qp_number, qkey);
-            set_data(&mut draft);
-            wqe
-        },
+        |index| build(message, ah, immediate, base, &set_data).word(index),
     );
-    batch.post::<ID64, BLOCKS>(wr.wr_id(), build);
     if trace::ENABLED {
-        trace::post_send(qp, wr.wr_id(), &build().draft(), (message.remote_qp().0 as u16).into(), ah);
+        let destination = (message.remote_qp().0 as u16).into();
+        trace::post_send(qp, wr.wr_id(), &build(message, ah, immediate, base, &set_data).draft(), destination, ah);
     }
     Ok(())
 }
 
-/// A closure can have an attribute only where it is an argument.
 #[inline(always)]
-fn inlined<F>(closure: F) -> F {
-    closure
+fn build<const BLOCKS: usize>(
+    message: Message,
+    ah: u16,
+    immediate: Option<u32>,
+    base: &Wqe<BLOCKS>,
+    set_data: &impl Fn(&mut Draft),
+) -> Wqe<BLOCKS> {
+    let (mut wqe, (qp_number, qkey)) = (base.data_only(), message.remote_qp());
+    let mut draft = wqe.draft();
+    draft.begin(Operation::Send, message.wr().wr_id(), immediate.map(u32::from_be));
+    draft.set_destination(ah, qp_number, qkey);
+    set_data(&mut draft);
+    wqe
 }
 
 #[cold]

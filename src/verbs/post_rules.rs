@@ -135,15 +135,16 @@ pub(super) fn check_receive_buffers<'a>(qp: &Qp, buffers: &Buffers<'a>) -> Resul
     buffers.at_most(qp.shape.receive_sge.get()).ok_or_else(|| violation(Rule::ReceiveSge, buffers.len()))
 }
 
-/// Copies `data` into `draft` and returns its length, if that is within the QP's limit.
+/// Copies `data` into `draft` and returns its length, if that is within the QP's limit. [`InlineData::gather`] explains
+/// `FEW`.
 #[inline(always)]
-pub(super) fn copy_inline(
+pub(super) fn copy_inline<const FEW: bool>(
     qp: &Qp,
     draft: &mut Draft,
     rdma: bool,
     data: &InlineData<impl Piece>,
 ) -> Result<u8, Violation> {
-    data.gather(
+    data.gather::<FEW>(
         qp.rules.max_inline_bytes,
         #[inline(always)]
         |offset, piece| draft.copy_inline(rdma, offset, piece),

@@ -14,11 +14,11 @@ use crate::rarely;
 use crate::sys::verbs::ibv_sge;
 use crate::wire::wqe::{Draft, Operation};
 
-/// An open send session on a QP whose WQEs have `BLOCKS` blocks, for the length of one call. Dropping it unlocks the
-/// queue. A violation makes the session fail, and is reported when it completes.
+/// An open send session on a QP whose WQEs have `BLOCKS` blocks, for the length of one call.
+/// A violation makes the session fail, and is reported when it completes.
 pub struct SendSession<'a, const BLOCKS: usize> {
     qp: &'a Qp,
-    queue: Guard<'a, SendState>,
+    queue: &'a mut SendState,
 }
 
 /// What a builder, such as `ibv_wr_send`, says of the request that it starts.
@@ -43,9 +43,9 @@ impl Opening {
 }
 
 impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
-    /// Pairs a QP with the guard of its send queue.
+    /// Pairs a QP with the state of its send queue, which stays locked.
     #[inline(always)]
-    pub fn new(qp: &'a Qp, queue: Guard<'a, SendState>) -> Self {
+    pub fn new(qp: &'a Qp, queue: &'a mut SendState) -> Self {
         Self { qp, queue }
     }
 
@@ -62,7 +62,7 @@ impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
     pub fn begin_slow(&mut self, opening: Opening) -> Result<(), Violation> {
         check_send_state(self.qp)?;
         check_flags(self.qp, self.qp.next_wr_flags())?;
-        self.qp.send.catch_up(&mut self.queue);
+        self.qp.send.catch_up(self.queue);
         let draft = self.queue.stage_slow::<BLOCKS>().ok_or_else(|| violation(Rule::SendQueueFull, 0))?;
         opening.write(self.qp.next_wr_id(), draft);
         Ok(())
@@ -99,8 +99,11 @@ impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
     pub fn set_buffers(&mut self, buffers: &Buffers) -> Result<(), Violation> {
         let mut draft = self.queue.draft::<BLOCKS>();
         if draft.is_send() {
-            draft.set_send_buffers(check_send_buffers(self.qp, buffers)?);
-        } else if draft.operation().is_some() {
+            match check_send_buffers(self.qp, buffers)? {
+                [buffer] => draft.set_send_buffers(slice::from_ref(buffer)),
+                buffers => draft.set_send_buffers(buffers),
+            }
+        } else if draft.is_request() {
             match check_rdma_buffers(self.qp, buffers)? {
                 [buffer] => draft.set_rdma_buffer(Some(buffer)),
                 _ => draft.set_rdma_buffer(None),
@@ -111,7 +114,7 @@ impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
 
     /// Copies `data` into the newest request. A failed session does not read it, as with C.
     #[inline(always)]
-    pub fn set_inline(&mut self, data: &InlineData<impl Piece>) -> Result<(), Violation> {
+    pub fn set_inline<const FEW: bool>(&mut self, data: &InlineData<impl Piece>) -> Result<(), Violation> {
         let mut draft = self.queue.draft::<BLOCKS>();
         let rdma = !draft.is_send();
         if rdma {
@@ -123,7 +126,7 @@ impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
                 None => return Ok(()),
             }
         }
-        let length = copy_inline(self.qp, &mut draft, rdma, data)?;
+        let length = copy_inline::<FEW>(self.qp, &mut draft, rdma, data)?;
         draft.set_inline_length(rdma, length);
         Ok(())
     }
@@ -135,38 +138,37 @@ impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
             diagnostics::refused_on_qp(self.qp, verb, &error);
         }
     }
+}
 
-    /// Posts the session's requests, and returns 0 or its first error. `ELIDED` says whether the queue's lock is.
-    ///
-    /// Most sessions have a single request, and get a copy of the commit with no loop in it.
-    #[inline(always)]
-    pub fn complete<const ID64: bool, const ELIDED: bool>(mut self) -> c_int {
-        if self.qp.send.was_reset() || !self.queue.has_one_draft::<BLOCKS>() {
-            rarely();
-            return self.complete_any::<ID64>();
-        }
-        self.queue.commit_session::<ID64, BLOCKS>(!ELIDED);
-        0
+/// Posts the session's requests, unlocks the queue, and returns 0 or the session's first error. `ELIDED` says whether the
+/// queue's lock is.
+///
+/// This is the fast form, for the single request that most sessions have. It is the same commit without its loops.
+#[inline(always)]
+pub fn complete<const ID64: bool, const BLOCKS: usize, const ELIDED: bool>(
+    qp: &Qp,
+    mut queue: Guard<SendState>,
+) -> c_int {
+    if qp.send.was_reset() || !queue.has_one_draft::<BLOCKS>() {
+        rarely();
+        return complete_slow::<ID64, BLOCKS>(qp, queue);
     }
+    queue.commit_session::<ID64, BLOCKS, true>(!ELIDED);
+    0
+}
 
-    #[inline(never)]
-    fn complete_any<const ID64: bool>(mut self) -> c_int {
-        if self.qp.send.was_reset() {
-            self.qp.send.catch_up(&mut self.queue);
-            // Drafts from before a reset are posted only if the QP is ready to send again.
-            if let (true, Err(violation)) = (self.queue.has_drafts(), check_send_state(self.qp)) {
-                self.fail("ibv_wr_complete", violation);
-            }
+#[inline(never)]
+fn complete_slow<const ID64: bool, const BLOCKS: usize>(qp: &Qp, mut queue: Guard<SendState>) -> c_int {
+    if qp.send.was_reset() {
+        qp.send.catch_up(&mut queue);
+        // Drafts from before a reset are posted only if the QP is ready to send again.
+        if let (true, Err(violation)) = (queue.has_drafts(), check_send_state(qp)) {
+            SendSession::<BLOCKS>::new(qp, &mut queue).fail("ibv_wr_complete", violation);
         }
-        if !self.queue.has_drafts() {
-            return self.queue.discard_session();
-        }
-        self.queue.commit_session::<ID64, BLOCKS>(!self.qp.send.state().is_elided());
-        0
     }
-
-    /// Ends the session, and posts nothing.
-    pub fn abort(mut self) {
-        self.queue.discard_session();
+    if !queue.has_drafts() {
+        return queue.discard_session();
     }
+    queue.commit_session::<ID64, BLOCKS, false>(!qp.send.state().is_elided());
+    0
 }

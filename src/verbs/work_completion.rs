@@ -81,9 +81,6 @@ pub fn flags(cqe: &Cqe) -> c_uint {
 /// Gives the length that an extended CQ reports, which is 0 for a send.
 #[inline(always)]
 pub fn byte_len(cqe: &Cqe) -> u32 {
-    if cqe.flags().is_received_send() {
-        return cqe.short_length().into();
-    }
     if cqe.flags().names_receive_queue() { cqe.length() } else { 0 }
 }
 

@@ -81,8 +81,8 @@ impl Cqe {
     /// Gives the length of any receive.
     #[inline(always)]
     pub fn length(&self) -> u32 {
-        let high = if self.flags().is_rdma_write() { LENGTH_HIGH.get(&self.0) } else { 0 };
-        (u32::from(high) << 16) | u32::from(self.short_length())
+        let low = u32::from(self.short_length());
+        if self.flags().is_rdma_write() { (u32::from(LENGTH_HIGH.get(&self.0)) << 16) | low } else { low }
     }
 
     /// Gives the receiver's AH number for the sender.
@@ -190,12 +190,6 @@ impl Flags {
     #[inline(always)]
     pub fn is_bare_message(self) -> bool {
         self.0 & (OPERATION | HAS_IMMEDIATE) == 0
-    }
-
-    /// Tells whether the entry is a receive queue's, and for a message rather than an RDMA write.
-    #[inline(always)]
-    pub fn is_received_send(self) -> bool {
-        self.0 & (QUEUE | OPERATION) == RECEIVE_QUEUE
     }
 
     /// Tells whether the entry is a receive queue's.

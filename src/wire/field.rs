@@ -3,6 +3,8 @@
 
 use core::marker::PhantomData;
 
+use crate::mem;
+
 /// A value that can be a field.
 pub trait Value: Copy + Default {
     /// Reads the value from the start of `bytes`, if they are long enough.
@@ -61,10 +63,27 @@ impl<T: Value> Field<T> {
     pub fn set(self, entry: &mut [u8], value: T) {
         value.write(entry.get_mut(self.offset..).unwrap_or_default());
     }
+
+    /// Gives the field's share of the 8-byte word with this index, by a load of exactly the field's own size.
+    #[inline(always)]
+    pub fn share_of_word(self, entry: &[u8], index: usize) -> u64 {
+        let bytes = entry.get(self.offset..self.end()).filter(|_| self.offset / 8 == index);
+        bytes.map_or(0, |bytes| mem::load_apart(bytes) << (self.offset % 8 * 8))
+    }
 }
 
 /// Declares fields in the order of their offsets. Fields that overlap do not compile.
+///
+/// If a function is named first, it is defined to put a word together from each field's [`Field::share_of_word`].
 macro_rules! fields {
+    (fn $word:ident; $($(#[$doc:meta])* $name:ident: $type:ty = $offset:literal,)*) => {
+        fields! { $($(#[$doc])* $name: $type = $offset,)* }
+
+        #[inline(always)]
+        fn $word(entry: &[u8], index: usize) -> u64 {
+            $($name.share_of_word(entry, index))|*
+        }
+    };
     ($($(#[$doc:meta])* $name:ident: $type:ty = $offset:literal,)*) => {
         $($(#[$doc])* const $name: Field<$type> = Field::at($offset);)*
         const _: usize = {

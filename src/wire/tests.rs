@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use super::cqe::{self, Cqe, Head, Signature};
 use super::receive::Descriptor;
 use super::status::describe;
-use super::wqe::{Operation, Phase, Wqe};
+use super::wqe::{Operation, Phase, Wqe, seal, word_just_built};
 use crate::sys::verbs::ibv_sge;
 
 #[derive(Clone, Debug)]
@@ -81,8 +81,11 @@ proptest! {
             &payload,
         ].concat();
         expected.resize(128, 0);
-        let sealed = wqe.sealed(id, (0..lap).fold(Phase::FIRST_LAP, |phase, _| phase.next_lap()));
-        prop_assert_eq!((0..16).flat_map(|index| sealed.word(index).to_le_bytes()).collect::<Vec<_>>(), expected);
+        let phase = (0..lap).fold(Phase::FIRST_LAP, |phase, _| phase.next_lap());
+        for word in [|wqe: &Wqe<2>, index| wqe.word(index), |wqe: &Wqe<2>, index| word_just_built(&wqe.0, index)] {
+            let sealed = (0..16).flat_map(|index| seal(word(&wqe, index), index, id, phase).to_le_bytes());
+            prop_assert_eq!(&sealed.collect::<Vec<_>>(), &expected);
+        }
     }
 
     #[test]
@@ -114,8 +117,8 @@ proptest! {
         prop_assert_eq!(entry.id64(), number(0, 2) + number(6, 6) * 65536);
         prop_assert_eq!(u64::from(entry.length()), number(6, 2) + if operation == 2 { number(16, 2) * 65536 } else { 0 });
         prop_assert_eq!(
-            [flags.is_send(), flags.names_receive_queue(), flags.is_received_send(), flags.is_rdma_write()],
-            [queue == 1, queue == 2, queue == 2 && operation == 0, operation == 2]
+            [flags.is_send(), flags.names_receive_queue(), flags.is_rdma_write()],
+            [queue == 1, queue == 2, operation == 2]
         );
         prop_assert_eq!([flags.is_bare_message(), head.may_be_send()], [bytes[3] / 8 % 16 == 0, queue % 2 == 1]);
         prop_assert_eq!([flags.has_immediate(), flags.is_unsolicited()], [bytes[3] / 8 % 2 == 1, unsolicited]);

@@ -18,15 +18,12 @@ pub const WQE64_INLINE_BYTES: u32 = 32;
 /// The most inline bytes in a WQE of two blocks.
 pub const WQE128_INLINE_BYTES: u32 = 80;
 /// Bytes that all have this value are a draft with no [`Operation`].
-pub const NO_REQUEST: u8 = OPERATION;
+pub const NO_REQUEST: u8 = u8::MAX;
 
 fields! {
-    /// Bits 0-15 of the request id.
-    ID: u16 = 0,
-    /// The operation, and the flags that say how to read the other fields.
-    KIND: u8 = 2,
-    /// The phase bit, and flags that are always set.
-    CONTROL: u8 = 3,
+    fn header_word;
+    /// Bits 0-15 of the request id, the operation, the flags that say how to read the other fields, and the phase bit.
+    CONTROL: u32 = 0,
     DESTINATION_QP: u16 = 4,
     /// The number of buffers, or of inline bytes.
     COUNT: u16 = 6,
@@ -36,6 +33,9 @@ fields! {
     QKEY: u32 = 16,
     /// Bits 16-63 of the request id, above two reserved bytes. A draft keeps its whole `wr_id` here.
     ID_HIGH: u64 = 24,
+}
+
+fields! {
     /// A send's first buffer or the start of its inline data; or the remote buffer of an RDMA request.
     FIRST_BUFFER: u128 = 32,
     /// A send's second buffer; or the local buffer of an RDMA request, or the start of its inline data.
@@ -49,14 +49,15 @@ fields! {
     ADDRESS: u64 = 8,
 }
 
-// The bits of `KIND`.
-const OPERATION: u8 = 0x0f;
-const HAS_IMMEDIATE: u8 = 1 << 4;
-const INLINE: u8 = 1 << 5;
-const META_DESCRIPTOR: u8 = 1 << 7;
 // The bits of `CONTROL`.
-const PHASE: u8 = 1 << 0;
-const FIRST_LAST_AND_COMPLETION: u8 = 0b111 << 2;
+const ID_LOW: u64 = 0xffff;
+const OPERATION_SHIFT: u32 = 16;
+const OPERATION: u32 = 0x0f << OPERATION_SHIFT;
+const HAS_IMMEDIATE: u32 = 1 << 20;
+const INLINE: u32 = 1 << 21;
+const META_DESCRIPTOR: u32 = 1 << 23;
+const PHASE: u32 = 1 << 24;
+const FIRST_LAST_AND_COMPLETION: u32 = 0b111 << 26;
 // The bits of `HINTS`.
 const BURST_HINT: u8 = 1 << 0;
 
@@ -79,7 +80,7 @@ impl Phase {
     /// Gives the phase of the lap after this one.
     #[inline(always)]
     pub fn next_lap(self) -> Self {
-        Self(self.0 ^ (u64::from(PHASE) << (CONTROL.offset * 8)))
+        Self(self.0 ^ u64::from(PHASE))
     }
 }
 
@@ -110,21 +111,32 @@ impl<const BLOCKS: usize> Wqe<BLOCKS> {
         ID_HIGH.get(self.0.as_flattened())
     }
 
-    /// Turns a draft into what the device reads. A 16-bit id is passed zero-extended.
-    #[inline(always)]
-    pub fn sealed(mut self, id: u64, phase: Phase) -> Self {
-        let bytes = self.0.as_flattened_mut();
-        // Both are still zero in the draft, and changing the whole word at once keeps it in a register.
-        let first_word = Field::<u64>::at(ID.offset);
-        first_word.set(bytes, first_word.get(bytes) | (id & 0xffff) | phase.0);
-        ID_HIGH.set(bytes, id & !0xffff);
-        self
-    }
-
     /// Gives the 8-byte word with this index.
     #[inline(always)]
     pub fn word(&self, index: usize) -> u64 {
         Field::at(index * 8).get(self.0.as_flattened())
+    }
+}
+
+/// As [`Wqe::word`], for a draft whose last stores may still be on their way to the cache. A load that spanned several of
+/// them would wait for them all, so each field is loaded at the size at which it was stored.
+#[inline(always)]
+pub fn word_just_built<const BLOCKS: usize>(draft: &[[u8; BLOCK_BYTES]; BLOCKS], index: usize) -> u64 {
+    match index {
+        // Sealing replaces this word, and the optimiser could not drop the load.
+        _ if index == ID_HIGH.offset / 8 => 0,
+        _ if index < FIRST_BUFFER.offset / 8 => header_word(draft.as_flattened(), index),
+        _ => Wqe(*draft).word(index),
+    }
+}
+
+/// Turns the word of a draft with this index into what the device reads. A 16-bit id is passed zero-extended.
+#[inline(always)]
+pub fn seal(word: u64, index: usize, id: u64, phase: Phase) -> u64 {
+    match index {
+        0 => word | (id & ID_LOW) | phase.0,
+        _ if index == ID_HIGH.offset / 8 => id & !ID_LOW,
+        _ => word,
     }
 }
 
@@ -142,8 +154,10 @@ impl<'a> Draft<'a> {
     #[inline(always)]
     pub fn begin(&mut self, operation: Operation, wr_id: u64, immediate: Option<u32>) {
         let has_immediate = if immediate.is_some() { HAS_IMMEDIATE } else { 0 };
-        KIND.set(self.0, META_DESCRIPTOR | has_immediate | operation as u8);
-        CONTROL.set(self.0, FIRST_LAST_AND_COMPLETION);
+        CONTROL.set(
+            self.0,
+            META_DESCRIPTOR | FIRST_LAST_AND_COMPLETION | has_immediate | ((operation as u32) << OPERATION_SHIFT),
+        );
         IMMEDIATE.set(self.0, immediate.unwrap_or(0));
         ID_HIGH.set(self.0, wr_id);
     }
@@ -151,7 +165,7 @@ impl<'a> Draft<'a> {
     /// Gives the operation with which the draft was begun, or `None` for [`NO_REQUEST`].
     #[inline(always)]
     pub fn operation(&self) -> Option<Operation> {
-        match KIND.get(self.0) & OPERATION {
+        match (CONTROL.get(self.0) & OPERATION) >> OPERATION_SHIFT {
             0 => Some(Operation::Send),
             1 => Some(Operation::RdmaRead),
             2 => Some(Operation::RdmaWrite),
@@ -159,10 +173,16 @@ impl<'a> Draft<'a> {
         }
     }
 
+    /// Tells whether the draft has an operation, by one bit that none of them has.
+    #[inline(always)]
+    pub fn is_request(&self) -> bool {
+        CONTROL.get(self.0) & (0b1000 << OPERATION_SHIFT) == 0
+    }
+
     /// Tells whether the operation is a send, which keeps its data where RDMA keeps the remote buffer.
     #[inline(always)]
     pub fn is_send(&self) -> bool {
-        KIND.get(self.0) & OPERATION == Operation::Send as u8
+        CONTROL.get(self.0) & OPERATION == (Operation::Send as u32) << OPERATION_SHIFT
     }
 
     /// Says where the request goes.
@@ -202,7 +222,7 @@ impl<'a> Draft<'a> {
     #[inline(always)]
     pub fn set_rdma_buffer(&mut self, buffer: Option<&ibv_sge>) {
         COUNT.set(self.0, buffer.is_some().into());
-        LENGTH.set(self.from(FIRST_BUFFER), buffer.map_or(0, |buffer| buffer.length));
+        self.set_remote_length(buffer.map_or(0, |buffer| buffer.length));
         if let Some(buffer) = buffer {
             self.set_local(SECOND_BUFFER, buffer);
         }
@@ -211,10 +231,10 @@ impl<'a> Draft<'a> {
     /// Says that the request has `length` bytes of inline data.
     #[inline(always)]
     pub fn set_inline_length(&mut self, rdma: bool, length: u8) {
-        KIND.set(self.0, KIND.get(self.0) | INLINE);
+        CONTROL.set(self.0, CONTROL.get(self.0) | INLINE);
         COUNT.set(self.0, length.into());
         if rdma {
-            LENGTH.set(self.from(FIRST_BUFFER), length.into());
+            self.set_remote_length(length.into());
         }
     }
 
@@ -231,7 +251,7 @@ impl<'a> Draft<'a> {
     pub fn data_length(&self) -> u32 {
         let length = |buffer: Field<u128>| LENGTH.get(self.0.get(buffer.offset..).unwrap_or_default());
         match (self.is_send(), COUNT.get(self.0)) {
-            (true, count) if KIND.get(self.0) & INLINE != 0 => count.into(),
+            (true, count) if CONTROL.get(self.0) & INLINE != 0 => count.into(),
             (true, 0) => 0,
             (true, 2) => length(FIRST_BUFFER).wrapping_add(length(SECOND_BUFFER)),
             _ => length(FIRST_BUFFER),
@@ -240,10 +260,20 @@ impl<'a> Draft<'a> {
 
     #[inline(always)]
     fn set_local(&mut self, place: Field<u128>, buffer: &ibv_sge) {
-        // One store for both, which the load that copies this word to the ring can then take as it is.
-        let length_and_key = u64::from(buffer.length) | (u64::from(buffer.lkey & LKEY_MASK) << (KEY.offset * 8));
-        Field::at(LENGTH.offset).set(self.from(place), length_and_key);
+        self.set_length_and_key(place, buffer.length, buffer.lkey & LKEY_MASK);
         ADDRESS.set(self.from(place), buffer.addr);
+    }
+
+    #[inline(always)]
+    fn set_remote_length(&mut self, length: u32) {
+        let key = KEY.share_of_word(self.from(FIRST_BUFFER), 0) >> (KEY.offset * 8);
+        self.set_length_and_key(FIRST_BUFFER, length, key as u32);
+    }
+
+    /// Makes one store of both, which the load that copies this word to the ring can then take as it is.
+    #[inline(always)]
+    fn set_length_and_key(&mut self, place: Field<u128>, length: u32, key: u32) {
+        Field::at(LENGTH.offset).set(self.from(place), u64::from(length) | (u64::from(key) << (KEY.offset * 8)));
     }
 
     /// The bytes from the start of `buffer` to the end of the WQE.

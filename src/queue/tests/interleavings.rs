@@ -126,7 +126,7 @@ mod models {
             let (ledger, wr_id) = (&queue.ledger, 10 + number);
             wait_for(|| ledger.has_credit(number, &mut 0).then_some(()));
             queue.buffer.set(wr_id);
-            let id = if ID64 { wr_id } else { ledger.take_id(number, wr_id).into() };
+            let id = if ID64 { wr_id } else { ledger.ids().take(number, wr_id).into() };
             ledger.set_posted(number + 1);
             id
         }
@@ -139,8 +139,8 @@ mod models {
             };
             race(queue, poster, |queue| {
                 let id = wait_for(|| queue.entry.load(Relaxed).checked_sub(1));
-                let claim = wait_for(|| claim::<ID64>(&queue.ledger, id).filter(|claim| claim.earns_credit));
-                assert_eq!((claim.wr_id, queue.buffer.get()), (10, 10));
+                wait_for(|| claim::<ID64>(&queue.ledger, id).filter(|&claim| claim == Claim::Counted(10)));
+                assert_eq!(queue.buffer.get(), 10);
                 queue.ledger.grant(1);
             });
         });
@@ -185,7 +185,9 @@ mod models {
                         if completed.load(Acquire) == 1 {
                             assert!(cache.get(key).and_then(|cached| claim::<true>(cached, 5)).is_none());
                             let current = cache.get_current(key, directory).unwrap();
-                            assert!(std::ptr::eq(current, &**new) && claim::<true>(current, 5).unwrap().earns_credit);
+                            assert!(
+                                std::ptr::eq(current, &**new) && claim::<true>(current, 5) == Some(Claim::Counted(5))
+                            );
                         } else {
                             cache.get_current(key, directory);
                         }

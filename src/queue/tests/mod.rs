@@ -11,7 +11,6 @@ use rig::*;
 use super::work_queue::PosterState;
 use super::*;
 use crate::mem::{OneThread, Shared};
-use crate::wire::wqe::Wqe;
 
 const STALE: Result<u64, Miss> = Err(Miss::Stale { qp_number: QP });
 const SINGLE_THREADED: Kind = Kind { one_thread: Some(OneThread::FOR_A_TEST), ..SMALL };
@@ -50,10 +49,10 @@ fn poll_fast(rig: &Rig) -> Result<u64, Halt> {
 fn a_full_batch_is_published_before_the_next_wqe() {
     let rig = Rig::new(Kind { send_depth: 8, max_batch: 2, ..SMALL });
     let mut queue = rig.sender();
-    let mut batch = queue.batch(true);
+    let mut batch = queue.batch();
     let doorbells = [(); 5].map(|()| {
         batch.publish_if_full();
-        batch.post::<false, 1>(0, || Wqe::ZEROED);
+        batch.post::<false, 1, false>(0, |_| 0);
         rig.send_doorbell()
     });
     assert_eq!(doorbells, [0, 0, 2, 2, 4]);

@@ -120,12 +120,12 @@ impl Rig {
 
     fn post_list_of<const ID64: bool, const BLOCKS: usize>(&self, wr_ids: &[u64]) -> usize {
         let mut queue = self.sender();
-        let (mut batch, mut posted) = (queue.batch(true), 0);
+        let (mut batch, mut posted) = (queue.batch(), 0);
         while posted < wr_ids.len() && batch.has_credit() {
             let mut wqe = Wqe::<BLOCKS>::ZEROED;
             mark(&mut wqe.draft(), wr_ids[posted]);
             batch.publish_if_full();
-            batch.post::<ID64, BLOCKS>(wqe.wr_id(), || wqe);
+            batch.post::<ID64, BLOCKS, false>(wqe.wr_id(), |index| wqe.word(index));
             posted += 1;
         }
         assert_eq!(batch.is_empty(), posted == 0);
@@ -148,7 +148,7 @@ impl Rig {
             }
         }
         if commit && queue.has_drafts() {
-            queue.commit_session::<ID64, BLOCKS>(true);
+            queue.commit_session::<ID64, BLOCKS, false>(true);
             return true;
         }
         queue.discard_session() == 0
@@ -160,7 +160,7 @@ impl Rig {
         let mut batch = queue.batch();
         let fits = batch.has_credit();
         if fits {
-            batch.post(wr_id, &vec![ibv_sge { addr: wr_id, length: 1, lkey: 1 }; buffers]);
+            batch.post::<false>(wr_id, &vec![ibv_sge { addr: wr_id, length: 1, lkey: 1 }; buffers]);
         }
         assert_eq!(batch.is_empty(), !fits);
         batch.publish();
