@@ -24,8 +24,9 @@ impl FakeDevice {
         Self(file)
     }
 
-    pub fn file(&self) -> DeviceFile {
-        DeviceFile(self.fd())
+    pub fn file(&self) -> DeviceFile<'_> {
+        // SAFETY: the file is open while it is borrowed, and keeps its length. Only the test and the rings use it.
+        unsafe { DeviceFile::new(self.fd()) }
     }
 
     pub fn fd(&self) -> i32 {

@@ -2,6 +2,7 @@
 //! Mappings of the device file. The kernel names each by a key, which is its offset in the file.
 
 use core::ffi::c_int;
+use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
 
 use super::arch;
@@ -27,17 +28,17 @@ fn mapping_length(offset: u32, len: u64, alignment: usize, page: usize) -> Resul
 /// The descriptor of an open device, from which rings and doorbells are mapped.
 ///
 /// # Invariants
-/// Whatever the file lets us map stays accessible until it is unmapped, and is memory that Rust does not otherwise use.
+/// The file is open during `'a`. Whatever it lets us map stays accessible until it is unmapped, and is memory that Rust does not otherwise use.
 #[derive(Clone, Copy)]
-pub struct DeviceFile(pub(super) c_int);
+pub struct DeviceFile<'a>(c_int, PhantomData<&'a ()>);
 
-impl DeviceFile {
+impl DeviceFile<'_> {
     /// Names the file.
     ///
     /// # Safety
-    /// `fd` is the uverbs file of a context, and stays open for as long as the result is used.
+    /// `fd` is the uverbs file of a context, and stays open for as long as the result lives.
     pub unsafe fn new(fd: c_int) -> Self {
-        Self(fd)
+        Self(fd, PhantomData)
     }
 
     /// Maps `len` bytes that start `offset` bytes into the page at `key`, for [`unmap`] to undo.

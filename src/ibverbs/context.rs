@@ -72,7 +72,7 @@ impl Uverbs {
     }
 
     /// The device's descriptor, from which rings and doorbells are mapped.
-    pub fn file(&self) -> DeviceFile {
+    pub fn file(&self) -> DeviceFile<'_> {
         // SAFETY: libibverbs sets this to the uverbs file when it makes the context, and closes it with the context.
         unsafe { DeviceFile::new((*self.raw()).cmd_fd) }
     }

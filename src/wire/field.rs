@@ -78,6 +78,7 @@ impl<T: Value> Field<T> {
 macro_rules! fields {
     (fn $word:ident; $($(#[$doc:meta])* $name:ident: $type:ty = $offset:literal,)*) => {
         fields! { $($(#[$doc])* $name: $type = $offset,)* }
+        $(const _: () = assert!($name.offset / 8 == ($name.end() - 1) / 8, "a field must lie within one word");)*
 
         #[inline(always)]
         fn $word(entry: &[u8], index: usize) -> u64 {
