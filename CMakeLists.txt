@@ -1,3 +1,4 @@
+# SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 # Builds with Cargo, and installs as rdma-core installs its provider. See docs/install.md.
 cmake_minimum_required(VERSION 3.20...3.31)
 

@@ -1,3 +1,4 @@
+# SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 # The `libefa-cargo` target: runs Cargo, and lays the library out under lib/ as it will be installed.
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
@@ -21,7 +22,7 @@ endif()
 
 get_filename_component(target_dir "${LIBEFA_CARGO_TARGET_DIR}" ABSOLUTE BASE_DIR "${PROJECT_BINARY_DIR}")
 set(cargo_arguments build --release --locked --target-dir "${target_dir}")
-# Make names a job server that it does not pass on to this command.
+# Make's flags name a job server that this command cannot reach, which Cargo would warn of.
 set(cargo_environment --unset=MAKEFLAGS --unset=MFLAGS --unset=CARGO_BUILD_TARGET)
 set(LIBEFA_CARGO_OUTPUT "${target_dir}/release")
 
@@ -46,7 +47,7 @@ set(LIBEFA_BUILT_LIBRARY "${LIBEFA_BUILT_LIBDIR}/${LIBEFA_FILE_NAME}")
 file(MAKE_DIRECTORY "${LIBEFA_BUILT_LIBDIR}/libibverbs")
 file(CREATE_LINK ${LIBEFA_FILE_NAME} "${LIBEFA_BUILT_LIBDIR}/libefa.so.1" SYMBOLIC)
 file(CREATE_LINK libefa.so.1 "${LIBEFA_BUILT_LIBDIR}/libefa.so" SYMBOLIC)
-# Each libibverbs opens the name with its own ABI number.
+# Each libibverbs opens the name that ends in its own private ABI. Installing adds that of the one in use.
 foreach(abi IN LISTS LIBEFA_ABIS)
   file(CREATE_LINK ../${LIBEFA_FILE_NAME} "${LIBEFA_BUILT_LIBDIR}/libibverbs/libefa-rdmav${abi}.so" SYMBOLIC)
 endforeach()

@@ -1,3 +1,4 @@
+# SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 # What `cmake --install` installs, and the `uninstall` target.
 
 include(CMakePackageConfigHelpers)
@@ -14,19 +15,23 @@ macro(libefa_install_over_stock destination)
   install(FILES ${ARGN} DESTINATION "${destination}")
 endmacro()
 
-# The prefix is not final until now, because of `cmake --install --prefix`.
+find_library(LIBEFA_IBVERBS_RUNTIME libibverbs.so.1
+             DOC "The libibverbs to name a plugin for, if the install's own libdir has none")
+
+# The prefix is not final until install time, because of `cmake --install --prefix`. Nor is the libibverbs.
 install(CODE "
   include(\"${generated}/stock.cmake\")
-  libefa_set_stock_aside()
+  libefa_make_plugin_links(libefa_plugin_links)
+  libefa_set_stock_aside(\"\${libefa_plugin_links}\")
   get_filename_component(LIBEFA_PREFIX \"\${CMAKE_INSTALL_PREFIX}/\" ABSOLUTE)
   configure_file(\"${generated}/libefa.pc.in\" \"${generated}/libefa.pc\" @ONLY)")
 
 # The provider.
 install(FILES "${LIBEFA_BUILT_LIBRARY}" DESTINATION "${libdir}")
 libefa_install_over_stock("${libdir}" "${LIBEFA_BUILT_LIBDIR}/libefa.so.1" "${LIBEFA_BUILT_LIBDIR}/libefa.so")
-foreach(abi IN LISTS LIBEFA_ABIS)
-  libefa_install_over_stock("${libdir}/libibverbs" "${LIBEFA_BUILT_LIBDIR}/libibverbs/libefa-rdmav${abi}.so")
-endforeach()
+install(CODE "
+  cmake_path(APPEND LIBEFA_PREFIX \"${libdir}/libibverbs\" OUTPUT_VARIABLE libefa_plugin_dir)
+  file(INSTALL \${libefa_plugin_links} DESTINATION \"\${libefa_plugin_dir}\")")
 
 # GNUInstallDirs moves etc out of some prefixes: that of /usr is /etc.
 set(sysconfdir "${CMAKE_INSTALL_FULL_SYSCONFDIR}")
@@ -62,14 +67,18 @@ if(LIBEFA_TOOLS)
   install(PROGRAMS "${LIBEFA_CARGO_OUTPUT}/efa-doctor" DESTINATION "${CMAKE_INSTALL_BINDIR}")
   install(FILES man/efa-doctor.1 man/efa-sim.1 DESTINATION "${CMAKE_INSTALL_MANDIR}/man1")
 
-  # efa-sim finds its libraries beside itself, whatever the libdir is called. The command is a link to it.
+  # efa-sim finds its libraries beside itself, whatever the libdir is called, so the command is a link to it.
+  # The libefa.so there is what `--provider bundled` loads.
   install(PROGRAMS "${LIBEFA_CARGO_OUTPUT}/efa-sim" DESTINATION "${libdir}/efa-sim")
   install(FILES "${LIBEFA_CARGO_OUTPUT}/libefa_sim.so" "${LIBEFA_CARGO_OUTPUT}/libefa_sim_audit.so"
+                "${LIBEFA_CARGO_OUTPUT}/libefa.so"
           DESTINATION "${libdir}/efa-sim")
   file(RELATIVE_PATH sim "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}/efa-sim/efa-sim")
   file(CREATE_LINK "${sim}" "${generated}/efa-sim" SYMBOLIC)
   install(FILES "${generated}/efa-sim" DESTINATION "${CMAKE_INSTALL_BINDIR}")
 endif()
+
+install(CODE "libefa_record_checksums()")
 
 configure_file(cmake/stock.cmake.in "${generated}/stock.cmake" @ONLY)
 if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)

@@ -1,3 +1,4 @@
+# SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 # Defines libefa::libefa, or sets the variable that `problem` names. Further arguments go to add_library.
 function(libefa_import library include_dir problem)
   find_path(LIBEFA_IBVERBS_INCLUDE_DIR infiniband/verbs.h HINTS "${include_dir}")

@@ -1,3 +1,4 @@
+# SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 # Reads every version number from the file that owns it.
 
 # Sets `result` to the distinct values, in ascending order, of the one group in `pattern`.
@@ -21,7 +22,7 @@ libefa_read(LIBEFA_ABIS src/ibverbs/release.rs "abi: c.IBVERBS_PRIVATE_([0-9]+)"
 libefa_read(releases src/ibverbs/release.rs "Release { number: ([0-9]+)")
 libefa_read(nodes libefa.map "\nEFA_([0-9.]+)")
 
-# What rdma-core calls the same interface, so that version checks written for it keep their meaning.
+# The version that rdma-core gives the same interface, so that version checks written for it keep their meaning.
 list(GET nodes -1 node)
 list(GET releases -1 release)
 set(LIBEFA_INTERFACE_VERSION ${node}.${release}.0)
