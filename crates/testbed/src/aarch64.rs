@@ -1,14 +1,16 @@
 //! Building for aarch64 on another architecture, and running the result under qemu-user.
 
+use std::env;
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::{CommandExt, RdmaCore, artefacts, conda, debian};
 
 pub(crate) const CC: &str = "aarch64-linux-gnu-gcc";
+const PROVIDER_VARIABLE: &str = "LIBEFA_PROVIDER_AARCH64";
 const QEMU: &str = "qemu-aarch64-static";
 const TRIPLE: &str = "aarch64-unknown-linux-gnu";
 /// The same release as in the test of the oldest Rust, so that it is downloaded once.
@@ -29,14 +31,18 @@ pub fn cargo(subcommand: &str) -> Result<Command> {
     Ok(command)
 }
 
-/// Makes the release build of the provider, and returns its path.
+/// Makes the release build of the provider and returns its path, unless `$LIBEFA_PROVIDER_AARCH64` names another.
 pub fn build_provider() -> Result<PathBuf> {
-    cargo("build")?.args(["--release", "--package=libefa"]).run()?;
+    if env::var_os(PROVIDER_VARIABLE).is_none() {
+        cargo("build")?.args(["--release", "--package=libefa"]).run()?;
+    }
     provider()
 }
 
 pub(crate) fn provider() -> Result<PathBuf> {
-    Ok(target_dir().join(TRIPLE).join("release/libefa.so").canonicalize()?)
+    let built = || target_dir().join(TRIPLE).join("release/libefa.so");
+    let path = env::var_os(PROVIDER_VARIABLE).map_or_else(built, |path| crate::root().join(path));
+    path.canonicalize().with_context(|| format!("no {}", path.display()))
 }
 
 /// Returns the options that `efa-sim run` needs if `rdma` is emulated.

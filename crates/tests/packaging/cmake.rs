@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Installing with CMake, and building a program against the result.
 
 use std::collections::BTreeSet;
@@ -10,6 +11,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use dist::{ABIS, entries, library_name, loaded_providers, tarball};
 use testbed::{CommandExt, RdmaCore, artefacts, debian, describe, or_skip, root, time_limited};
+
+use crate::stand_in::{StandIn, build_probes};
 
 const EXAMPLE: &str = "examples/counter.c";
 
@@ -95,18 +98,18 @@ fn cmake_consumer(folder: PathBuf, settings: &[(&str, &Path)]) -> Result<Build> 
     Build::new(&source, folder, &settings)
 }
 
-/// Builds the example through pkg-config and through `find_package`, and runs both.
-fn use_installation(prefix: &Path, libdir: &str, rdma: &RdmaCore) -> Result<()> {
-    let dir = tempfile::tempdir()?;
-    let libdir = prefix.join(libdir);
-    let provider = libdir.join(library_name());
-    let header = prefix.join("include/infiniband/efadv.h");
-    let assert_our_header = |dependencies: &str| -> Result<()> {
-        let used = fs::read_to_string(dir.path().join(dependencies))?;
-        assert!(used.contains(&*header.to_string_lossy()), "{used}");
-        Ok(())
-    };
+/// Requires that the compiler's list of `dependencies` has the header in `prefix`, and not rdma-core's.
+fn assert_our_header(prefix: &Path, dependencies: &Path) -> Result<()> {
+    let used = fs::read_to_string(dependencies)?;
+    let header = used.split_whitespace().find(|file| file.ends_with("/efadv.h")).context("efadv.h was not used")?;
+    assert_eq!(fs::canonicalize(header)?, prefix.join("include/infiniband/efadv.h").canonicalize()?);
+    Ok(())
+}
 
+/// Builds the example with the flags that pkg-config gives, and runs it.
+pub fn use_with_pkg_config(prefix: &Path, libdir: &str, rdma: &RdmaCore) -> Result<()> {
+    debian::ensure_program("pkg-config", "pkgconf")?;
+    let (dir, libdir) = (tempfile::tempdir()?, prefix.join(libdir));
     let libdirs = [&libdir, &rdma.lib_dir];
     Command::new("sh")
         .arg("-euc")
@@ -116,19 +119,26 @@ fn use_installation(prefix: &Path, libdir: &str, rdma: &RdmaCore) -> Result<()> 
         .env("LD_RUN_PATH", std::env::join_paths(libdirs)?)
         .env("PKG_CONFIG_PATH", std::env::join_paths(libdirs.map(|dir| dir.join("pkgconfig")))?)
         .stdout_text()?;
-    assert_our_header("example.d")?;
-    run_example(&dir.path().join("example"), prefix, &provider)?;
+    assert_our_header(prefix, &dir.path().join("example.d"))?;
+    run_example(&dir.path().join("example"), prefix, &libdir.join(library_name()))
+}
 
+/// Builds the example through pkg-config and through `find_package`, and runs both.
+fn use_installation(prefix: &Path, libdir: &str, rdma: &RdmaCore) -> Result<()> {
+    use_with_pkg_config(prefix, libdir, rdma)?;
+
+    let (dir, provider) = (tempfile::tempdir()?, prefix.join(libdir).join(library_name()));
     let prefixes = format!("{};{}", prefix.display(), rdma.prefix.display());
     let settings = [("CMAKE_PREFIX_PATH", prefixes.as_ref())];
     let consumer = cmake_consumer(dir.path().join("cmake"), &settings)?;
     let objects = listing(&consumer.0)?;
     let dependencies = objects.iter().find(|name| name.ends_with("counter.c.o.d"));
-    assert_our_header(&format!("cmake/{}", dependencies.context("no .d file")?))?;
+    assert_our_header(prefix, &consumer.0.join(dependencies.context("no .d file")?))?;
     run_example(&consumer.0.join("example"), prefix, &provider)?;
 
-    let mut doctor = Command::new(prefix.join("bin/efa-doctor"));
-    doctor.args(["explain", "14"]).stdout_text().map(drop)
+    let mut sim = Command::new(prefix.join("bin/efa-sim"));
+    sim.args(["run", "--provider", "bundled", "--"]).arg(prefix.join("bin/efa-doctor")).args(["explain", "14"]);
+    sim.stdout_text().map(drop)
 }
 
 #[test]
@@ -152,6 +162,7 @@ fn destdir_gets_exactly_these_files() -> Result<()> {
             "usr/lib64/cmake/libefa/libefa-config.cmake",
             "usr/lib64/cmake/libefa/libefa-target.cmake",
             "usr/lib64/efa-sim/efa-sim",
+            "usr/lib64/efa-sim/libefa.so",
             "usr/lib64/efa-sim/libefa_sim.so",
             "usr/lib64/efa-sim/libefa_sim_audit.so",
             "usr/lib64/libefa.so -> libefa.so.1",
@@ -216,6 +227,101 @@ fn uninstall_gives_rdma_core_its_prefix_back() -> Result<()> {
     assert_eq!(listing(&prefix)?, listing(&before)?);
     assert!(fs::read(prefix.join(header))? == fs::read(rdma.prefix.join(header))?);
     Ok(())
+}
+
+/// A prefix in which one stand-in for rdma-core follows another, and the programs that use it.
+struct SharedPrefix {
+    prefix: PathBuf,
+    probes: PathBuf,
+    rdma: RdmaCore,
+}
+
+impl SharedPrefix {
+    /// Does what a package manager does: removes the old release's files, and writes the new one's over ours.
+    fn upgrade(&self, old: Option<StandIn>, new: StandIn) -> Result<()> {
+        let [libdir, etc] = ["lib", "etc"].map(|name| self.prefix.join(name).to_string_lossy().into_owned());
+        if let Some(old) = old {
+            fs::remove_file(Path::new(&libdir).join(old.stock_library()))?;
+            fs::remove_file(Path::new(&libdir).join("libibverbs").join(old.plugin()))?;
+        }
+        new.write_libibverbs("/".as_ref(), &libdir, &etc)?;
+        new.write_provider("/".as_ref(), &libdir, &etc)?;
+        Command::new("ln").args(["-sf", "libefa.so.1", "libefa.so"]).current_dir(&libdir).run()?;
+        fs::create_dir_all(self.prefix.join("include/infiniband"))?;
+        Ok(fs::write(self.header(), new.package_version())?)
+    }
+
+    fn header(&self) -> PathBuf {
+        self.prefix.join("include/infiniband/efadv.h")
+    }
+
+    fn assert_provider(&self, name: &str) -> Result<()> {
+        for probe in ["plain", "linked"] {
+            let served = time_limited(artefacts::efa_sim()?, Duration::from_secs(60))
+                .args(["run", "--"])
+                .arg(self.probes.join(probe))
+                // The second folder is for libnl.
+                .env("LD_LIBRARY_PATH", std::env::join_paths([&self.prefix.join("lib"), &self.rdma.lib_dir])?)
+                .stdout_text()?;
+            assert_eq!(Path::new(served.trim_end()), self.prefix.join("lib").join(name).canonicalize()?, "{probe}");
+        }
+        Ok(())
+    }
+
+    /// Requires that the prefix is as if only `stand_in` had ever been installed.
+    fn assert_only(&self, stand_in: StandIn) -> Result<()> {
+        let stock = stand_in.stock_library();
+        let mut files = listing(&self.prefix)?;
+        files.retain(|file| !file.contains("libibverbs.so"));
+        let expected = [
+            "etc/libibverbs.d/efa.driver".into(),
+            "include/infiniband/efadv.h".into(),
+            "lib/libefa.so -> libefa.so.1".into(),
+            format!("lib/{stock}"),
+            format!("lib/libefa.so.1 -> {stock}"),
+            format!("lib/libibverbs/{} -> ../{stock}", stand_in.plugin()),
+        ];
+        assert_eq!(files, expected.into());
+        assert_eq!(fs::read_to_string(self.header())?, stand_in.package_version());
+        self.assert_provider(stock)
+    }
+}
+
+#[test]
+fn an_install_in_rdma_cores_prefix_follows_its_upgrades() -> Result<()> {
+    let Some(rdma) = prerequisites("the upgrades under a CMake install")? else {
+        return Ok(());
+    };
+    let dir = tempfile::tempdir()?;
+    let shared = SharedPrefix { prefix: dir.path().join("prefix"), probes: dir.path().join("probes"), rdma };
+    build_probes(&shared.probes)?;
+    let build = Build::of_checkout(dir.path(), &shared.prefix, "lib")?;
+
+    // The plugin's name is read at install time, which is after this build was configured.
+    shared.upgrade(None, StandIn::Distribution)?;
+    build.install_in(&shared.prefix)?;
+    shared.assert_provider(&library_name())?;
+    shared.upgrade(Some(StandIn::Distribution), StandIn::Vendor)?;
+    shared.assert_provider(StandIn::Vendor.stock_library())?;
+    build.install_in(&shared.prefix)?;
+    shared.assert_provider(&library_name())?;
+
+    // ldconfig gives programs our library again, which stands aside. Uninstalling must keep the upgrade's files.
+    shared.upgrade(Some(StandIn::Vendor), StandIn::UnknownAbi)?;
+    Command::new("/sbin/ldconfig").arg("-n").arg(shared.prefix.join("lib")).stdout_text()?;
+    shared.assert_provider(StandIn::UnknownAbi.stock_library())?;
+    build.uninstall().stdout_text()?;
+    shared.assert_only(StandIn::UnknownAbi)?;
+
+    build.install_in(&shared.prefix)?;
+    shared.assert_provider(StandIn::UnknownAbi.stock_library())?;
+    build.uninstall().stdout_text()?;
+    shared.assert_only(StandIn::UnknownAbi)?;
+
+    shared.upgrade(Some(StandIn::UnknownAbi), StandIn::LaterSymbols)?;
+    let refusal = build.install_in(&shared.prefix).err().context("it replaced a libefa with later symbols")?;
+    assert!(refusal.to_string().contains("EFA_1.8"), "{refusal}");
+    shared.assert_only(StandIn::LaterSymbols)
 }
 
 #[test]

@@ -1,110 +1,53 @@
-//! The Debian packages' life on a scratch Debian 12 system.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! The life of the Debian packages, built from source or portable, on scratch Debian systems.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::{env, fs};
 
 use anyhow::Result;
-use dist::{ABIS, ScratchRoot, VERSION, debs, entries, library_name, loaded_providers, tarball};
+use dist::portable::Architecture;
+use dist::{ScratchRoot, VERSION, debs, entries, library_name, loaded_providers, tarball};
 use testbed::{CommandExt, artefacts, or_skip, root};
+
+use crate::portable::{TARBALL_SIM, UNPACK_TARBALL, released};
+use crate::stand_in::StandIn;
+use crate::system::{APT_INSTALL, System};
 
 /// Names a folder of packages to test, in place of building them.
 const PACKAGES_VARIABLE: &str = "LIBEFA_DEBS";
 
-const INSTALL: &str = "dpkg --install /debs/libefa-rs_*.deb /debs/libefa-rs-dev_*.deb";
-const APT_INSTALL: &str = "apt-get install --yes --no-install-recommends";
+const INSTALL: &str = "dpkg --install /packages/libefa-rs_*.deb /packages/libefa-rs-dev_*.deb";
+const DPKG_STATE: &str = "dpkg-divert --list; dpkg --verify ibverbs-providers libibverbs-dev";
 
-struct System(ScratchRoot);
+/// Requires that Debian's `ibv_devinfo` loads the EFA provider with this file name alone, and still loads others.
+fn assert_provider(system: &System, name: &str) -> Result<()> {
+    system.run("ldconfig")?;
+    system.assert_provider(name)?;
+    let output = system.run(&format!("{} run -- env LD_DEBUG=files ibv_devinfo 2>&1", system.sim))?;
+    assert!(output.contains("PORT_ACTIVE"), "{output}");
+    let is_another = |line: &str| line.contains("calling init:") && line.contains("libmlx5");
+    assert!(output.lines().any(is_another), "mlx5 did not load");
 
-impl System {
-    /// With Debian's rdma-core and our tools.
-    fn new(root: ScratchRoot, packages: &[PathBuf]) -> Result<Self> {
-        fs::create_dir(root.path("/debs"))?;
-        for package in packages {
-            let name = package.file_name().unwrap_or_default();
-            fs::copy(package, root.path("/debs").join(name))?;
-        }
-        let script = format!(
-            "apt-get update
-            {APT_INSTALL} ibverbs-utils libibverbs-dev gcc libc6-dev pkgconf iproute2 \
-                /debs/libefa-rs-tools_*.deb"
-        );
-        root.online(&script).stdout_text()?;
-        Ok(Self(root))
-    }
+    let loaded = Vec::from_iter(loaded_providers(&output));
+    assert_eq!(loaded.len(), 1, "{loaded:?}");
+    let files = system.run(&format!("realpath {} /usr/lib/*/libefa.so.1", loaded[0]))?;
+    assert!(files.lines().all(|file| file.ends_with(&format!("/{name}"))), "{files} is not {name}");
+    Ok(())
+}
 
-    fn run(&self, script: &str) -> Result<String> {
-        self.0.offline(script).stdout_text()
-    }
+fn assert_ours(system: &System) -> Result<()> {
+    assert_provider(system, &library_name())
+}
 
-    /// Every path of note, where each link points, and the diversions.
-    fn state(&self) -> Result<BTreeSet<String>> {
-        let state = self.run(
-            r"find /etc /usr -printf '%p %y %m %l\n'
-            find /etc /usr -name '*efa*' -type f -exec md5sum {} +
-            dpkg-divert --list
-            dpkg --verify ibverbs-providers libibverbs-dev",
-        )?;
-        Ok(state.lines().map(Into::into).collect())
-    }
+fn stock_library(system: &System) -> Result<String> {
+    Ok(system.run(r"dpkg --listfiles ibverbs-providers | grep -o 'libefa\.so\.1\..*'")?.trim().into())
+}
 
-    fn assert_state(&self, expected: &BTreeSet<String>) -> Result<()> {
-        let state = self.state()?;
-        let changed: Vec<_> = state.symmetric_difference(expected).collect();
-        assert!(changed.is_empty(), "{changed:#?}");
-        Ok(())
-    }
-
-    /// Debian's own programs work, on the provider with this file name and on no other.
-    fn assert_provider(&self, name: &str) -> Result<()> {
-        let output = self.run(
-            r#"ldconfig
-            ip link set lo up
-            rm -f /tmp/loader.*
-            timeout 120 efa-sim run -- sh -euc '
-                export LD_DEBUG=files LD_DEBUG_OUTPUT=/tmp/loader
-                ibv_devinfo
-                ibv_ud_pingpong -g 0 -s 1024 -n 100 -c &
-                until ss -Htln | grep -q :18515; do sleep 0.1; done
-                ibv_ud_pingpong -g 0 -s 1024 -n 100 -c 127.0.0.1
-                wait $!'
-            cat /tmp/loader.*"#,
-        )?;
-        assert!(output.contains("PORT_ACTIVE"), "{output}");
-        assert_eq!(output.matches("100 iters in").count(), 2);
-        let is_another = |line: &str| line.contains("calling init:") && line.contains("libmlx5");
-        assert!(output.lines().any(is_another), "mlx5 did not load");
-
-        let loaded = Vec::from_iter(loaded_providers(&output));
-        assert_eq!(loaded.len(), 1, "{loaded:?}");
-        let files = self.run(&format!("realpath {} /usr/lib/*/libefa.so.1", loaded[0]))?;
-        let is_expected = |file: &str| file.ends_with(&format!("/{name}"));
-        assert!(files.lines().all(is_expected), "{files} is not {name}");
-        Ok(())
-    }
-
-    fn assert_ours(&self) -> Result<()> {
-        self.assert_provider(&library_name())
-    }
-
-    fn assert_stock(&self) -> Result<()> {
-        let files = self.run(r"dpkg --listfiles ibverbs-providers | grep -o 'libefa\.so\.1\..*'")?;
-        self.assert_provider(files.trim())?;
-        assert_eq!(self.run("dpkg-divert --list '*efa*'")?, "");
-        Ok(())
-    }
-
-    /// Makes `/tmp/NAME.deb` of the package in `file`: a later version, changed by `edit`.
-    fn repack(&self, file: &str, name: &str, version: &str, edit: &str) -> Result<()> {
-        self.run(&format!(
-            "dpkg-deb --raw-extract {file} /tmp/{name}
-            cd /tmp/{name}
-            sed -i 's/^Version: .*/Version: {version}/' DEBIAN/control
-            {edit}
-            dpkg-deb -Znone --build . /tmp/{name}.deb"
-        ))
-        .map(drop)
-    }
+fn assert_stock(system: &System) -> Result<()> {
+    assert_provider(system, &stock_library(system)?)?;
+    assert_eq!(system.run("dpkg-divert --list '*efa*'")?, "");
+    Ok(())
 }
 
 fn packages() -> Result<Vec<PathBuf>> {
@@ -116,15 +59,17 @@ fn packages() -> Result<Vec<PathBuf>> {
     debs::build_in_scratch_root(&tarball::make(&out)?, &out)
 }
 
-fn install_then_remove_or_purge(system: &System) -> Result<()> {
-    system.assert_stock()?;
-    let stock = system.state()?;
+fn install_then_remove_or_purge(system: &System, install: &str, names: &str) -> Result<()> {
+    assert_stock(system)?;
+    let stock = system.state(DPKG_STATE)?;
     for way_out in ["--remove", "--purge"] {
-        system.run(INSTALL)?;
-        system.assert_ours()?;
-        system.run(&format!("dpkg {way_out} libefa-rs-dev libefa-rs"))?;
-        system.assert_state(&stock)?;
-        system.assert_stock()?;
+        system.run(install)?;
+        assert_ours(system)?;
+        system.assert_tools()?;
+        system.assert_disabling_gives(&stock_library(system)?)?;
+        system.run(&format!("dpkg {way_out} {names}"))?;
+        system.assert_state(DPKG_STATE, &stock)?;
+        assert_stock(system)?;
     }
     Ok(())
 }
@@ -138,7 +83,7 @@ fn build_a_program(system: &System) -> Result<()> {
             struct ibv_context *context = ibv_open_device(*ibv_get_device_list(NULL));
             return efadv_get_max_sq_depth(context, &attr, sizeof(attr)) <= 0;
         }"#;
-    fs::write(system.0.path("/tmp/depth.c"), program)?;
+    fs::write(system.root.path("/tmp/depth.c"), program)?;
     let page = system.run(
         "cc -Wall -Werror /tmp/depth.c -o /tmp/depth $(pkg-config --cflags --libs 'libefa >= 1.7' libibverbs)
         efa-sim run -- /tmp/depth
@@ -149,37 +94,70 @@ fn build_a_program(system: &System) -> Result<()> {
     Ok(())
 }
 
-/// The later version gives up one link, whose diversion must end.
-fn upgrade_ours(system: &System) -> Result<()> {
-    let drop_link = "rm usr/lib/*/libibverbs/libefa-rdmav57.so
-        sed -i 's|/usr/[^ ]*rdmav57.so ||' DEBIAN/p*";
-    let later = format!("{VERSION}-99");
-    system.repack("/debs/libefa-rs_*.deb", "later", &later, drop_link)?;
-    system.run("dpkg --remove libefa-rs-dev; dpkg --install /tmp/later.deb")?;
-    assert_eq!(system.run("dpkg-divert --list '*rdmav57*'")?, "");
-    system.assert_ours()?;
+/// The first release shipped and diverted a link for every private ABI. Those that are not in use must go.
+fn upgrade_from_the_first_release(system: &System) -> Result<()> {
+    system.run(&format!(
+        r#"dpkg --purge libefa-rs-dev libefa-rs
+        dpkg-deb --raw-extract /packages/libefa-rs_*.deb /tmp/first
+        cd /tmp/first
+        sed -i 's/^Version: .*/Version: 0.0.1/' DEBIAN/control
+        plugins=$(echo usr/lib/*-gnu)/libibverbs
+        mkdir $plugins
+        for abi in 34 57; do
+            ln -s ../{} $plugins/libefa-rdmav$abi.so
+            sed -i "s|^shipped='|&/$plugins/libefa-rdmav$abi.so |" DEBIAN/p*
+        done
+        dpkg-deb -Znone --build . /tmp/first.deb
+        dpkg --install /tmp/first.deb
+        dpkg-divert --list '*rdmav57*' | grep -q rdmav57"#,
+        library_name()
+    ))?;
     system.run(INSTALL)?;
-    system.assert_ours()
+    assert_eq!(system.run("dpkg-divert --list '*rdmav57*'")?, "");
+    assert_ours(system)
 }
 
-/// No stable Debian has these yet, so they are Debian 12's packages under other names.
-fn meet_later_abis(system: &System) -> Result<()> {
-    let download = "cd /tmp; apt-get download ibverbs-providers libibverbs1";
-    system.0.online(download).stdout_text()?;
-    let add_links = ABIS.map(|n| format!("ln -sf ../libefa.so.1.2.44.0 libefa-rdmav{n}.so"));
-    let edit = format!("(cd usr/lib/*/libibverbs; {})", add_links.join("; "));
-    system.repack("/tmp/ibverbs-providers_*.deb", "providers", "65.0-1", &edit)?;
-    let targets = system.run(
-        "dpkg --remove libefa-rs-dev libibverbs-dev >&2
-        dpkg --install /tmp/providers.deb >&2
-        realpath /usr/lib/*/libibverbs/libefa-rdmav*.so",
-    )?;
-    assert_eq!(targets.matches(&library_name()).count(), ABIS.len());
+/// Installs a stand-in as `libibverbs1` and `ibverbs-providers`, each in a run of dpkg of its own.
+fn install_stand_in(system: &System, stand_in: StandIn) -> Result<String> {
+    let libdir = format!("/usr/lib/{}-linux-gnu", Architecture::HOST);
+    let trees = system.root.path("/tmp/stand-in");
+    stand_in.write_libibverbs(&trees.join("libibverbs1"), &libdir, "/etc")?;
+    stand_in.write_provider(&trees.join("ibverbs-providers"), &libdir, "/etc")?;
+    system.run(&format!(
+        r#"cd /tmp/stand-in
+        for package in libibverbs1 ibverbs-providers; do
+            mkdir $package/DEBIAN
+            printf '%s\n' "Package: $package" 'Version: {}-1' "Architecture: $(dpkg --print-architecture)" \
+                'Maintainer: none' 'Description: a stand-in' >$package/DEBIAN/control
+            echo 'activate-noawait ldconfig' >$package/DEBIAN/triggers
+            dpkg-deb -Znone --build $package
+            dpkg --install $package.deb 2>&1
+        done
+        rm -r /tmp/stand-in
+        # The stand-in has no other provider.
+        find /etc/libibverbs.d -name '*.driver' ! -name efa.driver -delete
+        apt-get check"#,
+        stand_in.package_version()
+    ))
+}
 
-    system.repack("/tmp/libibverbs1_*.deb", "unsupported", "66.0-1", "")?;
-    let plan = system.run("apt-get install --simulate /tmp/unsupported.deb")?;
-    assert!(plan.contains("Remv libefa-rs "), "{plan}");
-    system.run("dpkg --install /tmp/ibverbs-providers_*.deb")?;
+/// Ends with a vendor's rdma-core, on which `install` puts our package again after its removal.
+fn meet_other_builds_of_rdma_core(system: &System, install: &str) -> Result<()> {
+    system.prepare_for_stand_ins()?;
+    system.meet_upgrades(|stand_in| install_stand_in(system, stand_in))?;
+    let diversions = system.run("dpkg-divert --list '*rdmav*'")?;
+    for stand_in in [StandIn::Distribution, StandIn::Vendor, StandIn::UnknownAbi] {
+        assert_eq!(diversions.contains(&stand_in.plugin()), stand_in == StandIn::Vendor, "{diversions}");
+    }
+
+    for stand_in in [StandIn::LaterSymbols, StandIn::Vendor] {
+        install_stand_in(system, stand_in)?;
+        system.run("dpkg --remove libefa-rs")?;
+        system.assert_provider(stand_in.stock_library())?;
+        let left = "dpkg-divert --list '*efa*'; find /etc /usr/lib -name '*libefa-rs*' -o -name 'libefa*' -xtype l";
+        assert_eq!(system.run(left)?, "");
+        system.run(install)?;
+    }
     system.assert_ours()
 }
 
@@ -189,27 +167,61 @@ fn upgrade_to_debian_13s_rdma_core(system: &System) -> Result<()> {
         apt-get update
         {APT_INSTALL} libibverbs1 ibverbs-providers ibverbs-utils"
     );
-    system.0.online(&upgrade).stdout_text()?;
+    system.root.online(&upgrade).stdout_text()?;
     let release = system.run("realpath /usr/lib/*/libibverbs.so.1")?;
     assert!(release.contains(".56."), "{release}");
-    system.assert_ours()?;
+    assert_ours(system)?;
     system.run("dpkg --remove libefa-rs")?;
     assert_eq!(system.run("dpkg --verify ibverbs-providers")?, "");
-    system.assert_stock()
+    assert_stock(system)
 }
 
 #[test]
 #[ignore = "needs root and a release build of its own: cargo xtask test-packages"]
 fn the_packages_build_install_upgrade_and_go() -> Result<()> {
-    let Some(root) = or_skip("the Debian packages", ScratchRoot::minimal())? else {
+    let Some(root) = or_skip("the Debian packages", ScratchRoot::minimal("bookworm"))? else {
         return Ok(());
     };
-    let system = System::new(root, &packages()?)?;
-    install_then_remove_or_purge(&system)?;
+    let files = packages()?;
+    let stock = "ibverbs-utils libibverbs-dev gcc libc6-dev pkgconf /packages/libefa-rs-tools_*.deb";
+    let system = System::new(root, &files, stock, "efa-sim")?;
+    install_then_remove_or_purge(&system, INSTALL, "libefa-rs-dev libefa-rs")?;
     build_a_program(&system)?;
-    upgrade_ours(&system)?;
-    meet_later_abis(&system)?;
-    upgrade_to_debian_13s_rdma_core(&system)
+    upgrade_from_the_first_release(&system)?;
+    system.run("dpkg --remove libefa-rs-dev libibverbs-dev")?;
+    upgrade_to_debian_13s_rdma_core(&system)?;
+
+    let install = "dpkg --install /packages/libefa-rs_*.deb";
+    system.run(install)?;
+    meet_other_builds_of_rdma_core(&system, install)
+}
+
+fn the_portable_deb_on(suite: &str) -> Result<()> {
+    let Some(root) = or_skip("the portable .deb", ScratchRoot::minimal(suite))? else {
+        return Ok(());
+    };
+    let packages = released(Architecture::HOST)?;
+    let system = System::new(root, &[packages.deb, packages.tarball], "ibverbs-utils libibverbs-dev", TARBALL_SIM)?;
+    system.run(UNPACK_TARBALL)?;
+    let install = format!("{APT_INSTALL} /packages/libefa-rs_*.deb");
+    install_then_remove_or_purge(&system, &install, "libefa-rs")?;
+
+    system.run(&format!("{install}; {install} --reinstall; dpkg --remove libibverbs-dev"))?;
+    assert_eq!(system.run("dpkg --verify libefa-rs")?, "");
+    assert_ours(&system)?;
+    meet_other_builds_of_rdma_core(&system, &install)
+}
+
+#[test]
+#[ignore = "needs root and the portable packages: cargo xtask test-packages"]
+fn the_portable_deb_works_on_debian_12() -> Result<()> {
+    the_portable_deb_on("bookworm")
+}
+
+#[test]
+#[ignore = "needs root and the portable packages: cargo xtask test-packages"]
+fn the_portable_deb_works_on_debian_13() -> Result<()> {
+    the_portable_deb_on("trixie")
 }
 
 /// These repeat what the Rust sources say, and only the long test would notice a difference.
@@ -217,9 +229,6 @@ fn the_packages_build_install_upgrade_and_go() -> Result<()> {
 fn the_control_files_are_up_to_date() -> Result<()> {
     let read = |name| fs::read_to_string(root().join(name));
     assert!(read("debian/changelog")?.starts_with(&format!("libefa-rs ({VERSION}-")));
-
-    let next_release = testbed::RdmaCore::LATEST + 1;
-    assert!(read("debian/control")?.contains(&format!("libibverbs1 (<< {next_release}~)")));
 
     let mut exported = BTreeSet::new();
     for line in read("libefa.map")?.lines().filter(|l| l.starts_with("EFA_")) {

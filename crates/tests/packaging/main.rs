@@ -6,3 +6,8 @@ mod debian;
 mod header;
 mod man;
 mod names;
+mod portable;
+mod rpm;
+mod stand_in;
+mod system;
+mod wheel;

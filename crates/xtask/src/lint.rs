@@ -41,6 +41,16 @@ pub fn clippy_with(cargo: impl Fn() -> Result<Command>) -> Result<()> {
     })
 }
 
+/// Lints all Python, and checks the types of the wheel's. `pyproject.toml` has the settings.
+pub fn python() -> Result<()> {
+    // mypy needs the types of what the source imports.
+    let tools = testbed::python::environment(&["ruff==0.17.8", "mypy==2.5.0", "pytest==9.2.0", "hatchling==1.27.0"])?;
+    let commands: [(_, &[_]); 3] = [("ruff", &["check"]), ("ruff", &["format", "--check"]), ("mypy", &[])];
+    commands.into_iter().try_for_each(|(tool, arguments)| {
+        Command::new(tools.join("bin").join(tool)).args(arguments).current_dir(root()).run()
+    })
+}
+
 /// Runs shellcheck on every shell script in the checkout.
 pub fn shellcheck() -> Result<()> {
     debian::ensure_program("shellcheck", "shellcheck")?;

@@ -23,7 +23,7 @@ enum Task {
     Bench(bench::command::Args),
     /// Run stock programs on the provider and the software device
     Demo,
-    /// Make the source tarball and the Debian packages, in target/dist
+    /// Make the source tarball and the Debian or the portable packages, in target/dist
     Dist(packages::Args),
     /// Check that the unit tests notice changes to the provider's safe layers
     Mutants(mutants::Args),
@@ -40,7 +40,7 @@ enum Task {
     /// Do the work of one step, for `test`
     #[command(hide = true)]
     Step { name: String },
-    /// Build, install and remove the Debian packages, the tarball and a git clone
+    /// Build, install, upgrade and remove each kind of package
     TestPackages(packages::TestArgs),
     /// Run every test that needs a virtual machine, or those whose names contain FILTER
     TestVm { filter: Option<String> },

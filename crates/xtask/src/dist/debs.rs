@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Building the Debian packages from the source tarball.
 
 use std::fs;

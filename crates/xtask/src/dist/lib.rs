@@ -1,7 +1,11 @@
-//! Makes the source tarball and the Debian packages. The tests install them as users would.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! Makes the source tarball, the Debian packages and the portable packages. The tests install them as users would.
 
 pub mod debs;
+mod notices;
+pub mod portable;
 mod scratch_root;
+mod staging;
 pub mod tarball;
 
 use std::collections::BTreeSet;

@@ -1,4 +1,5 @@
-//! Disposable Debian 12 systems.
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! Disposable Debian systems.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -8,7 +9,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
-use testbed::{CommandExt, Missing, cache, debian, root};
+use testbed::{CommandExt, Missing, cache, debian, progress, root};
 
 /// A root folder that is deleted when this is dropped.
 ///
@@ -16,20 +17,20 @@ use testbed::{CommandExt, Missing, cache, debian, root};
 pub struct ScratchRoot(TempDir);
 
 impl ScratchRoot {
-    /// A minimal system, as debootstrap makes it.
-    pub fn minimal() -> Result<Self> {
-        Self::copy_of(&minimal_image()?)
+    /// A minimal system, as debootstrap makes it. `suite` is a release's name, such as `bookworm`.
+    pub fn minimal(suite: &str) -> Result<Self> {
+        Self::copy_of(&minimal_image(suite)?)
     }
 
-    /// A system with lintian and the build dependencies in `debian/control`.
+    /// A Debian 12 system with lintian and the build dependencies in `debian/control`.
     pub fn builder() -> Result<Self> {
-        let minimal = minimal_image()?;
+        let minimal = minimal_image("bookworm")?;
         let control = fs::read_to_string(root().join("debian/control"))?;
         let mut hasher = DefaultHasher::new();
         control.split("\n\n").next().hash(&mut hasher);
         let name = format!("debian-12-builder-{:016x}", hasher.finish());
         Self::copy_of(&cache::entry(&name, |image| {
-            eprintln!("Installing the build tools into {}", image.display());
+            progress(&format!("Installing the build tools into {}", image.display()));
             copy_tree(&minimal, image)?;
             fs::create_dir_all(image.join("tmp/source/debian"))?;
             fs::write(image.join("tmp/source/debian/control"), control)?;
@@ -44,7 +45,7 @@ impl ScratchRoot {
 
     fn copy_of(image: &Path) -> Result<Self> {
         // Not in /tmp, which may forbid device nodes.
-        let dir = tempfile::Builder::new().prefix("scratch-").tempdir_in(cache::dir()?)?;
+        let dir = cache::scratch_dir()?;
         copy_tree(image, dir.path())?;
         Ok(Self(dir))
     }
@@ -65,13 +66,13 @@ impl ScratchRoot {
     }
 }
 
-fn minimal_image() -> Result<PathBuf> {
+fn minimal_image(suite: &str) -> Result<PathBuf> {
     ensure!(rustix::process::geteuid().is_root(), Missing("a scratch Debian root needs root".into()));
-    cache::entry("debian-12", |image| {
+    cache::entry(&format!("debian-{suite}-root"), |image| {
         debian::ensure_program("debootstrap", "debootstrap")?;
-        eprintln!("Installing Debian 12 into {}", image.display());
+        progress(&format!("Installing Debian {suite} into {}", image.display()));
         unshare()
-            .args(["debootstrap", "--variant=minbase", "bookworm"])
+            .args(["debootstrap", "--variant=minbase", suite])
             .arg(image)
             .args(hosts_mirror())
             .stdout_text()
@@ -92,8 +93,9 @@ fn hosts_mirror() -> Option<String> {
 
 fn copy_tree(from: &Path, to: &Path) -> Result<()> {
     Command::new("cp").args(["--archive", "--reflink=auto", "--no-target-directory"]).args([from, to]).run()?;
-    // The cache's mark of a finished entry, and the resolver of the day on which it was made.
+    // The cache marks a finished entry with this file.
     fs::remove_file(to.join(".complete"))?;
+    // The host's name servers may have changed since the image was made.
     if let Ok(resolver) = fs::read("/etc/resolv.conf") {
         let copy = to.join("etc/resolv.conf");
         // It may be a link that leads out of the root.

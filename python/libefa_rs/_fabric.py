@@ -1,0 +1,237 @@
+# SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+"""A fabric of simulated hosts, driven through `efa-sim serve`, `run --join` and `ctl`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Union
+
+from ._files import EFA_SIM
+from ._stats import Stats
+
+Word = Union[str, "os.PathLike[str]"]
+
+# The shell stops the server when its standard input closes, so none is left behind even if this process is killed.
+_UNTIL_INPUT_CLOSES = '"$@" & exec >&-; read -r _; kill $! 2>/dev/null; wait $!'
+_RULE_BROKEN = 123
+
+
+class FabricError(Exception):
+    """efa-sim refused a setting or a request, or has stopped."""
+
+
+class RuleBroken(AssertionError):
+    """A command broke a rule of the device, or loaded another provider than the one that was asked for."""
+
+
+class CommandError(subprocess.CalledProcessError):
+    """A command failed. The message includes what it printed."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}\n{self.stdout or ''}{self.stderr or ''}"
+
+
+class Fabric:
+    """Hosts with simulated EFA devices, on one network that a test can break.
+
+    The fabric runs from its construction until `close`, which leaving a `with` block calls. Where a method takes a
+    *place*, that is a host, or one NIC of it such as `a/rdmap80s0` or `a/1`.
+
+    Args:
+        hosts: The hosts' names. `name@zone` puts a host in another availability zone.
+        devices: How many NICs each host has.
+        profile: The device's limits and capabilities: `full`, `efa1`, `efa0`, or the path of a profile.
+        provider: The provider that commands must load: `bundled`, a path, or None for the system's.
+        reorder: Whether SRD requests arrive out of order.
+        seed: The seed for `reorder`, and for faults that hit a share of the requests.
+    """
+
+    def __init__(
+        self,
+        hosts: Sequence[str] = ("a", "b"),
+        *,
+        devices: int = 1,
+        profile: Word = "full",
+        provider: Word | None = "bundled",
+        reorder: bool = False,
+        seed: int = 0,
+    ) -> None:
+        _refuse_string(hosts, "hosts")
+        self.hosts = tuple(host.partition("@")[0] for host in hosts)
+        """The hosts' names, without their zones."""
+        self._provider = _provider_option(provider)
+        self._commands: list[subprocess.Popen[str]] = []
+        self._violations_taken = 0
+        self._scratch = tempfile.TemporaryDirectory(prefix="efa-fabric-")
+        self.folder = Path(self._scratch.name, "fabric")
+        """The folder that `efa-sim ctl` and `efa-sim run --join` take."""
+        self._final_stats = self.folder.with_name("stats.json")
+        self._log = self.folder.with_name("log")
+
+        options = [f"--hosts={','.join(hosts)}", f"--devices={devices}", f"--profile={os.fspath(profile)}"]
+        options += [f"--seed={seed}", f"--stats={self._final_stats}", *(["--reorder"] if reorder else [])]
+        with self._log.open("w") as log:
+            self._server = subprocess.Popen(
+                ["/bin/sh", "-c", _UNTIL_INPUT_CLOSES, "sh", EFA_SIM, "serve", self.folder, *options],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                start_new_session=True,
+            )
+        if self._server.stdout is None or self._server.stdout.readline() != b"ready\n":
+            with self._scratch:
+                self._server.communicate()
+                raise FabricError(self._log.read_text().strip())
+
+    def __enter__(self) -> Fabric:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def command(self, host: str, args: Sequence[Word]) -> list[str]:
+        """Return the command line that runs `args` on `host`, for a launcher that would otherwise use ssh."""
+        _refuse_string(args, "args")
+        if host not in self.hosts:
+            raise FabricError(f"there is no host {host!r}: the hosts are {', '.join(self.hosts)}")
+        words: list[Word] = [EFA_SIM, "run", "--join", self.folder, f"--host={host}", *self._provider, "--", *args]
+        return [os.fspath(word) for word in words]
+
+    def start(self, host: str, args: Sequence[Word], **options: Any) -> subprocess.Popen[str]:
+        """Start a command on `host`. The options are those of `subprocess.Popen`. Closing the fabric ends it."""
+        process = subprocess.Popen(self.command(host, args), **{"text": True, **options, "start_new_session": True})
+        self._commands.append(process)
+        return process
+
+    def run(
+        self,
+        host: str,
+        args: Sequence[Word],
+        *,
+        check: bool = True,
+        timeout: float | None = 60,
+        input: str | None = None,
+        **options: Any,
+    ) -> subprocess.CompletedProcess[str]:
+        """Run a command on `host` to its end, and return its status and output.
+
+        Raises:
+            CommandError: The command failed, and `check` is true.
+            subprocess.TimeoutExpired: It ran for `timeout` seconds, and has been killed with its children.
+        """
+        stdin = subprocess.DEVNULL if input is None else subprocess.PIPE
+        streams = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        process = self.start(host, args, **{**streams, **options})
+        try:
+            stdout, stderr = process.communicate(input, timeout)
+        except subprocess.TimeoutExpired as expired:
+            _kill(process)
+            expired.cmd = args
+            raise
+        if check and process.returncode != 0:
+            raise CommandError(process.returncode, args, stdout, stderr)
+        return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
+
+    def partition(self, place: str, other_place: str) -> None:
+        """Cut the network between two places, in both directions."""
+        self._control("partition", place, other_place)
+
+    def delay(self, place: str, other_place: str, seconds: float) -> None:
+        """Hold back the traffic between two places."""
+        self._control("delay", place, other_place, f"{round(seconds * 1e6)}us")
+
+    def heal(self, *places: str) -> None:
+        """End the partition and the delay between two places. With no places, end them all."""
+        self._control("heal", *places)
+
+    def inject(self, fault: str, on: str | None = None) -> None:
+        """Add a fault of `efa-sim run --fault`, such as `status:code=rnr,nth=3`, everywhere or `on` one place."""
+        self._control("fault", fault, *([] if on is None else ["--on", on]))
+
+    def clear_faults(self) -> None:
+        """Remove the faults that `inject` added."""
+        self._control("clear-faults")
+
+    def kill_host(self, host: str) -> None:
+        """Kill the commands of a host and silence its NICs. The next command on it boots it again."""
+        self._control("kill-host", host)
+
+    def stats(self) -> Stats:
+        """Return the statistics as they are now."""
+        return Stats(json.loads(self._control("stats")))
+
+    def take_violations(self) -> list[str]:
+        """Return the rules that were broken since the last call. Those no longer fail the test."""
+        return self._take_violations(self.stats())
+
+    def check(self) -> None:
+        """Raise `RuleBroken` if there is a violation that has not been taken."""
+        if not self.closed:
+            _raise_for(self.take_violations())
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called."""
+        return self._server.returncode is not None
+
+    def close(self) -> None:
+        """Kill the commands that still run and stop the fabric. Raise `RuleBroken` as `check` does."""
+        if self.closed:
+            return
+        with self._scratch:
+            for process in self._commands:
+                _kill(process)
+            self._server.communicate()
+            if self._server.returncode not in (0, _RULE_BROKEN):
+                raise FabricError(f"efa-sim ended with status {self._server.returncode}: {self._log.read_text()}")
+            _raise_for(self._take_violations(Stats(json.loads(self._final_stats.read_text()))))
+
+    def _take_violations(self, stats: Stats) -> list[str]:
+        violations: list[str] = stats.json["violations"][self._violations_taken :]
+        self._violations_taken += len(violations)
+        return violations
+
+    def _control(self, *words: str) -> str:
+        result = subprocess.run([EFA_SIM, "ctl", self.folder, *words], capture_output=True, text=True)
+        if result.returncode != 0:
+            raise FabricError(result.stderr.strip())
+        return result.stdout
+
+
+def _refuse_string(value: object, name: str) -> None:
+    """Refuse a string where a sequence of them is meant, since it would be taken letter by letter."""
+    if isinstance(value, str):
+        raise TypeError(f"{name} must be a list of strings, not the string {value!r}")
+
+
+def _provider_option(provider: Word | None) -> list[str]:
+    if provider is None:
+        return []
+    if provider == "bundled":
+        return ["--provider=bundled"]
+    if not os.path.isfile(provider):
+        raise FabricError(f"the provider {os.fspath(provider)!r} is neither 'bundled' nor a file")
+    # A command may run in another folder.
+    return [f"--provider={os.path.abspath(provider)}"]
+
+
+def _raise_for(violations: list[str]) -> None:
+    if violations:
+        raise RuleBroken("a rule of the device was broken:\n" + "\n".join(violations))
+
+
+def _kill(process: subprocess.Popen[str]) -> None:
+    """Kill a command and its children, and close its pipes."""
+    # Once the process has been waited for, its id may be another's.
+    if process.returncode is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    with contextlib.suppress(BrokenPipeError), process:
+        pass
