@@ -11,7 +11,7 @@ use rustix::thread::CapabilitySet;
 use serde_json::{Value, json};
 use testbed::job::{self, Job};
 use testbed::{
-    CProgram, CommandExt, Provider, RdmaCore, Sim, artefacts, debian, describe, or_skip, root, time_limited,
+    CProgram, CommandExt, Profile, Provider, RdmaCore, Sim, artefacts, debian, describe, or_skip, root, time_limited,
 };
 
 use crate::host::give_up;
@@ -162,6 +162,19 @@ fn a_peer_that_is_cut_off() -> Result<()> {
         report.assert_has("peer-silent", "the peer does not answer", "security group");
         report.assert_has("peer-timeouts", "unresponsive_remote_events", "security group");
         assert_eq!([list(&report.json["devices"]).len(), list(&report.json["qps"]).len()], [1, 1]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_peer_that_is_cut_off_before_any_send_has_failed() -> Result<()> {
+    Jobs::on(Provider::Ours, |jobs| {
+        // The NIC retransmits several times before it gives up, and the watch ends at the first that it sees.
+        let profile = Profile::default().with("response_timeout_us=16000000");
+        let jobs = Jobs { sim: jobs.sim.device(&profile)?.option("--devices=2"), ..jobs };
+        let output = jobs.run("cut_off", &format!("{INSPECT} --watch --json | grep -m1 peer-silent"))?;
+        let report = Report { json: serde_json::from_slice(&output.stdout)?, stats: Value::Null };
+        report.assert_has("peer-silent", "sends wait on QP 0 (1 request)", "If it has never answered");
         Ok(())
     })
 }

@@ -29,15 +29,13 @@ fn expectations(kernel: Kernel, provider: Provider) -> Vec<Expectation> {
         "/qps/0/send/outstanding": 3, "/qps/1/receive/outstanding": 0, "/cqs/1/recent/0/length": 8,
         "/findings/0/id": "sends-stuck", "/findings/1/id": "no-receives",
     });
-    // Its receives are counted in a ring that is mapped for writing only.
+    // Its receives are counted in a ring that is mapped for writing only, which the new kernel lets nobody read.
     let direct = json!({"/qps/0/receive/direct": true, "/qps/0/receive/posted": 2, "/qps/0/receive/in_device": 0});
     let unpolled = json!({"/counters/0/completions": 6, "/cqs/0/unpolled": 6, "/findings/0/id": "cq-not-polled"});
     match (provider, kernel) {
         (Provider::Stock, _) => vec![completion],
         (Provider::Ours, Kernel::Old) => vec![("missing_receive", missing_receive), ("direct", direct)],
-        (Provider::Ours, Kernel::New) => {
-            vec![("missing_receive", missing_receive), ("direct", direct), ("unpolled", unpolled)]
-        }
+        (Provider::Ours, Kernel::New) => vec![("missing_receive", missing_receive), ("unpolled", unpolled)],
     }
 }
 

@@ -130,7 +130,8 @@ fn unknowns(look: &Look) -> Vec<&'static str> {
         (
             is_direct,
             "The program drives rings itself, as libfabric does unless FI_EFA_USE_DATA_PATH_DIRECT=0. Its outstanding \
-             sends and what it has polled are unknown, and so are its receives once a ring has wrapped.",
+             sends and what it has polled are unknown, and so are its receives once a ring has wrapped, or if the \
+             kernel lets nobody read the receive ring.",
         ),
         (look.cqs.iter().any(|cq| !cq.readable), "A CQ's ring cannot be read. It may be in a GPU's memory."),
         (look.partial, "Some objects may be missing: the provider's lists kept changing, or are damaged."),

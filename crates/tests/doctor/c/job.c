@@ -7,7 +7,9 @@
 #include "rig.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -158,6 +160,12 @@ CASE(direct)
 		*descriptor++ = (uintptr_t)receiver.memory;
 		*descriptor++ = id | 64 << 16 | (uint64_t)receiver.mr->lkey << 32 | 3ULL << 62;
 	}
+	/* Where the kernel lets nobody read a write-only mapping, the ring is made readable. */
+	int memory = open("/proc/self/mem", O_RDONLY | O_CLOEXEC);
+
+	if (pread(memory, &(char){ 0 }, 1, (off_t)receive_queue.buffer) != 1)
+		CHECK_OK(mprotect(receive_queue.buffer, receive_queue.num_entries * receive_queue.entry_size,
+				  PROT_READ | PROT_WRITE));
 	__atomic_store_n(receive_queue.doorbell, 2, __ATOMIC_RELEASE);
 	sender.peer = receiver.qp->qp_num;
 	for (int i = 0; i < 2; i++) {

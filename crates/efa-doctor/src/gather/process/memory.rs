@@ -65,7 +65,8 @@ impl Memory {
         }
     }
 
-    /// Copies a receive ring, which is ordinary memory that the provider maps for writing only.
+    /// Copies a receive ring, which is ordinary memory that the provider maps for writing only. That fails on a
+    /// kernel built with `CONFIG_PROC_MEM_FORCE_PTRACE`, which allows it only to a debugger that has attached.
     pub fn receive_ring(&self, address: u64, length: u64) -> io::Result<Vec<u8>> {
         let mut bytes = self.buffer(length)?;
         File::open(format!("/proc/{}/mem", self.thread))?.read_exact_at(&mut bytes, address)?;
