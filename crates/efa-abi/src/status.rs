@@ -2,7 +2,7 @@
 
 //! The device's completion statuses, in words.
 
-/// The name of a status, and its usual cause.
+/// Returns the name and the usual cause of a status, which programs see as `vendor_err`.
 pub fn describe(status: u8) -> Option<(&'static str, &'static str)> {
     Some(match status {
         0 => ("OK", "the request completed"),

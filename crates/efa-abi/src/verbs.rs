@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 
 //! The part of `<infiniband/verbs.h>` that the provider reads or fills.
+//!
+//! Everything has the name and the meaning that it has in C. A member that starts with `_` only keeps the layout.
 
 use core::ffi::{c_char, c_int, c_uint, c_void};
 use core::mem::offset_of;
@@ -77,6 +79,7 @@ pub const IBV_WC_REM_ABORT_ERR: c_uint = 16;
 pub const IBV_WC_RESP_TIMEOUT_ERR: c_uint = 20;
 pub const IBV_WC_GENERAL_ERR: c_uint = 21;
 
+/// An RDMA device, as libibverbs lists it.
 #[repr(C)]
 pub struct ibv_device {
     _ops: [Unused; 2],
@@ -85,6 +88,7 @@ pub struct ibv_device {
     _paths: [c_char; 576],
 }
 
+/// An open device.
 #[repr(C)]
 pub struct ibv_context {
     pub device: *mut ibv_device,
@@ -99,6 +103,7 @@ pub struct ibv_context {
     _abi_compat: *mut c_void,
 }
 
+/// The limits that every RDMA device reports.
 #[repr(C)]
 pub struct ibv_device_attr {
     pub fw_ver: [u8; 64],
@@ -120,29 +125,33 @@ pub struct ibv_device_attr {
     _rest: [u32; 7],
 }
 
+/// The limits with their later extensions, none of which EFA has.
 #[repr(C)]
 pub struct ibv_device_attr_ex {
     pub orig_attr: ibv_device_attr,
     _rest: [u64; 21],
 }
 
+/// A protection domain, or a parent domain.
 #[repr(C)]
 pub struct ibv_pd {
     pub context: *mut ibv_context,
     pub handle: u32,
 }
 
+/// A thread domain, whose objects only one thread uses at a time.
 #[repr(C)]
 pub struct ibv_td {
     pub context: *mut ibv_context,
 }
 
+/// What a thread domain is created with.
 #[repr(C)]
 pub struct ibv_td_init_attr {
     pub comp_mask: u32,
 }
 
-/// The head of the struct: the allocator callbacks that follow are not supported.
+/// What a parent domain is created with. The allocator callbacks that follow in C are not supported.
 #[repr(C)]
 pub struct ibv_parent_domain_init_attr {
     pub pd: *mut ibv_pd,
@@ -150,6 +159,7 @@ pub struct ibv_parent_domain_init_attr {
     pub comp_mask: u32,
 }
 
+/// A registered memory region.
 #[repr(C)]
 pub struct ibv_mr {
     pub context: *mut ibv_context,
@@ -160,6 +170,7 @@ pub struct ibv_mr {
     _keys: [u32; 2],
 }
 
+/// An address handle, which names a peer device.
 #[repr(C)]
 pub struct ibv_ah {
     pub context: *mut ibv_context,
@@ -167,12 +178,14 @@ pub struct ibv_ah {
     _handle: u32,
 }
 
+/// A completion counter.
 #[repr(C)]
 pub struct ibv_comp_cntr {
     pub context: *mut ibv_context,
     pub handle: u32,
 }
 
+/// What a completion counter is created with.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ibv_comp_cntr_init_attr {
@@ -181,6 +194,7 @@ pub struct ibv_comp_cntr_init_attr {
     pub flags: u32,
 }
 
+/// A completion queue.
 #[repr(C)]
 pub struct ibv_cq {
     pub context: *mut ibv_context,
@@ -196,6 +210,7 @@ pub struct ibv_cq {
 
 type Reader<T> = Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> T>;
 
+/// An extended completion queue, with the functions that poll it and read its current completion.
 #[repr(C)]
 pub struct ibv_cq_ex {
     pub cq: ibv_cq,
@@ -218,11 +233,13 @@ pub struct ibv_cq_ex {
     _other_readers: [Unused; 5],
 }
 
+/// The argument of `ibv_start_poll`.
 #[repr(C)]
 pub struct ibv_poll_cq_attr {
     pub comp_mask: u32,
 }
 
+/// What an extended completion queue is created with.
 #[repr(C)]
 pub struct ibv_cq_init_attr_ex {
     pub cqe: u32,
@@ -235,6 +252,7 @@ pub struct ibv_cq_init_attr_ex {
     pub parent_domain: *mut ibv_pd,
 }
 
+/// A work completion, as `ibv_poll_cq` returns it.
 #[repr(C)]
 pub struct ibv_wc {
     pub wr_id: u64,
@@ -252,6 +270,7 @@ pub struct ibv_wc {
     _dlid_path_bits: u8,
 }
 
+/// A queue pair.
 #[repr(C)]
 pub struct ibv_qp {
     pub context: *mut ibv_context,
@@ -268,7 +287,7 @@ pub struct ibv_qp {
     _events_completed: u32,
 }
 
-/// The members that every supported release has. Later releases append more.
+/// An extended queue pair, with the members that every supported release has. Later releases append more.
 #[repr(C)]
 pub struct ibv_qp_ex {
     pub qp_base: ibv_qp,
@@ -293,6 +312,7 @@ pub struct ibv_qp_ex {
     pub wr_abort: Option<unsafe extern "C" fn(*mut ibv_qp_ex)>,
 }
 
+/// The depths of a QP's queues, and the most that one request may carry.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ibv_qp_cap {
@@ -303,12 +323,13 @@ pub struct ibv_qp_cap {
     pub max_inline_data: u32,
 }
 
-/// The head of the struct.
+/// The first member of a QP's attributes, which is all that the data path needs.
 #[repr(C)]
 pub struct ibv_qp_attr {
     pub qp_state: c_uint,
 }
 
+/// What `ibv_create_qp` creates a QP with.
 #[repr(C)]
 pub struct ibv_qp_init_attr {
     pub qp_context: *mut c_void,
@@ -320,6 +341,7 @@ pub struct ibv_qp_init_attr {
     pub sq_sig_all: c_int,
 }
 
+/// What `ibv_create_qp_ex` creates a QP with.
 #[repr(C)]
 pub struct ibv_qp_init_attr_ex {
     pub qp_context: *mut c_void,
@@ -335,6 +357,7 @@ pub struct ibv_qp_init_attr_ex {
     pub send_ops_flags: u64,
 }
 
+/// One buffer of a request, in registered memory.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ibv_sge {
@@ -343,13 +366,14 @@ pub struct ibv_sge {
     pub lkey: u32,
 }
 
+/// One buffer of inline data, which need not be registered.
 #[repr(C)]
 pub struct ibv_data_buf {
     pub addr: *mut c_void,
     pub length: usize,
 }
 
-/// The head of the struct, with the `ud` member of its union.
+/// A request for the send queue, up to the end of the `ud` member of its union.
 #[repr(C)]
 pub struct ibv_send_wr {
     pub wr_id: u64,
@@ -364,6 +388,7 @@ pub struct ibv_send_wr {
     pub remote_qkey: u32,
 }
 
+/// A request for the receive queue.
 #[repr(C)]
 pub struct ibv_recv_wr {
     pub wr_id: u64,
@@ -372,6 +397,7 @@ pub struct ibv_recv_wr {
     pub num_sge: c_int,
 }
 
+/// The address of a device.
 #[repr(C, align(8))]
 pub struct ibv_gid {
     pub raw: [u8; 16],
