@@ -72,6 +72,9 @@ static bool is_this_shapes_turn(const struct overlap *overlap)
 	if (operations[overlap->stopped].kind == POLLS && overlap->backlog >= LONE_OLD_SEND &&
 	    overlap->backlog != FULL_QUEUES)
 		return true;
+	/* These take long, and hardly depend on the locking. */
+	if (operations[overlap->stopped].kind == CONTROLS && !count_of(overlap, POLLS) && overlap->locking != LOCKED)
+		return false;
 	return (overlap->stopped + overlap->rival + overlap->backlog + overlap->locking) % 4 == shape;
 }
 
