@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /*
  * One process waits on a completion counter for another's RDMA writes. It posts no receive and
  * polls no completion queue. The writer gets by without polling only because its queue holds all

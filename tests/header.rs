@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The committed header is what cbindgen makes of the Rust definitions.
 
 use std::path::Path;

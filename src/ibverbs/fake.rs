@@ -18,16 +18,19 @@ use crate::sys::verbs::*;
 
 type Any = *mut c_void;
 
+// Where each ring and doorbell lies in the fake device's file.
 pub const SEND_RING: u64 = 0;
 pub const SEND_DOORBELL: u64 = FakeDevice::REGION;
 pub const RECEIVE_RING: u64 = 2 * FakeDevice::REGION;
 pub const RECEIVE_DOORBELL: u64 = 3 * FakeDevice::REGION;
 pub const CQ_RING: u64 = 4 * FakeDevice::REGION;
 pub const CQ_DOORBELL: u64 = 5 * FakeDevice::REGION;
+/// The number that every QP gets.
 pub const QP_NUMBER: u32 = 0x107;
+/// The number that every AH gets.
 pub const AH_NUMBER: u16 = 0x42;
 
-/// Each test has its own, because each has its own thread.
+/// The fake kernel's settings, and what it was last sent. Each test has its own, because each has its own thread.
 pub struct Kernel {
     pub memory: FakeDevice,
     pub greeting: efa_alloc_ucontext_resp,

@@ -4,12 +4,17 @@
 //!
 //! A command is a header and the core's part, which libibverbs fills, followed by the driver's. A reply is the
 //! core's part followed by the driver's. Here the parts that belong to libibverbs are the `core` arrays.
+//!
+//! Every name is that of Linux's headers under `include/uapi/rdma`.
 
 use static_assertions::const_assert_eq;
 
+/// The kernel's id of the EFA driver.
 pub const RDMA_DRIVER_EFA: u32 = 17;
+/// The only version that the driver's ABI has had.
 pub const EFA_UVERBS_ABI_VERSION: u32 = 1;
 
+// The flags, objects and methods of the ioctls that the provider builds itself.
 pub const UVERBS_ATTR_F_MANDATORY: u16 = 1 << 0;
 pub const UVERBS_OBJECT_MR: u16 = 7;
 pub const UVERBS_OBJECT_COMP_CNTR: u16 = 19;
@@ -18,15 +23,19 @@ pub const UVERBS_METHOD_COMP_CNTR_CREATE: u16 = 0;
 pub const UVERBS_ID_DRIVER_NS: u16 = 0x1000;
 pub const EFA_IB_METHOD_MR_QUERY: u16 = UVERBS_ID_DRIVER_NS;
 
+// The values of `ib_uverbs_buffer_desc.type_`. `efadv.h` numbers them the other way round.
 pub const IB_UVERBS_BUFFER_TYPE_DMABUF: u32 = 0;
 pub const IB_UVERBS_BUFFER_TYPE_VA: u32 = 1;
 
+// The limits that the provider must acknowledge before the kernel opens a device that has them.
 pub const EFA_ALLOC_UCONTEXT_CMD_SUPP_CAPS_TX_BATCH: u32 = 1 << 0;
 pub const EFA_ALLOC_UCONTEXT_CMD_SUPP_CAPS_MIN_SQ_WR: u32 = 1 << 1;
 
+// The commands whose replies have a driver part on this kernel.
 pub const EFA_USER_CMDS_SUPP_UDATA_QUERY_DEVICE: u32 = 1 << 0;
 pub const EFA_USER_CMDS_SUPP_UDATA_CREATE_AH: u32 = 1 << 1;
 
+// The bits of `efa_query_device_resp.device_caps`.
 pub const EFA_QUERY_DEVICE_CAPS_RDMA_READ: u32 = 1 << 0;
 pub const EFA_QUERY_DEVICE_CAPS_RNR_RETRY: u32 = 1 << 1;
 pub const EFA_QUERY_DEVICE_CAPS_CQ_NOTIFICATIONS: u32 = 1 << 2;
@@ -38,11 +47,13 @@ pub const EFA_QUERY_DEVICE_CAPS_CQ_WITH_EXT_MEM: u32 = 1 << 7;
 pub const EFA_QUERY_DEVICE_CAPS_COMP_CNTR: u32 = 1 << 8;
 pub const EFA_QUERY_DEVICE_CAPS_SQ_64_BIT_REQ_ID: u32 = 1 << 9;
 
+// The bits of `efa_create_cq.flags`, and the bit of the reply's mask that says that there is a doorbell.
 pub const EFA_CREATE_CQ_WITH_COMPLETION_CHANNEL: u8 = 1 << 0;
 pub const EFA_CREATE_CQ_WITH_SGID: u8 = 1 << 1;
 pub const EFA_CREATE_CQ_WITH_SQ_COMP_64_BIT_REQ_ID: u8 = 1 << 2;
 pub const EFA_CREATE_CQ_RESP_DB_OFF: u32 = 1 << 0;
 
+// The bits of `efa_create_qp.flags`.
 pub const EFA_CREATE_QP_WITH_UNSOLICITED_WRITE_RECV: u16 = 1 << 0;
 pub const EFA_CREATE_QP_WITH_SQ_64_BIT_REQ_ID: u16 = 1 << 1;
 
@@ -54,6 +65,7 @@ pub type ibv_query_qp = [u64; 3];
 pub type ibv_modify_qp = [u64; 15];
 pub type ib_uverbs_reg_mr_resp = [u32; 3];
 
+/// The head of an ioctl, which its attributes follow.
 #[repr(C, align(8))]
 #[derive(Default)]
 pub struct ib_uverbs_ioctl_hdr {
@@ -64,6 +76,7 @@ pub struct ib_uverbs_ioctl_hdr {
     pub reserved_and_driver_id: [u64; 2],
 }
 
+/// One attribute of an ioctl.
 #[repr(C)]
 pub struct ib_uverbs_attr {
     pub attr_id: u16,
@@ -73,6 +86,7 @@ pub struct ib_uverbs_attr {
     pub data: u64,
 }
 
+/// A range of memory, by its address or by its place in a dmabuf.
 #[repr(C)]
 #[derive(Default)]
 pub struct ib_uverbs_buffer_desc {
@@ -83,6 +97,7 @@ pub struct ib_uverbs_buffer_desc {
     pub length: u64,
 }
 
+/// The get-context command, which says what the provider can cope with.
 #[repr(C)]
 #[derive(Default)]
 pub struct efa_alloc_ucontext {
@@ -91,6 +106,7 @@ pub struct efa_alloc_ucontext {
     pub reserved: u32,
 }
 
+/// The reply to get-context: the limits on rings.
 #[repr(C)]
 #[derive(Clone, Default)]
 pub struct efa_alloc_ucontext_resp {
@@ -107,6 +123,7 @@ pub struct efa_alloc_ucontext_resp {
     pub reserved: u16,
 }
 
+/// The core's part of the reply to query-device.
 #[repr(C)]
 #[derive(Default)]
 pub struct ib_uverbs_ex_query_device_resp {
@@ -114,6 +131,7 @@ pub struct ib_uverbs_ex_query_device_resp {
     pub rest: ([u64; 32], [u64; 5]),
 }
 
+/// The reply to query-device: the limits on requests, and the capabilities.
 #[repr(C)]
 #[derive(Default)]
 pub struct efa_query_device_resp {
@@ -127,6 +145,7 @@ pub struct efa_query_device_resp {
     pub device_caps: u32,
 }
 
+/// The reply to alloc-PD.
 #[repr(C)]
 #[derive(Default)]
 pub struct efa_alloc_pd_resp {
@@ -136,6 +155,7 @@ pub struct efa_alloc_pd_resp {
     pub reserved: u16,
 }
 
+/// The reply to create-AH, with the number that WQEs carry.
 #[repr(C)]
 #[derive(Default)]
 pub struct efa_create_ah_resp {
@@ -145,6 +165,7 @@ pub struct efa_create_ah_resp {
     pub reserved: u16,
 }
 
+/// The create-CQ command.
 #[repr(C)]
 #[derive(Default)]
 pub struct efa_create_cq {
@@ -156,6 +177,7 @@ pub struct efa_create_cq {
     pub reserved: [u8; 5],
 }
 
+/// The reply to create-CQ: where to map the ring and the doorbell.
 #[repr(C)]
 #[derive(Default)]
 pub struct efa_create_cq_resp {
@@ -170,6 +192,7 @@ pub struct efa_create_cq_resp {
     pub db_mmap_key: u64,
 }
 
+/// The create-QP command.
 #[repr(C)]
 #[derive(Default)]
 pub struct efa_create_qp {
@@ -183,6 +206,7 @@ pub struct efa_create_qp {
     pub reserved: [u8; 5],
 }
 
+/// The reply to create-QP: where to map both rings and both doorbells.
 #[repr(C)]
 #[derive(Default)]
 pub struct efa_create_qp_resp {

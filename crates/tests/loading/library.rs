@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The file `libefa.so`, as the dynamic loader sees it.
 
 use std::collections::BTreeSet;

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! A libibverbs whose private layout is not in the provider's table is refused, not guessed at.
 
 use std::collections::BTreeMap;

@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /*
  * A libibverbs.so.1 that stands for a future release: rdma-core 65 with one change, named by
  * ALTERATION. It has no devices, and prints a line when a provider registers. The test that builds
