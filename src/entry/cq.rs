@@ -10,8 +10,7 @@ use super::{Call, efadv_call, efadv_member, optional, poll};
 use crate::error::Result;
 use crate::hw::CompletionMemory;
 use crate::ibverbs::{CqAttr, CqStruct, Created, Dmabuf};
-use crate::mem::{OneThread, Shared};
-use crate::os::cancel;
+use crate::mem::OneThread;
 use crate::sys::efadv::CqFlags::EFADV_CQ_INIT_FLAGS_EXT_MEM_DMABUF;
 use crate::sys::efadv::{efadv_cq, efadv_cq_attr, efadv_cq_init_attr};
 use crate::sys::verbs::*;
@@ -152,21 +151,13 @@ pub(super) unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c
 
 pub(super) unsafe extern "C" fn cq_event(cq: *mut ibv_cq) {
     // SAFETY: libibverbs passes a CQ of ours.
-    let cq = unsafe { Cq::from_c(cq) };
-    cq.note_event_taken();
-    cq.queue.count_event();
+    unsafe { Cq::from_c(cq) }.queue.count_event();
 }
 
-/// The CQ cannot go until each event is acknowledged. libibverbs waits for that after the kernel's command, so a
-/// thread cancelled there would leave half a CQ, with its mutex locked. Waiting here first leaves it whole.
 pub(super) unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
-    // SAFETY: libibverbs passes a CQ of ours, which the application gives up. This frame owns nothing.
+    // SAFETY: libibverbs passes a CQ of ours, which the application gives up. These frames own nothing.
     unsafe {
-        let (call, object) = (Call::on(cq, "ibv_destroy_cq").writing(), Cq::handle_from_c(cq));
-        // If a QP still uses the CQ, the kernel refuses without any wait.
-        while Shared::is_unique(&object) && object.has_unacknowledged_events() {
-            cancel::pause();
-        }
+        let call = Call::on(cq, "ibv_destroy_cq").writing();
         call.status(|| Cq::destroy(cq).map_err(|error| refusals::destroy(error, Some("a QP still uses the CQ"))))
     }
 }

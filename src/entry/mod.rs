@@ -38,7 +38,8 @@ use crate::verbs::diagnostics;
 /// A call in progress: where its failure is logged, and the three ways in which C reports one.
 ///
 /// The C provider's threads can be cancelled where it writes, which is to the log and, on an old kernel, to the
-/// device. Ours can be cancelled in the same calls, but only before anything is done or after everything is.
+/// device. Ours can be cancelled in the same calls, but only before anything is done or after everything is. The
+/// wait in `ibv_destroy_cq` is the one cancellation point within a `body`.
 ///
 /// # Invariants
 /// `context` is a live context of some provider. The entry point holds no lock and no value that needs to be dropped,

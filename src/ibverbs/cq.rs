@@ -7,7 +7,6 @@ use core::ffi::{c_int, c_void};
 use core::marker::PhantomData;
 use core::mem::transmute;
 use core::ops::Deref;
-use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
 use efa_abi::records;
@@ -15,6 +14,7 @@ use efa_abi::records;
 use super::library::Any;
 use super::{CStruct, CqStruct, Created, Dmabuf, Object, Pending, Uverbs, buffer, checked, command, registry};
 use crate::error::{Error, Result};
+use crate::os::cancel;
 use crate::sys::driver::{CREATE_CQ_CMD_FLAGS_WITH_MEM_DMABUF, verbs_create_cq_prov_attr};
 use crate::sys::kernel::{efa_create_cq, efa_create_cq_resp};
 use crate::sys::verbs::{ibv_context, ibv_cq_init_attr_ex};
@@ -54,13 +54,23 @@ impl Deref for CqAttr<'_> {
 
 // SAFETY: the struct is integers and pointers, where null is `None`, and starts with its context.
 unsafe impl CStruct for CqStruct {
-    /// libibverbs then waits until each event has been acknowledged, and a thread must be able to end there.
-    #[inline(always)]
+    /// After the command, libibverbs waits until each event that the kernel has counted is acknowledged, and a thread
+    /// must be able to end there. Destroying the CQ again then finishes the work.
     unsafe fn destroy(this: *mut Self, uverbs: &Uverbs) -> Result<()> {
-        const NAME: &str = "the destroy-CQ command";
-        // SAFETY: the caller says that the CQ is live.
-        let destroy = || unsafe { (uverbs.library().commands.ibv_cmd_destroy_cq)(this.cast()) };
-        if uverbs.commands_are_writes() { command(NAME, destroy) } else { checked(NAME, destroy()) }?;
+        /// The wait is the only place where the thread holds the CQ's mutex.
+        unsafe extern "C" fn cancelled(cq: *mut c_void) {
+            let cq = cq.cast::<CqStruct>();
+            // SAFETY: the CQ is the one being destroyed, which no other thread destroys.
+            unsafe { (*cq).gone_from_kernel = cancel::unlock_if_held(&raw mut (*cq).cq.cq.mutex) };
+        }
+        // SAFETY: the caller says that the CQ is live, and `ibv_destroy_cq` owns nothing meanwhile. Undoing a creation
+        // holds cancellation off.
+        unsafe {
+            if !(*this).gone_from_kernel {
+                let destroy = || (uverbs.library().commands.ibv_cmd_destroy_cq)(this.cast());
+                checked("the destroy-CQ command", cancel::with_clean_up(cancelled, this.cast(), destroy))?;
+            }
+        }
         // SAFETY: the record is on no list but its context's, and once it is off that nothing refers to the array.
         unsafe {
             registry::remove(&uverbs.record().cqs, &(*this).record.link);
@@ -159,20 +169,5 @@ impl<T> Object<CqStruct, T> {
         let uverbs = self.uverbs();
         // SAFETY: the caller says that nothing else uses the C struct, and vouches for the channel.
         unsafe { (uverbs.library().commands.verbs_init_cq)(self.c_struct().cast(), uverbs.raw(), channel, cq_context) }
-    }
-
-    /// Notes that the application has taken an event, which it must acknowledge.
-    pub fn note_event_taken(&self) {
-        // SAFETY: C does not know of the member, which is atomic.
-        unsafe { &(*self.c_struct()).events_taken }.fetch_add(1, Relaxed);
-    }
-
-    /// Whether the application has taken an event and not yet acknowledged it.
-    pub fn has_unacknowledged_events(&self) -> bool {
-        let this = self.c_struct();
-        // SAFETY: both members are aligned, and `ibv_ack_cq_events` changes its own with one store.
-        let (taken, acknowledged) =
-            unsafe { (&(*this).events_taken, AtomicU32::from_ptr(&raw mut (*this).cq.cq.comp_events_completed)) };
-        taken.load(Relaxed).wrapping_sub(acknowledged.load(Relaxed)) as i32 > 0
     }
 }

@@ -10,6 +10,7 @@ use core::ops::Deref;
 use super::Uverbs;
 use crate::error::Result;
 use crate::mem::{Reserved, Shared};
+use crate::os::cancel;
 use crate::sys::verbs::ibv_context;
 
 /// A C struct that libibverbs and the application write whenever they like.
@@ -40,7 +41,8 @@ pub unsafe trait CStruct {
     /// Destroys the kernel's side of the object. The kernel may refuse, and the object then stays usable.
     ///
     /// # Safety
-    /// `this` was created and has not been destroyed, and `uverbs` is its context.
+    /// `this` was created and has not been destroyed, and `uverbs` is its context. Unless cancellation is held off,
+    /// no Rust frame on the stack holds a lock or a value that needs to be dropped.
     unsafe fn destroy(this: *mut Self, uverbs: &Uverbs) -> Result<()>;
 }
 
@@ -92,8 +94,8 @@ impl<C: CStruct, T> Object<C, T> {
     /// Destroys the kernel's side of an object and, unless the kernel refuses, drops C's reference.
     ///
     /// # Safety
-    /// `c_struct` points at the start of a live object of this type. After success, C does not use it again.
-    #[inline(always)]
+    /// `c_struct` points at the start of a live object of this type. After success, C does not use it again. The
+    /// thread may be cancelled here, so no Rust frame on the stack holds a lock or a value that needs to be dropped.
     pub unsafe fn destroy<P>(c_struct: *mut P) -> Result<()> {
         // SAFETY: the caller says that the object is live, and gives up its reference.
         unsafe {
@@ -184,7 +186,7 @@ impl<C: CStruct, T> Drop for Pending<'_, C, T> {
         // SAFETY: the object was created, and nothing else knows of it. If the kernel refuses, it still has the
         // address, so the memory is not freed.
         unsafe {
-            if C::destroy(self.c_struct(), self.uverbs).is_ok() {
+            if cancel::held_off(|| C::destroy(self.c_struct(), self.uverbs)).is_ok() {
                 ManuallyDrop::drop(&mut self.room);
             }
         }

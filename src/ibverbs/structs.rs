@@ -23,8 +23,8 @@ pub struct CqStruct {
     pub efadv: efadv_cq,
     /// A copy of a poll session's entry, for the readers. Applications also call them after the session.
     pub current: Cqe,
-    /// How many events `ibv_get_cq_event` has returned.
-    pub(super) events_taken: AtomicU32,
+    /// Whether the kernel has destroyed its side, for a thread that was then cancelled.
+    pub(super) gone_from_kernel: bool,
     /// What `efa-doctor inspect` reads, and the array that it points to.
     pub(super) record: records::Cq,
     pub(super) sub_cq_records: Option<Box<[records::SubCq]>>,

@@ -6,19 +6,29 @@
 //! cancellation off around each call that could act on it, and lets a thread end only at chosen points, where it
 //! holds no lock and owns nothing.
 
-use core::ffi::c_int;
-use core::ptr;
+use core::ffi::{c_int, c_void};
+use core::mem::MaybeUninit;
+use core::sync::atomic::AtomicI32;
+use core::sync::atomic::Ordering::Relaxed;
 
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
 
+/// A function that runs when a thread is cancelled.
+pub type CleanUp = unsafe extern "C" fn(*mut c_void);
+
+/// Room for `struct _pthread_cleanup_buffer`.
+type CleanUpBuffer = [usize; 4];
+
 unsafe extern "C" {
+    // `pthread_cleanup_push` is a macro around `setjmp`, which Rust cannot call. These are its function forms.
+    fn _pthread_cleanup_push(buffer: *mut CleanUpBuffer, clean_up: CleanUp, argument: *mut c_void);
+    fn _pthread_cleanup_pop(buffer: *mut CleanUpBuffer, run: c_int);
     fn pthread_setcancelstate(state: c_int, old_state: *mut c_int) -> c_int;
 }
 
-// These two unwind the stack when they end the thread.
+// It unwinds the stack when it ends the thread.
 unsafe extern "C-unwind" {
     fn pthread_testcancel();
-    fn nanosleep(time: *const libc::timespec, left: *mut libc::timespec) -> c_int;
 }
 
 /// Runs `body` with cancellation disabled. A request stays pending until the thread's next cancellation point.
@@ -48,12 +58,34 @@ pub unsafe fn point() {
     unsafe { pthread_testcancel() }
 }
 
-/// Sleeps for a moment, and ends the thread if it is cancelled meanwhile.
+/// Runs `body`, in which the thread may end. If it does, `clean_up` is called with `argument` on the way out.
 ///
 /// # Safety
-/// No Rust frame on the stack holds a lock or a value that needs to be dropped.
+/// No Rust frame on the stack, `body`'s included, holds a lock or a value that needs to be dropped. `clean_up` is safe
+/// to call at each cancellation point in `body`.
 #[inline(always)]
-pub unsafe fn pause() {
-    // SAFETY: the caller says that the frames may be abandoned, and the time left is not asked for.
-    unsafe { nanosleep(&libc::timespec { tv_sec: 0, tv_nsec: 500_000 }, ptr::null_mut()) };
+pub unsafe fn with_clean_up<R>(clean_up: CleanUp, argument: *mut c_void, body: impl FnOnce() -> R) -> R {
+    let mut buffer = MaybeUninit::uninit();
+    // SAFETY: the buffer stays in place until it is popped, or until the C library has used it to end the thread.
+    unsafe {
+        _pthread_cleanup_push(buffer.as_mut_ptr(), clean_up, argument);
+        let result = body();
+        _pthread_cleanup_pop(buffer.as_mut_ptr(), 0);
+        result
+    }
+}
+
+/// Unlocks `mutex` if this thread holds it, as it does when it has been cancelled in `pthread_cond_wait`. Returns
+/// whether it did.
+///
+/// # Safety
+/// `mutex` is an initialised mutex of the default kind.
+pub unsafe fn unlock_if_held(mutex: *mut libc::pthread_mutex_t) -> bool {
+    /// The place of `__owner`, which follows `__lock` and `__count` in glibc's public definition.
+    const OWNER: usize = 2;
+    // SAFETY: the owner is an aligned integer, which has this thread's id only if this thread stored it.
+    unsafe {
+        let owner = AtomicI32::from_ptr(mutex.cast::<i32>().add(OWNER)).load(Relaxed);
+        i64::from(owner) == libc::syscall(libc::SYS_gettid) && libc::pthread_mutex_unlock(mutex) == 0
+    }
 }

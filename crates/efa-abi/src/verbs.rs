@@ -202,10 +202,9 @@ pub struct ibv_cq {
     _cq_context: *mut c_void,
     pub handle: u32,
     pub cqe: c_int,
-    _mutex: pthread_mutex_t,
+    pub mutex: pthread_mutex_t,
     _cond: pthread_cond_t,
-    pub comp_events_completed: u32,
-    _async_events_completed: u32,
+    _events_completed: [u32; 2],
 }
 
 type Reader<T> = Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> T>;

@@ -149,22 +149,8 @@ CASE(a_thread_ends_while_it_waits_for_an_acknowledgement)
 	cancel_in_destroy_cq();
 }
 
-CASE(a_thread_ends_while_it_waits_for_an_event_that_was_read_by_hand)
-{
-	uint64_t event;
-
-	take_an_event();
-	ibv_ack_cq_events(doomed_cq, 1);
-	rig_add_qp(&rig, rig_qp_attr(&rig, 8), NULL);
-	CHECK_OK(ibv_req_notify_cq(rig.cq, 0));
-	check_traffic();
-	CHECK_EQ(read(rig.channel->fd, &event, sizeof(event)), sizeof(event));
-	rig_destroy_qp(&rig);
-	cancel_in_destroy_cq();
-}
-
-/* The C provider's CQ is gone in the kernel by then, and its mutex stays locked. */
-CASE(the_cq_is_whole_after_a_cancelled_wait, "stock=wrong")
+/* The C provider leaves the CQ's mutex locked, so the acknowledgement would hang. */
+CASE(a_cancelled_destruction_can_be_finished, "stock=wrong")
 {
 	take_an_event();
 	cancel_in_destroy_cq();
@@ -172,8 +158,26 @@ CASE(the_cq_is_whole_after_a_cancelled_wait, "stock=wrong")
 	CHECK_OK(pthread_mutex_trylock(&doomed_cq->mutex));
 	pthread_mutex_unlock(&doomed_cq->mutex);
 	ibv_ack_cq_events(doomed_cq, 1);
-	rig_add_qp(&rig, rig_qp_attr(&rig, 8), NULL);
-	check_traffic();
+	/* The kernel gives this one the handle that the other had. */
+	struct ibv_cq *successor = ibv_cq_ex_to_cq(make_cq(rig.context, 8));
+
+	CHECK_OK(ibv_destroy_cq(doomed_cq));
+	CHECK_OK(ibv_destroy_cq(successor));
+	CHECK_OK(ibv_destroy_comp_channel(rig.channel));
+}
+
+/* Only the events that the kernel has counted are waited for. */
+CASE(an_event_that_the_program_made_up_needs_no_acknowledgement)
+{
+	rig = RIG(.with_channel = true);
+	struct ibv_comp_channel channel = *rig.channel;
+	void *context;
+	int ends[2];
+
+	CHECK_OK(pipe(ends));
+	CHECK_EQ(write(ends[1], &rig.cq, sizeof(rig.cq)), sizeof(rig.cq));
+	channel.fd = ends[0];
+	CHECK_OK(ibv_get_cq_event(&channel, &doomed_cq, &context));
 	rig_close(&rig);
 }
 
