@@ -28,7 +28,8 @@ fn mapping_length(offset: u32, len: u64, alignment: usize, page: usize) -> Resul
 /// The descriptor of an open device, from which rings and doorbells are mapped.
 ///
 /// # Invariants
-/// The file is open during `'a`. Whatever it lets us map stays accessible until it is unmapped, and is memory that Rust does not otherwise use.
+/// The file is open during `'a`. Whatever it lets us map stays accessible until it is unmapped, and is
+/// memory that Rust does not otherwise use.
 #[derive(Clone, Copy)]
 pub struct DeviceFile<'a>(c_int, PhantomData<&'a ()>);
 

@@ -13,8 +13,8 @@ use crate::wire::receive::{DESCRIPTOR_BYTES, Descriptor};
 /// before it, says where it goes.
 ///
 /// # Invariants
-/// `start` is an aligned, writable mapping of `mapped_bytes` bytes, which this owns. `offset_mask` is a whole number of
-/// descriptors, and at least one less than fit.
+/// `start` is an aligned, writable mapping of `mapped_bytes` bytes, which this owns. `offset_mask` is a multiple of the
+/// size of a descriptor, and with one more descriptor it is at most `mapped_bytes`.
 pub struct ReceiveRing {
     start: NonNull<Descriptor>,
     doorbell: Doorbell,

@@ -56,27 +56,29 @@ impl SendRing {
     #[inline(always)]
     pub fn push<const BLOCKS: usize>(&mut self, id: u64, draft: impl Fn(usize) -> u64) {
         const { assert!(BLOCKS == 1 || BLOCKS == 2) };
-        let fits = |ring: &Self| ring.next.as_ptr().wrapping_add(BLOCKS) <= ring.end.as_ptr();
-        if !fits(self) {
+        let mut after = self.next.as_ptr().wrapping_add(BLOCKS);
+        if after > self.end.as_ptr() {
             rarely();
-            (self.next, self.phase) = (self.start, self.phase.next_lap());
-            // The whole ring is smaller than one WQE only if `BLOCKS` is wrong, but memory safety must not rest on that.
-            if !fits(self) {
+            (after, self.phase) = (self.start.as_ptr().wrapping_add(BLOCKS), self.phase.next_lap());
+            // The whole ring is smaller than one WQE only if `BLOCKS` is wrong, but safety must not rest on that.
+            if after > self.end.as_ptr() {
                 return;
             }
         }
-        let (slot, phase) = (self.next, self.phase);
-        // SAFETY: a whole WQE fits between `slot` and `end`, and by the invariant that memory is aligned and writable.
+        let phase = self.phase;
+        // SAFETY: the `BLOCKS` blocks before `after` lie between `start` and `end`, so by the invariant they are aligned
+        // and writable.
         unsafe {
-            self.next = slot.add(BLOCKS);
+            self.next = NonNull::new_unchecked(after);
+            let place = self.next.sub(BLOCKS);
             arch::store_block(
-                slot.as_ptr().cast(),
+                place.as_ptr().cast(),
                 #[inline(always)]
                 |index| seal(draft(index), index, id, phase),
             );
             if BLOCKS == 2 {
                 arch::store_block(
-                    slot.add(1).as_ptr().cast(),
+                    place.add(1).as_ptr().cast(),
                     #[inline(always)]
                     |index| seal(draft(8 + index), 8 + index, id, phase),
                 );

@@ -169,7 +169,7 @@ impl<T> Drop for SessionGuard<'_, T> {
 pub struct SessionWord<'a>(&'a AtomicU32);
 
 impl SessionWord<'_> {
-    /// Opens a session, or records its next step.
+    /// Opens a session, or records its next step. While the word is not zero, dropping the guard keeps the lock.
     #[inline(always)]
     pub fn set(self, word: u32) {
         self.0.store(word, Relaxed);

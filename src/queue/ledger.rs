@@ -43,7 +43,8 @@ pub struct Ledger {
     ids: IdRing,
     depth: u16,
     id64: bool,
-    /// For each sub-CQ, the position that the device had reached when this incarnation began.
+    /// For each sub-CQ, the position that the device had reached when this incarnation began. It is empty if the
+    /// poller was already past them all.
     horizon: Box<[u64]>,
     _before_the_posters: Gap,
 
@@ -91,6 +92,9 @@ impl Ledger {
         for (horizon, (end, position)) in self.horizon.iter_mut().zip(backlogs) {
             *horizon = end;
             in_doubt |= position < end;
+        }
+        if !in_doubt {
+            self.horizon = Box::default();
         }
         let signature = Signature::of_success(qp_number, side == Side::Send, self.ids().first_id());
         self.signature = AtomicU64::new(signature.0 | if in_doubt { IN_DOUBT } else { 0 });

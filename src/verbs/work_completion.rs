@@ -81,7 +81,13 @@ pub fn flags(cqe: &Cqe) -> c_uint {
 /// Gives the length that an extended CQ reports, which is 0 for a send.
 #[inline(always)]
 pub fn byte_len(cqe: &Cqe) -> u32 {
-    if cqe.flags().names_receive_queue() { cqe.length() } else { 0 }
+    // The first two tests are only short cuts. libfabric asks this of every completion.
+    match cqe.flags() {
+        flags if !flags.may_be_receive() => 0,
+        flags if flags.is_received_send() => cqe.short_length().into(),
+        flags if flags.names_receive_queue() => cqe.length(),
+        _ => 0,
+    }
 }
 
 #[cfg(test)]

@@ -192,6 +192,18 @@ impl Flags {
         self.0 & (OPERATION | HAS_IMMEDIATE) == 0
     }
 
+    /// Tests one of the two bits of [`Self::names_receive_queue`].
+    #[inline(always)]
+    pub fn may_be_receive(self) -> bool {
+        self.0 & RECEIVE_QUEUE != 0
+    }
+
+    /// Tells whether the entry is a receive queue's, and for a message rather than an RDMA write.
+    #[inline(always)]
+    pub fn is_received_send(self) -> bool {
+        self.0 & (QUEUE | OPERATION) == RECEIVE_QUEUE
+    }
+
     /// Tells whether the entry is a receive queue's.
     #[inline(always)]
     pub fn names_receive_queue(self) -> bool {

@@ -117,8 +117,8 @@ proptest! {
         prop_assert_eq!(entry.id64(), number(0, 2) + number(6, 6) * 65536);
         prop_assert_eq!(u64::from(entry.length()), number(6, 2) + if operation == 2 { number(16, 2) * 65536 } else { 0 });
         prop_assert_eq!(
-            [flags.is_send(), flags.names_receive_queue(), flags.is_rdma_write()],
-            [queue == 1, queue == 2, operation == 2]
+            [flags.is_send(), flags.names_receive_queue(), flags.may_be_receive(), flags.is_received_send(), flags.is_rdma_write()],
+            [queue == 1, queue == 2, queue >= 2, queue == 2 && operation == 0, operation == 2]
         );
         prop_assert_eq!([flags.is_bare_message(), head.may_be_send()], [bytes[3] / 8 % 16 == 0, queue % 2 == 1]);
         prop_assert_eq!([flags.has_immediate(), flags.is_unsolicited()], [bytes[3] / 8 % 2 == 1, unsolicited]);

@@ -78,6 +78,8 @@ fn loom() -> Result<()> {
     let cargo = |subcommand| {
         let mut cargo = cargo();
         cargo.args([subcommand, "--locked", "--quiet", "--package=libefa", "--lib", "--profile=test"]);
+        // No property test runs here, so optimising its crate would only cost time.
+        cargo.arg("--config=profile.dev.package.proptest.opt-level=0");
         cargo.env("RUSTFLAGS", "--cfg loom").env("CARGO_TARGET_DIR", testbed::artefacts::target_dir().join("loom"));
         cargo
     };

@@ -141,7 +141,7 @@ mod models {
                 let id = wait_for(|| queue.entry.load(Relaxed).checked_sub(1));
                 wait_for(|| claim::<ID64>(&queue.ledger, id).filter(|&claim| claim == Claim::Counted(10)));
                 assert_eq!(queue.buffer.get(), 10);
-                queue.ledger.grant(1);
+                queue.ledger.grant();
             });
         });
     }
