@@ -9,23 +9,24 @@ use crate::{CommandExt, Missing, Provider, RdmaCore, Sim, conda, debian, describ
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+/// The name of `efa-sim`'s first device.
 pub const DEVICE: &str = "rdmap79s0";
 
 /// Brings loopback up in a new network namespace, and runs its arguments there.
 const ON_LOOPBACK: &str = r#"PATH=$PATH:/usr/sbin:/sbin ip link set lo up && exec "$@""#;
 
-/// The system's libibverbs, with Debian packages that use it.
+/// Gets the distribution's libibverbs, and Debian packages that use it.
 pub fn debian_stack(packages: &[&str]) -> Result<RdmaCore> {
     debian::ensure(packages)?;
     RdmaCore::system()
 }
 
-/// libfabric, UCX and Open MPI from conda-forge, over release 65.
+/// Gets libfabric, UCX and Open MPI from conda-forge, over release 65.
 pub fn conda_stack() -> Result<RdmaCore> {
     RdmaCore::at(&conda::environment(&["rdma-core=65", "libfabric1=2.6", "ucx=1.22", "openmpi=5"])?)
 }
 
-/// A command that has no network but loopback. These programs listen on every address that they
+/// Returns a command that has no network but loopback. These programs listen on every address that they
 /// find, on fixed ports.
 pub fn isolated(inner: &Command) -> Command {
     let mut command = Command::new("unshare");
@@ -65,27 +66,29 @@ pub struct Job {
 }
 
 impl Job {
-    /// `arguments` are split at spaces.
+    /// Describes one run of `program`. The `arguments` are split at spaces.
     pub fn new(program: impl AsRef<OsStr>, arguments: &str) -> Self {
         arguments.split_whitespace().fold(Self::default().arg(program), Self::arg)
     }
 
-    /// A tool that runs as a server, and again as its client.
+    /// Describes a tool that runs as a server, and again as its client.
     pub fn pair(program: impl AsRef<OsStr>, arguments: &str) -> Self {
         Self { paired: true, ..Self::new(program, arguments) }
     }
 
+    /// Adds one argument, which may contain spaces.
     pub fn arg(mut self, word: impl AsRef<OsStr>) -> Self {
         self.words.push(word.as_ref().to_owned());
         self
     }
 
+    /// Sets an environment variable.
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.environment.push((name.to_owned(), value.as_ref().to_owned()));
         self
     }
 
-    /// An option of `efa-sim run`.
+    /// Adds an option of `efa-sim run`.
     pub fn option(mut self, option: &str) -> Self {
         self.options.push(option.to_owned());
         self
@@ -131,6 +134,7 @@ impl Job {
     }
 }
 
+/// What a job printed, and what the device counted.
 pub struct Outcome {
     /// Standard output, then standard error.
     pub text: String,
@@ -150,6 +154,7 @@ impl Outcome {
         Ok(())
     }
 
+    /// Checks that the job printed `expected`.
     pub fn printed(&self, expected: &str) -> Result<()> {
         ensure!(self.text.contains(expected), "`{expected}` was not printed");
         Ok(())

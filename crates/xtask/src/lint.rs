@@ -1,13 +1,11 @@
 //! Checks of the source text.
 
-use std::fs;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 use testbed::{CommandExt, cargo, debian, root};
 
-use crate::oldest_rust;
+use crate::{oldest_rust, sources};
 
 /// Returns the user's cargo if it has `subcommand`, which a minimal Rust lacks, and otherwise conda-forge's.
 fn cargo_with(subcommand: &str) -> Result<Command> {
@@ -54,29 +52,8 @@ pub fn python() -> Result<()> {
 /// Runs shellcheck on every shell script in the checkout.
 pub fn shellcheck() -> Result<()> {
     debian::ensure_program("shellcheck", "shellcheck")?;
-    let mut scripts = Vec::new();
-    find_scripts(root(), &mut scripts)?;
+    let files = sources::read(root())?.into_iter();
+    let scripts: Vec<_> = files.filter(sources::File::is_shell_script).map(|file| file.path).collect();
     ensure!(!scripts.is_empty(), "found no shell script, not even .ci/run");
     Command::new("shellcheck").args(scripts).run()
-}
-
-fn find_scripts(dir: &Path, scripts: &mut Vec<PathBuf>) -> Result<()> {
-    for entry in fs::read_dir(dir)? {
-        let entry = entry?;
-        let (path, kind) = (entry.path(), entry.file_type()?);
-        let generated = ["target", ".git", "vendor"].iter().any(|name| path.ends_with(name));
-        if kind.is_dir() && !generated {
-            find_scripts(&path, scripts)?;
-        } else if kind.is_file() && is_script(&path) {
-            scripts.push(path);
-        }
-    }
-    Ok(())
-}
-
-fn is_script(path: &Path) -> bool {
-    let runs_a_shell =
-        |line: &str| line.starts_with("#!") && line.split(['/', ' ']).any(|word| word == "sh" || word == "bash");
-    path.extension().is_some_and(|extension| extension == "sh")
-        || fs::read_to_string(path).is_ok_and(|text| text.lines().next().is_some_and(runs_a_shell))
 }

@@ -8,7 +8,7 @@ use clap::builder::{PossibleValue, PossibleValuesParser};
 use testbed::{CommandExt, cargo, or_skip};
 
 use crate::runner::{self, Planned};
-use crate::{bench, lint, oldest_rust, subject};
+use crate::{bench, lint, oldest_rust, sources, subject};
 
 /// A step's name, its line in `--help`, and its work.
 struct Step(&'static str, &'static str, fn() -> Result<()>);
@@ -17,6 +17,7 @@ struct Step(&'static str, &'static str, fn() -> Result<()>);
 #[rustfmt::skip]
 const STEPS: &[Step] = &[
     Step("fmt", "rustfmt", lint::rustfmt),
+    Step("sources", "Licence tags, and no source borrowed from another package", || sources::check(testbed::root())),
     Step("check", "cargo check of what users build", lint::check),
     Step("clippy", "clippy on all targets, warnings denied", lint::clippy),
     Step("shellcheck", "shellcheck on every script", lint::shellcheck),
