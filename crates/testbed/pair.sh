@@ -1,4 +1,5 @@
 #!/bin/bash
+# SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 # pair.sh PORT SERVER_PRELOAD CLIENT_PRELOAD COUNT SERVER... CLIENT...
 # Runs the first COUNT words as a server and, once it listens on PORT, the rest as its client.
 # PORT may be "any" in a private network namespace, where the only listener is the server.

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Building for aarch64 on another architecture, and running the result under qemu-user.
 
 use std::env;

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Building this project, and finding what was built.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};

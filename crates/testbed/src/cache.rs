@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The folder for downloads. It is outside the checkout, so that all checkouts share it.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};

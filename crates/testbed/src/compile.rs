@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Compiling C programs against an installation of rdma-core.
 
 use std::collections::BTreeSet;

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Runs a real program under `efa-sim`, and gives back the device's own account of the run.
 
 use std::ffi::{OsStr, OsString};

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Set-up shared by `cargo xtask` and the tests: gets rdma-core and other packages, compiles C
 //! against them, and runs programs under `efa-sim`.
 //!

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! A server and its client on one software device, each with a provider of its own.
 
 use std::ffi::OsString;

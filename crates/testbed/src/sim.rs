@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Commands that run under `efa-sim`.
 
 use std::ffi::{OsStr, OsString};

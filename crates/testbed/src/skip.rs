@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Missing prerequisites: a named skip on a developer's machine, a failure in CI.
 
 use std::io::Write;

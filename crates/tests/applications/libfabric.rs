@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Debian's tools, on Debian's libfabric and on conda-forge's 2.6.
 
 use std::process::Command;

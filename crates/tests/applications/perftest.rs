@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! perftest checks no data, so the device's counts are the evidence.
 
 use crate::job::{DEVICE, Job, debian_stack, with};

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! rdma-core's own Python tests, as the distribution ships them.
 
 use std::collections::BTreeSet;

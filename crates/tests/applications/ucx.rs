@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 use crate::job::{DEVICE, Job, conda_stack, with};
 use anyhow::Result;
 

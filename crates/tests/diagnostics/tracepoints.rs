@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The USDT probes, as gdb sees them.
 
 use std::fs;

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The names that an `efadv.h` declares.
 
 use std::collections::BTreeSet;

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Unmodified programs on either provider, and with a different one at each end.
 
 use std::fs;

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! `cargo xtask demo`: stock programs on our provider and the software device.
 
 use anyhow::Result;

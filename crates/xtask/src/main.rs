@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The project's commands. Each gets its own prerequisites, or says what to install.
 
 mod bench;

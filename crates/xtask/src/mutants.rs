@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! `cargo xtask mutants`: do the provider's unit tests notice when its safe layers are broken?
 
 use std::fs;

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The library builds with the oldest supported Rust, where there is no libibverbs, and that Rust's clippy passes.
 
 use std::env;

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! `cargo xtask test`: every check, as a list of named steps.
 
 use std::num::NonZeroUsize;

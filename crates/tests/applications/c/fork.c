@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* Two libfabric endpoints exchange a message before a fork, and another while the child lives. */
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* Point-to-point messages from 1 byte to 16 MiB, allreduce and alltoall, with every byte checked. */
 #include <stdint.h>
 #include <stdio.h>

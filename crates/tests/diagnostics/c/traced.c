@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /*
  * Posts and polls in every way, and prints the arguments that each tracepoint should get: those that
  * the C provider passes. Each transfer is over before the next starts, so the order is fixed.

@@ -1,3 +1,4 @@
+# SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 # A project that uses libefa-rs: an installed one, or the one at GIT_URL.
 cmake_minimum_required(VERSION 3.20)
 project(consumer C)

@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* Arbitrary bytes in rings and commands must not crash the device or reach unregistered memory. */
 #include <dlfcn.h>
 #include <stdarg.h>

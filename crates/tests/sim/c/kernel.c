@@ -1,3 +1,4 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* The kernel's checks, met without libibverbs' help, and what programs find around the device. */
 #include <fcntl.h>
 #include <limits.h>
