@@ -8,7 +8,7 @@ use efa_sim_model::admin::{self, Change, CqShape, DoorbellSource, QpState, Refus
 use efa_sim_model::fabric::NicId;
 use efa_sim_model::memory::Window;
 use efa_sim_model::profile::Profile;
-use efa_sim_model::{Cluster, Doorbell, Owner};
+use efa_sim_model::{Cluster, Doorbell, Health, Owner};
 use zerocopy::FromBytes;
 
 use super::bars::{self, DOORBELL_BAR, Doorbells, SEND_RING_BAR, SendRings};
@@ -52,6 +52,7 @@ fn narrow<T: TryFrom<u32>>(number: u32) -> Result<T, Refusal> {
     number.try_into().map_err(|_| Refusal::IllegalParameter)
 }
 
+/// The answer to a command that has nothing to return.
 fn empty((): ()) -> Vec<u8> {
     Vec::new()
 }
@@ -75,6 +76,16 @@ impl Firmware {
     /// How the trace and the statistics name whoever uses this device.
     pub fn owner(&self) -> Owner {
         Owner { kind: "guest", id: self.nic.0 as i32 }
+    }
+
+    /// The guest and the device, for the start of a message.
+    pub fn label(&self, cluster: &Cluster) -> String {
+        format!("{} {}", self.owner(), cluster.fabric().name(self.nic))
+    }
+
+    /// Whether it works, and no fault has stopped it.
+    pub fn is_answering(&self, cluster: &Cluster) -> bool {
+        cluster.health(self.nic) == Health::Up
     }
 
     /// Destroys every object.

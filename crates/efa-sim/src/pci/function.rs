@@ -1,16 +1,15 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! One PCI function as its driver sees it: loads and stores, registers, and the admin queue.
+//! One PCI function as its driver sees it: what each load and store does.
 
 use std::os::fd::BorrowedFd;
 
-use efa_sim_model::admin::Refusal;
 use efa_sim_model::fabric::NicId;
 use efa_sim_model::memory::Memory;
 use efa_sim_model::{Cluster, Doorbell, Health};
 use rustix::io::Errno;
 
+use super::admin_queue::{AdminApi, AdminQueue, CommandRing};
 use super::bars::{self, DOORBELL_BAR, REGISTER_BAR, SEND_RING_BAR};
-use super::commands::{self, CHECKSUM_AT, FLAGS_AT, LONG_ENTRY, Opcode, PHASE, SHORT_ENTRY, packed};
 use super::config_space::{self, ConfigSpace};
 use super::features;
 use super::firmware::Firmware;
@@ -42,27 +41,12 @@ pub mod register {
     pub const COUNT: usize = 27;
 }
 
-/// The versions of the admin API. A driver may use less than the device offers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
-pub enum AdminApi {
-    /// No checksums
-    #[value(name = "0.1")]
-    Plain = 1,
-    /// A checksum in each completion
-    #[value(name = "0.2")]
-    CheckedCompletions = 2,
-    /// Also 128-byte commands, with a checksum
-    #[value(name = "0.3")]
-    CheckedCommands = 3,
-}
-
 /// What a reset of the device clears.
 #[derive(Default)]
 struct AdminState {
     /// What the driver last wrote to each register.
     registers: [u32; register::COUNT],
-    commands_taken: u16,
-    completions: OutputRing,
+    queue: AdminQueue,
     async_events: OutputRing,
     /// The vector of an interrupt that the mask is holding back.
     held_interrupt: Option<u8>,
@@ -110,7 +94,7 @@ impl Function {
 
     /// Destroys every object, and forgets the admin queue.
     pub fn reset(&mut self, cluster: &mut Cluster) {
-        cluster.trace(format_args!("{} reset", self.label(cluster)));
+        cluster.trace(format_args!("{} reset", self.firmware.label(cluster)));
         self.firmware.reset(cluster);
         self.admin = AdminState::default();
     }
@@ -154,7 +138,7 @@ impl Function {
             _ => Ok(()),
         };
         if let Err(rule) = verdict {
-            cluster.violation(self.firmware.owner(), format!("{}: {rule}", self.label(cluster)));
+            cluster.violation(self.firmware.owner(), format!("{}: {rule}", self.firmware.label(cluster)));
         }
         Ok(())
     }
@@ -167,29 +151,22 @@ impl Function {
     /// Tells the driver that the firmware is alive, if it is and if the driver has room for the event.
     pub fn post_keep_alive(&mut self, cluster: &Cluster) {
         const KEEP_ALIVE: u8 = 4;
+        const ENTRY_SIZE: usize = 64;
         const PHASE_AT: usize = 4;
-        let wanted = self.firmware.enabled_groups >> KEEP_ALIVE & 1 != 0 && self.is_answering(cluster);
+        let wanted = self.firmware.enabled_groups >> KEEP_ALIVE & 1 != 0 && self.firmware.is_answering(cluster);
         let consumed = self.register(register::ASYNC_EVENTS_CONSUMED);
         let ring = &mut self.admin.async_events;
         // The driver counts in 32 bits, of which a ring needs 16.
         if wanted && ring.is_usable() && (ring.written.wrapping_sub(consumed) as u16) < ring.depth {
-            let mut entry = [0; SHORT_ENTRY];
+            let mut entry = [0; ENTRY_SIZE];
             (entry[0], entry[PHASE_AT]) = (KEEP_ALIVE, ring.phase());
             ring.push(&*self.firmware.memory, &entry, PHASE_AT);
             self.interrupt(self.admin.async_events.vector);
         }
     }
 
-    fn label(&self, cluster: &Cluster) -> String {
-        format!("{} {}", self.firmware.owner(), cluster.fabric().name(self.firmware.nic))
-    }
-
     fn health(&self, cluster: &Cluster) -> Health {
         cluster.health(self.firmware.nic)
-    }
-
-    fn is_answering(&self, cluster: &Cluster) -> bool {
-        self.health(cluster) == Health::Up
     }
 
     fn check_range(&self, region: u32, offset: u64, length: usize) -> Result<(), Errno> {
@@ -238,14 +215,24 @@ impl Function {
         let ring_at = |base| OutputRing { base, depth: low, vector: (value >> 24) as u8, written: 0 };
         match offset {
             // The driver writes a ring's shape after its address.
-            register::COMMANDS_SHAPE => self.admin.commands_taken = 0,
+            register::COMMANDS_SHAPE => {
+                let base = self.address_in(register::COMMANDS_ADDRESS);
+                self.admin.queue.commands = CommandRing { base, depth: low, entry_size: high, taken: 0 };
+            }
             register::COMPLETIONS_SHAPE => {
-                self.admin.completions = ring_at(self.address_in(register::COMPLETIONS_ADDRESS))
+                self.admin.queue.completions = ring_at(self.address_in(register::COMPLETIONS_ADDRESS));
             }
             register::ASYNC_EVENTS_SHAPE => {
                 self.admin.async_events = ring_at(self.address_in(register::ASYNC_EVENTS_ADDRESS));
             }
-            register::COMMANDS_PRODUCED => return self.take_commands(cluster, low),
+            register::COMMANDS_PRODUCED => {
+                let before = self.admin.queue.completions;
+                let verdict = self.admin.queue.take_commands(low, self.api, &mut self.firmware, cluster);
+                if self.admin.queue.completions.written != before.written {
+                    self.interrupt(before.vector);
+                }
+                return verdict;
+            }
             register::INTERRUPT_MASK => {
                 if let Some(vector) = self.admin.held_interrupt.take() {
                     self.interrupt(vector);
@@ -274,94 +261,4 @@ impl Function {
             _ => self.admin.held_interrupt = Some(vector),
         }
     }
-
-    /// Carries out the commands up to the driver's count of them, `produced`.
-    fn take_commands(&mut self, cluster: &mut Cluster, produced: u16) -> Result<(), String> {
-        let shape = self.register(register::COMMANDS_SHAPE);
-        let (depth, size) = (shape as u16, (shape >> 16) as usize);
-        let size_is_known = size == SHORT_ENTRY || (size == LONG_ENTRY && self.api >= AdminApi::CheckedCommands);
-        if !(depth.is_power_of_two() && size_is_known && self.admin.completions.is_usable()) {
-            return Err("the admin doorbell rang before both of its rings were set up".into());
-        }
-        if produced.wrapping_sub(self.admin.commands_taken) > depth {
-            return Err(format!("admin doorbell {produced} overruns a ring of {depth}"));
-        }
-        let mut verdict = Ok(());
-        while self.admin.commands_taken != produced && self.is_answering(cluster) {
-            let taken = self.admin.commands_taken;
-            self.admin.commands_taken = taken.wrapping_add(1);
-            let slot =
-                self.address_in(register::COMMANDS_ADDRESS).saturating_add(u64::from(taken % depth) * size as u64);
-            let mut entry = vec![0; size];
-            self.memory().read(slot, &mut entry).map_err(|_| "the admin queue is outside the guest's memory")?;
-
-            let flaw = if entry[FLAGS_AT] & PHASE != u8::from(taken & depth == 0) {
-                Some("phase")
-            } else {
-                (size == LONG_ENTRY && entry[CHECKSUM_AT..][..2] != commands::checksum(&entry)).then_some("checksum")
-            };
-            if let Some(flaw) = flaw {
-                verdict = Err(format!("admin command {taken} has the wrong {flaw}"));
-                self.complete(&entry, commands::MALFORMED, &[]);
-                continue;
-            }
-            match self.execute(cluster, &entry).map_err(commands::status_of) {
-                Ok(answer) => self.complete(&entry, 0, &answer),
-                Err(Some(status)) => self.complete(&entry, status, &[]),
-                Err(None) => {}
-            }
-        }
-        verdict
-    }
-
-    fn execute(&mut self, cluster: &mut Cluster, entry: &[u8]) -> Result<Vec<u8>, Refusal> {
-        let opcode = Opcode::from_code(entry[2]).ok_or(Refusal::Unsupported)?;
-        let header_size = if entry.len() == LONG_ENTRY { 12 } else { 4 };
-        let (flags, payload) = (entry[FLAGS_AT], &entry[header_size..]);
-        // A device works all the time, so it has seen the doorbells that came before this command.
-        cluster.poll();
-        let fault = opcode.is_for_a_program().then(|| cluster.command_fault(self.firmware.nic, opcode.name()));
-        let answer = match fault.flatten() {
-            _ if !self.is_answering(cluster) => Err(Refusal::NoAnswer),
-            // The driver turns a status into one of three error numbers.
-            Some(Errno::NOMEM) => Err(Refusal::OutOfResources),
-            Some(Errno::OPNOTSUPP) => Err(Refusal::Unsupported),
-            Some(_) => Err(Refusal::IllegalParameter),
-            None => self.firmware.execute(cluster, opcode, flags, payload),
-        };
-        if cluster.is_tracing() {
-            let (label, name) = (self.label(cluster), opcode.name());
-            let outcome =
-                answer.as_ref().map_or_else(|refusal| format!("{refusal:?}"), |bytes| format!("ok{}", words(bytes)));
-            cluster.trace(format_args!(
-                "{label} command {name} flags={:#x}{}: {outcome}",
-                flags & !PHASE,
-                words(payload)
-            ));
-        }
-        // A move to the error state flushes its QP before the driver hears of it.
-        cluster.poll();
-        answer
-    }
-
-    fn complete(&mut self, command: &[u8], status: u8, answer: &[u8]) {
-        const ID: u16 = 0xfff;
-        let id = u16::from_le_bytes([command[0], command[1]]) & ID;
-        let mut entry = packed![id, status, self.admin.completions.phase(), 0_u32];
-        entry.extend(answer);
-        entry.resize(SHORT_ENTRY, 0);
-        if self.api >= AdminApi::CheckedCompletions {
-            let checksum = commands::checksum(&entry);
-            entry[CHECKSUM_AT..][..2].copy_from_slice(&checksum);
-        }
-        self.admin.completions.push(&*self.firmware.memory, &entry, FLAGS_AT);
-        self.interrupt(self.admin.completions.vector);
-    }
-}
-
-/// Bytes as 32-bit words in hexadecimal, each after a space, without the zeros at the end.
-fn words(bytes: &[u8]) -> String {
-    let used = bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
-    let value = |word: &[u8]| word.iter().rev().fold(0, |value, &byte| (value << 8) | u32::from(byte));
-    bytes[..used].chunks(4).fold(String::new(), |text, word| format!("{text} {:x}", value(word)))
 }

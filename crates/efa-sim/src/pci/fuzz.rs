@@ -12,9 +12,10 @@ use efa_sim_model::fabric::NicId;
 use fastrand::Rng;
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::admin_queue::AdminApi;
 use super::bars::{DOORBELL_BAR, PAGE, REGISTER_BAR};
 use super::commands::{self, Buffer, Opcode, packed};
-use super::function::{AdminApi, register};
+use super::function::register;
 use super::test_driver::{Driver, FREE, Qp, RAM, RAM_SIZE, qp_at, region, write_wqe};
 use super::vfio_user;
 
@@ -204,6 +205,7 @@ impl Fuzzer {
                 let (address, shape) = (self.number(), (64 << 16) | (1 << self.rng.u32(..16)));
                 rings.iter().for_each(|&ring| self.driver.set_address(ring, address));
                 self.driver.set_address(register::READ_RESPONSE_ADDRESS, address);
+                self.driver.set(register::COMMANDS_SHAPE, shape);
                 self.driver.set(register::COMPLETIONS_SHAPE, shape);
                 self.driver.set(register::ASYNC_EVENTS_SHAPE, shape);
                 self.driver.set(register::COMMANDS_PRODUCED, self.rng.u32(..10));

@@ -2,11 +2,12 @@
 //! `efa-sim pci`: the device model as a PCI function, for a virtual machine with Linux's own driver.
 //!
 //! From the socket inwards: `server` waits for messages, `vfio_user` decodes them, `function` is the
-//! registers and the admin queue, and `firmware` turns admin commands into calls on the model.
+//! registers, `admin_queue` takes commands, and `firmware` turns them into calls on the model.
 //!
 //! The layouts are those that Linux's driver uses, in `drivers/infiniband/hw/efa`. The device is
 //! little-endian, like every host that has one.
 
+mod admin_queue;
 mod bars;
 mod commands;
 mod config_space;

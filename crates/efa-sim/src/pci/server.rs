@@ -12,8 +12,9 @@ use efa_sim_model::fault::Fault;
 use efa_sim_model::{Activity, Cluster, Config, Errno, Event};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
+use super::admin_queue::AdminApi;
 use super::commands::Opcode;
-use super::function::{AdminApi, Function};
+use super::function::Function;
 use super::vfio_user;
 use crate::options::{DeviceOptions, FAULT_HELP};
 use crate::output;

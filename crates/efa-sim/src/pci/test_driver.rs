@@ -10,9 +10,10 @@ use efa_sim_model::profile::Profile;
 use efa_sim_model::{Cluster, Config, Event};
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::admin_queue::AdminApi;
 use super::bars::{DOORBELL_BAR, PAGE, REGISTER_BAR, SEND_RING_BAR};
 use super::commands::{self, CHECKSUM_AT, FLAGS_AT, LONG_ENTRY, Opcode, SHORT_ENTRY, packed};
-use super::function::{AdminApi, Function, register};
+use super::function::{Function, register};
 use super::mapping::Mapping;
 
 /// The guest's memory. The admin queue is at its start, and the tests have the rest from `FREE`.

@@ -10,9 +10,10 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
+use super::admin_queue::AdminApi;
 use super::bars::{DOORBELL_BAR, PAGE, REGISTER_BAR, SEND_RING_BAR};
 use super::commands::{self, BUFFER_IS_INDIRECT, Buffer, FLAGS_AT, HAS_BUFFER, MALFORMED, Opcode, packed};
-use super::function::{AdminApi, register};
+use super::function::register;
 use super::mapping::Mapping;
 use super::test_driver::{Driver, FREE, Qp, RAM, RAM_SIZE, qp_at, region, write_wqe};
 use super::{page_list, vfio_user};

@@ -92,9 +92,11 @@ impl Kernel {
         let banner = system.join(format!("usr/src/linux-headers-{release}/include/generated/utsversion.h"));
         let banner = fs::read_to_string(&banner).with_context(|| format!("no {}", banner.display()))?;
         let version = banner.split(' ').skip_while(|&word| word != "Debian").nth(1).context("no Debian version")?;
-        let source = self.archive().unpack_alone(&[&format!("{package}={version}")])?;
+        // Signed kernels reach the archive some days after their source, which by then has replaced the last.
+        let unpack = |name: &str| self.archive().unpack_alone(&[name]);
+        let source = unpack(&format!("{package}={version}")).or_else(|_| unpack(&package))?;
 
-        progress(&format!("Taking the driver's source out of {package} {version}"));
+        progress(&format!("Taking the driver's source out of {package}"));
         let driver = format!("{package}/drivers/infiniband/hw/efa");
         let tarball = source.join(format!("usr/src/{package}.tar.xz"));
         tools.busybox("tar").arg("-xJof").arg(tarball).arg(&driver).current_dir(scratch).stdout_text()?;
