@@ -10,6 +10,9 @@ use anyhow::{Context, Result, ensure};
 use efa_sim_kernel::maps::Mapping;
 use serde::{Deserialize, Serialize};
 
+/// A stack of this many frames would show the provider, which is a few calls from the kernel.
+const DEEP_STACK: usize = 16;
+
 /// The provider that `--provider` names.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Forced {
@@ -53,20 +56,30 @@ impl Forced {
     pub fn check_callers(&self, mappings: &[Mapping], addresses: impl Iterator<Item = u64>) -> Result<(), String> {
         let file_at = |address| mappings.iter().find(|mapping| mapping.addresses.contains(&address));
         let callers: Vec<_> = addresses.filter_map(file_at).collect();
-        if callers.iter().any(|caller| self.is(caller)) {
+        // The walk stops at code that has no unwind tables, as the preloaded library has none when it
+        // is built by a Rust before 1.92. Then all that is known is whether this provider is loaded.
+        let is_whole = callers.len() >= DEEP_STACK || callers.iter().any(|caller| is_libc(caller));
+        if callers.iter().any(|caller| self.is(caller))
+            || (!is_whole && mappings.iter().any(|mapping| self.is(mapping)))
+        {
             return Ok(());
         }
         // The innermost caller is the preloaded library.
         let is_provider =
             |caller: &&&Mapping| caller.inode != callers[0].inode && !name(caller).starts_with("libibverbs");
         let other =
-            callers.iter().find(is_provider).map_or("unknown code".into(), |caller| caller.path.to_string_lossy());
+            callers.iter().find(is_provider).map_or("another file".into(), |caller| caller.path.to_string_lossy());
         Err(format!("opened a device with the provider in {other}, not with {}", self.path().display()))
     }
 }
 
 fn name(mapping: &Mapping) -> String {
     mapping.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// Every thread starts in libc.
+fn is_libc(mapping: &Mapping) -> bool {
+    ["libc.so", "libc-2."].iter().any(|start| name(mapping).starts_with(start))
 }
 
 fn has_system_name(mapping: &Mapping) -> bool {

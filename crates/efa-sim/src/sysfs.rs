@@ -51,6 +51,8 @@ impl Machine {
 /// The folder of one host.
 pub struct HostFiles {
     root: PathBuf,
+    /// The folder of an earlier host.
+    twin: Option<PathBuf>,
     host: HostId,
     /// For each NIC, the values that its `hw_counters` files hold.
     shown: Vec<Vec<u64>>,
@@ -59,10 +61,17 @@ pub struct HostFiles {
 }
 
 impl HostFiles {
-    /// Writes all of a host's files under `root`.
-    pub fn create(root: PathBuf, host: HostId, kernel: &mut Kernel, machine: &Machine) -> Result<Self> {
-        let (cluster, nics) = (kernel.cluster(), kernel.cluster().fabric().nics_of(host));
-        let mut files = Self { root, host, shown: vec![Vec::new(); nics.iter().len()], is_watched: false };
+    /// Writes a host's files under `root`, but for the counters, which appear when a program first
+    /// looks for them. Files that `twin` has too are links to its own, which saves most of the space.
+    pub fn create(
+        root: PathBuf,
+        host: HostId,
+        cluster: &Cluster,
+        machine: &Machine,
+        twin: Option<&Self>,
+    ) -> Result<Self> {
+        let (nics, twin) = (cluster.fabric().nics_of(host), twin.map(|twin| twin.root.clone()));
+        let files = Self { root, twin, host, shown: vec![Vec::new(); nics.iter().len()], is_watched: false };
         files.write(PROFILE_FILE, format!("{}\n", cluster.profile()))?;
         files.write("sys/class/infiniband_verbs/abi_version", "6\n")?;
         fs::create_dir_all(files.root.join("sys/bus/pci/drivers/efa"))?;
@@ -70,7 +79,6 @@ impl HostFiles {
         for function in &machine.functions {
             symlink(function, files.root.join(PCI_DEVICES).join(function.file_name().unwrap_or_default()))?;
         }
-        files.update_counters(kernel)?;
         Ok(files)
     }
 
@@ -81,7 +89,10 @@ impl HostFiles {
     }
 
     fn write(&self, path: &str, content: impl AsRef<[u8]>) -> Result<()> {
-        self.at(path, |path| fs::write(path, &content))
+        let twin = self.twin.as_ref().map(|twin| twin.join(path));
+        let same = twin.filter(|twin| fs::read(twin).is_ok_and(|bytes| bytes == content.as_ref()));
+        let linked = same.is_some_and(|same| self.at(path, |path| fs::hard_link(&same, path)).is_ok());
+        if linked { Ok(()) } else { self.at(path, |path| fs::write(path, &content)) }
     }
 
     /// Makes a relative link, as sysfs does.

@@ -155,6 +155,14 @@ impl Outcome {
         Ok(())
     }
 
+    /// Checks that at least `least` bytes reached the NICs of one host.
+    pub fn host_received(&self, host: &str, least: u64) -> Result<()> {
+        let nics = self.list("nics").iter().filter(|nic| nic["host"] == host);
+        let bytes: u64 = nics.filter_map(|nic| nic["counters"]["rx_bytes"].as_u64()).sum();
+        ensure!(bytes >= least, "host {host} received {bytes} bytes, expected {least}");
+        Ok(())
+    }
+
     /// Checks that the job printed `expected`.
     pub fn printed(&self, expected: &str) -> Result<()> {
         ensure!(self.text.contains(expected), "`{expected}` was not printed");

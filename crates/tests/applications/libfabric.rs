@@ -3,7 +3,7 @@
 
 use std::process::Command;
 
-use crate::job::{DEVICE, Job, conda_stack, debian_stack, with};
+use crate::job::{DEVICE, Job, Outcome, conda_stack, debian_stack, with};
 use anyhow::{Context, Result};
 use testbed::{CProgram, CommandExt, RdmaCore, debian};
 
@@ -70,17 +70,22 @@ impl Library {
         })
     }
 
-    fn fork(self) -> Result<()> {
+    /// Runs one of the tests' own programs.
+    fn program(self, name: &str, check: impl Fn(&Outcome) -> Result<()>) -> Result<()> {
         with(debian::ensure(&["libfabric-dev"]).and_then(|()| self.stack()), |rdma| {
-            let program = CProgram::new("fabric-fork")
+            let program = CProgram::new(&format!("fabric-{name}"))
                 .standalone()
-                .source("crates/tests/applications/c/fork.c")
+                .source(format!("crates/tests/applications/c/{name}.c"))
                 .library("-lfabric")
                 .build(&RdmaCore::system()?)?;
-            self.prepare(rdma, Job::new(program, "")).check(rdma, |outcome| {
-                outcome.printed("the message arrived")?;
-                outcome.carried("srd", &["read"], MIB)
-            })
+            self.prepare(rdma, Job::new(program, "")).check(rdma, check)
+        })
+    }
+
+    fn fork(self) -> Result<()> {
+        self.program("fork", |outcome| {
+            outcome.printed("the message arrived")?;
+            outcome.carried("srd", &["read"], MIB)
         })
     }
 }
@@ -125,4 +130,12 @@ fn v2_6_pingpong_on_the_direct_path() -> Result<()> {
 fn v2_6_fork() -> Result<()> {
     Library::New { direct: false }.fork()?;
     Library::New { direct: true }.fork()
+}
+
+#[test]
+fn v2_6_sleeps_for_completions_on_the_direct_path() -> Result<()> {
+    Library::New { direct: true }.program("sread", |outcome| {
+        outcome.printed("every message woke the reader")?;
+        outcome.carried("srd", &["recv"], 640)
+    })
 }

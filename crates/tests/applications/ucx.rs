@@ -1,4 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! UCX's own tools, over SRD and UD.
+
 use crate::job::{DEVICE, Job, conda_stack, with};
 use anyhow::Result;
 
@@ -35,4 +37,14 @@ fn put_over_srd() -> Result<()> {
 #[test]
 fn get_over_srd() -> Result<()> {
     perftest(&format!("-x srd -d {DEVICE}:1 -t get -D zcopy"), "srd", "srd", &["remote_read"])
+}
+
+#[test]
+fn info_lists_the_device_with_no_error() -> Result<()> {
+    with(conda_stack(), |rdma| {
+        Job::new(rdma.program("ucx_info"), "-d").check(rdma, |outcome| {
+            anyhow::ensure!(!outcome.text.contains("netlink"), "UCX complains of netlink");
+            outcome.printed("Transport: srd")
+        })
+    })
 }

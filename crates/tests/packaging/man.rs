@@ -97,8 +97,10 @@ fn they_cover_the_header() -> Result<()> {
 
 #[test]
 fn the_tools_pages_have_every_option() -> Result<()> {
-    let tools: [(_, &[&[_]]); 2] =
-        [("efa-sim", &[&[], &["run"], &["profiles"]]), ("efa-doctor", &[&[], &["explain"], &["inspect"], &["peer"]])];
+    let tools: [(_, &[&[_]]); 2] = [
+        ("efa-sim", &[&[], &["run"], &["serve"], &["ctl", "fault"], &["pci"], &["profiles"]]),
+        ("efa-doctor", &[&[], &["explain"], &["inspect"], &["peer"]]),
+    ];
     for (tool, subcommands) in tools {
         let page = page(&format!("{tool}.1"))?;
         for &subcommand in subcommands {

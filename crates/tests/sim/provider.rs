@@ -78,6 +78,14 @@ fn a_provider_that_is_linked_into_the_program_fails_the_run() -> Result<()> {
 }
 
 #[test]
+fn a_provider_that_stands_aside_fails_the_run() -> Result<()> {
+    with_cases(|rdma, _| {
+        let mut command = forcing(&artefacts::provider()?)?;
+        assert_fails(command.arg("LIBEFA_DISABLE=1").arg(rdma.program("ibv_devinfo")), 123, "loaded the provider")
+    })
+}
+
+#[test]
 fn an_installed_copy_finds_its_libraries_and_its_bundled_provider() -> Result<()> {
     with_cases(|rdma, _| {
         let (prefix, built) = (tempfile::Builder::new().prefix("a b:c").tempdir()?, artefacts::efa_sim()?);

@@ -26,6 +26,7 @@ const STEPS: &[Step] = &[
     Step("unit", "The provider's unit and property tests", || cargo_test(&["--package=libefa"])),
     Step("loom", "The provider's shared memory under the loom model checker", loom),
     Step("sim", "efa-sim, under the C provider", || subject::test("sim", &[])),
+    Step("sim-model", "efa-sim's device model, without a front end", || cargo_test(&["--package=efa-sim-model"])),
     Step("pci", "efa-sim's PCI function, under a hostile guest", || cargo_test(&["--package=efa-sim", "pci::"])),
     Step("bench", "The benchmark, on a few cases of each section", || cargo_test(&["--package=xtask", "--bin=xtask", "bench::"])),
     Step("differential", "Seeded call sequences, compared with the C provider", || differential("differential")),

@@ -33,7 +33,9 @@ pub struct Kernel {
     /// The context that `sweep` checked last.
     last_swept: u64,
     /// The statistics of the processes that have opened a device, the oldest first.
-    processes: VecDeque<(Rc<Process>, ProcessStats)>,
+    processes: VecDeque<ProcessStats>,
+    /// How many have been dropped from the front of `processes`.
+    forgotten: usize,
     /// The cluster's events that are not the kernel's to handle alone.
     events: VecDeque<Event>,
 }
@@ -48,6 +50,7 @@ impl Kernel {
             uses: BTreeSet::new(),
             last_swept: 0,
             processes: VecDeque::new(),
+            forgotten: 0,
             events: VecDeque::new(),
         }
     }
@@ -183,7 +186,7 @@ impl Kernel {
     }
 
     /// Starts or updates the statistics of a process that is about to open a device.
-    pub fn introduce(&mut self, host: HostId, process: &Rc<Process>, providers: Vec<String>) {
+    pub fn introduce(&mut self, host: HostId, process: &Process, providers: Vec<String>) {
         let command = maps::read_file(process.proc_path("comm")).unwrap_or_default();
         let command = String::from_utf8_lossy(command.trim_ascii()).into_owned();
         if let Some(stats) = self.stats_of(process) {
@@ -192,14 +195,16 @@ impl Kernel {
         }
         let host = self.cluster.fabric().host_name(host).to_owned();
         let stats = ProcessStats { pid: process.pid(), host, command, providers, undestroyed: BTreeMap::new() };
-        self.processes.push_back((Rc::clone(process), stats));
+        process.record.set(Some(self.forgotten + self.processes.len()));
+        self.processes.push_back(stats);
         if self.processes.len() > self.cluster.config().history {
             self.processes.pop_front();
+            self.forgotten += 1;
         }
     }
 
-    fn stats_of(&mut self, process: &Rc<Process>) -> Option<&mut ProcessStats> {
-        self.processes.iter_mut().rfind(|(known, _)| Rc::ptr_eq(known, process)).map(|(_, stats)| stats)
+    fn stats_of(&mut self, process: &Process) -> Option<&mut ProcessStats> {
+        self.processes.get_mut(process.record.get()?.checked_sub(self.forgotten)?)
     }
 
     /// Silences the QPs of a process that has ended, and frees the contexts that only it held.
@@ -281,7 +286,7 @@ impl Kernel {
     pub fn stats(&mut self) -> Stats {
         self.poll();
         self.release_closed(None);
-        Stats { processes: self.processes.iter().map(|(_, stats)| stats.clone()).collect(), ..self.cluster.stats() }
+        Stats { processes: self.processes.iter().cloned().collect(), ..self.cluster.stats() }
     }
 
     /// Lets the NICs make a last pass, and closes every context.

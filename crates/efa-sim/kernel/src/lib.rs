@@ -6,6 +6,7 @@
 //! [`Kernel`] answers them, with admin commands to the model's NICs.
 
 #![deny(unsafe_code)]
+#![warn(missing_docs)]
 
 mod arena;
 mod channel;

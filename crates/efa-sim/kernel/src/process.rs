@@ -26,6 +26,8 @@ pub struct Process {
     /// Its `mem` and `maps` files. They go on working once it is no longer dumpable, when the
     /// system calls that name a pid do not.
     held: RefCell<Option<[OwnedFd; 2]>>,
+    /// How many processes had statistics before it did, once it has.
+    pub(crate) record: Cell<Option<usize>>,
     /// The bytes that count against its limit on locked memory.
     pub(crate) pinned: Cell<u64>,
 }
@@ -33,7 +35,14 @@ pub struct Process {
 impl Process {
     /// The process `pid`, which `/proc` shows at `proc_folder`.
     pub fn new(pid: i32, proc_folder: String) -> Rc<Self> {
-        Rc::new(Self { pid, proc_folder, alive: Cell::new(true), held: RefCell::default(), pinned: Cell::new(0) })
+        Rc::new(Self {
+            pid,
+            proc_folder,
+            alive: Cell::new(true),
+            held: RefCell::default(),
+            record: Cell::new(None),
+            pinned: Cell::new(0),
+        })
     }
 
     /// The process id.

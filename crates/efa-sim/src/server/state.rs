@@ -84,19 +84,21 @@ impl Server {
             "an open device is a sparse file of over 64 GiB, which the limit on file sizes forbids: \
              run `ulimit -f unlimited` first"
         );
-        let (mut kernel, mut poller, machine) = (Kernel::new(cluster), Poller::new()?, Machine::survey());
+        let (mut poller, machine, mut hosts) = (Poller::new()?, Machine::survey(), Vec::<Host>::new());
         poller.add(signals, Source::Signals)?;
         poller.add(&folder.control, Source::Control)?;
-        let ids = kernel.cluster().fabric().hosts();
-        let add_host = |id| -> std::io::Result<Host> {
-            let (path, listener) = folder.add_host(kernel.cluster().fabric().host_name(id))?;
+        let add_host = |id| -> std::io::Result<()> {
+            let (path, listener) = folder.add_host(cluster.fabric().host_name(id))?;
             poller.add(&listener, Source::Host(id))?;
-            Ok(Host { listener, files: HostFiles::create(path, id, &mut kernel, &machine)? })
+            let files = HostFiles::create(path, id, &cluster, &machine, hosts.first().map(|first| &first.files))?;
+            hosts.push(Host { listener, files });
+            Ok(())
         };
-        let hosts = ids.map(add_host).collect::<Result<_, _>>();
+        let added = cluster.fabric().hosts().try_for_each(add_host);
+        added.with_context(|| format!("cannot write the hosts' files in {}", folder.path().display()))?;
         Ok(Self {
-            hosts: hosts.with_context(|| format!("cannot write the hosts' files in {}", folder.path().display()))?,
-            kernel,
+            hosts,
+            kernel: Kernel::new(cluster),
             reports,
             poller,
             waiting: BTreeMap::new(),

@@ -6,6 +6,7 @@ mod instructions;
 mod libfabric;
 mod listing;
 mod objects;
+mod scale;
 mod sharing;
 mod time;
 
@@ -38,6 +39,7 @@ pub const SECTIONS: &[Section] = &[
     objects::MEMORY,
     objects::CREATION,
     device::DEVICE,
+    scale::SCALE,
 ];
 
 /// The sections that run only when they are named, and that the docs leave out.

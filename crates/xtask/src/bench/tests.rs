@@ -18,6 +18,7 @@ const SAMPLES: &[(&str, &str, &str)] = &[
     ("scaling", "poll_cq_recv/16/locked/id16", "| poll_cq_recv/16/locked/id16 "),
     ("memory", "both/id16", "|  4096 "),
     ("creation", "create_qp/256", "| create_qp/256 "),
+    ("scale", "scale", "| Making QPs "),
     ("libfabric", "efa-direct", "| efa-direct "),
 ];
 

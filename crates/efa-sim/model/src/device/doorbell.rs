@@ -15,11 +15,16 @@ pub enum DoorbellSource {
 }
 
 impl DoorbellSource {
-    /// The word to poll, if there is one.
-    pub(crate) fn word(&self) -> Option<&AtomicU32> {
+    /// The memory to poll, if there is any.
+    pub(crate) fn window(&self) -> Option<&Window> {
         match self {
             Self::Delivered => None,
-            Self::Polled(window) => window.word(0),
+            Self::Polled(window) => Some(window),
         }
+    }
+
+    /// The word to poll, if there is one.
+    pub(crate) fn word(&self) -> Option<&AtomicU32> {
+        self.window()?.word(0)
     }
 }

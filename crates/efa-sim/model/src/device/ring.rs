@@ -13,7 +13,7 @@ use crate::memory::Window;
 
 pub struct Ring {
     entries: Window,
-    doorbell: DoorbellSource,
+    pub doorbell: DoorbellSource,
     /// The last value that was delivered to the doorbell.
     delivered: u16,
     /// How many entries the ring holds.

@@ -3,23 +3,28 @@
 //!
 //! A store to a polled doorbell wakes nobody, so the device has to look. While there are few
 //! doorbells, each pass looks at them all. With many, that would make every pass slow. Then a pass
-//! takes the QPs that are busy, and the others get their turns at a fixed rate.
+//! takes the QPs that are busy, and the others get their turns at a fixed rate. Most turns are only
+//! a glance at the send doorbell, since even touching each QP would miss the cache many times.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::rc::{Rc, Weak};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::Shared;
 use super::cq::Cq;
 use super::qp::Qp;
 use crate::fabric::NicId;
+use crate::memory::Window;
 
 /// Up to this many polled queues are all looked at in every pass.
 const FEW: usize = 256;
 /// With more, one of them gets its turn each time that this much time has passed.
-const TURN: Duration = Duration::from_micros(5);
+const TURN: Duration = Duration::from_micros(10);
+/// One turn in this many is a full look at a QP, which finds what it has posted to its receive queue.
+const TURNS_PER_FULL_LOOK: u8 = 16;
 /// How long a QP counts as busy after it last had work.
 const LINGER: Duration = Duration::from_millis(50);
 
@@ -42,10 +47,29 @@ impl Watched {
     }
 }
 
+struct Polled {
+    queue: Watched,
+    /// Absent for a CQ, each of whose turns is a full look.
+    send_doorbell: Option<Window>,
+    /// The send doorbell's value at the last turn.
+    seen: Cell<u32>,
+    turns: Cell<u8>,
+}
+
+impl Polled {
+    /// Takes a turn, and returns whether the queue needs a full look.
+    fn glance(&self) -> bool {
+        let Some(word) = self.send_doorbell.as_ref().and_then(|window| window.word(0)) else { return true };
+        let value = word.load(Relaxed);
+        self.turns.set((self.turns.get() + 1) % TURNS_PER_FULL_LOOK);
+        self.seen.replace(value) != value || self.turns.get() == 0
+    }
+}
+
 #[derive(Default)]
 pub struct Schedule {
     /// The queues whose doorbells are polled.
-    polled: BTreeMap<Key, Watched>,
+    polled: BTreeMap<Key, Polled>,
     /// The last of them to get a turn, and when the turns were last counted.
     cursor: Option<(Key, Instant)>,
     /// The QPs whose `busy_until` is set.
@@ -54,7 +78,10 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn watch(&mut self, queue: Watched) {
-        self.polled.insert(queue.key(), queue);
+        let send_doorbell = if let Watched::Qp(qp) = &queue { qp.borrow().sq.doorbell.window().cloned() } else { None };
+        // The full looks are spread evenly over the laps.
+        let turns = Cell::new(self.polled.len() as u8 % TURNS_PER_FULL_LOOK);
+        self.polled.insert(queue.key(), Polled { queue, send_doorbell, seen: Cell::new(0), turns });
     }
 
     pub fn forget(&mut self, queue: &Watched) {
@@ -90,7 +117,11 @@ impl Schedule {
 
     /// The queues for this pass. A QP may be listed twice.
     pub fn take_due(&mut self, now: Instant) -> Vec<Watched> {
-        let mut due = if self.polled.len() <= FEW { self.polled.values().cloned().collect() } else { self.turns(now) };
+        let mut due = if self.polled.len() <= FEW {
+            self.polled.values().map(|polled| polled.queue.clone()).collect()
+        } else {
+            self.turns(now)
+        };
         self.busy.retain(|qp| {
             let Some(shared) = qp.upgrade() else { return false };
             let mut qp = shared.borrow_mut();
@@ -101,15 +132,15 @@ impl Schedule {
         due
     }
 
-    /// The polled queues whose turns have come since the last pass.
+    /// The polled queues whose turns have come since the last pass, and that need a full look.
     fn turns(&mut self, now: Instant) -> Vec<Watched> {
         let (last, since) = *self.cursor.get_or_insert(((NicId(0), false, 0), now));
         let count = ((now - since).as_nanos() / TURN.as_nanos()).min(self.polled.len() as u128) as usize;
         let in_turn = self.polled.range((Excluded(last), Unbounded)).chain(&self.polled).take(count);
-        let take = |(&key, queue): (&Key, &Watched)| {
+        let take = |(&key, polled): (&Key, &Polled)| {
             self.cursor = Some((key, now));
-            queue.clone()
+            polled.glance().then(|| polled.queue.clone())
         };
-        in_turn.map(take).collect()
+        in_turn.filter_map(take).collect()
     }
 }
