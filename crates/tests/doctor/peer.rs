@@ -4,6 +4,8 @@
 
 use std::path::Path;
 use std::process::{Command, Output};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -198,10 +200,14 @@ fn a_far_end_that_does_not_start() -> Result<()> {
     Ok(())
 }
 
-/// Whether the process whose id is in this file still runs.
-fn is_running(pid_file: &Path) -> Result<bool> {
-    let stat = std::fs::read_to_string(format!("/proc/{}/stat", std::fs::read_to_string(pid_file)?.trim()));
-    Ok(stat.is_ok_and(|stat| !stat.contains(") Z ")))
+/// The process whose id is in this file has ended. On a busy machine, one that was killed takes a while to go.
+fn assert_ended(pid_file: &Path) -> Result<()> {
+    let (stat, start) = (format!("/proc/{}/stat", fs::read_to_string(pid_file)?.trim()), Instant::now());
+    while let Some(state) = fs::read_to_string(&stat).ok().filter(|state| !state.contains(") Z ")) {
+        assert!(start.elapsed() < Duration::from_secs(30), "still running: {state}");
+        thread::sleep(Duration::from_millis(20));
+    }
+    Ok(())
 }
 
 #[test]
@@ -210,8 +216,7 @@ fn a_far_end_that_is_silent_is_ended_with_its_children() -> Result<()> {
     let mut doctor = Command::new(artefacts::efa_doctor()?);
     doctor.args(["peer", "--time-limit=1", "--", "sh", "-c", "trap '' TERM; sleep 600 & echo $! >pid; wait", "sh"]);
     assert_refused(&doctor.current_dir(folder.path()).output()?, "did not answer within");
-    assert!(!is_running(&folder.path().join("pid"))?);
-    Ok(())
+    assert_ended(&folder.path().join("pid"))
 }
 
 #[test]
@@ -224,6 +229,5 @@ fn a_far_end_that_dies_or_hangs_on_the_way() -> Result<()> {
     let report = Report::of(&run(&host, &["--json", "--time-limit=6"], &far_end("hang-on-register"))?)?;
     report.assert_finds("out-of-time", "time limit of 6s", "--time-limit");
     assert_eq!(results(&report), ["skipped"]);
-    assert!(!is_running(&host.folder().join("pid"))?);
-    Ok(())
+    assert_ended(&host.folder().join("pid"))
 }

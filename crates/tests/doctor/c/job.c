@@ -230,9 +230,6 @@ CASE(churning)
 
 static void *outlive_main_thread(void *main_thread)
 {
-	struct rig rig = RIG(0);
-
-	post_receives(&rig, 3);
 	CHECK_OK(pthread_join(*(pthread_t *)main_thread, NULL));
 	be_inspected(NULL, NULL);
 }
@@ -240,7 +237,9 @@ static void *outlive_main_thread(void *main_thread)
 CASE(without_main_thread)
 {
 	static pthread_t main_thread, other;
+	struct rig rig = RIG(0);
 
+	post_receives(&rig, 3);
 	main_thread = pthread_self();
 	CHECK_OK(pthread_create(&other, NULL, outlive_main_thread, &main_thread));
 	pthread_exit(NULL);
