@@ -71,6 +71,10 @@ if [ "$1" = 0 ]; then
     %{home}/switch off
 fi
 
+# After a downgrade, libefa.so.1 still names the file that has just been removed.
+%postun
+/sbin/ldconfig
+
 %files
 %defattr(-,root,root)
 %{home}
