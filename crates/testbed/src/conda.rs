@@ -3,19 +3,14 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs, iter};
+use std::{env, iter};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::Result;
 
-use crate::{CommandExt, Missing, cache, debian, find_program, process, progress};
+use crate::{CommandExt, cache, debian, find_program, process, progress, root};
 
-/// conda-forge's package of micromamba, for a host without one.
-const MICROMAMBA: &str = "micromamba-2.9.0-0";
-/// For each architecture, conda's name for it and the SHA-256 of that package.
-const MICROMAMBA_BUILDS: [(&str, &str, &str); 2] = [
-    ("x86_64", "linux-64", "8761c382127e6363bd9e0a2451aa3ef90d071a79133f736e2f759a3bf13040dd"),
-    ("aarch64", "linux-aarch64", "e705ffeed90ce0659eb546e4b1e1028c9eaf0bc9cc854867b19ac5ce0ba5852f"),
-];
+/// conda's own library for installing packages, as PyPI has it. It gets micromamba for a host that has no conda.
+const RATTLER: &str = "py-rattler==0.30.0";
 
 /// Returns the prefix of a cached environment that holds `specs`, such as `["rdma-core=65"]`.
 ///
@@ -40,32 +35,23 @@ fn conda() -> Result<Command> {
     if let Some(tool) = ["micromamba", "mamba", "conda"].into_iter().find_map(find_program) {
         return Ok(Command::new(tool));
     }
-    let dir = cache::entry(MICROMAMBA, fetch_micromamba)?;
-    let mut command = Command::new(dir.join("bin/micromamba"));
+    let dir = cache::entry("micromamba", get_micromamba)?;
+    let mut command = Command::new(dir.join("prefix/bin/micromamba"));
     command.env("MAMBA_ROOT_PREFIX", dir.join("root"));
     Ok(command)
 }
 
-fn fetch_micromamba(dir: &Path) -> Result<()> {
-    let Some((_, platform, checksum)) = MICROMAMBA_BUILDS.iter().find(|build| build.0 == env::consts::ARCH) else {
-        bail!(Missing("install micromamba, mamba or conda".into()));
-    };
-    debian::ensure_program("curl", "curl")?;
-    debian::ensure_program("bzip2", "bzip2")?;
-    // This is conda's own variable for a mirror.
-    let server = env::var("CONDA_CHANNEL_ALIAS").unwrap_or_else(|_| "https://mirror.example.org".into());
-    let url = format!("{}/conda-forge/{platform}/{MICROMAMBA}.tar.bz2", server.trim_end_matches('/'));
-    progress(&format!("Getting {url}"));
-
-    fs::create_dir_all(dir)?;
-    let package = tempfile::NamedTempFile::new_in(dir)?;
-    Command::new("curl")
-        .args(["--fail", "--silent", "--show-error", "--location", "--retry", "3", &url, "--output"])
-        .arg(package.path())
-        .stdout_text()?;
-    let found = Command::new("sha256sum").stdin(package.reopen()?).stdout_text()?;
-    ensure!(found.starts_with(checksum), "{url} does not have the SHA-256 {checksum}");
-    Command::new("tar").arg("-xjf").arg(package.path()).arg("bin/micromamba").current_dir(dir).run()
+fn get_micromamba(dir: &Path) -> Result<()> {
+    let (mut python, rattler) = (Command::new("python3"), dir.join("rattler"));
+    if Command::new("python3").args(["-c", "import pip"]).stdout_text().is_err() {
+        debian::ensure(&["python3", "python3-pip"])?;
+        // If the package has only been unpacked, the host's own Python would not look for it.
+        python.env("PYTHONPATH", debian::path("/usr/lib/python3/dist-packages"));
+    }
+    progress(&format!("Getting micromamba from conda-forge into {}", dir.display()));
+    python.args(["-m", "pip", "install", "--only-binary=:all:", RATTLER, "--target"]).arg(&rattler).stdout_text()?;
+    let script = root().join("crates/testbed/get_micromamba.py");
+    Command::new("python3").arg(script).arg(dir).env("PYTHONPATH", rattler).stdout_text().map(drop)
 }
 
 /// Returns the cargo of an environment that holds `rust`, set to run in the top folder of the checkout.

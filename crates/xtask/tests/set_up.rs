@@ -6,7 +6,7 @@ use std::process::{Command, Output};
 use std::{env, fs};
 
 use anyhow::Result;
-use testbed::{SKIP_LOG_VARIABLE, debian, describe};
+use testbed::{SKIP_LOG_VARIABLE, describe};
 
 const CONDA: [&str; 3] = ["micromamba", "mamba", "conda"];
 const APT_AND_SHELLCHECK: [&str; 3] = ["apt-get", "dpkg-query", "shellcheck"];
@@ -35,30 +35,12 @@ fn xtask(arguments: &[&str], hidden: &[&str], variables: &[(&str, &str)]) -> Res
 
 #[test]
 fn the_demo_shows_the_counters_without_conda() -> Result<()> {
-    // This spares the empty cache a download of Debian's lists.
-    debian::ensure_program("curl", "curl")?;
-    debian::ensure_program("bzip2", "bzip2")?;
     let output = xtask(&["demo"], &CONDA, &[])?;
     let text = describe(&output);
 
     assert!(output.status.success(), "{text}");
-    assert!(text.contains("micromamba-") && text.contains("waiter: the counter reached 8"), "{text}");
+    assert!(text.contains("Getting micromamba") && text.contains("waiter: the counter reached 8"), "{text}");
     assert!(!text.contains("skipped"), "{text}");
-    Ok(())
-}
-
-#[test]
-fn an_altered_micromamba_is_refused() -> Result<()> {
-    let mirror = tempfile::tempdir()?;
-    for platform in ["linux-64", "linux-aarch64"] {
-        let dir = mirror.path().join("conda-forge").join(platform);
-        fs::create_dir_all(&dir)?;
-        fs::write(dir.join("micromamba-2.9.0-0.tar.bz2"), "something else")?;
-    }
-    let output = xtask(&["demo"], &CONDA, &[("CONDA_CHANNEL_ALIAS", &format!("file://{}", mirror.path().display()))])?;
-
-    assert!(!output.status.success());
-    assert!(describe(&output).contains("does not have the SHA-256"), "{}", describe(&output));
     Ok(())
 }
 
