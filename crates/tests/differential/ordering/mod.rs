@@ -91,7 +91,7 @@ fn parse(output: &str) -> Result<Vec<Call>> {
 type Fault = (fn(&mut Call), &'static str);
 
 #[rustfmt::skip]
-const FAULTS: [Fault; 9] = [
+const FAULTS: [Fault; 10] = [
     (|call| remove_fence(call, 0), "before the batch"),
     (|call| remove_fence(call, 1), "between the ring and its doorbell"),
     (|call| remove_fence(call, 2), "before the batch"),
@@ -99,6 +99,7 @@ const FAULTS: [Fault; 9] = [
     (|call| call.events.push(Event::Load(call.queue.send_ring.start, 8)), "load from"),
     (|call| call.events.push(Event::Load(call.queue.send_doorbell, 4)), "load from"),
     (|call| call.events.push(Event::Store(call.queue.receive_doorbell, 4)), "outside the lock"),
+    (|call| call.events.extend([Event::Atomic(1), Event::Store(call.queue.receive_doorbell, 4)]), "outside the lock"),
     (|call| if let Some(at) = first_ring_store(call) { call.events.insert(at, call.events[at]) }, "not ascending"),
     (|call| if let Some(at) = first_ring_store(call) { call.events[at] = Event::Store(call.queue.send_ring.start, 16) }, "wrong size"),
 ];

@@ -16,7 +16,7 @@ const PHASE_BYTE: u64 = 3;
 pub enum Event {
     Load(u64, u64),
     Store(u64, u64),
-    /// An atomic update, which takes a lock at that address.
+    /// An atomic update. It took a lock if a plain store to the same address follows.
     Atomic(u64),
     /// `sfence` or `dsb st`.
     WriteFence,
@@ -94,6 +94,7 @@ impl Rules {
         for &event in &call.events {
             state.follow(self, &call.queue, event)?;
         }
+        ensure!(state.locks_over_doorbell.is_none(), "a doorbell outside the lock");
         let did = [state.announced_bytes, state.announced_descriptor_bytes, state.entries_read.len() as u64];
         let due = [call.wqes * call.queue.wqe_bytes, call.descriptors * DESCRIPTOR_BYTES, call.completions];
         ensure!(did == due, "send bytes, receive bytes and completions are {did:?}, not {due:?}");
@@ -104,7 +105,10 @@ impl Rules {
 
 #[derive(Default)]
 struct State {
-    lock: Option<u64>,
+    /// The addresses of atomic updates that no plain store has followed. Not all are locks: a reference count is not.
+    possible_locks: BTreeSet<u64>,
+    /// The possible locks that were held at each doorbell so far. Releasing one of them shows that it was a lock.
+    locks_over_doorbell: Option<BTreeSet<u64>>,
     /// A fence has come since the call began, and since the last send doorbell.
     batch_open: bool,
     batch_fenced: bool,
@@ -127,7 +131,7 @@ impl State {
             Event::Store(at, size) => self.store(rules, queue, at, size)?,
             Event::Atomic(at) => {
                 self.load(queue, at, 1)?;
-                self.lock = Some(at);
+                self.possible_locks.insert(at);
                 self.batch_open |= rules.atomic_opens_batch;
             }
             Event::WriteFence => (self.batch_open, self.batch_fenced) = (true, true),
@@ -169,7 +173,8 @@ impl State {
             self.descriptor_bytes += size;
             self.descriptors_fenced = false;
         }
-        self.lock.take_if(|lock| *lock == at);
+        self.possible_locks.remove(&at);
+        self.locks_over_doorbell.take_if(|locks| locks.contains(&at));
         Ok(())
     }
 
@@ -189,7 +194,10 @@ impl State {
         if doorbell == queue.completion_doorbell {
             return Ok(());
         }
-        ensure!(!queue.locked || self.lock.is_some(), "a doorbell outside the lock");
+        if queue.locked {
+            let held = &self.possible_locks;
+            self.locks_over_doorbell.get_or_insert_with(|| held.clone()).retain(|lock| held.contains(lock));
+        }
         if doorbell == queue.receive_doorbell {
             let fenced = self.descriptors_fenced || !rules.descriptors_need_fence;
             ensure!(fenced, "no fence between the descriptors and their doorbell");
