@@ -80,7 +80,7 @@ impl Drop for CompletionMemory {
     fn drop(&mut self) {
         if self.mapped_here {
             // SAFETY: by the invariant this is the mapping that `map` made, and each ring held a reference to it.
-            unsafe { unmap(self.start, self.len as usize) }
+            unsafe { unmap(self.start.cast(), self.len as usize) }
         }
     }
 }

@@ -59,7 +59,8 @@ impl DeviceFile<'_> {
 ///
 /// # Safety
 /// `start` and `len` are those of one [`DeviceFile::map`], whose memory is not used again.
-pub(super) unsafe fn unmap<T>(start: NonNull<T>, len: usize) {
+#[inline(never)]
+pub(super) unsafe fn unmap(start: NonNull<u8>, len: usize) {
     let page = page_size();
     let offset = start.addr().get() & (page - 1);
     // SAFETY: these are the pages that `map` mapped, and the caller uses them no more.
@@ -99,7 +100,7 @@ impl Doorbell {
 impl Drop for Doorbell {
     fn drop(&mut self) {
         // SAFETY: by the invariant, this is the mapping that `map` made.
-        unsafe { unmap(self.0, size_of::<u32>()) }
+        unsafe { unmap(self.0.cast(), size_of::<u32>()) }
     }
 }
 

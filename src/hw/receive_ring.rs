@@ -61,6 +61,6 @@ impl ReceiveRing {
 impl Drop for ReceiveRing {
     fn drop(&mut self) {
         // SAFETY: by the invariant, this is the mapping that `map` made.
-        unsafe { unmap(self.start, self.mapped_bytes as usize) }
+        unsafe { unmap(self.start.cast(), self.mapped_bytes as usize) }
     }
 }

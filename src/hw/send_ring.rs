@@ -107,6 +107,6 @@ impl SendRing {
 impl Drop for SendRing {
     fn drop(&mut self) {
         // SAFETY: by the invariant, this is the mapping that `map` made.
-        unsafe { unmap(self.start, self.end.addr().get() - self.start.addr().get()) }
+        unsafe { unmap(self.start.cast(), self.end.addr().get() - self.start.addr().get()) }
     }
 }

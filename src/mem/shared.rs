@@ -96,6 +96,8 @@ impl<T> Deref for Shared<T> {
 }
 
 impl<T> Drop for Shared<T> {
+    // Every early return of the control path would otherwise carry a copy of the value's destructor.
+    #[inline(never)]
     fn drop(&mut self) {
         if self.references().fetch_sub(1, AcqRel) == 1 {
             // SAFETY: the count shows that this was the last reference.
