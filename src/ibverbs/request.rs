@@ -118,7 +118,7 @@ unsafe impl Piece for ibv_data_buf {
 /// The array, and the bytes that each of its pieces names, are readable during `'a`.
 pub struct InlineData<'a, P>(Buffers<'a, P>);
 
-impl<'a, P: Piece> InlineData<'a, P> {
+impl<P: Piece> InlineData<'_, P> {
     /// Wraps the arguments of a call.
     ///
     /// # Safety
