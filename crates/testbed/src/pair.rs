@@ -61,6 +61,8 @@ impl Pair {
             .build(&self.rdma)?;
         // The provider is preloaded into wrappers such as `env` too, which might find no libibverbs for it.
         let libibverbs = self.rdma.lib_dir.join("libibverbs.so.1");
+        let links = tempfile::tempdir()?;
+        let preloads = [preloadable(&expected[0], links.path())?, preloadable(&expected[1], links.path())?];
         let stats = tempfile::NamedTempFile::new()?;
         let stdout = time_limited(artefacts::efa_sim()?, Duration::from_secs(60))
             .env("LD_PRELOAD", loopback)
@@ -70,7 +72,7 @@ impl Pair {
             .arg("--")
             .arg(root().join(SCRIPT))
             .arg(&self.port)
-            .args(expected.iter().map(|provider| format!("{}:{}", libibverbs.display(), provider.display())))
+            .args(preloads.iter().map(|provider| format!("{}:{}", libibverbs.display(), provider.display())))
             .arg(server.len().to_string())
             .args(server)
             .args(client)
@@ -96,6 +98,18 @@ impl Pair {
         let program = CProgram::new("counter").source("examples/counter.c").build(&self.rdma)?;
         self.run(&program, &["wait", "127.0.0.1", &self.port], &["write", "127.0.0.1", &self.port])
     }
+}
+
+/// `LD_PRELOAD` splits at spaces and colons, so a library whose path has one gets a link in `folder`.
+fn preloadable(library: &Path, folder: &Path) -> Result<PathBuf> {
+    if !library.to_string_lossy().contains([' ', ':']) {
+        return Ok(library.into());
+    }
+    let link = folder.join(library.file_name().context("a library without a name")?);
+    if !link.exists() {
+        std::os::unix::fs::symlink(library, &link)?;
+    }
+    Ok(link)
 }
 
 impl Outcome {
