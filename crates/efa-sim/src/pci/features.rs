@@ -41,7 +41,8 @@ const COUNTER_EVENTS: [(u32, bool); 10] = [
 /// Translates the events of a command that attaches or detaches a counter.
 pub fn counter_events(mask: u32) -> Result<CounterEvents, Refusal> {
     let operations = |errors: bool| {
-        let chosen = COUNTER_EVENTS.iter().enumerate().filter(|(bit, event)| mask >> bit & 1 != 0 && event.1 == errors);
+        let chosen =
+            COUNTER_EVENTS.iter().enumerate().filter(|(bit, event)| (mask >> bit) & 1 != 0 && event.1 == errors);
         chosen.map(|(_, (operation, _))| 1 << operation).sum()
     };
     let events = CounterEvents { completions: operations(false), errors: operations(true) };
@@ -132,7 +133,7 @@ fn more_queues(profile: &Profile) -> Vec<u8> {
         return inline_size;
     }
     let events = COUNTER_EVENTS.iter().enumerate();
-    let events: u32 = events.map(|(bit, (operation, _))| (profile.counter_ops >> operation & 1) << bit).sum();
+    let events: u32 = events.map(|(bit, (operation, _))| ((profile.counter_ops >> operation) & 1) << bit).sum();
     // The driver makes each counter of verbs from two of the device's.
     [inline_size, packed![events, 2 * profile.max_counters, profile.max_counter_value]].concat()
 }

@@ -309,7 +309,7 @@ impl Firmware {
 
     fn modify_qp(&mut self, cluster: &mut Cluster, command: commands::ModifyQp) -> Answer {
         // The others are the state that the driver believes in, and a request for an event that EFA never sends.
-        let [state, _, qkey, sq_psn, _, rnr_retry] = std::array::from_fn(|bit| command.mask >> bit & 1 != 0);
+        let [state, _, qkey, sq_psn, _, rnr_retry] = std::array::from_fn(|bit| (command.mask >> bit) & 1 != 0);
         require(command.mask >> 6 == 0)?;
         let new_state = || QpState::from_code(narrow(command.state)?).ok_or(Refusal::IllegalParameter);
         let (qp, state) = (narrow(command.qp)?, state.then(new_state).transpose()?);

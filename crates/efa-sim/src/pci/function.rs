@@ -153,7 +153,7 @@ impl Function {
         const KEEP_ALIVE: u8 = 4;
         const ENTRY_SIZE: usize = 64;
         const PHASE_AT: usize = 4;
-        let wanted = self.firmware.enabled_groups >> KEEP_ALIVE & 1 != 0 && self.firmware.is_answering(cluster);
+        let wanted = (self.firmware.enabled_groups >> KEEP_ALIVE) & 1 != 0 && self.firmware.is_answering(cluster);
         let consumed = self.register(register::ASYNC_EVENTS_CONSUMED);
         let ring = &mut self.admin.async_events;
         // The driver counts in 32 bits, of which a ring needs 16.
