@@ -2,10 +2,12 @@
 //! `efa-sim run` as a wrapper: statuses, signals, clean-up, and other tools.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::os::unix::process::ExitStatusExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use rustix::fs::getxattr;
 use testbed::{CommandExt, Provider, RdmaCore, Sim, debian, or_skip};
 
 use crate::support::{cases_program, efa_sim, with_cases};
@@ -43,10 +45,18 @@ fn its_files_are_private_and_removed_even_after_a_kill() -> Result<()> {
 
 #[test]
 fn its_only_sockets_are_local() -> Result<()> {
-    let script = "readlink /proc/$PPID/fd/* | sed -n 's/socket:.\\(.*\\)./\\1/p'; echo; cat /proc/net/unix";
-    let output = shell(script)?.stdout_text()?;
-    let (inodes, local) = output.split_once("\n\n").expect("a socket, then the table");
-    assert!(inodes.lines().all(|inode| local.split_whitespace().any(|word| word == inode)));
+    let mut run = shell("echo $PPID; cat")?.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let pid = BufReader::new(run.stdout.as_mut().context("no output")?).lines().next().context("no process id")??;
+    let mut protocols = Vec::new();
+    // Each socket is asked itself, because one that closes meanwhile would be missing from a table read later.
+    for descriptor in fs::read_dir(format!("/proc/{pid}/fd"))? {
+        let mut name = [0; 32];
+        if let Ok(length) = getxattr(descriptor?.path(), "system.sockprotoname", &mut name) {
+            protocols.push(String::from_utf8_lossy(&name[..length]).into_owned());
+        }
+    }
+    assert!(run.wait()?.success());
+    assert!(!protocols.is_empty() && protocols.iter().all(|name| name.starts_with("UNIX")), "{protocols:?}");
     Ok(())
 }
 
