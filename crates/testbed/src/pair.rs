@@ -100,9 +100,9 @@ impl Pair {
     }
 }
 
-/// `LD_PRELOAD` splits at spaces and colons, so a library whose path has one gets a link in `folder`.
+/// `LD_PRELOAD` splits at spaces and colons and expands dollars, so a library whose path has one gets a link in `folder`.
 fn preloadable(library: &Path, folder: &Path) -> Result<PathBuf> {
-    if !library.to_string_lossy().contains([' ', ':']) {
+    if !library.to_string_lossy().contains([' ', ':', '$']) {
         return Ok(library.into());
     }
     let link = folder.join(library.file_name().context("a library without a name")?);
