@@ -46,11 +46,11 @@ fn places(efa: &efadv_comp_cntr_init_attr) -> [CounterPlace; 2] {
 
 /// # Safety
 /// `attr` is readable, the memory that the flags in `efa` name outlives the counter.
-unsafe fn create_with(
-    context: &Context,
+unsafe fn create_with<'a>(
+    context: &'a Context,
     attr: *mut ibv_comp_cntr_init_attr,
     efa: &efadv_comp_cntr_init_attr,
-) -> Result<Created<Counter>> {
+) -> Result<Created<'a, Counter>> {
     // SAFETY: the caller says that it is readable.
     counter::check(&unsafe { attr.read() }, efa)?;
     let places = places(efa);

@@ -6,17 +6,16 @@ use core::ffi::{c_int, c_void};
 use core::{mem, ptr};
 
 use super::sized::{Versioned, through};
-use super::{Call, efadv_call, efadv_member, optional, poll};
+use super::{Call, efadv_call, efadv_member, poll};
 use crate::error::Result;
 use crate::hw::CompletionMemory;
-use crate::ibverbs::{CqAttr, CqStruct, Created, Dmabuf};
-use crate::mem::OneThread;
+use crate::ibverbs::{CqAttr, CqStruct, Created, Dmabuf, Lent};
 use crate::sys::efadv::CqFlags::EFADV_CQ_INIT_FLAGS_EXT_MEM_DMABUF;
 use crate::sys::efadv::{efadv_cq, efadv_cq_attr, efadv_cq_init_attr};
 use crate::sys::verbs::*;
 use crate::verbs::context::Context;
 use crate::verbs::cq::{self, Cq, CqRequest};
-use crate::verbs::domain::PdBody;
+use crate::verbs::domain::Pd;
 use crate::verbs::{cq_rules, refusals};
 
 /// A copy of the application's attributes.
@@ -45,7 +44,11 @@ unsafe fn read_attr(caller: *mut ibv_cq_init_attr_ex) -> ibv_cq_init_attr_ex {
 ///
 /// # Safety
 /// `caller` and `efa` are the application's attributes for a CQ of this context, and the former is writable.
-unsafe fn create(context: &Context, caller: *mut ibv_cq_init_attr_ex, efa: &efadv_cq_init_attr) -> Result<Created<Cq>> {
+unsafe fn create<'a>(
+    context: &'a Context,
+    caller: *mut ibv_cq_init_attr_ex,
+    efa: &efadv_cq_init_attr,
+) -> Result<Created<'a, Cq>> {
     cq_rules::check_efa(&context.limits, efa)?;
     let ring = &efa.ext_mem_dmabuf;
     let dmabuf = (efa.flags & EFADV_CQ_INIT_FLAGS_EXT_MEM_DMABUF as u64 != 0)
@@ -54,13 +57,12 @@ unsafe fn create(context: &Context, caller: *mut ibv_cq_init_attr_ex, efa: &efad
     // CQ. With a thread domain or the flag, it promises that its polls do not overlap.
     unsafe {
         let attr = CqAttr::new(read_attr(caller), dmabuf);
-        let (domain, wc_flags) = (optional::<_, PdBody, _>(attr.parent_domain), attr.wc_flags);
+        let (domain, wc_flags) = (Lent::<Pd>::optional(attr.parent_domain), attr.wc_flags);
         let single_threaded = attr.flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0;
-        let promised = single_threaded || domain.as_ref().is_some_and(|domain| domain.has_thread_domain());
-        let one_thread = promised.then(|| OneThread::promised());
+        let one_thread = single_threaded || domain.is_some_and(|domain| domain.has_thread_domain());
         let external = dmabuf.and_then(|_| CompletionMemory::borrow(ring.buffer, ring.length));
-        let (cq, depth) =
-            cq::create(context, CqRequest { attr, efa, domain: domain.as_deref(), external, one_thread })?;
+        let (mut cq, depth) = cq::create(context, CqRequest { attr, efa, domain, external })?;
+        cq.body_mut().queue.state_mut().set_elided(one_thread);
         poll::install(cq.c_struct(), &context.limits, wc_flags, efa.wc_flags);
         (*caller).cqe = depth;
         Ok(cq)

@@ -5,8 +5,8 @@
 use core::ffi::{c_int, c_void};
 
 use super::sized::{Versioned, through};
-use super::{Call, efadv_call, optional};
-use crate::ibverbs::Dmabuf;
+use super::{Call, efadv_call};
+use crate::ibverbs::{Dmabuf, Lent};
 use crate::sys::attr::ibv_ah_attr;
 use crate::sys::driver::verbs_mr;
 use crate::sys::efadv::{efadv_ah_attr, efadv_mr_attr};
@@ -29,9 +29,9 @@ pub(super) unsafe extern "C" fn alloc_parent_domain(
 ) -> *mut ibv_pd {
     // SAFETY: libibverbs passes a context of ours, and each domain in `attr` is null or one of that context's.
     unsafe {
-        let (pd, td) = (optional((*attr).pd), optional((*attr).td));
+        let (pd, td) = (Lent::optional((*attr).pd), Lent::optional((*attr).td));
         Call::new(context, "ibv_alloc_parent_domain")
-            .object::<Pd, _>(|| domain::alloc_parent(pd.as_deref(), td.as_deref(), (*attr).comp_mask))
+            .object::<Pd, _>(|| domain::alloc_parent(pd.as_ref(), td, (*attr).comp_mask))
     }
 }
 
@@ -74,10 +74,10 @@ pub(super) unsafe extern "C" fn reg_mr(
     let region = Region { start: address.addr() as u64, length: length as u64, iova, access: access as u32 };
     // SAFETY: libibverbs passes a domain of ours, and the application lends the memory to the device.
     unsafe {
-        let (call, context, pd) = (Call::on(pd, "ibv_reg_mr"), Context::from_c((*pd).context), Pd::handle_from_c(pd));
+        let (call, context, pd) = (Call::on(pd, "ibv_reg_mr"), Context::from_c((*pd).context), Lent::<Pd>::of(pd));
         call.writing().object::<Mr, _>(|| {
             let mr = pd.register_memory(address, length, iova, access);
-            Ok(mr.map_err(|error| refusals::register_memory(error, context, region))?.finish(ParentMemory::of(&pd)))
+            Ok(mr.map_err(|error| refusals::register_memory(error, context, region))?.finish(ParentMemory::of(pd)))
         })
     }
 }
@@ -93,11 +93,11 @@ pub(super) unsafe extern "C" fn reg_dmabuf_mr(
     let region = Region { start: offset, length: length as u64, iova, access: access as u32 };
     // SAFETY: libibverbs passes a domain of ours, and the application lends the dmabuf to the device.
     unsafe {
-        let (context, domain) = (Context::from_c((*pd).context), Pd::handle_from_c(pd));
+        let (context, domain) = (Context::from_c((*pd).context), Lent::<Pd>::of(pd));
         Call::on(pd, "ibv_reg_dmabuf_mr").object::<Mr, _>(|| {
             let mr = domain.register_dmabuf(Dmabuf { fd, offset }, length, iova, access);
             let mr = mr.map_err(|error| refusals::register_dmabuf(error, context, region, fd))?;
-            Ok(mr.finish(ParentMemory::of(&domain)))
+            Ok(mr.finish(ParentMemory::of(domain)))
         })
     }
 }
@@ -132,8 +132,7 @@ pub unsafe extern "C" fn efadv_query_mr(ibvmr: *mut ibv_mr, attr: *mut efadv_mr_
 pub(super) unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah {
     // SAFETY: libibverbs passes a domain of ours, and the application's attributes, whose route is set if it is global.
     unsafe {
-        let (call, context, pd) =
-            (Call::on(pd, "ibv_create_ah"), Context::from_c((*pd).context), Pd::handle_from_c(pd));
+        let (call, context, pd) = (Call::on(pd, "ibv_create_ah"), Context::from_c((*pd).context), Lent::<Pd>::of(pd));
         let destination = || {
             let (gid, sgid_index) =
                 if (*attr).is_global != 0 { (Some((*attr).dgid), (*attr).sgid_index) } else { (None, 0) };
@@ -141,7 +140,7 @@ pub(super) unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_att
         };
         call.writing().object::<Ah, _>(|| {
             let ah = pd.create_ah(attr).map_err(|error| refusals::create_ah(error, context, destination()))?;
-            Ok(ah.finish(ParentMemory::of(&pd)))
+            Ok(ah.finish(ParentMemory::of(pd)))
         })
     }
 }

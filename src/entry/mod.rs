@@ -23,13 +23,12 @@ mod sized;
 pub mod tests;
 
 use core::ffi::{CStr, c_int};
-use core::mem::ManuallyDrop;
 use core::ptr;
 
 use log::{Level, log_enabled};
 
 use crate::error::{Error, Result};
-use crate::ibverbs::{Created, Driver, Handle, Object};
+use crate::ibverbs::{Created, Driver};
 use crate::os::{cancel, set_errno};
 use crate::sys::verbs::{ibv_context, ibv_device};
 use crate::verbs::context::Context;
@@ -123,7 +122,7 @@ impl Call {
 
     /// Gives C its reference to a new object of type `O`, or NULL with errno set.
     #[inline(always)]
-    fn object<O, P>(self, body: impl FnOnce() -> Result<Created<O>>) -> *mut P {
+    fn object<'a, O, P>(self, body: impl FnOnce() -> Result<Created<'a, O>>) -> *mut P {
         match body() {
             Ok(object) => object.into_c().cast(),
             Err(error) => {
@@ -190,12 +189,3 @@ macro_rules! efadv_member {
     }};
 }
 use efadv_member;
-
-/// C's reference to an object, on loan, unless the pointer is null.
-///
-/// # Safety
-/// `c_struct` is null, or points at a live object of this type.
-unsafe fn optional<C, T, P>(c_struct: *mut P) -> Option<ManuallyDrop<Handle<C, T>>> {
-    // SAFETY: the caller says that a pointer that is not null is such an object.
-    (!c_struct.is_null()).then(|| unsafe { Object::handle_from_c(c_struct) })
-}

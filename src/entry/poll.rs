@@ -9,6 +9,7 @@ use core::ffi::{c_int, c_uint};
 use memoffset::offset_of;
 
 use crate::error::reserved;
+use crate::hw::Polling;
 use crate::ibverbs::{CqStruct, CurrentCompletion, WcArray};
 use crate::queue::{PollSession, Poller};
 use crate::rarely;
@@ -89,12 +90,13 @@ unsafe extern "C" fn poll_cq<const ONE_RING: bool, const ID64: bool>(
         // here even on a single-threaded CQ, so programs that call it from two threads work there, and must here.
         unsafe {
             let Some(out) = WcArray::new(out, if JUST_ONE { 1 } else { room }) else { return 0 };
-            poll::poll_cq::<ONE_RING, ID64>(cq, Poller::new(&cq.queue, cq.queue.state().lock_unelided()), out)
+            let poller = Poller::new(&cq.queue, cq.queue.state().lock_unelided(), Polling::now());
+            poll::poll_cq::<ONE_RING, ID64>(cq, poller, out)
         }
     }
-    // SAFETY: libibverbs calls this only for a live CQ of ours.
-    let cq = unsafe { Cq::from_c(cq) };
-    if cq.queue.is_empty::<ONE_RING>() {
+    // SAFETY: libibverbs calls this only to poll a live CQ of ours.
+    let (cq, polling) = unsafe { (Cq::from_c(cq), Polling::now()) };
+    if cq.queue.is_empty::<ONE_RING>(polling) {
         return 0;
     }
     rarely();
@@ -122,7 +124,8 @@ unsafe extern "C" fn start_poll<const ONE_RING: bool, const ID64: bool>(
         // SAFETY: this is the only guard of an `ibv_start_poll` call, and the lock makes the step this thread's.
         let (poller, out) = unsafe {
             let elided = cq.queue.state().is_elided();
-            (Poller::starting(&cq.queue, cq.queue.state().lock(), elided), CurrentCompletion::of(cq.c_struct()))
+            let poller = Poller::new(&cq.queue, cq.queue.state().lock(), Polling::now());
+            (poller.starting(elided), CurrentCompletion::of(cq.c_struct()))
         };
         poll::start::<ONE_RING, ID64>(cq, poller, out)
     }
@@ -132,7 +135,7 @@ unsafe extern "C" fn start_poll<const ONE_RING: bool, const ID64: bool>(
         return refuse_mask(cq, comp_mask);
     }
     // SAFETY: this is an `ibv_start_poll` call.
-    if cq.queue.is_idle::<ONE_RING>() { libc::ENOENT } else { unsafe { found::<ONE_RING, ID64>(cq) } }
+    unsafe { if cq.queue.is_idle::<ONE_RING>(Polling::now()) { libc::ENOENT } else { found::<ONE_RING, ID64>(cq) } }
 }
 
 /// Takes up the open session, if there is one. Applications also go on with, and end, a session that failed to start.
@@ -143,8 +146,8 @@ unsafe extern "C" fn start_poll<const ONE_RING: bool, const ID64: bool>(
 #[inline(always)]
 unsafe fn resume(cq: &Cq) -> Option<(Poller<'_>, PollSession)> {
     // SAFETY: an open session is the caller's, and this is the call's only guard.
-    let (state, session) = unsafe { cq.queue.state().resume() }?;
-    Some((Poller::new(&cq.queue, state), PollSession::decode(session)))
+    let ((state, session), polling) = unsafe { (cq.queue.state().resume()?, Polling::now()) };
+    Some((Poller::new(&cq.queue, state, polling), PollSession::decode(session)))
 }
 
 unsafe extern "C" fn next_poll<const ONE_RING: bool, const ID64: bool>(cq: *mut ibv_cq_ex) -> c_int {

@@ -6,16 +6,15 @@ use core::ffi::{c_int, c_uint, c_void};
 use core::ptr;
 
 use super::sized::{Versioned, through};
-use super::{Call, efadv_call, efadv_member, optional, post};
+use super::{Call, efadv_call, efadv_member, post};
 use crate::error::{Error, Result, reserved};
-use crate::ibverbs::{Created, QpAttr, QpStruct};
-use crate::mem::OneThread;
+use crate::ibverbs::{Created, Lent, QpAttr, QpStruct};
 use crate::sys::attr::*;
 use crate::sys::efadv::{efadv_qp, efadv_qp_init_attr, efadv_wq_attr};
 use crate::sys::verbs::*;
 use crate::verbs::context::Context;
-use crate::verbs::cq::CqBody;
-use crate::verbs::domain::PdBody;
+use crate::verbs::cq::Cq;
+use crate::verbs::domain::Pd;
 use crate::verbs::qp::{self, Qp, QpRequest};
 use crate::verbs::qp_states::{self, Change};
 use crate::verbs::refusals;
@@ -55,12 +54,12 @@ impl Extension {
 ///
 /// # Safety
 /// The arguments are the application's attributes for a QP of this context, and `caller` is writable.
-unsafe fn create(
-    context: &Context,
+unsafe fn create<'a>(
+    context: &'a Context,
     caller: *mut ibv_qp_init_attr,
     extension: Extension,
     efa: &efadv_qp_init_attr,
-) -> Result<Created<Qp>> {
+) -> Result<Created<'a, Qp>> {
     let Extension { comp_mask, pd, send_ops_flags } = extension;
     // SAFETY: the objects that the application names are live during the call. With a thread domain, it promises that
     // its calls on the objects in that domain do not overlap.
@@ -80,15 +79,13 @@ unsafe fn create(
             unsupported,
             send_ops_flags,
         });
-        let (pd, cqs) = (optional::<_, PdBody, _>(pd), [send_cq, recv_cq].map(|cq| optional::<_, CqBody, _>(cq)));
-        let (pd, cqs @ [send_cq, receive_cq]) = (pd.as_deref(), cqs.each_ref().map(Option::as_deref));
+        let (pd, send_cq, receive_cq) = (Lent::<Pd>::optional(pd), Lent::optional(send_cq), Lent::optional(recv_cq));
+        let (mut qp, granted) = qp::create(context, QpRequest { attr, efa, pd, send_cq, receive_cq })?;
         // A queue needs no lock only if its poller is in the same thread domain.
-        let one_thread = cqs.map(|cq| {
-            let shared = pd.zip(cq).filter(|(pd, cq)| pd.has_thread_domain() && cq.domain.is_on(pd));
-            shared.map(|_| OneThread::promised())
-        });
-        let request = QpRequest { attr, efa, pd, send_cq, receive_cq, one_thread };
-        let (qp, granted) = qp::create(context, request)?;
+        let one_thread =
+            |cq: Option<Lent<Cq>>| pd.zip(cq).is_some_and(|(pd, cq)| pd.has_thread_domain() && cq.domain.is_on(pd));
+        qp.body_mut().send.state_mut().set_elided(one_thread(send_cq));
+        qp.body_mut().receive.state_mut().set_elided(one_thread(receive_cq));
         if comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0 {
             post::install(&qp, &context.limits, send_ops_flags, efa.wr_flags);
         }

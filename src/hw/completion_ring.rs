@@ -26,8 +26,8 @@ const LOOKAHEAD: u64 = 64;
 ///
 /// # Invariants
 /// `start` is 8-aligned. If `mapped_here`, it is a readable mapping of `len` bytes, which this owns. Otherwise it is
-/// the application's, and readable for `len` bytes once the application polls. Of the methods that read it, only
-/// [`CompletionRing::end_of_backlog`] is for use outside a poll.
+/// the application's, and readable for `len` bytes once the application polls. Until an entry has been consumed, it is
+/// read only with a [`Polling`].
 pub struct CompletionMemory {
     start: NonNull<u64>,
     len: u64,
@@ -82,6 +82,25 @@ impl Drop for CompletionMemory {
             // SAFETY: by the invariant this is the mapping that `map` made, and each ring held a reference to it.
             unsafe { unmap(self.start.cast(), self.len as usize) }
         }
+    }
+}
+
+/// Shows that the application is polling a CQ, which is its word that the CPU can read a ring that it has lent.
+#[derive(Clone, Copy)]
+pub struct Polling<'a>(PhantomData<&'a ()>);
+
+impl Polling<'_> {
+    /// For the tests of the layers that forbid `unsafe`, whose rings are all mapped.
+    #[cfg(test)]
+    pub const FOR_A_TEST: Self = Self(PhantomData);
+
+    /// Records the call.
+    ///
+    /// # Safety
+    /// The caller is serving a poll for as long as the result lives, and passes it on with that CQ alone.
+    #[inline(always)]
+    pub unsafe fn now() -> Self {
+        Self(PhantomData)
     }
 }
 
@@ -149,7 +168,7 @@ impl CompletionRing {
 
     /// Tells whether a poll would find nothing. It needs no lock.
     #[inline(always)]
-    pub fn is_empty(&self) -> bool {
+    pub fn is_empty(&self, _: Polling) -> bool {
         !self.is_new(self.position())
     }
 
@@ -179,13 +198,13 @@ impl CompletionRing {
 
     /// Tells the poller whether [`Self::front`] would give an entry.
     #[inline(always)]
-    pub fn has_entry(&self, cursor: &Cursor) -> bool {
-        self.position() < cursor.fenced || !self.is_empty()
+    pub fn has_entry(&self, cursor: &Cursor, polling: Polling) -> bool {
+        self.position() < cursor.fenced || !self.is_empty(polling)
     }
 
     /// Gives the next entry, if the device has written it.
     #[inline(always)]
-    pub fn front<'a>(&'a self, cursor: &'a mut Cursor) -> Option<Front<'a>> {
+    pub fn front<'a>(&'a self, cursor: &'a mut Cursor, _: Polling<'a>) -> Option<Front<'a>> {
         let position = self.position();
         let entry = self.entry(position);
         if position >= cursor.fenced {

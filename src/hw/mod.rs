@@ -19,7 +19,7 @@ mod x86_64;
 
 #[cfg(target_arch = "aarch64")]
 use aarch64 as arch;
-pub use completion_ring::{CompletionMemory, CompletionRing, Cursor, Entry, Front};
+pub use completion_ring::{CompletionMemory, CompletionRing, Cursor, Entry, Front, Polling};
 pub use counter::CounterWord;
 pub use mapping::{DeviceFile, Doorbell};
 pub use receive_ring::ReceiveRing;

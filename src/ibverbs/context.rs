@@ -153,11 +153,11 @@ impl Uverbs {
 ///
 /// # Invariants
 /// `object` lies `context_front` bytes into an allocation that its library has initialised, and has no body.
-pub struct ContextBox<T> {
+pub struct ContextBox<T: Send + Sync + 'static> {
     object: *mut Object<ContextStruct, T>,
 }
 
-impl<T> ContextBox<T> {
+impl<T: Send + Sync + 'static> ContextBox<T> {
     /// Takes over `fd`, and closes it on failure.
     ///
     /// # Safety
@@ -252,7 +252,7 @@ impl<T> ContextBox<T> {
     }
 }
 
-impl<T> Drop for ContextBox<T> {
+impl<T: Send + Sync + 'static> Drop for ContextBox<T> {
     fn drop(&mut self) {
         let (uninit, context) = (self.uverbs().library().contexts.verbs_uninit_context, self.verbs_context());
         // SAFETY: this undoes `new`, whose allocation came from `calloc`.

@@ -12,7 +12,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use efa_abi::records;
 
 use super::library::Any;
-use super::{CStruct, CqStruct, Created, Dmabuf, Object, Pending, Uverbs, buffer, checked, command, registry};
+use super::{CStruct, CqStruct, Created, Dmabuf, Kept, Object, Pending, Uverbs, buffer, checked, command, registry};
 use crate::error::{Error, Result};
 use crate::os::cancel;
 use crate::sys::driver::{CREATE_CQ_CMD_FLAGS_WITH_MEM_DMABUF, verbs_create_cq_prov_attr};
@@ -126,7 +126,7 @@ impl Uverbs {
     }
 }
 
-impl<T> Created<Object<CqStruct, T>> {
+impl<T> Created<'_, Object<CqStruct, T>> {
     /// Shows the CQ to `efa-doctor inspect`, with its `sub_cqs` of `depth` entries.
     pub fn publish(&mut self, depth: u32, sub_cqs: Box<[records::SubCq]>) {
         let (this, list) = (self.c_struct(), &self.uverbs().record().cqs);
@@ -147,9 +147,15 @@ impl<T> Created<Object<CqStruct, T>> {
     }
 }
 
-impl<T> Object<CqStruct, T> {
+impl<T> Kept<Object<CqStruct, T>> {
     /// The kernel's handle, which no other CQ of the context has.
     pub fn handle(&self) -> u32 {
+        self.0.handle()
+    }
+}
+
+impl<T> Object<CqStruct, T> {
+    fn handle(&self) -> u32 {
         // SAFETY: the create command set the handle, which never changes.
         unsafe { (*self.c_struct()).cq.cq.handle }
     }

@@ -33,7 +33,7 @@ pub use cq::CqAttr;
 pub use domain::{AhStruct, Dmabuf, PdStruct};
 pub use driver::Driver;
 pub use library::{Library, Unsupported};
-pub use object::{CStruct, Created, Handle, Object, Opaque, Pending};
+pub use object::{CStruct, Created, Kept, Lent, Object, Opaque, Pending};
 pub use qp::QpAttr;
 pub use release::Op;
 pub use request::{BadWr, Buffers, InlineData, Message, Piece, RecvWr, SendWr, address_number};

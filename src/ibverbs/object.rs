@@ -3,9 +3,10 @@
 //! The provider's objects. Each starts with a C struct, and C holds it by a pointer to that struct.
 
 use core::cell::UnsafeCell;
-use core::marker::PhantomPinned;
+use core::marker::{PhantomData, PhantomPinned};
 use core::mem::{ManuallyDrop, MaybeUninit};
 use core::ops::Deref;
+use core::ptr::NonNull;
 
 use super::Uverbs;
 use crate::error::Result;
@@ -49,15 +50,13 @@ pub unsafe trait CStruct {
 /// A C struct, followed by the provider's own part, the body. So C's pointer is also ours.
 ///
 /// # Invariants
-/// A create command has filled the C struct, at this address, on a context of ours that is still open.
+/// A create command has filled the C struct, at this address. While safe code has a reference to the whole object, the
+/// object has not been destroyed and its context is open.
 #[repr(C)]
 pub struct Object<C, T> {
     c_struct: Opaque<C>,
     body: T,
 }
-
-/// A counted reference to an object. One belongs to C, and the others to objects that need this one.
-pub type Handle<C, T> = Shared<Object<C, T>>;
 
 impl<C, T> Object<C, T> {
     /// The object that C's pointer leads to.
@@ -68,15 +67,6 @@ impl<C, T> Object<C, T> {
     pub unsafe fn from_c<'a, P>(c_struct: *mut P) -> &'a Self {
         // SAFETY: the caller says that it is such an object.
         unsafe { &*c_struct.cast() }
-    }
-
-    /// C's own reference to an object, on loan.
-    ///
-    /// # Safety
-    /// `c_struct` points at the start of a live object of this type, which is not a context.
-    pub unsafe fn handle_from_c<P>(c_struct: *mut P) -> ManuallyDrop<Handle<C, T>> {
-        // SAFETY: C got the pointer from `into_raw`. It keeps that reference, because this one is not dropped.
-        ManuallyDrop::new(unsafe { Shared::from_raw(c_struct.cast()) })
     }
 
     /// The address that C knows the object by.
@@ -99,9 +89,8 @@ impl<C: CStruct, T> Object<C, T> {
     pub unsafe fn destroy<P>(c_struct: *mut P) -> Result<()> {
         // SAFETY: the caller says that the object is live, and gives up its reference.
         unsafe {
-            let object = Self::handle_from_c(c_struct);
-            C::destroy(object.c_struct(), object.uverbs())?;
-            drop(ManuallyDrop::into_inner(object));
+            C::destroy(c_struct.cast(), Self::from_c(c_struct).uverbs())?;
+            drop(Shared::<Self>::from_raw(c_struct.cast()));
         }
         Ok(())
     }
@@ -123,24 +112,99 @@ impl<C, T> Deref for Object<C, T> {
     }
 }
 
+/// C's reference to an object, on loan for one call.
+///
+/// # Invariants
+/// The pointer is C's counted reference, and C neither destroys the object nor closes its context during `'a`.
+pub struct Lent<'a, O>(NonNull<O>, PhantomData<&'a O>);
+
+impl<C: CStruct, T> Lent<'_, Object<C, T>> {
+    /// Borrows C's reference.
+    ///
+    /// # Safety
+    /// `c_struct` points at the start of an object of this type that stays live while the result does.
+    pub unsafe fn of<P>(c_struct: *mut P) -> Self {
+        // SAFETY: a pointer to an object is not null.
+        Self(unsafe { NonNull::new_unchecked(c_struct.cast()) }, PhantomData)
+    }
+
+    /// As [`Self::of`], for a pointer that may be null.
+    ///
+    /// # Safety
+    /// As for [`Self::of`], unless the pointer is null.
+    pub unsafe fn optional<P>(c_struct: *mut P) -> Option<Self> {
+        NonNull::new(c_struct.cast()).map(|object| Self(object, PhantomData))
+    }
+
+    /// Takes a reference that outlasts the call.
+    pub fn keep(self) -> Kept<Object<C, T>> {
+        // SAFETY: by the invariant the pointer is a counted reference. C keeps it, because this copy is not dropped.
+        Kept(Shared::clone(&ManuallyDrop::new(unsafe { Shared::from_raw(self.0.as_ptr()) })))
+    }
+}
+
+impl<O> Clone for Lent<'_, O> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<O> Copy for Lent<'_, O> {}
+
+impl<O> Deref for Lent<'_, O> {
+    type Target = O;
+
+    fn deref(&self) -> &O {
+        // SAFETY: by the invariant, the object is live.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+/// The reference that one object has to another. It keeps the memory, but the application may destroy the object and
+/// close its context all the same. So it leads only to the body, and gives no way to the kernel.
+pub struct Kept<O>(pub(super) Shared<O>);
+
+impl<O> Kept<O> {
+    /// Whether this is a reference to `object`.
+    pub fn is(&self, object: Lent<O>) -> bool {
+        Shared::as_ptr(&self.0) == object.0.as_ptr()
+    }
+}
+
+impl<C, T> Deref for Kept<Object<C, T>> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0.body
+    }
+}
+
 /// C's reference to a new object, on its way there.
 ///
 /// The kernel has the object's address, and for a counter the device writes there. So only [`Object::destroy`] may free
 /// it, and dropping this leaks it instead.
 ///
 /// # Invariants
-/// The object has not been destroyed, and this is the only reference to it.
+/// The object has not been destroyed, this is the only reference to it, and its context is open during `'a`.
 #[must_use]
-pub struct Created<O>(ManuallyDrop<Shared<O>>);
+pub struct Created<'a, O>(ManuallyDrop<Shared<O>>, PhantomData<&'a Uverbs>);
 
-impl<O> Created<O> {
+impl<O> Created<'_, O> {
     /// The pointer that C gets.
     pub fn into_c(self) -> *mut O {
         Shared::as_ptr(&self.0)
     }
 }
 
-impl<O> Deref for Created<O> {
+impl<C, T> Created<'_, Object<C, T>> {
+    /// The body, which no other thread can reach yet.
+    pub fn body_mut(&mut self) -> &mut T {
+        // SAFETY: by the invariant there is no other reference, and C does not know of the body.
+        unsafe { &mut *Object::body_of(Shared::as_ptr(&self.0)) }
+    }
+}
+
+impl<O> Deref for Created<'_, O> {
     type Target = O;
 
     fn deref(&self) -> &O {
@@ -169,14 +233,17 @@ impl<'a, C: CStruct, T> Pending<'a, C, T> {
         self.room.as_ptr().cast()
     }
 
-    /// Completes the object with its body.
-    pub fn finish(self, body: T) -> Created<Object<C, T>> {
+    /// Completes the object with its body, which C may then use from any thread and for any length of time.
+    pub fn finish(self, body: T) -> Created<'a, Object<C, T>>
+    where
+        T: Send + Sync + 'static,
+    {
         let mut this = ManuallyDrop::new(self);
         // SAFETY: `this` is not used again, and with its body written the object is whole.
         unsafe {
             let room = ManuallyDrop::take(&mut this.room);
             Object::body_of(room.as_ptr()).write(body);
-            Created(ManuallyDrop::new(room.assume_init()))
+            Created(ManuallyDrop::new(room.assume_init()), PhantomData)
         }
     }
 }

@@ -101,7 +101,7 @@ impl Uverbs {
     }
 }
 
-impl<T> Created<Object<QpStruct, T>> {
+impl<T> Created<'_, Object<QpStruct, T>> {
     /// Shows the QP to `efa-doctor inspect`, with its two `queues` and its receive ring of so many `descriptors`.
     pub fn publish(&mut self, [send, receive]: [records::WorkQueue; 2], receive_ring: usize, descriptors: u32) {
         let (this, list) = (self.c_struct(), &self.uverbs().record().qps);

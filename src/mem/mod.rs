@@ -19,7 +19,7 @@ pub use allocation::try_slice;
 pub use id_ring::{IdRing, IdRingView};
 pub use lock::{Guard, Lock};
 pub use mailbox::Mailbox;
-pub use queue_lock::{OneThread, QueueLock};
+pub use queue_lock::QueueLock;
 pub use session_lock::{SessionGuard, SessionLock, SessionWord};
 pub use shared::{Reserved, Shared};
 pub use staging::Staging;

@@ -4,26 +4,7 @@
 use super::{Guard, Lock};
 use crate::rarely;
 
-/// The application's promise that its data-path calls on a queue never overlap. It makes that promise by putting the
-/// queue in a thread domain, or by asking for a single-threaded CQ.
-#[derive(Clone, Copy, Debug)]
-pub struct OneThread(());
-
-impl OneThread {
-    /// Records the promise.
-    ///
-    /// # Safety
-    /// The application has made it for every queue that is built with the result.
-    pub const unsafe fn promised() -> Self {
-        Self(())
-    }
-
-    /// A promise for the tests of the layers that forbid `unsafe`.
-    #[cfg(test)]
-    pub const FOR_A_TEST: Self = Self(());
-}
-
-/// A [`Lock`] that costs nothing when it has a [`OneThread`] promise.
+/// A [`Lock`] that costs nothing once it is elided.
 ///
 /// An elided lock excludes nobody, not even a second guard in the same thread. So the methods that could give a guard
 /// of one are unsafe. An entry point calls one of them, once, and hands the guard down to the safe layers.
@@ -36,9 +17,18 @@ pub struct QueueLock<T> {
 }
 
 impl<T> QueueLock<T> {
-    /// Makes a lock that is free, and that is elided if there is a promise.
-    pub fn new(value: T, promise: Option<OneThread>) -> Self {
-        Self { lock: Lock::new(value), elided: promise.is_some() }
+    /// Makes a lock that is free, and is not elided.
+    pub fn new(value: T) -> Self {
+        Self { lock: Lock::new(value), elided: false }
+    }
+
+    /// Says whether the lock is elided.
+    ///
+    /// # Safety
+    /// If it is, the application has promised that its data-path calls on this queue never overlap. It does that by
+    /// putting the queue in a thread domain, or by asking for a single-threaded CQ.
+    pub unsafe fn set_elided(&mut self, elided: bool) {
+        self.elided = elided;
     }
 
     /// Takes the lock, unless it is elided.
@@ -118,7 +108,7 @@ mod tests {
 
     #[test]
     fn a_kept_lock_can_be_released_by_another_thread() {
-        let lock = QueueLock::new((), None);
+        let lock = QueueLock::new(());
         lock.try_lock().unwrap().keep_locked();
         assert!(lock.try_lock().is_none());
         std::thread::scope(|scope| {
@@ -130,6 +120,9 @@ mod tests {
 
     #[test]
     fn safe_code_gets_no_guard_of_an_elided_lock() {
-        assert!(QueueLock::new((), Some(OneThread::FOR_A_TEST)).try_lock().is_none());
+        let mut lock = QueueLock::new(());
+        // SAFETY: no other thread has the lock.
+        unsafe { lock.set_elided(true) };
+        assert!(lock.try_lock().is_none());
     }
 }

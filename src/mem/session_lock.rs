@@ -10,7 +10,7 @@ use core::ops::{Deref, DerefMut};
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::{Guard, OneThread, QueueLock};
+use super::{Guard, QueueLock};
 use crate::rarely;
 
 /// A [`QueueLock`] with a word for the state of its session. Zero means that no session is open.
@@ -23,9 +23,19 @@ pub struct SessionLock<T> {
 }
 
 impl<T> SessionLock<T> {
-    /// Makes a lock that is free, and that is elided if there is a promise.
-    pub fn new(value: T, promise: Option<OneThread>) -> Self {
-        Self { lock: QueueLock::new(value, promise), session: AtomicU32::new(0) }
+    /// Makes a lock that is free, and is not elided.
+    pub fn new(value: T) -> Self {
+        Self { lock: QueueLock::new(value), session: AtomicU32::new(0) }
+    }
+
+    /// Says whether the lock is elided, and forgets any session.
+    ///
+    /// # Safety
+    /// As for [`QueueLock::set_elided`].
+    pub unsafe fn set_elided(&mut self, elided: bool) {
+        *self.session.get_mut() = 0;
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.lock.set_elided(elided) }
     }
 
     /// Takes the lock, unless it is elided.
@@ -93,6 +103,13 @@ impl<T> SessionLock<T> {
     #[cfg(test)]
     pub fn lock_for_a_test(&self) -> SessionGuard<'_, T> {
         self.adopt(self.lock.lock_for_a_test())
+    }
+
+    /// [`Self::set_elided`] for the same tests.
+    #[cfg(test)]
+    pub fn set_elided_for_a_test(&mut self, elided: bool) {
+        // SAFETY: a test that elides the lock polls from one thread.
+        unsafe { self.set_elided(elided) }
     }
 
     #[inline(always)]
@@ -182,7 +199,7 @@ mod tests {
 
     #[test]
     fn an_open_session_keeps_the_lock_even_if_its_guard_is_dropped() {
-        let lock = SessionLock::new((), None);
+        let lock = SessionLock::new(());
         lock.try_lock().unwrap().parts().1.set(7);
         assert!(lock.try_lock().is_none());
         // SAFETY: this thread opened the session, and has no other guard.

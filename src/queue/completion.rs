@@ -9,8 +9,8 @@ use super::directory::{Cache, Directory, Key};
 use super::sub_cqs::{Cursors, SubCqs};
 use super::{Ledger, Side};
 use crate::error::Result;
-use crate::hw::{CompletionRing, Doorbell};
-use crate::mem::{OneThread, SessionLock, Shared};
+use crate::hw::{CompletionRing, Doorbell, Polling};
+use crate::mem::{SessionLock, Shared};
 use crate::rarely;
 use crate::wire::cqe;
 
@@ -72,16 +72,11 @@ impl PollSession {
 
 impl CompletionQueue {
     /// Builds a CQ over `rings`, for QP numbers that are unique in the bits of `qp_mask`.
-    pub fn try_new(
-        rings: Box<[CompletionRing]>,
-        doorbell: Option<Doorbell>,
-        qp_mask: u16,
-        promise: Option<OneThread>,
-    ) -> Result<Self> {
+    pub fn try_new(rings: Box<[CompletionRing]>, doorbell: Option<Doorbell>, qp_mask: u16) -> Result<Self> {
         let (sub_cqs, cursors) = SubCqs::try_new(rings)?;
         Ok(Self {
             sub_cqs,
-            state: SessionLock::new(PollState { cursors, cache: Cache::try_new(qp_mask)? }, promise),
+            state: SessionLock::new(PollState { cursors, cache: Cache::try_new(qp_mask)? }),
             events: AtomicU32::new(0),
             doorbell,
             directory: Directory::try_new(qp_mask)?,
@@ -92,6 +87,11 @@ impl CompletionQueue {
     #[inline(always)]
     pub fn state(&self) -> &SessionLock<PollState> {
         &self.state
+    }
+
+    /// Gives the lock while the queue is not shared yet.
+    pub fn state_mut(&mut self) -> &mut SessionLock<PollState> {
+        &mut self.state
     }
 
     /// Gives the ring of each sub-CQ.
@@ -158,15 +158,15 @@ impl CompletionQueue {
 
     /// Tells whether a poll would find nothing. It takes no lock, and most polls end here.
     #[inline(always)]
-    pub fn is_empty<const ONE_RING: bool>(&self) -> bool {
-        self.sub_cqs.is_empty::<ONE_RING>()
+    pub fn is_empty<const ONE_RING: bool>(&self, polling: Polling) -> bool {
+        self.sub_cqs.is_empty::<ONE_RING>(polling)
     }
 
     /// Tells whether a session would find nothing. While another is open the answer is no, so that the caller waits
     /// for the lock: some applications end a session that failed to start, and would end the other one.
     #[inline(always)]
-    pub fn is_idle<const ONE_RING: bool>(&self) -> bool {
-        self.is_empty::<ONE_RING>() && !self.state.is_taken()
+    pub fn is_idle<const ONE_RING: bool>(&self, polling: Polling) -> bool {
+        self.is_empty::<ONE_RING>(polling) && !self.state.is_taken()
     }
 
     /// Gives the state of the poll session. Unless it is closed, the session holds the lock.

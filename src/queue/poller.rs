@@ -19,7 +19,7 @@ use super::directory::Key;
 use super::ledger::Claim;
 use super::sub_cqs::Next;
 use super::{CompletionQueue, Ledger, PollSession, Side};
-use crate::hw::{CompletionRing, Entry};
+use crate::hw::{CompletionRing, Entry, Polling};
 use crate::mem::{SessionGuard, SessionWord};
 use crate::rarely;
 
@@ -66,23 +66,23 @@ pub enum Credit {
 pub struct Poller<'a> {
     cq: &'a CompletionQueue,
     state: SessionGuard<'a, PollState>,
+    polling: Polling<'a>,
 }
 
 impl<'a> Poller<'a> {
     /// Pairs a CQ with the guard of its [`CompletionQueue::state`].
     #[inline(always)]
-    pub fn new(cq: &'a CompletionQueue, state: SessionGuard<'a, PollState>) -> Self {
-        Self { cq, state }
+    pub fn new(cq: &'a CompletionQueue, state: SessionGuard<'a, PollState>, polling: Polling<'a>) -> Self {
+        Self { cq, state, polling }
     }
 
-    /// As [`Self::new`], for a session's first step. Only an `elided` lock lets that come inside another session.
+    /// Prepares for a session's first step. Only an `elided` lock lets that come inside another session.
     #[inline(always)]
-    pub fn starting(cq: &'a CompletionQueue, state: SessionGuard<'a, PollState>, elided: bool) -> Self {
-        let mut poller = Self::new(cq, state);
+    pub fn starting(mut self, elided: bool) -> Self {
         if elided {
-            poller.interrupt_session();
+            self.interrupt_session();
         }
-        poller
+        self
     }
 
     /// Takes the next completion, if it is a success of a queue that this poller has met before.
@@ -92,8 +92,8 @@ impl<'a> Poller<'a> {
         credit: Credit,
         deliver: impl FnOnce(&Completion),
     ) -> Result<(), Halt> {
-        let (cq, (PollState { cursors, cache }, session)) = (self.cq, self.state.parts());
-        let next = cq.sub_cqs.next::<ONE_RING>(cursors).ok_or(Halt::Empty)?;
+        let (cq, polling, (PollState { cursors, cache }, session)) = (self.cq, self.polling, self.state.parts());
+        let next = cq.sub_cqs.next::<ONE_RING>(cursors, polling).ok_or(Halt::Empty)?;
         let (entry, head) = (next.entry(), next.entry().head());
         // Each side gets its own copy of the steps, without the other's branches.
         macro_rules! take {
@@ -118,12 +118,16 @@ impl<'a> Poller<'a> {
 
     /// Takes the next completion, whatever it is.
     pub fn take_slow(&mut self, credit: Credit, deliver: impl FnOnce(&Completion)) -> Result<(), Miss> {
-        let (cq, (PollState { cursors, cache }, session)) = (self.cq, self.state.parts());
+        let (cq, polling, (PollState { cursors, cache }, session)) = (self.cq, self.polling, self.state.parts());
         let rings = cq.rings();
         if rings.iter().any(CompletionRing::is_absent) {
             return Err(Miss::Unmapped);
         }
-        let next = if rings.len() == 1 { cq.sub_cqs.next::<true>(cursors) } else { cq.sub_cqs.next::<false>(cursors) };
+        let next = if rings.len() == 1 {
+            cq.sub_cqs.next::<true>(cursors, polling)
+        } else {
+            cq.sub_cqs.next::<false>(cursors, polling)
+        };
         let next = next.ok_or(Miss::Empty)?;
         let (entry, head) = (next.entry(), next.entry().head());
         let side = if head.flags().is_send() { Side::Send } else { Side::Receive };

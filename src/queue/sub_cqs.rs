@@ -5,7 +5,7 @@ use alloc::boxed::Box;
 use core::slice;
 
 use crate::error::Result;
-use crate::hw::{CompletionRing, Cursor, Entry, Front};
+use crate::hw::{CompletionRing, Cursor, Entry, Front, Polling};
 use crate::mem::try_slice;
 
 /// The rings of one CQ. Most devices have exactly one, which is kept where it takes no indirection to reach.
@@ -52,25 +52,29 @@ impl SubCqs {
 
     /// Tells whether no ring has an entry. It needs no lock.
     #[inline(always)]
-    pub fn is_empty<const ONE_RING: bool>(&self) -> bool {
-        if ONE_RING { self.only.is_empty() } else { self.several.iter().all(CompletionRing::is_empty) }
+    pub fn is_empty<const ONE_RING: bool>(&self, polling: Polling) -> bool {
+        if ONE_RING { self.only.is_empty(polling) } else { self.several.iter().all(|ring| ring.is_empty(polling)) }
     }
 
     /// Finds the next entry.
     #[inline(always)]
-    pub fn next<'a, const ONE_RING: bool>(&'a self, cursors: &'a mut Cursors) -> Option<Next<'a>> {
+    pub fn next<'a, const ONE_RING: bool>(
+        &'a self,
+        cursors: &'a mut Cursors,
+        polling: Polling<'a>,
+    ) -> Option<Next<'a>> {
         if ONE_RING {
-            return Some(Next { front: self.only.front(&mut cursors.only)?, sub_cq: 0, turn: None });
+            return Some(Next { front: self.only.front(&mut cursors.only, polling)?, sub_cq: 0, turn: None });
         }
         let after = |sub_cq: usize| if sub_cq + 1 < self.several.len() { sub_cq + 1 } else { 0 };
         let mut sub_cq = cursors.turn;
-        while !self.several.get(sub_cq)?.has_entry(cursors.several.get(sub_cq)?) {
+        while !self.several.get(sub_cq)?.has_entry(cursors.several.get(sub_cq)?, polling) {
             sub_cq = after(sub_cq);
             if sub_cq == cursors.turn {
                 return None;
             }
         }
-        let front = self.several.get(sub_cq)?.front(cursors.several.get_mut(sub_cq)?)?;
+        let front = self.several.get(sub_cq)?.front(cursors.several.get_mut(sub_cq)?, polling)?;
         Some(Next { front, sub_cq, turn: Some((&mut cursors.turn, after(sub_cq))) })
     }
 }

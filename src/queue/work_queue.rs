@@ -2,7 +2,7 @@
 //! What a send queue and a receive queue have in common: the poster's lock, and the way to a new incarnation.
 
 use super::{CompletionQueue, Ledger, Side};
-use crate::mem::{Lock, Mailbox, OneThread, QueueLock, Shared};
+use crate::mem::{Lock, Mailbox, QueueLock, Shared};
 
 /// What the poster of one side of a QP keeps behind its lock.
 pub trait PosterState {
@@ -27,15 +27,20 @@ pub struct WorkQueue<S> {
 }
 
 impl<S: PosterState> WorkQueue<S> {
-    /// Puts `state` behind a lock, which is elided if there is a promise.
-    pub fn new(state: S, promise: Option<OneThread>) -> Self {
-        Self { state: QueueLock::new(state, promise), successor: Mailbox::empty(), resetting: Lock::new(()) }
+    /// Puts `state` behind a lock.
+    pub fn new(state: S) -> Self {
+        Self { state: QueueLock::new(state), successor: Mailbox::empty(), resetting: Lock::new(()) }
     }
 
     /// Gives the poster's lock.
     #[inline(always)]
     pub fn state(&self) -> &QueueLock<S> {
         &self.state
+    }
+
+    /// Gives the poster's lock while the queue is not shared yet.
+    pub fn state_mut(&mut self) -> &mut QueueLock<S> {
+        &mut self.state
     }
 
     /// Starts the queue's next incarnation with a new ledger, after the device has forgotten this one.

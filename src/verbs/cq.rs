@@ -7,13 +7,13 @@ use core::ptr;
 use efa_abi::records::SubCq;
 
 use super::context::Context;
-use super::domain::{ParentHold, PdHandle};
+use super::domain::{ParentHold, Pd};
 use super::limits::Limits;
 use super::{cq_rules, refusals};
 use crate::error::{Error, Result};
 use crate::hw::{CompletionMemory, CompletionRing, Doorbell};
-use crate::ibverbs::{CqAttr, CqStruct, Created, Object};
-use crate::mem::{OneThread, try_slice};
+use crate::ibverbs::{CqAttr, CqStruct, Created, Lent, Object};
+use crate::mem::try_slice;
 use crate::queue::CompletionQueue;
 use crate::sys::efadv::WcFlags::*;
 use crate::sys::efadv::{efadv_cq_attr, efadv_cq_init_attr};
@@ -36,23 +36,21 @@ pub struct CqBody {
     depth: u32,
 }
 
-/// All that the application has given or promised for a new CQ.
+/// All that the application has given for a new CQ.
 pub struct CqRequest<'a> {
     /// The attributes of the verbs API.
     pub attr: CqAttr<'a>,
     /// EFA's own attributes, which have passed [`cq_rules::check_efa`].
     pub efa: &'a efadv_cq_init_attr,
     /// The object that `attr.parent_domain` points to.
-    pub domain: Option<&'a PdHandle>,
+    pub domain: Option<Lent<'a, Pd>>,
     /// The CPU's view of a ring in a dmabuf, if there is one that can be read.
     pub external: Option<CompletionMemory>,
-    /// The promise of a thread domain, or of a single-threaded CQ.
-    pub one_thread: Option<OneThread>,
 }
 
 /// Creates a CQ. Also returns the depth that was asked of the kernel.
-pub fn create(context: &Context, request: CqRequest) -> Result<(Created<Cq>, u32)> {
-    let CqRequest { attr, efa, domain, external, one_thread } = request;
+pub fn create<'a>(context: &'a Context, request: CqRequest) -> Result<(Created<'a, Cq>, u32)> {
+    let CqRequest { attr, efa, domain, external } = request;
     let (kernel, limits) = (context.kernel(), &context.limits);
     cq_rules::check(limits, &attr)?;
     let domain = match domain {
@@ -84,7 +82,7 @@ pub fn create(context: &Context, request: CqRequest) -> Result<(Created<Cq>, u32
         .then(|| Doorbell::map(kernel.file(), reply.db_mmap_key, reply.db_off))
         .transpose()?;
     let mut records = try_slice(rings.len(), |_| SubCq::default())?;
-    let queue = CompletionQueue::try_new(rings, doorbell, limits.qp_mask, one_thread)?;
+    let queue = CompletionQueue::try_new(rings, doorbell, limits.qp_mask)?;
 
     // The rings have their final addresses only once the CQ is whole.
     let mut cq = pending.finish(CqBody { queue, domain, ring_address, depth });

@@ -11,16 +11,13 @@ use core::sync::atomic::Ordering::Relaxed;
 use super::context::Context;
 use super::refusals;
 use crate::error::{Error, Result, names, supported_bits, supported_flags};
-use crate::ibverbs::{Created, Handle, Object, PdStruct};
-use crate::mem::Shared;
+use crate::ibverbs::{Created, Kept, Lent, Object, PdStruct};
 use crate::sys::verbs::{IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT, ibv_td};
 
 /// A thread domain. Its users are parent domains.
 pub type Td = Object<ibv_td, Users>;
 /// A protection domain or a parent domain.
 pub type Pd = Object<PdStruct, PdBody>;
-/// A counted reference to a [`Pd`].
-pub type PdHandle = Handle<PdStruct, PdBody>;
 
 /// How many objects keep a domain from being freed.
 #[derive(Default)]
@@ -50,37 +47,37 @@ pub struct PdBody {
 
 /// The two domains that a parent domain pairs.
 struct Parent {
-    pd: PdHandle,
-    td: Option<Shared<Td>>,
+    pd: Kept<Pd>,
+    td: Option<Kept<Td>>,
 }
 
 /// `ibv_alloc_pd`.
-pub fn alloc_pd(context: &Context) -> Result<Created<Pd>> {
+pub fn alloc_pd(context: &Context) -> Result<Created<'_, Pd>> {
     let pd = context.kernel().alloc_pd().map_err(|error| refusals::alloc_pd(error, context))?;
     Ok(pd.finish(PdBody { users: Users::default(), parent: None }))
 }
 
 /// `ibv_alloc_td`.
-pub fn alloc_td(context: &Context, comp_mask: u32) -> Result<Created<Td>> {
+pub fn alloc_td(context: &Context, comp_mask: u32) -> Result<Created<'_, Td>> {
     supported_bits("comp_mask", comp_mask, 0)?;
     Ok(context.kernel().alloc_td()?.finish(Users::default()))
 }
 
 /// `ibv_alloc_parent_domain`.
-pub fn alloc_parent(pd: Option<&PdHandle>, td: Option<&Shared<Td>>, comp_mask: u32) -> Result<Created<Pd>> {
+pub fn alloc_parent<'a>(pd: Option<&'a Lent<Pd>>, td: Option<Lent<Td>>, comp_mask: u32) -> Result<Created<'a, Pd>> {
     let pd = pd.ok_or(Error::invalid("a parent domain needs a PD"))?;
     supported_flags(names::PARENT_DOMAIN_MASK, comp_mask, IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT)?;
     if pd.is_parent() {
         return Err(Error::invalid("parent domains cannot be nested"));
     }
-    let (alias, parent) = (pd.alias()?, Parent { pd: pd.clone(), td: td.cloned() });
+    let (alias, parent) = (pd.alias()?, Parent { pd: pd.keep(), td: td.map(Lent::keep) });
     parent.paired().for_each(Users::add);
     Ok(alias.finish(PdBody { users: Users::default(), parent: Some(parent) }))
 }
 
 impl Parent {
     fn paired(&self) -> impl Iterator<Item = &Users> {
-        [&self.pd.users].into_iter().chain(self.td.as_deref().map(|td| &**td))
+        [&self.pd.users].into_iter().chain(self.td.as_deref())
     }
 }
 
@@ -106,20 +103,20 @@ impl PdBody {
 }
 
 /// The use that a QP or a CQ makes of its parent domain, if it has one.
-pub struct ParentHold(Option<PdHandle>);
+pub struct ParentHold(Option<Kept<Pd>>);
 
 impl ParentHold {
     /// For an object that has no domain.
     pub const NONE: Self = Self(None);
 
     /// For an object in `pd`, which may be either kind of domain.
-    pub fn on(pd: &PdHandle) -> Self {
-        Self(pd.is_parent().then(|| pd.clone()).inspect(|parent| parent.users.add()))
+    pub fn on(pd: Lent<Pd>) -> Self {
+        Self(pd.is_parent().then(|| pd.keep()).inspect(|parent| parent.users.add()))
     }
 
     /// Whether `pd` is the object's parent domain.
-    pub fn is_on(&self, pd: &PdHandle) -> bool {
-        self.0.as_ref().map(Shared::as_ptr) == Some(Shared::as_ptr(pd))
+    pub fn is_on(&self, pd: Lent<Pd>) -> bool {
+        self.0.as_ref().is_some_and(|parent| parent.is(pd))
     }
 }
 

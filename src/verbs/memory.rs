@@ -2,8 +2,8 @@
 
 //! Memory regions and address handles: kernel objects to which the provider adds little.
 
-use super::domain::PdHandle;
-use crate::ibverbs::{AhStruct, Object};
+use super::domain::Pd;
+use crate::ibverbs::{AhStruct, Kept, Lent, Object};
 use crate::sys::driver::verbs_mr;
 use crate::sys::efadv::MrValidity::*;
 use crate::sys::efadv::efadv_mr_attr;
@@ -16,13 +16,13 @@ pub type Ah = Object<AhStruct, ParentMemory>;
 /// Keeps the memory of a parent domain. The application may free that domain before its MRs and AHs, whose `pd`
 /// members must not dangle.
 pub struct ParentMemory {
-    _domain: Option<PdHandle>,
+    _domain: Option<Kept<Pd>>,
 }
 
 impl ParentMemory {
     /// For an object in `pd`. The kernel itself refuses to free a plain protection domain first.
-    pub fn of(pd: &PdHandle) -> Self {
-        Self { _domain: pd.is_parent().then(|| pd.clone()) }
+    pub fn of(pd: Lent<Pd>) -> Self {
+        Self { _domain: pd.is_parent().then(|| pd.keep()) }
     }
 }
 

@@ -23,9 +23,3 @@ pub mod session;
 pub mod sizing;
 pub mod trace;
 pub mod work_completion;
-
-use static_assertions::assert_impl_all;
-
-assert_impl_all!(context::Context: Sync);
-assert_impl_all!(cq::Cq: Send, Sync);
-assert_impl_all!(qp::Qp: Send, Sync);

@@ -8,14 +8,14 @@ use efa_abi::records;
 
 use super::context::Context;
 use super::cq::Cq;
-use super::domain::{ParentHold, PdHandle};
+use super::domain::{ParentHold, Pd};
 use super::post_rules::PostRules;
 use super::sizing::Shape;
 use super::{qp_rules, refusals};
 use crate::error::{Error, Result};
 use crate::hw::{Doorbell, ReceiveRing, SendRing};
-use crate::ibverbs::{Created, Object, QpAttr, QpStruct, Uverbs};
-use crate::mem::{OneThread, Shared, Staging};
+use crate::ibverbs::{Created, Kept, Lent, Object, QpAttr, QpStruct, Uverbs};
+use crate::mem::{Shared, Staging};
 use crate::queue::{Ledger, ReceiveQueue, ReceiveState, SendQueue, SendState, Side};
 use crate::sys::efadv::QpFlags::*;
 use crate::sys::efadv::WqCaps::EFADV_WQ_CAPS_64_BIT_REQ_ID;
@@ -47,34 +47,32 @@ pub struct QpBody {
 }
 
 struct Cqs {
-    send: Shared<Cq>,
-    receive: Shared<Cq>,
+    send: Kept<Cq>,
+    receive: Kept<Cq>,
 }
 
-/// All that the application has given or promised for a new QP.
+/// All that the application has given for a new QP.
 pub struct QpRequest<'a> {
     /// The attributes of the verbs API.
     pub attr: QpAttr<'a>,
     /// EFA's own attributes.
     pub efa: &'a efadv_qp_init_attr,
     /// The object that `attr.pd` points to.
-    pub pd: Option<&'a PdHandle>,
+    pub pd: Option<Lent<'a, Pd>>,
     /// The object that `attr.send_cq` points to.
-    pub send_cq: Option<&'a Shared<Cq>>,
+    pub send_cq: Option<Lent<'a, Cq>>,
     /// The object that `attr.recv_cq` points to.
-    pub receive_cq: Option<&'a Shared<Cq>>,
-    /// The promise of a thread domain, for the send queue and for the receive queue.
-    pub one_thread: [Option<OneThread>; 2],
+    pub receive_cq: Option<Lent<'a, Cq>>,
 }
 
 /// Creates a QP. Also returns the capacities granted.
-pub fn create(context: &Context, request: QpRequest) -> Result<(Created<Qp>, ibv_qp_cap)> {
-    let QpRequest { attr, efa, pd, send_cq, receive_cq, one_thread: [one_sender, one_receiver] } = request;
+pub fn create<'a>(context: &'a Context, request: QpRequest) -> Result<(Created<'a, Qp>, ibv_qp_cap)> {
+    let QpRequest { attr, efa, pd, send_cq, receive_cq } = request;
     let (kernel, limits) = (context.kernel(), &context.limits);
     qp_rules::check(limits, &attr, efa)?;
     let pd = pd.ok_or(qp_rules::NO_PD)?;
     let (send_cq, receive_cq) = send_cq.zip(receive_cq).ok_or(Error::invalid("a QP needs a send_cq and a recv_cq"))?;
-    let cqs = Cqs { send: send_cq.clone(), receive: receive_cq.clone() };
+    let cqs = Cqs { send: send_cq.keep(), receive: receive_cq.keep() };
 
     let inline_write = efa.flags & EFADV_QP_FLAGS_INLINE_WRITE as u16 != 0;
     let shape = Shape::new(limits, &attr.cap, inline_write)?;
@@ -105,8 +103,8 @@ pub fn create(context: &Context, request: QpRequest) -> Result<(Created<Qp>, ibv
     let incarnation = Incarnation::prepare(context, &cqs, &shape, number)?;
     let (records, [_, (receive_ring_address, _)]) = (incarnation.records(&cqs, &shape), addresses);
     let [send_ledger, receive_ledger] = incarnation.begin(&cqs);
-    let send = SendQueue::new(SendState::new(send_ring, shape.max_batch, staging, send_ledger), one_sender);
-    let receive = ReceiveQueue::new(ReceiveState::new(receive_ring, receive_ledger), one_receiver);
+    let send = SendQueue::new(SendState::new(send_ring, shape.max_batch, staging, send_ledger));
+    let receive = ReceiveQueue::new(ReceiveState::new(receive_ring, receive_ledger));
     let mut qp = pending.finish(QpBody { send, rules, shape, cqs, _domain: ParentHold::on(pd), addresses, receive });
     qp.publish(records, receive_ring_address, shape.receive_descriptors.get().into());
     Ok((qp, granted))
@@ -151,7 +149,8 @@ struct Incarnation {
 impl Incarnation {
     fn prepare(context: &Context, cqs: &Cqs, shape: &Shape, number: u16) -> Result<Self> {
         let generation = context.next_generation(number);
-        let ledger = |depth, id64, cq: &Cq| Ledger::try_new(depth, id64, generation as u16, cq.queue.rings().len());
+        let ledger =
+            |depth, id64, cq: &Kept<Cq>| Ledger::try_new(depth, id64, generation as u16, cq.queue.rings().len());
         Ok(Self {
             send: ledger(shape.send_depth.get(), context.limits.id64(), &cqs.send)?,
             receive: ledger(shape.receive_depth.get(), false, &cqs.receive)?,

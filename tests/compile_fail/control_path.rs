@@ -2,6 +2,7 @@
 //! Attempts to make a promise for the application, to give libibverbs or the device a pointer, and to free an object
 //! that the kernel still knows.
 
+use core::cell::Cell;
 use core::ptr::null_mut;
 
 use super::counter::Counter;
@@ -11,13 +12,29 @@ use super::qp::Qp;
 use crate::error::Result;
 use crate::hw::DeviceFile;
 use crate::ibverbs::*;
-use crate::mem::{OneThread, Shared};
+use crate::mem::Shared;
 use crate::sys::verbs::*;
 
-fn promise_one_thread(kernel: &Uverbs, from_entry: OneThread) -> OneThread {
-    kernel.one_thread(); // error E0599
-    OneThread::promised(); // error E0133
-    from_entry
+fn promise_one_thread(qp: &mut Created<Qp>, cq: &mut Created<Cq>) {
+    qp.body_mut().send.state_mut().set_elided(true); // error E0133
+    cq.body_mut().queue.state_mut().set_elided(true); // error E0133
+    qp.body_mut().send.state_mut().elided = true; // error E0616
+    qp.send.state().is_elided();
+}
+
+fn use_an_object_after_its_context_has_closed<'call>(pd: Lent<'call, Pd>, created: Created<'call, Pd>) {
+    let _: Lent<'static, Pd> = pd; // error
+    let _: Created<'static, Pd> = created; // error
+    pd.keep().uverbs(); // error E0599
+    pd.keep().alias::<()>(); // error E0599
+    pd.keep().0; // error E0616
+    pd.keep().is_parent();
+}
+
+fn give_c_a_body_that_it_cannot_share_or_keep<'call>(kernel: &Uverbs, borrowed: &'call u8) {
+    kernel.alloc_pd().map(|pending| pending.finish(Cell::new(0))); // error E0277
+    kernel.alloc_pd().map(|pending| pending.finish(borrowed)); // error E0521
+    kernel.alloc_pd().map(|pending| pending.finish(*borrowed));
 }
 
 fn keep_a_counters_memory(pending: Pending<CounterStruct, ()>, counter: &Counter) {

@@ -4,7 +4,7 @@
 
 use super::cq::Cq;
 use super::qp::Qp;
-use crate::hw::{CompletionRing, Cursor, DeviceFile};
+use crate::hw::{CompletionRing, Cursor, DeviceFile, Polling};
 use crate::ibverbs::{InlineData, SendWr, Uverbs};
 use crate::queue::{Credit, Poller};
 
@@ -28,10 +28,17 @@ fn follow_the_address_handle_of_any_opcode(wr: SendWr) {
     wr.as_message().and_then(|message| message.address_number());
 }
 
-fn rewind_a_ring(ring: &CompletionRing, cursor: &mut Cursor) {
-    let old = ring.front(cursor);
-    ring.front(cursor).map(|newer| newer.consume()); // error E0499
+fn rewind_a_ring(ring: &CompletionRing, cursor: &mut Cursor, polling: Polling) {
+    let old = ring.front(cursor, polling);
+    ring.front(cursor, polling).map(|newer| newer.consume()); // error E0499
     old.map(|old| old.consume());
+}
+
+fn read_a_lent_ring_outside_a_poll(ring: &CompletionRing, from_entry: Polling) {
+    ring.is_empty(); // error E0061
+    ring.is_empty(Polling::now()); // error E0133
+    let _: Polling<'static> = from_entry; // error
+    ring.is_empty(from_entry);
 }
 
 fn poll_without_the_lock(cq: &Cq) {

@@ -233,9 +233,14 @@ fn sessions_hold_their_locks_until_they_end() {
 
     complete(0, SEND_RING, 0, 0x02);
     assert_eq!(endpoint.start_poll(), 0);
-    assert!(cq.queue.state().try_lock().is_none() && cq.queue.is_empty::<true>() && !cq.queue.is_idle::<true>());
+    let polling = crate::hw::Polling::FOR_A_TEST;
+    assert!(
+        cq.queue.state().try_lock().is_none()
+            && cq.queue.is_empty::<true>(polling)
+            && !cq.queue.is_idle::<true>(polling)
+    );
     unsafe { (*endpoint.cq).end_poll.unwrap()(endpoint.cq) };
-    assert!(cq.queue.state().try_lock().is_some() && cq.queue.is_idle::<true>());
+    assert!(cq.queue.state().try_lock().is_some() && cq.queue.is_idle::<true>(polling));
 }
 
 #[test]

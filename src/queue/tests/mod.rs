@@ -10,10 +10,10 @@ use rig::*;
 
 use super::work_queue::PosterState;
 use super::*;
-use crate::mem::{OneThread, Shared};
+use crate::mem::Shared;
 
 const STALE: Result<u64, Miss> = Err(Miss::Stale { qp_number: QP });
-const SINGLE_THREADED: Kind = Kind { one_thread: Some(OneThread::FOR_A_TEST), ..SMALL };
+const SINGLE_THREADED: Kind = Kind { elided: true, ..SMALL };
 
 /// A QP whose send queue is full, and the ids of its requests 1 to 4.
 fn full(kind: Kind) -> (Rig, Vec<u64>) {

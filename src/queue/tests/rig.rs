@@ -4,8 +4,8 @@
 use core::num::NonZeroU16;
 
 use crate::hw::fake::FakeDevice;
-use crate::hw::{CompletionMemory, Doorbell, ReceiveRing, SendRing};
-use crate::mem::{Guard, OneThread, Shared, Staging};
+use crate::hw::{CompletionMemory, Doorbell, Polling, ReceiveRing, SendRing};
+use crate::mem::{Guard, Shared, Staging};
 use crate::queue::*;
 use crate::sys::verbs::ibv_sge;
 use crate::wire::wqe::{Draft, NO_REQUEST, Operation, Wqe};
@@ -24,6 +24,8 @@ const RECEIVE_DOORBELL: u64 = key(3);
 const CQ_RING: u64 = key(4);
 const CQ_DOORBELL: u64 = key(5);
 
+const POLLING: Polling = Polling::FOR_A_TEST;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Kind {
     pub send_depth: u16,
@@ -32,11 +34,11 @@ pub struct Kind {
     pub sub_cqs: u16,
     pub wqe128: bool,
     pub id64: bool,
-    pub one_thread: Option<OneThread>,
+    pub elided: bool,
 }
 
 pub const SMALL: Kind =
-    Kind { send_depth: 4, receive_depth: 3, max_batch: 100, sub_cqs: 1, wqe128: false, id64: false, one_thread: None };
+    Kind { send_depth: 4, receive_depth: 3, max_batch: 100, sub_cqs: 1, wqe128: false, id64: false, elided: false };
 
 /// A request that carries the low half of its `wr_id`, for the device to recognise it by.
 fn mark(draft: &mut Draft, wr_id: u64) {
@@ -81,16 +83,17 @@ impl Rig {
         let doorbell = |key| Doorbell::map(file, key, 0).unwrap();
         let memory = CompletionMemory::map(file, CQ_RING, u64::from(kind.sub_cqs) * CQ_DEPTH * 32).unwrap();
         let rings = memory.into_rings(kind.sub_cqs, CQ_DEPTH as u32).unwrap();
-        let cq = CompletionQueue::try_new(rings, Some(doorbell(CQ_DOORBELL)), 0xff, kind.one_thread).unwrap();
+        let mut cq = CompletionQueue::try_new(rings, Some(doorbell(CQ_DOORBELL)), 0xff).unwrap();
+        cq.state_mut().set_elided_for_a_test(kind.elided);
 
         let [send, receive] = ledgers(kind, 1);
         let send_ledger = cq.enrol(Side::Send, QP, false, send);
         let receive_ledger = cq.enrol(Side::Receive, QP, false, receive);
         let ring = SendRing::map(file, (SEND_RING, 0), doorbell(SEND_DOORBELL), nonzero(kind.send_depth), kind.wqe128);
         let staging = Staging::try_new(u32::from(kind.send_depth) << u32::from(kind.wqe128), NO_REQUEST).unwrap();
-        let send = SendQueue::new(SendState::new(ring.unwrap(), nonzero(kind.max_batch), staging, send_ledger), None);
+        let send = SendQueue::new(SendState::new(ring.unwrap(), nonzero(kind.max_batch), staging, send_ledger));
         let ring = ReceiveRing::map(file, (RECEIVE_RING, 4096), doorbell(RECEIVE_DOORBELL), nonzero(DESCRIPTORS));
-        let receive = ReceiveQueue::new(ReceiveState::new(ring.unwrap(), receive_ledger), None);
+        let receive = ReceiveQueue::new(ReceiveState::new(ring.unwrap(), receive_ledger));
         let written = vec![0; kind.sub_cqs.into()];
         Self { kind, device, cq, send, receive, generation: 1, written, wqes_read: 0, descriptors_read: 0 }
     }
@@ -168,7 +171,7 @@ impl Rig {
     }
 
     pub fn poller(&self) -> Poller<'_> {
-        Poller::new(&self.cq, self.cq.state().lock_for_a_test())
+        Poller::new(&self.cq, self.cq.state().lock_for_a_test(), POLLING)
     }
 
     /// Tries only the fast form.
@@ -181,7 +184,8 @@ impl Rig {
 
     /// Tries the fast form, and then the slow one.
     pub fn take(&self, poller: &mut Poller, credit: Credit) -> Result<u64, Miss> {
-        let is_empty = if self.kind.sub_cqs == 1 { self.cq.is_empty::<true>() } else { self.cq.is_empty::<false>() };
+        let is_empty =
+            if self.kind.sub_cqs == 1 { self.cq.is_empty::<true>(POLLING) } else { self.cq.is_empty::<false>(POLLING) };
         let fast = self.take_fast(poller, credit);
         assert_eq!(is_empty, fast == Err(Halt::Empty));
         let mut wr_id = 0;
