@@ -79,7 +79,8 @@ unsafe extern "C" fn poll_cq<const ONE_RING: bool, const ID64: bool>(
     room: c_int,
     out: *mut ibv_wc,
 ) -> c_int {
-    /// `JUST_ONE` says that `room` is 1, and gives that common case a copy with no loop in it.
+    /// `JUST_ONE` is a copy with no loop in it, for the common poll that wants or finds only one completion. It passes the
+    /// others on.
     #[inline(never)]
     unsafe fn found<const ONE_RING: bool, const ID64: bool, const JUST_ONE: bool>(
         cq: &Cq,
@@ -89,6 +90,10 @@ unsafe extern "C" fn poll_cq<const ONE_RING: bool, const ID64: bool>(
         // SAFETY: these are the arguments of `ibv_poll_cq`, and this is the call's only guard. The C provider locks
         // here even on a single-threaded CQ, so programs that call it from two threads work there, and must here.
         unsafe {
+            if JUST_ONE && room != 1 && (room < 1 || cq.queue.has_several(Polling::now())) {
+                rarely();
+                return found::<ONE_RING, ID64, false>(cq, room, out);
+            }
             let Some(out) = WcArray::new(out, if JUST_ONE { 1 } else { room }) else { return 0 };
             let poller = Poller::new(&cq.queue, cq.queue.state().lock_unelided(), Polling::now());
             poll::poll_cq::<ONE_RING, ID64>(cq, poller, out)
@@ -101,13 +106,7 @@ unsafe extern "C" fn poll_cq<const ONE_RING: bool, const ID64: bool>(
     }
     rarely();
     // SAFETY: these are the arguments of `ibv_poll_cq`.
-    unsafe {
-        if ONE_RING && room == 1 {
-            found::<ONE_RING, ID64, true>(cq, room, out)
-        } else {
-            found::<ONE_RING, ID64, false>(cq, room, out)
-        }
-    }
+    unsafe { found::<ONE_RING, ID64, ONE_RING>(cq, room, out) }
 }
 
 unsafe extern "C" fn start_poll<const ONE_RING: bool, const ID64: bool>(

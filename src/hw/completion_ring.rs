@@ -172,6 +172,12 @@ impl CompletionRing {
         !self.is_new(self.position())
     }
 
+    /// Tells whether a poll would find more than one entry. It needs no lock.
+    #[inline(always)]
+    pub fn has_several(&self, _: Polling) -> bool {
+        self.is_new(self.position() + ENTRY)
+    }
+
     /// Finds the position after the last entry that the device has written. It needs no lock.
     pub fn end_of_backlog(&self) -> u64 {
         let mut end = self.position();

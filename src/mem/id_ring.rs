@@ -9,6 +9,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::allocation::{try_slice, try_zeroed_slice};
 use super::sync::{AtomicBool, AtomicU16, AtomicU64};
 use crate::error::Result;
+use crate::rarely;
 
 /// Numbered slots, each of which holds the `wr_id` of one request in flight, and a ring of the free slots' numbers. An
 /// id is a slot's number, with the queue's generation in the bits above.
@@ -101,6 +102,7 @@ impl IdRingView<'_> {
         // SAFETY: by the invariant, the array is live.
         let in_flight = unsafe { self.in_flight.as_ref() }.get(slot as usize)?;
         if !in_flight.load(Acquire) {
+            rarely();
             return None;
         }
         in_flight.store(false, Relaxed);

@@ -31,18 +31,13 @@ impl<T> Lock<T> {
     /// Waits until the lock is free, and takes it.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        if let Some(guard) = self.try_lock() {
-            return guard;
-        }
-        rarely();
-        loop {
-            while self.is_taken() {
+        if self.taken.swap(true, Acquire) {
+            rarely();
+            while self.is_taken() || self.taken.swap(true, Acquire) {
                 spin_loop();
             }
-            if let Some(guard) = self.try_lock() {
-                return guard;
-            }
         }
+        Guard(self, PhantomData)
     }
 
     /// Takes the lock if it is free.

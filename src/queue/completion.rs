@@ -162,6 +162,12 @@ impl CompletionQueue {
         self.sub_cqs.is_empty::<ONE_RING>(polling)
     }
 
+    /// Tells whether a CQ of one ring has more than one entry. It takes no lock.
+    #[inline(always)]
+    pub fn has_several(&self, polling: Polling) -> bool {
+        self.sub_cqs.rings::<true>().iter().any(|ring| ring.has_several(polling))
+    }
+
     /// Tells whether a session would find nothing. While another is open the answer is no, so that the caller waits
     /// for the lock: some applications end a session that failed to start, and would end the other one.
     #[inline(always)]

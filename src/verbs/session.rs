@@ -90,6 +90,7 @@ impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
         if draft.is_send() {
             draft.set_send_buffers(slice::from_ref(buffer));
         } else {
+            rarely();
             draft.set_rdma_buffer(Some(buffer));
         }
     }
@@ -103,7 +104,10 @@ impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
                 [buffer] => draft.set_send_buffers(slice::from_ref(buffer)),
                 buffers => draft.set_send_buffers(buffers),
             }
-        } else if draft.is_request() {
+            return Ok(());
+        }
+        rarely();
+        if draft.is_request() {
             match check_rdma_buffers(self.qp, buffers)? {
                 [buffer] => draft.set_rdma_buffer(Some(buffer)),
                 _ => draft.set_rdma_buffer(None),
