@@ -6,7 +6,7 @@ use core::ffi::{c_int, c_void};
 use core::mem;
 
 use super::sized::{Versioned, through};
-use super::{Call, efadv_call};
+use super::{Call, efadv_call, starts_a_cache_line};
 use crate::error::Result;
 use crate::ibverbs::{CounterPlace, CounterValue, Created, Dmabuf};
 use crate::sys::attr::ibv_qp_attach_comp_cntr_attr;
@@ -141,6 +141,7 @@ modifier!(increment_errors, "ibv_inc_err_comp_cntr", add, Errors);
 macro_rules! reader {
     ($name:ident, $value:ident) => {
         pub(super) unsafe extern "C" fn $name(counter: *mut ibv_comp_cntr, value: *mut u64) -> c_int {
+            starts_a_cache_line();
             // SAFETY: libibverbs passes a live counter of ours, and the application's place for the value.
             unsafe {
                 let Some(count) = Counter::from_c(counter).read(CounterValue::$value) else {

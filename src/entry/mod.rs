@@ -22,6 +22,7 @@ mod sized;
 #[cfg(test)]
 pub mod tests;
 
+use core::arch::asm;
 use core::ffi::{CStr, c_int};
 use core::ptr;
 
@@ -33,6 +34,14 @@ use crate::os::{cancel, set_errno};
 use crate::sys::verbs::{ibv_context, ibv_device};
 use crate::verbs::context::Context;
 use crate::verbs::diagnostics;
+
+/// Makes the enclosing function start a cache line. Otherwise the speed of a short one moves by a tenth with the length
+/// of whatever the linker has put before it.
+#[inline(always)]
+fn starts_a_cache_line() {
+    // SAFETY: the directive aligns the function's section. It emits at most one byte, which does nothing.
+    unsafe { asm!(".p2align 6, , 1", options(nomem, nostack, preserves_flags)) }
+}
 
 /// A call in progress: where its failure is logged, and the three ways in which C reports one.
 ///

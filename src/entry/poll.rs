@@ -8,6 +8,7 @@ use core::ffi::{c_int, c_uint};
 
 use memoffset::offset_of;
 
+use super::starts_a_cache_line;
 use crate::error::reserved;
 use crate::hw::Polling;
 use crate::ibverbs::{CqStruct, CurrentCompletion, WcArray};
@@ -87,6 +88,7 @@ unsafe extern "C" fn poll_cq<const ONE_RING: bool, const ID64: bool>(
         room: c_int,
         out: *mut ibv_wc,
     ) -> c_int {
+        starts_a_cache_line();
         // SAFETY: these are the arguments of `ibv_poll_cq`, and this is the call's only guard. The C provider locks
         // here even on a single-threaded CQ, so programs that call it from two threads work there, and must here.
         unsafe {
@@ -99,6 +101,7 @@ unsafe extern "C" fn poll_cq<const ONE_RING: bool, const ID64: bool>(
             poll::poll_cq::<ONE_RING, ID64>(cq, poller, out)
         }
     }
+    starts_a_cache_line();
     // SAFETY: libibverbs calls this only to poll a live CQ of ours.
     let (cq, polling) = unsafe { (Cq::from_c(cq), Polling::now()) };
     if cq.queue.is_empty::<ONE_RING>(polling) {
@@ -120,6 +123,7 @@ unsafe extern "C" fn start_poll<const ONE_RING: bool, const ID64: bool>(
     }
     #[inline(never)]
     unsafe fn found<const ONE_RING: bool, const ID64: bool>(cq: &Cq) -> c_int {
+        starts_a_cache_line();
         // SAFETY: this is the only guard of an `ibv_start_poll` call, and the lock makes the step this thread's.
         let (poller, out) = unsafe {
             let elided = cq.queue.state().is_elided();
@@ -128,6 +132,7 @@ unsafe extern "C" fn start_poll<const ONE_RING: bool, const ID64: bool>(
         };
         poll::start::<ONE_RING, ID64>(cq, poller, out)
     }
+    starts_a_cache_line();
     // SAFETY: only a CQ of ours has this function, and `ibv_start_poll` requires its attributes.
     let (cq, comp_mask) = unsafe { (Cq::from_c(cq), (*attr).comp_mask) };
     if comp_mask != 0 {
@@ -150,6 +155,7 @@ unsafe fn resume(cq: &Cq) -> Option<(Poller<'_>, PollSession)> {
 }
 
 unsafe extern "C" fn next_poll<const ONE_RING: bool, const ID64: bool>(cq: *mut ibv_cq_ex) -> c_int {
+    starts_a_cache_line();
     // SAFETY: only a CQ of ours has this function, which is `ibv_next_poll`. With a session open, it takes a step.
     unsafe {
         let cq = Cq::from_c(cq);
@@ -159,6 +165,7 @@ unsafe extern "C" fn next_poll<const ONE_RING: bool, const ID64: bool>(cq: *mut 
 }
 
 unsafe extern "C" fn end_poll<const ONE_RING: bool>(cq: *mut ibv_cq_ex) {
+    starts_a_cache_line();
     // SAFETY: only a CQ of ours has this function, which is `ibv_end_poll`.
     if let Some((poller, session)) = unsafe { resume(Cq::from_c(cq)) } {
         poller.end::<ONE_RING>(session);
@@ -179,6 +186,7 @@ unsafe fn current<'a>(cq: *mut CqStruct) -> &'a Cqe {
 macro_rules! reader {
     ($name:ident -> $type:ty, |$cqe:ident| $value:expr) => {
         unsafe extern "C" fn $name(cq: *mut ibv_cq_ex) -> $type {
+            starts_a_cache_line();
             // SAFETY: this is a reader.
             let $cqe = unsafe { current(cq.cast()) };
             $value

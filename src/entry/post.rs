@@ -9,6 +9,7 @@ use core::mem::ManuallyDrop;
 
 use memoffset::offset_of;
 
+use super::starts_a_cache_line;
 use crate::ibverbs::{BadWr, Buffers, InlineData, QpStruct, RecvWr, SendWr, address_number};
 use crate::mem::Guard;
 use crate::queue::SendState;
@@ -38,6 +39,7 @@ unsafe extern "C" fn post_send<const ID64: bool, const BLOCKS: usize>(
     list: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
 ) -> c_int {
+    starts_a_cache_line();
     // SAFETY: these are the arguments of `ibv_post_send`, so the QP is live and ours. This is the call's only guard.
     unsafe {
         let (Some(first), this) = (SendWr::new(list), Qp::from_c(qp)) else { return 0 };
@@ -55,6 +57,7 @@ pub(super) unsafe extern "C" fn post_recv(
     list: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
+    starts_a_cache_line();
     // SAFETY: these are the arguments of `ibv_post_recv`, so the QP is live and ours. This is the call's only guard.
     unsafe {
         let (Some(first), qp) = (RecvWr::new(list), Qp::from_c(qp)) else { return 0 };
@@ -102,6 +105,7 @@ fn install_for<const ID64: bool, const BLOCKS: usize>(
 }
 
 unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
+    starts_a_cache_line();
     // SAFETY: only a QP of ours has this function, and this is the call's only guard.
     unsafe { Qp::from_c(qp).send.state().lock_unelided() }.keep_locked();
 }
@@ -168,6 +172,7 @@ macro_rules! builder {
                 // SAFETY: this continues an `ibv_wr_*` call whose first step is over.
                 unsafe { checked_step::<BLOCKS>(qp, |session| session.begin_slow(opening($($argument),*))) }
             }
+            starts_a_cache_line();
             // SAFETY: this is an `ibv_wr_*` call, and the two steps do not overlap.
             unsafe {
                 if !step::<BLOCKS, _>(qp, |session| session.begin_fast(opening($($argument),*))) {
@@ -185,21 +190,25 @@ builder!(wr_rdma_write(rkey: u32, address: u64), RdmaWrite, None, Some((rkey, ad
 builder!(wr_rdma_write_imm(rkey: u32, address: u64, immediate: u32), RdmaWrite, Some(immediate), Some((rkey, address)));
 
 unsafe extern "C" fn wr_set_ud_addr<const BLOCKS: usize>(qp: *mut ibv_qp_ex, ah: *mut ibv_ah, number: u32, qkey: u32) {
+    starts_a_cache_line();
     // SAFETY: this is an `ibv_wr_*` call, whose address handle is of the QP's device.
     unsafe { checked_step::<BLOCKS>(qp, |session| session.set_destination(address_number(ah), number, qkey)) }
 }
 
 unsafe extern "C" fn wr_set_sge<const BLOCKS: usize>(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
+    starts_a_cache_line();
     // SAFETY: this is an `ibv_wr_*` call.
     unsafe { step::<BLOCKS, _>(qp, |session| session.set_buffer(&ibv_sge { addr, length, lkey })) }
 }
 
 unsafe extern "C" fn wr_set_sge_list<const BLOCKS: usize>(qp: *mut ibv_qp_ex, count: usize, list: *const ibv_sge) {
+    starts_a_cache_line();
     // SAFETY: this is an `ibv_wr_*` call, and these are its array and that array's length.
     unsafe { checked_step::<BLOCKS>(qp, |session| session.set_buffers(&Buffers::new(list, count))) }
 }
 
 unsafe extern "C" fn wr_set_inline_data<const BLOCKS: usize>(qp: *mut ibv_qp_ex, addr: *mut c_void, length: usize) {
+    starts_a_cache_line();
     let piece = ibv_data_buf { addr, length };
     // SAFETY: this is an `ibv_wr_*` call, and the piece is its inline data.
     unsafe { checked_step::<BLOCKS>(qp, |session| session.set_inline::<true>(&InlineData::new(&piece, 1))) }
@@ -215,6 +224,7 @@ unsafe extern "C" fn wr_set_inline_data_list<const BLOCKS: usize>(
         // SAFETY: this continues an `ibv_wr_*` call that has taken no step yet.
         unsafe { checked_step::<BLOCKS>(qp, |session| session.set_inline::<false>(&data)) }
     }
+    starts_a_cache_line();
     // SAFETY: this is an `ibv_wr_*` call, and the pieces are its inline data.
     unsafe {
         let data = InlineData::new(list, count);
@@ -235,6 +245,7 @@ unsafe extern "C" fn wr_set_processing_hints<const BLOCKS: usize>(setters: *mut 
 unsafe extern "C" fn wr_complete<const ID64: bool, const BLOCKS: usize, const ELIDED: bool>(
     qp: *mut ibv_qp_ex,
 ) -> c_int {
+    starts_a_cache_line();
     // SAFETY: this is an `ibv_wr_*` call.
     let (qp, queue) = unsafe { resume(qp) };
     session::complete::<ID64, BLOCKS, ELIDED>(qp, queue)

@@ -60,12 +60,17 @@ impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
 
     /// Starts any request.
     pub fn begin_slow(&mut self, opening: Opening) -> Result<(), Violation> {
+        opening.write(self.qp.next_wr_id(), self.stage_slow()?);
+        Ok(())
+    }
+
+    /// All the builders share one copy of this.
+    #[inline(never)]
+    fn stage_slow(&mut self) -> Result<Draft<'_>, Violation> {
         check_send_state(self.qp)?;
         check_flags(self.qp, self.qp.next_wr_flags())?;
         self.qp.send.catch_up(self.queue);
-        let draft = self.queue.stage_slow::<BLOCKS>().ok_or_else(|| violation(Rule::SendQueueFull, 0))?;
-        opening.write(self.qp.next_wr_id(), draft);
-        Ok(())
+        self.queue.stage_slow::<BLOCKS>().ok_or_else(|| violation(Rule::SendQueueFull, 0))
     }
 
     /// Says where the newest request goes.
