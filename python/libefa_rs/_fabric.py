@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Union
@@ -18,8 +19,8 @@ from ._stats import Stats
 
 Word = Union[str, "os.PathLike[str]"]
 
-# The shell stops the server when its standard input closes, so none is left behind even if this process is killed.
-_UNTIL_INPUT_CLOSES = '"$@" & exec >&-; read -r _; kill $! 2>/dev/null; wait $!'
+# The shell stops the server at the first line or the end of its input, so none is left even if this process is killed.
+_UNTIL_INPUT = '"$@" & exec >&-; read -r _; kill $! 2>/dev/null; wait $!'
 _RULE_BROKEN = 123
 
 
@@ -79,7 +80,7 @@ class Fabric:
         options += [f"--seed={seed}", f"--stats={self._final_stats}", *(["--reorder"] if reorder else [])]
         with self._log.open("w") as log:
             self._server = subprocess.Popen(
-                ["/bin/sh", "-c", _UNTIL_INPUT_CLOSES, "sh", EFA_SIM, "serve", self.folder, *options],
+                ["/bin/sh", "-c", _UNTIL_INPUT, "sh", EFA_SIM, "serve", self.folder, *options],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -87,7 +88,7 @@ class Fabric:
             )
         if self._server.stdout is None or self._server.stdout.readline() != b"ready\n":
             with self._scratch:
-                self._server.communicate()
+                self._stop_server()
                 raise FabricError(self._log.read_text().strip())
 
     def __enter__(self) -> Fabric:
@@ -188,10 +189,14 @@ class Fabric:
         with self._scratch:
             for process in self._commands:
                 _kill(process)
-            self._server.communicate()
+            self._stop_server()
             if self._server.returncode not in (0, _RULE_BROKEN):
                 raise FabricError(f"efa-sim ended with status {self._server.returncode}: {self._log.read_text()}")
             _raise_for(self._take_violations(Stats(json.loads(self._final_stats.read_text()))))
+
+    def _stop_server(self) -> None:
+        # Closing the pipe is not enough while a fork of this process, such as one of multiprocessing's, holds it too.
+        self._server.communicate(b"\n")
 
     def _take_violations(self, stats: Stats) -> list[str]:
         violations: list[str] = stats.json["violations"][self._violations_taken :]
@@ -227,11 +232,26 @@ def _raise_for(violations: list[str]) -> None:
         raise RuleBroken("a rule of the device was broken:\n" + "\n".join(violations))
 
 
+def _descendants(ancestor: int) -> list[int]:
+    children = defaultdict(list)
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError):
+            # The state and the parent follow the program's name, which is in brackets and may hold anything.
+            parent = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()[1]
+            children[int(parent)].append(int(pid))
+    found = children.pop(ancestor, [])
+    for descendant in found:
+        found += children.pop(descendant, [])
+    return found
+
+
 def _kill(process: subprocess.Popen[str]) -> None:
     """Kill a command and its children, and close its pipes."""
     # Once the process has been waited for, its id may be another's.
     if process.returncode is None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        # Launchers such as mpirun and torchrun put their children in process groups of their own.
+        for target in [*_descendants(process.pid), -process.pid]:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(target, signal.SIGKILL)
     with contextlib.suppress(BrokenPipeError), process:
         pass

@@ -42,7 +42,8 @@ class Stats:
         return sum((Counter(qp["errors"]) for qp in self._on(host, "qps")), Counter())
 
     def counter(self, name: str, host: str | None = None) -> int:
-        """Add up one of the NICs' `hw_counters`, such as `retrans_timeout_events`."""
+        """Add up one of the `hw_counters` of the NICs' ports, such as `retrans_timeout_events`."""
+        _require_one_of(name, tuple(self.json["nics"][0]["counters"]))
         return sum(nic["counters"][name] for nic in self._on(host, "nics"))
 
     def providers(self, host: str | None = None) -> set[str]:

@@ -2,6 +2,7 @@
 """Tests of the installed wheel. `cargo xtask test packaging` runs them, and sets RULE_BREAKER to a program's path."""
 
 import importlib.metadata
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -132,6 +133,7 @@ def test_mistakes_are_named_and_change_nothing(efa_fabric):
         (lambda: efa_fabric.stats().errors("c"), ValueError, "a, b"),
         (lambda: efa_fabric.stats().traffic("sent"), ValueError, "send"),
         (lambda: efa_fabric.stats().traffic("send", transport="rc"), ValueError, "srd"),
+        (lambda: efa_fabric.stats().counter("drops"), ValueError, "rx_drops"),
         (lambda: Fabric("ab"), TypeError, "list"),
         (lambda: Fabric(profile="efa9"), FabricError, "efa9"),
         (lambda: Fabric(provider="no-such-file"), FabricError, "no-such-file"),
@@ -141,13 +143,24 @@ def test_mistakes_are_named_and_change_nothing(efa_fabric):
     efa_fabric.run("a", ["true"])
 
 
-def test_closing_leaves_nothing_behind():
+@pytest.mark.parametrize("launcher", ["env", "setsid"])
+def test_closing_leaves_nothing_behind(launcher):
+    script = f"{launcher} sh -c 'echo $$; exec sleep 600' & wait"
     with Fabric() as fabric:
-        command = fabric.start("a", ["sh", "-c", "sleep 600 & echo $!; wait"], stdout=subprocess.PIPE)
+        command = fabric.start("a", ["sh", "-c", script], stdout=subprocess.PIPE)
         grandchild = int(command.stdout.readline())
     assert command.returncode is not None
     assert not fabric.folder.parent.exists()
     wait_until(lambda: has_ended(grandchild))
+
+
+def test_closing_does_not_wait_for_a_fork_of_the_test():
+    fork = multiprocessing.get_context("fork").Process(target=time.sleep, args=[120], daemon=True)
+    with Fabric():
+        fork.start()
+    assert fork.is_alive()
+    fork.kill()
+    fork.join()
 
 
 def test_the_fabric_stops_when_its_owner_is_killed(tmp_path):
