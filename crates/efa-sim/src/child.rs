@@ -57,7 +57,7 @@ impl Child {
     }
 
     /// Kills the command itself.
-    pub fn kill(&self) {
+    fn kill(&self) {
         let _ = process::kill_process(self.pid, Signal::KILL);
     }
 

@@ -56,8 +56,10 @@ impl Job {
             if self.client.has_buffered() || !watched[0].revents().is_empty() {
                 match self.client.receive()? {
                     Notice::Kill(reason) => {
+                        // The killing comes first, since the command may have filled a pipe that we share.
+                        let status = child.kill_all();
                         say(format_args!("{reason}"));
-                        return Ok(child.kill_all());
+                        return Ok(status);
                     }
                     notice => self.note(&notice),
                 }

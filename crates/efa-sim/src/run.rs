@@ -16,7 +16,7 @@ use crate::join;
 use crate::launch::{Launch, Placement};
 use crate::options::{ClusterOptions, FAULT_HELP};
 use crate::output::say;
-use crate::server::{Server, tune_this_process};
+use crate::server::{STOPPED, Server, tune_this_process};
 use crate::signals::Signals;
 use crate::status::{Ending, STATUS_HELP};
 
@@ -85,7 +85,9 @@ fn on_own_cluster(options: &Options, mut launch: Launch) -> Result<Ending> {
     let mut grace = Grace::default();
     let status = loop {
         if server.is_stopping() {
-            child.kill();
+            let status = child.kill_all();
+            say(format_args!("{STOPPED}"));
+            break status;
         }
         let left = grace.left(server.has_violations() && !options.keep_going, &child);
         if let Some(status) = server.turn(left)?.then(|| child.handle_signals()).flatten() {

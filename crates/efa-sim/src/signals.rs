@@ -35,6 +35,16 @@ fn change_mask(how: c_int, set: &libc::sigset_t) -> libc::sigset_t {
     former
 }
 
+/// Whether a signal asks us to end. A SIGHUP that was ignored when we started, as under `nohup`, does not.
+fn is_ending(signal: c_int) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only reads the present one.
+    let is_ignored = || unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    };
+    ENDING.contains(&signal) && !(signal == libc::SIGHUP && is_ignored())
+}
+
 /// A signal that has arrived.
 pub struct Caught {
     /// Which one it is.
@@ -78,7 +88,7 @@ impl Signals {
                 .then(|| info.assume_init())?
         };
         let number = info.ssi_signo as c_int;
-        let is_ending = ENDING.contains(&number);
+        let is_ending = is_ending(number);
         ENDING_SEEN.fetch_or(is_ending, Relaxed);
         let from_terminal = info.ssi_code == libc::SI_KERNEL && matches!(number, libc::SIGINT | libc::SIGQUIT);
         Some(Caught { signal: Signal::from_named_raw(number)?, is_ending, from_terminal })
@@ -102,7 +112,8 @@ pub fn told_to_end() -> bool {
     let mut pending = signal_set([]);
     // SAFETY: the set is initialised.
     let waits = unsafe {
-        libc::sigpending(&mut pending) == 0 && ENDING.iter().any(|&signal| libc::sigismember(&pending, signal) == 1)
+        libc::sigpending(&mut pending) == 0
+            && ENDING.iter().any(|&signal| libc::sigismember(&pending, signal) == 1 && is_ending(signal))
     };
     waits || ENDING_SEEN.load(Relaxed)
 }

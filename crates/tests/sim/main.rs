@@ -6,6 +6,7 @@ mod cases;
 mod circles;
 mod cluster;
 mod command;
+mod endings;
 mod profiles;
 mod provider;
 mod reports;

@@ -12,6 +12,9 @@ use super::poller::Source;
 use super::state::Server;
 use crate::signals::Signals;
 
+/// What the user of each command is told when the end of the cluster kills it.
+pub const STOPPED: &str = "the cluster was stopped";
+
 /// Between looks at the doorbells the thread sleeps, because one that spins or yields would wait a
 /// whole time slice behind busy-polling programs. The sleep grows with the silence.
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
@@ -79,7 +82,7 @@ impl Server {
     /// A further signal ends the wait for those that were killed. Returns whether a rule was broken.
     pub fn finish(mut self, signals: &Signals) -> Result<bool> {
         self.stopping = true;
-        self.kill(None, "the cluster was stopped");
+        self.kill(None, STOPPED);
         let deadline = Instant::now() + DYING_TIME;
         while self.is_inhabited(None) && Instant::now() < deadline {
             if self.turn(None)? && std::iter::from_fn(|| signals.next()).any(|caught| caught.is_ending) {

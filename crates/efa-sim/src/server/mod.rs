@@ -13,5 +13,6 @@ mod requests;
 mod state;
 mod user;
 
+pub use event_loop::STOPPED;
 pub use poller::tune_this_process;
 pub use state::Server;
