@@ -49,9 +49,9 @@ impl Failure {
         matches!(self, Self::Call { errno: libc::EOPNOTSUPP, .. })
     }
 
-    /// Whether the device was removed or reset.
+    /// Whether the device was removed or reset, or its firmware has stopped, which first shows as ETIME.
     pub fn is_device_gone(&self) -> bool {
-        matches!(self, Self::Call { errno: libc::EIO | libc::ENODEV | libc::ENXIO, .. })
+        matches!(self, Self::Call { errno: libc::EIO | libc::ENODEV | libc::ENXIO | libc::ETIME, .. })
     }
 }
 

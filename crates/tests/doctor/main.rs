@@ -8,6 +8,7 @@ mod healthy;
 mod host;
 mod host_faults;
 mod inspect;
+mod interruptions;
 mod library_faults;
 mod peer;
 mod report;

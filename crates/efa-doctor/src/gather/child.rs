@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use std::{env, fs, io, thread};
 
 use anyhow::{Context, Result};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, getpid, kill_process};
+
+use super::stat::Stat;
 
 /// The file of the running program.
 pub fn own_program() -> Result<PathBuf> {
@@ -31,31 +33,37 @@ pub fn wait(child: &mut Child, limit: Duration) -> io::Result<Option<ExitStatus>
     }
 }
 
-/// Ends a child that has not been waited for, and all that it started.
+/// Ends children that have not been waited for, and all that they started. They get a second to clean up.
 ///
 /// A process group would be simpler, but ssh could not ask for a password from one that is not the terminal's.
-pub fn end_with_descendants(child: &mut Child) {
-    let family = with_descendants(Pid::from_child(child));
+pub fn end_with_descendants(mut family: Vec<Pid>) {
+    let mut others = processes();
+    while let Some(index) = others.iter().position(|(_, parent)| family.contains(parent)) {
+        family.push(others.swap_remove(index).0);
+    }
     for signal in [Signal::TERM, Signal::KILL] {
         for &pid in &family {
             // An error means that the process has ended already.
             let _ = kill_process(pid, signal);
         }
-        let _ = wait(child, Duration::from_secs(1));
+        let start = Instant::now();
+        while !family.is_empty() && start.elapsed() < Duration::from_secs(1) {
+            thread::sleep(Duration::from_millis(2));
+            family.retain(|pid| Stat::read(pid.as_raw_nonzero().get()).is_some_and(|stat| !stat.has_ended()));
+        }
     }
 }
 
-fn with_descendants(ancestor: Pid) -> Vec<Pid> {
+/// The children of this process.
+pub fn children() -> Vec<Pid> {
+    processes().into_iter().filter(|&(_, parent)| parent == getpid()).map(|(pid, _)| pid).collect()
+}
+
+/// Every process, with its parent.
+fn processes() -> Vec<(Pid, Pid)> {
     let with_parent = |entry: fs::DirEntry| {
-        let stat = fs::read(entry.path().join("stat")).ok()?;
-        // The state and the parent follow the program's name, which is in brackets and may hold anything.
-        let parent = String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(1)?.parse().ok()?;
-        Some((Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?, Pid::from_raw(parent)?))
+        let pid = entry.file_name().to_str()?.parse().ok()?;
+        Some((Pid::from_raw(pid)?, Pid::from_raw(Stat::read(pid)?.parent)?))
     };
-    let mut others: Vec<_> = fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(with_parent).collect();
-    let mut family = vec![ancestor];
-    while let Some(index) = others.iter().position(|(_, parent)| family.contains(parent)) {
-        family.push(others.swap_remove(index).0);
-    }
-    family
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(with_parent).collect()
 }

@@ -12,6 +12,7 @@ pub mod memlock;
 pub mod peer;
 pub mod process;
 pub mod selftest;
+mod stat;
 pub mod sysfs;
 mod transfer;
 pub mod worker;

@@ -24,7 +24,9 @@ pub fn judge(failure: &Failure, memlock: &Memlock) -> Finding {
         Failure::Libefa(_) => (Id::ProviderBroken, REINSTALL.into()),
         Failure::Call { .. } if failure.is_device_gone() => (
             Id::DeviceGone,
-            "The device was removed or reset: see dmesg. Reload the efa module, or stop and start the instance.".into(),
+            "The device was removed or reset, or its firmware has stopped: see dmesg. Reload the efa module, or stop \
+             and start the instance."
+                .into(),
         ),
         Failure::Call { verb, errno } => (Id::CallFailed, fix_for_call(verb, *errno, memlock)),
         Failure::Status { status: 13 | 15, .. } => (Id::CompletionFailed, SECURITY_GROUP.into()),

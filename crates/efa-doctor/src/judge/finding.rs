@@ -63,6 +63,7 @@ pub enum Id {
     AgentLost,
     // Those of `efa-doctor inspect`.
     LibraryConflict,
+    ProcessStopped,
     CqNotPolled,
     SendsStuck,
     NoReceives,

@@ -70,16 +70,27 @@ fn merge(peers: &Peers) -> Vec<Finding> {
             }
         }
     }
-    let with_pairs = |(finding, pairs): (Finding, Vec<&Pair>)| {
-        let which = match pairs.len() {
-            2.. if pairs.len() == peers.pairs.len() => format!("all {} pairs", pairs.len()),
-            _ => first_few(
-                pairs.iter().map(|pair| format!("local {} with remote {}", pair.nics.local, pair.nics.remote)),
-            ),
-        };
-        Finding { summary: format!("{} ({which})", finding.summary), ..finding }
+    let with_pairs = |(finding, pairs): (Finding, Vec<&Pair>)| Finding {
+        summary: format!("{} ({})", finding.summary, name_pairs(peers, &pairs)),
+        ..finding
     };
     causes.into_iter().map(with_pairs).collect()
+}
+
+/// Names some pairs. If they are all the pairs of certain NICs, it names those NICs, since the fault lies with them.
+fn name_pairs(peers: &Peers, pairs: &[&Pair]) -> String {
+    if pairs.len() > 1 && pairs.len() == peers.pairs.len() {
+        return format!("all {} pairs", pairs.len());
+    }
+    for side in Side::BOTH {
+        let names = peers.hosts[side].devices.iter().map(|nic| &nic.name);
+        let nics: Vec<_> = names.filter(|&nic| pairs.iter().any(|pair| pair.nics[side] == *nic)).collect();
+        let partners = peers.hosts[side.other()].devices.len();
+        if partners > 1 && pairs.len() == nics.len() * partners {
+            return format!("every pair with {} {}", name(side), first_few(nics.into_iter()));
+        }
+    }
+    first_few(pairs.iter().map(|pair| format!("local {} with remote {}", pair.nics.local, pair.nics.remote)))
 }
 
 fn of_pair(peers: &Peers, pair: &Pair) -> Vec<Finding> {
@@ -188,8 +199,8 @@ fn slowness(peers: &Peers, side: Side, nic: &Nic) -> Option<Finding> {
     let symptoms: Vec<_> = symptoms.collect();
     (!symptoms.is_empty()).then(|| {
         let summary = format!("this {} NIC is far slower than its fellows: it {}", name(side), symptoms.join(", "));
-        let fix = "Run the test again while no job uses the NIC. If it is still slow, look at its hw_counters and in \
-            dmesg, and replace the instance or report it to AWS.";
+        let fix = "Run the test again while no job uses the NIC or keeps the processors busy. If the same NIC is still \
+            slow, look at its hw_counters and in dmesg, and replace the instance or report it to AWS.";
         Finding::warning(Id::SlowNic, summary, fix).on(&nic.name).at(side)
     })
 }

@@ -18,7 +18,7 @@ const RNR: u8 = 10;
 
 /// Adds the findings to the facts.
 pub fn judge(process: Process) -> Report<Process> {
-    let mut findings = library_conflicts(&process.now);
+    let mut findings: Vec<_> = stopped(&process).into_iter().chain(library_conflicts(&process.now)).collect();
     for device in &process.now.devices {
         let judge = DeviceJudge { process: &process, device, span: format!("{:.1} s", process.interval.as_secs_f64()) };
         let all = (judge.unpolled_cqs().into_iter().chain(judge.stuck_sends()))
@@ -31,6 +31,13 @@ pub fn judge(process: Process) -> Report<Process> {
         process.now.devices.iter().map(|device| (device.name.as_str(), &device.hw_counters_rise)).collect();
     findings.extend(hw_counters::judge(&rises, "between the two looks"));
     Report::new(process, findings)
+}
+
+fn stopped(Process { before, now, .. }: &Process) -> Option<Finding> {
+    (before.is_stopped && now.is_stopped).then(|| {
+        let fix = format!("Resume it with `kill -CONT {}`, or in the debugger.", now.pid);
+        Finding::problem(Id::ProcessStopped, "the process was stopped at both looks, by a signal or a debugger", fix)
+    })
 }
 
 fn library_conflicts(look: &Look) -> Vec<Finding> {

@@ -3,6 +3,7 @@
 //! The report on a process.
 
 use std::fmt::{self, Display, Formatter};
+use std::path::Path;
 
 use super::text::{Text, findings, row, table};
 use crate::gather::process::facts::{Cq, Device, Library, Look, Process, Qp, WorkQueue};
@@ -23,6 +24,9 @@ impl Display for Text<'_, Process> {
         look.libraries.iter().try_for_each(|found| library(f, found))?;
         row(f, "Activity", activity(process))?;
         unknowns(look).into_iter().try_for_each(|text| row(f, "Unknown", text))?;
+        if let Some(folder) = &look.other_simulated_host {
+            row(f, "Unknown", out_of_sight(folder, look.pid))?;
+        }
         look.devices.iter().try_for_each(|device| self.device(f, device))?;
         findings(f, &self.report.findings)
     }
@@ -110,13 +114,22 @@ fn activity(process: &Process) -> String {
     let span = format!("{:.1} s", process.interval.as_secs_f64());
     let receives: u64 = process.now.qps.iter().filter_map(|qp| qp.receive.in_device).sum();
     match (process.now.devices.is_empty(), process.moving, receives) {
-        (true, ..) => "it has no EFA device open".to_owned(),
+        (true, ..) if process.now.other_simulated_host.is_some() => "none that can be seen from here".to_owned(),
+        (true, ..) => "it has no EFA device open. If it is a launcher, inspect a process that it started".to_owned(),
         (_, true, _) => format!("traffic moved in the last {span}"),
         (_, false, 0) => format!("nothing moved in the last {span}"),
         (_, false, _) => {
             format!("nothing moved in the last {span}, and no message came for {}", count(receives, "posted receive"))
         }
     }
+}
+
+fn out_of_sight(host_folder: &Path, pid: i32) -> String {
+    let (folder, host) = (host_folder.display(), host_folder.file_name().unwrap_or_default().to_string_lossy());
+    format!(
+        "It runs on a host of efa-sim, outside which its hw_counters and the stock provider's devices cannot be seen. \
+         Run `efa-sim run --join {folder} --host {host} -- efa-doctor inspect {pid}`."
+    )
 }
 
 fn unknowns(look: &Look) -> Vec<&'static str> {

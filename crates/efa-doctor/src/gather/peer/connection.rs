@@ -14,10 +14,11 @@ use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, set_parent_process_death_signal};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::interrupt;
 use super::protocol::{Greeting, PROTOCOL, REPLY, REQUEST};
 use crate::gather::child;
 
@@ -29,6 +30,7 @@ const CHATTER_LINES: usize = 6;
 const CHATTER_WIDTH: usize = 200;
 /// How long an agent gets to end by itself, once its input has ended.
 const TIME_TO_END: Duration = Duration::from_secs(2);
+const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A running agent. Dropping this ends it.
 pub struct Connection {
@@ -130,12 +132,18 @@ impl Connection {
 
     /// Waits up to `limit` for the next reply.
     pub fn receive<T: DeserializeOwned>(&mut self, limit: Duration) -> Result<T, NoReply> {
-        match self.replies.recv_timeout(limit) {
-            Ok(reply) => serde_json::from_str(&reply).map_err(|_| NoReply::Garbled),
-            Err(RecvTimeoutError::Timeout) => Err(NoReply::Silent(limit)),
-            Err(RecvTimeoutError::Disconnected) => {
-                Err(NoReply::Ended(child::wait(&mut self.process, TIME_TO_END).ok().flatten()))
-            }
+        let start = Instant::now();
+        loop {
+            let reply = self.replies.recv_timeout(limit.saturating_sub(start.elapsed()).min(SIGNAL_CHECK_INTERVAL));
+            interrupt::die_if_signalled();
+            return match reply {
+                Ok(reply) => serde_json::from_str(&reply).map_err(|_| NoReply::Garbled),
+                Err(RecvTimeoutError::Timeout) if start.elapsed() < limit => continue,
+                Err(RecvTimeoutError::Timeout) => Err(NoReply::Silent(limit)),
+                Err(RecvTimeoutError::Disconnected) => {
+                    Err(NoReply::Ended(child::wait(&mut self.process, TIME_TO_END).ok().flatten()))
+                }
+            };
         }
     }
 
@@ -171,7 +179,7 @@ impl Drop for Connection {
     fn drop(&mut self) {
         drop(self.process.stdin.take());
         if !matches!(child::wait(&mut self.process, TIME_TO_END), Ok(Some(_))) {
-            child::end_with_descendants(&mut self.process);
+            child::end_with_descendants(vec![Pid::from_child(&self.process)]);
         }
     }
 }

@@ -13,8 +13,8 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::connection::{Connection, NoReply};
 use super::facts::{Both, Interruption, Nic, Pair, PeerHost, Peers, Side};
-use super::measure;
 use super::protocol::{Address, Arrivals, Probe, Request, Setup, Step};
+use super::{interrupt, measure};
 use crate::failure::{self, Failure};
 use crate::gather::child;
 use crate::gather::host::{TestReport, Verdict};
@@ -44,6 +44,10 @@ pub struct Options {
 
 /// Tests every pair of NICs. An error means that the two hosts could not even be described.
 pub fn run(options: &Options) -> anyhow::Result<Peers> {
+    interrupt::deferred(|| start_and_test(options))
+}
+
+fn start_and_test(options: &Options) -> anyhow::Result<Peers> {
     let deadline = Instant::now() + options.time_limit;
     let time_to_start = child::time_to_answer(options.timeout).min(options.time_limit);
     progress("Starting efa-doctor on the other host...");

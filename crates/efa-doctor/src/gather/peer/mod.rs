@@ -15,6 +15,7 @@ pub mod agent;
 mod connection;
 pub mod coordinator;
 pub mod facts;
+mod interrupt;
 mod measure;
 mod probe;
 mod protocol;

@@ -3,6 +3,7 @@
 //! What `efa-doctor inspect` finds out. `None` stands for what cannot be known.
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Serialize, Serializer};
@@ -42,6 +43,12 @@ pub struct Look {
     pub counters: Vec<Counter>,
     /// Whether objects may be missing, because the provider's lists kept changing or are damaged.
     pub partial: bool,
+    /// Whether a signal or a debugger has stopped it.
+    #[serde(skip)]
+    pub is_stopped: bool,
+    /// The folder of its host under `efa-sim`, if efa-doctor does not run on that host and so cannot see its sysfs.
+    #[serde(skip)]
+    pub other_simulated_host: Option<PathBuf>,
     /// The index in `cqs` for each [`Cq::address`].
     #[serde(skip)]
     pub cq_indexes: HashMap<u64, usize>,

@@ -3,11 +3,12 @@
 //! Takes looks at a process, and pairs each with the one before.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
-use std::{fs, io, mem, thread};
+use std::{env, fs, io, mem, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 
@@ -16,6 +17,7 @@ use super::memory::Memory;
 use super::ring::Ring;
 use super::{libraries, records};
 use crate::gather::maps::{self, Mapping};
+use crate::gather::stat::Stat;
 use crate::gather::sysfs::{Adapter, HwCounters, Sysfs};
 
 /// What the user asked for.
@@ -115,15 +117,23 @@ fn look(Options { pid, only, .. }: &Options) -> Result<Option<Look>> {
 
     let providers = records::find_providers(&memory, &mappings)?;
     let command = String::from_utf8_lossy(&fs::read(folder.join("comm")).unwrap_or_default()).trim().to_owned();
-    let mut look =
-        Look { pid: *pid, command, libraries: libraries::list(&folder, &mappings, &providers), ..Look::default() };
+    let mut look = Look {
+        pid: *pid,
+        command,
+        libraries: libraries::list(&folder, &mappings, &providers),
+        is_stopped: Stat::read(thread).is_some_and(|stat| stat.is_stopped()),
+        other_simulated_host: other_simulated_host(&folder),
+        ..Look::default()
+    };
     let is_wanted = |name: &str| only.is_empty() || only.iter().any(|wanted| wanted == name);
     let described: BTreeSet<_> =
         providers.iter().flat_map(|found| records::read(&memory, found, is_wanted, &mut look)).collect();
     look.qps.sort_by(|a, b| (&a.device, a.number).cmp(&(&b.device, b.number)));
 
     let sysfs = Sysfs::locate();
-    let (adapters, open_files, mut names) = (sysfs.adapters(), open_files(&folder), described.clone());
+    // Every host's NICs have the same names, so ours would pass for those of another host.
+    let adapters = if look.other_simulated_host.is_none() { sysfs.adapters() } else { Vec::new() };
+    let (open_files, mut names) = (open_files(&folder), described.clone());
     for adapter in adapters.iter().filter(|adapter| is_wanted(&adapter.name) && !described.contains(&adapter.name)) {
         if open_files.iter().any(|file| is_node_of(adapter, file)) {
             names.insert(adapter.name.clone());
@@ -152,6 +162,16 @@ fn live_thread(pid: i32) -> io::Result<Option<(i32, Vec<Mapping>)>> {
         }
     }
     Ok(None)
+}
+
+/// The folder of the host of `efa-sim` that a process runs on, unless this process runs there too.
+fn other_simulated_host(process: &Path) -> Option<PathBuf> {
+    const VARIABLE: &str = "EFA_SIM_FOLDER";
+    let environment = fs::read(process.join("environ")).ok()?;
+    let mut settings = environment.split(|&byte| byte == 0);
+    let folder =
+        OsStr::from_bytes(settings.find_map(|line| line.strip_prefix(VARIABLE.as_bytes())?.strip_prefix(b"="))?);
+    (env::var_os(VARIABLE).as_deref() != Some(folder)).then(|| folder.into())
 }
 
 fn open_files(process: &Path) -> Vec<PathBuf> {
