@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Runs the C cases, which check the log themselves, on each libibverbs and with each setting.
 
+mod refusals;
+
 use std::fs;
 use std::path::PathBuf;
 
