@@ -11,6 +11,7 @@ use crate::control::{Action, Client, Notice, Order};
 use crate::options::FAULT_HELP;
 use crate::output;
 
+/// The arguments of `efa-sim ctl`.
 #[derive(clap::Args)]
 #[command(after_help = FAULT_HELP, subcommand_value_name = "ACTION", subcommand_help_heading = "Actions")]
 pub struct Options {

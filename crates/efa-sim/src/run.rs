@@ -20,6 +20,7 @@ use crate::server::{STOPPED, Server, tune_this_process};
 use crate::signals::Signals;
 use crate::status::{Ending, STATUS_HELP};
 
+/// The arguments of `efa-sim run`.
 #[derive(clap::Args)]
 #[command(after_help = format!("{FAULT_HELP}\n\n{STATUS_HELP}"))]
 pub struct Options {

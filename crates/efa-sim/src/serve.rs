@@ -14,6 +14,7 @@ use crate::server::{Server, tune_this_process};
 use crate::signals::Signals;
 use crate::status;
 
+/// The arguments of `efa-sim serve`.
 #[derive(clap::Args)]
 #[command(after_help = FAULT_HELP)]
 pub struct Options {

@@ -30,6 +30,7 @@ macro_rules! functions {
         }
 
         impl $group {
+            /// Looks every function up. The error is the dynamic linker's.
             pub(super) fn find() -> Result<Self, String> {
                 let program = Library::this();
                 Ok(Self {$(

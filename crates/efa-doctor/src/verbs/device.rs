@@ -86,6 +86,7 @@ impl Device {
         memory.cast()
     }
 
+    /// The provider's functions, which libibverbs' inline verbs call through the context.
     pub(super) fn ops(&self) -> &context_ops {
         // SAFETY: the context starts with them, and they do not change.
         unsafe { &*self.context.cast() }

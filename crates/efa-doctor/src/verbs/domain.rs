@@ -121,6 +121,7 @@ impl Region<'_> {
         RemoteRegion { address: self.start as u64, rkey: self.rkey }
     }
 
+    /// The region as a buffer of a work request.
     pub(super) fn sge(self) -> ibv_sge {
         ibv_sge { addr: self.start as u64, length: self.length as u32, lkey: self.lkey }
     }

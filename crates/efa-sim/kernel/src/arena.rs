@@ -25,6 +25,7 @@ const KEYS: Range<u64> = 1 << 20..1 << 36;
 /// that Linux allows a process.
 const SEGMENT: u64 = 4 << 20;
 
+/// The file of one context, and the regions that have been made in it.
 pub struct Arena {
     file: OwnedFd,
     pub inode: u64,
@@ -76,6 +77,7 @@ impl Arena {
         fs::flock(&self.file, FlockOperation::NonBlockingLockExclusive).is_ok()
     }
 
+    /// Refuses a mapping unless it is the whole of one region, as the driver does.
     pub fn check_mmap(&self, key: u64, length: u64) -> Result<()> {
         match self.regions.borrow().get(&key) {
             Some(&expected) if length.checked_next_multiple_of(self.page_size) == Some(expected) => Ok(()),

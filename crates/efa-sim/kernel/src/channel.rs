@@ -12,6 +12,7 @@ use rustix::pipe::PipeFlags;
 use crate::Result;
 use crate::arena::reopen;
 
+/// The kernel's end of a completion channel, or of a file of asynchronous events.
 pub struct Channel {
     writer: RefCell<Option<OwnedFd>>,
     pub inode: u64,
@@ -49,6 +50,7 @@ impl Channel {
         withdrawn
     }
 
+    /// Whether either end has been closed.
     pub fn is_closed(&self) -> bool {
         self.writer.borrow().as_ref().is_none_or(|writer| {
             let mut watched = [PollFd::new(writer, PollFlags::empty())];
@@ -56,6 +58,7 @@ impl Channel {
         })
     }
 
+    /// Closes the kernel's end, which wakes a program that is waiting for an event.
     pub fn hang_up(&self) {
         self.writer.take();
     }

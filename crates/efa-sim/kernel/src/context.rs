@@ -95,6 +95,7 @@ impl Object {
     }
 }
 
+/// What the kernel keeps for one open of a device.
 pub struct Context {
     pub nic: NicId,
     /// The process that opened it.
@@ -115,6 +116,7 @@ pub struct Context {
 }
 
 impl Context {
+    /// A context with no objects, on which get-context has yet to run.
     pub fn new(nic: NicId, owner: Rc<Process>, arena: Rc<Arena>) -> Self {
         Self {
             nic,
@@ -130,26 +132,32 @@ impl Context {
         }
     }
 
+    /// What a handle stands for, or ENOENT.
     pub fn object(&mut self, handle: u64) -> Result<&mut Object> {
         u32::try_from(handle).ok().and_then(|handle| self.objects.get_mut(handle)).ok_or(Errno::NOENT)
     }
 
+    /// The number of the PD with this handle.
     pub fn pd(&mut self, handle: u64) -> Result<u16> {
         if let Object::Pd(number) = self.object(handle)? { Ok(*number) } else { Err(Errno::INVAL) }
     }
 
+    /// The number of the CQ with this handle.
     pub fn cq(&mut self, handle: u64) -> Result<u16> {
         if let Object::Cq { number, .. } = self.object(handle)? { Ok(*number) } else { Err(Errno::INVAL) }
     }
 
+    /// The QP with this handle.
     pub fn qp(&mut self, handle: u64) -> Result<&mut QpRecord> {
         if let Object::Qp(qp) = self.object(handle)? { Ok(qp) } else { Err(Errno::INVAL) }
     }
 
+    /// The device's two counters behind this handle.
     pub fn counter(&mut self, handle: u64) -> Result<[u32; 2]> {
         if let Object::Counter(pair) = self.object(handle)? { Ok(*pair) } else { Err(Errno::INVAL) }
     }
 
+    /// Every QP of the context.
     pub fn qps(&self) -> impl Iterator<Item = &QpRecord> {
         self.objects.iter().filter_map(|(_, object)| if let Object::Qp(qp) = object { Some(qp) } else { None })
     }
@@ -203,6 +211,7 @@ impl Context {
         left.iter().map(|(_, object)| object.kind()).collect()
     }
 
+    /// Forgets the event files that the program has closed.
     pub fn release_closed_channels(&mut self) {
         self.completion_channels.retain(|_, channel| !channel.is_closed());
         self.async_channels.retain(|channel| !channel.is_closed());

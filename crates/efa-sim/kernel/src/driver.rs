@@ -32,6 +32,7 @@ pub struct Subscriber {
     pub events: u32,
 }
 
+/// The driver's state for one NIC.
 pub struct Driver {
     pub nic: NicId,
     /// By CQ number.
@@ -46,6 +47,7 @@ pub struct Driver {
 }
 
 impl Driver {
+    /// A driver that has just been loaded.
     pub fn new(nic: NicId) -> Self {
         Self {
             nic,

@@ -16,6 +16,7 @@ pub fn read_file(path: impl rustix::path::Arg) -> Result<Vec<u8>> {
     read_all(&open(path, OFlags::RDONLY)?)
 }
 
+/// Opens an existing file, to be closed on `exec`.
 pub(crate) fn open(path: impl rustix::path::Arg, access: OFlags) -> Result<OwnedFd> {
     rustix::fs::open(path, access | OFlags::CLOEXEC, Mode::empty())
 }

@@ -109,6 +109,7 @@ impl Reply {
         Ok(Self { descriptor: Some(file.into()), ..Self::default() })
     }
 
+    /// Has the preloaded library repeat a write to the program's memory, if the reply has room for it.
     pub(crate) fn echo(&mut self, address: u64, bytes: &[u8]) {
         let record = [address, bytes.len() as u64];
         if size_of::<Outcome>() + self.echoes.len() + size_of_val(&record) + bytes.len() <= MAX_MESSAGE {

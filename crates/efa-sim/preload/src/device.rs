@@ -93,6 +93,7 @@ type Mmap = unsafe extern "C" fn(*mut c_void, usize, c_int, c_int, c_int, i64) -
 /// Found by the constructor: an allocator may call `mmap` at a time when `dlsym` cannot run.
 static NEXT_MMAP: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 
+/// Finds the `mmap` that this library's own passes calls on to.
 pub fn resolve_mmap() {
     NEXT_MMAP.store(real::find("mmap\0"), Relaxed);
 }

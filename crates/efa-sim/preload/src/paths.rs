@@ -28,6 +28,7 @@ fn has_stand_in(path: &[u8]) -> bool {
 pub struct PathBuffer([MaybeUninit<u8>; ROOM]);
 
 impl PathBuffer {
+    /// Room for one path.
     pub fn new() -> Self {
         Self([MaybeUninit::uninit(); ROOM])
     }

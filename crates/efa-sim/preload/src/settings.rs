@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 
 use efa_sim_kernel::protocol::{FOLDER_VARIABLE, IN_PROCESS_VARIABLE, JOB_VARIABLE, PROVIDER_VARIABLE};
 
+/// This process's place in a run.
 pub struct Settings {
     /// The host's folder. It is absent outside a run, where this library changes nothing.
     pub folder: Option<&'static CStr>,
@@ -17,6 +18,7 @@ pub struct Settings {
     pub in_process_devices: Option<usize>,
 }
 
+/// The settings, as the environment had them at the first call.
 pub fn settings() -> &'static Settings {
     static SETTINGS: OnceLock<Settings> = OnceLock::new();
     SETTINGS.get_or_init(|| Settings {

@@ -19,6 +19,7 @@ pub const SEND_RING_BAR: u32 = 2;
 pub const MSIX_BAR: u32 = 1;
 pub const DOORBELL_BAR: u32 = 4;
 
+/// The device's page size, in which the BARs are laid out.
 pub const PAGE: u64 = 4096;
 /// A guest must find room for a BAR among its addresses. Creation fails once a BAR is full.
 const LARGEST_BAR: u64 = 1 << 28;
@@ -45,6 +46,7 @@ pub struct Doorbells {
 }
 
 impl Doorbells {
+    /// A BAR of this size, with no doorbells in it.
     pub fn new(bar_size: u64) -> Self {
         Self { pages: vec![None; (bar_size / PAGE) as usize] }
     }
@@ -57,12 +59,14 @@ impl Doorbells {
         Ok(offset)
     }
 
+    /// Frees a doorbell's page.
     pub fn remove(&mut self, doorbell: Doorbell) {
         if let Some(page) = self.pages.iter_mut().find(|page| page.is_some_and(|(_, placed)| placed == doorbell)) {
             *page = None;
         }
     }
 
+    /// Frees every page, as a reset does.
     pub fn clear(&mut self) {
         self.pages.fill(None);
     }
@@ -103,6 +107,7 @@ pub struct SendRings {
 }
 
 impl SendRings {
+    /// Makes the memory of a BAR of this size, with no rings in it.
     pub fn new(bar_size: u64, trapped: bool) -> rustix::io::Result<Self> {
         let file = rustix::fs::memfd_create("efa-send-rings", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         rustix::fs::ftruncate(&file, bar_size)?;
@@ -116,6 +121,7 @@ impl SendRings {
         (!self.trapped).then(|| self.file.as_fd())
     }
 
+    /// The whole BAR, as the device sees it.
     pub fn memory(&self) -> &Mapping {
         &self.memory
     }
@@ -137,16 +143,19 @@ impl SendRings {
         Ok((ring, Window::new(self.memory.clone(), ring.start, ring.length)))
     }
 
+    /// Gives a QP the room that was found for its ring, zeroed.
     pub fn add(&mut self, qp: u16, ring: SendRing) {
         // An earlier QP's requests must not pass for this one's.
         let _ = self.memory.write(ring.start, &vec![0; ring.length as usize]);
         self.by_qp.insert(qp, ring);
     }
 
+    /// Frees the room of a QP's ring.
     pub fn remove(&mut self, qp: u16) {
         self.by_qp.remove(&qp);
     }
 
+    /// Frees the room of every ring, as a reset does.
     pub fn clear(&mut self) {
         self.by_qp.clear();
     }

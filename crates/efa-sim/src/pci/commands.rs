@@ -13,6 +13,7 @@ pub const CHECKSUM_AT: usize = 4;
 /// Where the flags are, in a command and in a completion.
 pub const FLAGS_AT: usize = 3;
 
+/// The flag that flips on each lap of the queue.
 pub const PHASE: u8 = 1 << 0;
 /// The command's page list is in a buffer, and not in the command.
 pub const HAS_BUFFER: u8 = 1 << 1;
@@ -29,8 +30,10 @@ macro_rules! opcodes {
         }
 
         impl Opcode {
+            /// Every command that the device knows.
             pub const ALL: &[Self] = &[$(Self::$variant,)*];
 
+            /// The command's name in traces and faults.
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $name,)*
@@ -68,6 +71,7 @@ opcodes! {
 }
 
 impl Opcode {
+    /// The command with this number, if the device knows it.
     pub fn from_code(code: u8) -> Option<Self> {
         Self::ALL.iter().copied().find(|&opcode| opcode as u8 == code)
     }

@@ -6,6 +6,7 @@ use zerocopy::IntoBytes;
 
 use super::bars::{self, MSIX_BAR, PAGE, SEND_RING_BAR};
 
+/// The bytes in a conventional PCI function's configuration space.
 pub const SIZE: usize = 256;
 
 const AMAZON: u16 = 0x1d0f;
@@ -25,6 +26,7 @@ pub struct ConfigSpace {
 }
 
 impl ConfigSpace {
+    /// The space of a function with this many MSI-X vectors, before the guest has written to it.
     pub fn new(profile: &Profile, vectors: u16) -> Self {
         const MEMORY_AND_BUS_MASTER: u16 = 0x06;
         const HAS_CAPABILITIES: u16 = 0x10;
@@ -60,10 +62,12 @@ impl ConfigSpace {
         self.writable[field].copy_from_slice(writable.as_bytes());
     }
 
+    /// Copies bytes out. Those past the end are left as they were.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) {
         bytes.iter_mut().zip(self.bytes.iter().skip(offset)).for_each(|(to, from)| *to = *from);
     }
 
+    /// Changes the writable bits among these bytes.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         for ((old, writable), new) in self.bytes.iter_mut().zip(self.writable).skip(offset).zip(bytes) {
             *old = (*old & !writable) | (new & writable);

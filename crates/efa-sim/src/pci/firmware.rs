@@ -58,6 +58,7 @@ fn empty((): ()) -> Vec<u8> {
 }
 
 impl Firmware {
+    /// The firmware of one NIC, with no objects.
     pub fn new(nic: NicId, profile: &Profile, trap_send_rings: bool) -> rustix::io::Result<Self> {
         let sizes = bars::sizes(profile);
         Ok(Self {

@@ -63,6 +63,7 @@ pub struct Function {
 }
 
 impl Function {
+    /// The function of one NIC, as it is at power-on.
     pub fn new(cluster: &Cluster, nic: NicId, api: AdminApi, trap_send_rings: bool) -> Result<Self, Errno> {
         let profile = cluster.profile();
         Ok(Self {
@@ -75,6 +76,7 @@ impl Function {
         })
     }
 
+    /// The guest's memory, as far as the device may reach it.
     pub fn memory(&self) -> &GuestMemory {
         &self.firmware.memory
     }

@@ -42,10 +42,12 @@ impl OutputRing {
 pub struct Interrupts(pub Vec<Option<OwnedFd>>);
 
 impl Interrupts {
+    /// This many vectors, none of them enabled.
     pub fn new(vectors: u16) -> Self {
         Self((0..vectors).map(|_| None).collect())
     }
 
+    /// Interrupts the guest, if it has enabled the vector.
     pub fn raise(&self, vector: u8) {
         if let Some(Some(file)) = self.0.get(usize::from(vector)) {
             let _ = rustix::io::write(file, &1_u64.to_ne_bytes());
@@ -62,8 +64,10 @@ pub struct EventQueue {
 }
 
 impl EventQueue {
+    /// The bytes in one event.
     pub const ENTRY_SIZE: usize = 16;
 
+    /// A queue in this ring, not yet armed.
     pub fn new(ring: OutputRing) -> Self {
         Self { ring, armed: false, unannounced: false }
     }
@@ -78,6 +82,7 @@ impl EventQueue {
         self.announce(interrupts);
     }
 
+    /// Allows one more interrupt, which comes at once if an event is waiting.
     pub fn arm(&mut self, interrupts: &Interrupts) {
         self.armed = true;
         self.announce(interrupts);

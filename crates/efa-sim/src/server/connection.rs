@@ -11,6 +11,7 @@ use crate::control::{self, Notice, Order};
 /// No order is nearly this long.
 const LONGEST_ORDER: usize = 1 << 20;
 
+/// A client's socket, with the bytes that wait in each direction.
 pub struct Connection {
     pub socket: OwnedFd,
     incoming: Vec<u8>,
@@ -18,6 +19,7 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// Takes a socket that does not block.
     pub fn new(socket: OwnedFd) -> Self {
         Self { socket, incoming: Vec::new(), outgoing: Vec::new() }
     }
@@ -57,6 +59,7 @@ impl Connection {
         self.has_outgoing()
     }
 
+    /// Whether any notice has yet to be sent in full.
     pub fn has_outgoing(&self) -> bool {
         !self.outgoing.is_empty()
     }

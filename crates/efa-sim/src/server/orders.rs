@@ -19,6 +19,7 @@ use crate::reports;
 pub const DYING_TIME: Duration = Duration::from_secs(10);
 
 impl Server {
+    /// Takes one connection from the control socket.
     pub(super) fn accept_client(&mut self) {
         let Ok(socket) = net::accept_with(&self.folder.control, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) else {
             return;

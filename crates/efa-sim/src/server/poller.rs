@@ -29,6 +29,7 @@ pub enum Source {
     Signals,
 }
 
+/// The descriptors that the server watches.
 pub struct Poller {
     epoll: OwnedFd,
     /// By descriptor. Closing one ends its events, and its entry is replaced when the number is reused.
@@ -36,6 +37,7 @@ pub struct Poller {
 }
 
 impl Poller {
+    /// A poller that watches nothing yet.
     pub fn new() -> io::Result<Self> {
         Ok(Self { epoll: epoll::create(CreateFlags::CLOEXEC)?, sources: BTreeMap::new() })
     }

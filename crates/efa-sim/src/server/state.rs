@@ -35,6 +35,7 @@ pub(super) struct Job {
     pub violations: usize,
 }
 
+/// The socket that a host's programs connect to, and the files that they see.
 pub(super) struct Host {
     pub listener: OwnedFd,
     pub files: HostFiles,
@@ -131,6 +132,7 @@ impl Server {
         OWN_JOB
     }
 
+    /// Starts a job, and boots its host if that was killed.
     pub(super) fn start_job(&mut self, number: u64, host: HostId, provider: Option<Forced>, in_process: bool) {
         self.kernel.switch_on(host);
         self.jobs.insert(number, Job { host, provider, in_process, reached: false, unreached: None, violations: 0 });

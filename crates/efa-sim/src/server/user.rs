@@ -10,6 +10,7 @@ use efa_sim_model::fabric::HostId;
 use rustix::pipe::{self, PipeFlags};
 use rustix::process::{self, Pid, PidfdFlags, Signal};
 
+/// The server's hold on such a process.
 pub struct User {
     pub process: Rc<Process>,
     pub host: HostId,
@@ -31,6 +32,7 @@ impl User {
         Ok(Self { process, host, job, pidfd, mappings: None, _lifeline: lifeline(number)? })
     }
 
+    /// Sends it SIGKILL, which cannot hit another process that has taken its pid.
     pub fn kill(&self) {
         let _ = process::pidfd_send_signal(&self.pidfd, Signal::KILL);
     }

@@ -43,6 +43,7 @@ pub struct Spec {
     pub required: bool,
 }
 
+/// The attributes of one ioctl, and the outputs that are to be written if it succeeds.
 pub struct Call {
     pub process: Rc<Process>,
     /// The number of the descriptor on which the call was made.
@@ -54,6 +55,7 @@ pub struct Call {
 }
 
 impl Call {
+    /// Reads the header at `address` in the program, and checks its length and reserved fields.
     pub fn read_header(process: &Process, address: u64, page_size: u64) -> Result<Header> {
         let header: Header = process.read_value(address)?;
         let expected = size_of::<Header>() + usize::from(header.attributes) * size_of::<Attribute>();
@@ -62,6 +64,7 @@ impl Call {
         Ok(header)
     }
 
+    /// Reads the attributes that follow the header, and checks them against the command's `specs`.
     pub fn read(process: &Rc<Process>, descriptor: i32, address: u64, header: &Header, specs: &[Spec]) -> Result<Self> {
         let first = address + size_of::<Header>() as u64;
         let mut given = vec![Attribute::default(); header.attributes.into()];
@@ -102,10 +105,12 @@ impl Call {
         self.attributes.iter().find(|(attribute, _)| attribute.id == id).copied()
     }
 
+    /// Whether the program passed this attribute.
     pub fn has(&self, id: u16) -> bool {
         self.find(id).is_some()
     }
 
+    /// The bytes in an attribute, or 0 if it is absent.
     pub fn length(&self, id: u16) -> usize {
         self.find(id).map_or(0, |(attribute, _)| attribute.length.into())
     }
@@ -193,6 +198,7 @@ impl Call {
         self.find(id).map(|(_, address)| address + offset_of!(Attribute, data) as u64).ok_or(Errno::INVAL)
     }
 
+    /// Returns a new object's handle in the attribute's data word.
     pub fn output_handle(&mut self, id: u16, handle: u32) -> Result<()> {
         self.writes.push((self.data_address(id)?, u64::from(handle).as_bytes().to_vec()));
         Ok(())
@@ -229,10 +235,12 @@ impl Call {
     }
 }
 
+/// Whether every byte is zero, as in a reserved field.
 pub fn is_zero(bytes: &[u8]) -> bool {
     bytes.iter().all(|&byte| byte == 0)
 }
 
+/// Fails with `otherwise` unless the condition holds.
 pub fn require(condition: bool, otherwise: Errno) -> Result<()> {
     if condition { Ok(()) } else { Err(otherwise) }
 }

@@ -16,6 +16,7 @@ use crate::maps;
 use crate::privilege::PinnedPages;
 use crate::{Errno, Result};
 
+/// All that the handler of a command works on.
 pub struct Command<'a> {
     pub call: Call,
     pub context: &'a mut Context,
@@ -30,6 +31,7 @@ pub struct Command<'a> {
 }
 
 impl Command<'_> {
+    /// The shape of the device.
     pub fn profile(&self) -> &Profile {
         self.cluster.profile()
     }

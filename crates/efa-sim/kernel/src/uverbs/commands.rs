@@ -25,6 +25,7 @@ const COUNTER: u16 = 19;
 
 type Handler = fn(&mut Command<'_>) -> Result<()>;
 
+/// One command: its name in traces and faults, its handler, and how an ioctl selects it.
 pub struct Entry {
     pub name: &'static str,
     pub handler: Handler,

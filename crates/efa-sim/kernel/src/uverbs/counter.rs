@@ -12,6 +12,7 @@ use crate::{Errno, Result};
 
 const HANDLE: u16 = 0;
 
+/// The command behind `ibv_query_comp_cntr_caps`.
 pub fn query_caps(command: &mut Command<'_>) -> Result<()> {
     let [max_counters, max_value, operations] = [0, 1, 2];
     let profile = command.cluster.profile();
@@ -36,6 +37,7 @@ fn pin_word(command: &mut Command<'_>, id: u16) -> Result<Window> {
     window.part(0, 8).filter(|_| buffer.address % 8 == 0).ok_or(Errno::INVAL)
 }
 
+/// The command behind `ibv_create_comp_cntr`.
 pub fn create(command: &mut Command<'_>) -> Result<()> {
     let (completions, errors) = (pin_word(command, 0x1000)?, pin_word(command, 0x1001)?);
     let completions = command.admin(|admin| admin.create_counter(completions))?;
@@ -46,6 +48,7 @@ pub fn create(command: &mut Command<'_>) -> Result<()> {
     command.call.output_handle(HANDLE, handle)
 }
 
+/// The command that sets or adds to one of a counter's two values.
 pub fn modify(command: &mut Command<'_>) -> Result<()> {
     let [entry, operation, value] = [1, 2, 3];
     let handle = command.call.object(HANDLE)?;
@@ -65,6 +68,7 @@ pub fn read(command: &mut Command<'_>) -> Result<()> {
     Err(Errno::OPNOTSUPP)
 }
 
+/// The command behind `ibv_qp_attach_comp_cntr`.
 pub fn attach(command: &mut Command<'_>) -> Result<()> {
     let [counter, operations] = [1, 2];
     let qp = command.context.qp(command.call.object(HANDLE)?)?.number;

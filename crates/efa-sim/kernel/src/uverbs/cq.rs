@@ -32,12 +32,14 @@ const WITH_CHANNEL: u8 = 1 << 0;
 const WITH_SGID: u8 = 1 << 1;
 const WITH_64_BIT_IDS: u8 = 1 << 2;
 
+/// The command that makes a context's file of asynchronous events.
 pub fn alloc_async_event(command: &mut Command<'_>) -> Result<()> {
     let (channel, theirs) = Channel::new()?;
     command.context.async_channels.push(channel);
     command.call.output_descriptor(HANDLE, theirs)
 }
 
+/// The command behind `ibv_create_comp_channel`.
 pub fn create_channel(command: &mut Command<'_>) -> Result<()> {
     let _response: u64 = command.call.request()?;
     // Looking only as their number doubles keeps the cost of a new channel flat.
@@ -105,6 +107,7 @@ fn allocate(
     Ok((ring.into_window(), doorbell.map(|page| DoorbellSource::Polled(page.into_window()))))
 }
 
+/// The command behind `ibv_create_cq`.
 pub fn create(command: &mut Command<'_>) -> Result<()> {
     let (depth, user_handle): (u32, u64) = (command.call.input(DEPTH)?, command.call.input(USER_HANDLE)?);
     command.note(format_args!("depth={depth}"));
@@ -148,6 +151,7 @@ fn verbs_context_of(command: &Command<'_>, user_handle: u64) -> Option<u64> {
     (descriptor == command.call.descriptor).then_some(context)
 }
 
+/// The command behind `ibv_destroy_cq`.
 pub fn destroy(command: &mut Command<'_>) -> Result<()> {
     const EVENT_COUNTS: u16 = 1;
     let events = command.destroy("cq")?;

@@ -15,6 +15,7 @@ use crate::{Errno, Result};
 const REMOTE_ATOMIC: u32 = 1 << 3;
 const RELAXED_ORDERING: u32 = 1 << 20;
 
+/// The command behind `ibv_alloc_pd`.
 pub fn alloc_pd(command: &mut Command<'_>) -> Result<()> {
     let _response: u64 = command.call.request()?;
     command.refuse_driver_input()?;
@@ -25,6 +26,7 @@ pub fn alloc_pd(command: &mut Command<'_>) -> Result<()> {
     Ok(())
 }
 
+/// The command behind `ibv_create_ah`.
 pub fn create_ah(command: &mut Command<'_>) -> Result<()> {
     let request: CreateAh = command.call.request()?;
     command.note(format_args!("pd={} gid={}", request.pd, Ipv6Addr::from(request.gid)));
@@ -68,6 +70,7 @@ fn register_window(
     Ok((command.create(Object::Mr { key, pd, length })?, key))
 }
 
+/// The command behind `ibv_reg_mr`.
 pub fn register(command: &mut Command<'_>) -> Result<()> {
     let request: RegisterMr = command.call.request()?;
     command.refuse_driver_input()?;
@@ -77,6 +80,7 @@ pub fn register(command: &mut Command<'_>) -> Result<()> {
     Ok(())
 }
 
+/// The command behind `ibv_reg_dmabuf_mr`.
 pub fn register_dmabuf(command: &mut Command<'_>) -> Result<()> {
     let [new_handle, pd, offset, length, iova, descriptor, rights, lkey, rkey] = [0, 1, 2, 3, 4, 5, 6, 7, 8];
     require(command.profile().dmabuf, Errno::OPNOTSUPP)?;
@@ -101,6 +105,7 @@ pub fn register_dmabuf(command: &mut Command<'_>) -> Result<()> {
     command.call.output_handle(new_handle, handle)
 }
 
+/// The command behind `efadv_query_mr`.
 pub fn query_mr(command: &mut Command<'_>) -> Result<()> {
     let [handle, validity, recv, rdma_read, rdma_recv] = [0x1000, 0x1001, 0x1002, 0x1003, 0x1004];
     let Object::Mr { key, .. } = *command.context.object(command.call.object(handle)?)? else {

@@ -28,6 +28,7 @@ pub struct Ioctl<'a> {
 }
 
 impl<'a> Ioctl<'a> {
+    /// The ioctl on `descriptor` whose header is at `address` in the process.
     pub fn new(process: &'a Rc<Process>, address: u64, descriptor: i32) -> Self {
         Self { process, address, descriptor, name: None, injected: None, notes: None }
     }
@@ -37,6 +38,7 @@ impl<'a> Ioctl<'a> {
         self.injected.is_some()
     }
 
+    /// Decodes the command, and carries it out unless a fault hits it.
     pub fn run(&mut self, context: &mut Context, driver: &mut Driver, cluster: &mut Cluster) -> Result<Reply> {
         let Self { process, address, descriptor, .. } = *self;
         let header = Call::read_header(process, address, context.arena.page_size)?;

@@ -73,6 +73,7 @@ fn check(profile: &Profile, kind: u32, caps: &QpCaps, request: &EfaCreateQp) -> 
     Ok(transport)
 }
 
+/// The command behind `ibv_create_qp`.
 pub fn create(command: &mut Command<'_>) -> Result<()> {
     const SIGNAL_ALL: u64 = 1 << 12;
     check_event_file(command, EVENT_FILE)?;
@@ -152,6 +153,7 @@ fn describe([llq, doorbell]: &[Region; 2], rq: Option<&[Region; 2]>) -> EfaQpRep
     reply
 }
 
+/// The command behind `ibv_destroy_qp`.
 pub fn destroy(command: &mut Command<'_>) -> Result<()> {
     const EVENT_COUNT: u16 = 1;
     let events = command.destroy("qp")?;
@@ -159,6 +161,7 @@ pub fn destroy(command: &mut Command<'_>) -> Result<()> {
     Ok(())
 }
 
+/// The command behind `ibv_query_qp`.
 pub fn query(command: &mut Command<'_>) -> Result<()> {
     let request: QueryQp = command.call.request()?;
     let QpRecord { number, caps, .. } = *command.context.qp(request.qp.into())?;
@@ -197,6 +200,7 @@ fn transition(transport: Transport, from: QpState, to: QpState) -> Option<(u32, 
     })
 }
 
+/// The command behind `ibv_modify_qp`.
 pub fn modify(command: &mut Command<'_>) -> Result<()> {
     let request: ModifyQp = command.call.request()?;
     let has = |bits: u32| request.mask & bits != 0;

@@ -9,6 +9,7 @@ use super::command::Command;
 use crate::identity::VENDOR_ID;
 use crate::{Errno, Result};
 
+/// The command behind `ibv_open_device`.
 pub fn get_context(command: &mut Command<'_>) -> Result<()> {
     const OPTIONAL_MR_ACCESS: u64 = 1;
     let [vectors, core_support] = [0, 1];
@@ -57,11 +58,13 @@ fn device_attributes(command: &Command<'_>) -> DeviceAttributes {
     }
 }
 
+/// The command behind `ibv_query_device`.
 pub fn device(command: &mut Command<'_>) -> Result<()> {
     command.call.output_padded(CORE_OUT, device_attributes(command));
     Ok(())
 }
 
+/// The command behind `ibv_query_device_ex`.
 pub fn device_ex(command: &mut Command<'_>) -> Result<()> {
     let profile = command.cluster.profile();
     require(command.call.request::<u64>()? == 0, Errno::INVAL)?;
@@ -117,6 +120,7 @@ fn width_and_speed(gbps: u16) -> (u8, u8) {
     }
 }
 
+/// The command behind `ibv_query_port`.
 pub fn port(command: &mut Command<'_>) -> Result<()> {
     const RESPONSE: u16 = 1;
     const ACTIVE: u8 = 4;
@@ -144,6 +148,7 @@ pub fn port(command: &mut Command<'_>) -> Result<()> {
     Ok(())
 }
 
+/// The command behind `ibv_query_port_speed`.
 pub fn port_speed(command: &mut Command<'_>) -> Result<()> {
     const HUNDREDS_OF_MEGABITS: u16 = 1;
     check_port(command)?;
@@ -155,6 +160,7 @@ fn gid_entry(command: &Command<'_>) -> GidEntry {
     GidEntry { gid: command.cluster.fabric().gid(command.context.nic), port: 1, ..GidEntry::default() }
 }
 
+/// The command behind `ibv_query_gid_ex`.
 pub fn gid(command: &mut Command<'_>) -> Result<()> {
     let [index, flags, entry] = [1, 2, 3];
     check_port(command)?;
@@ -163,6 +169,7 @@ pub fn gid(command: &mut Command<'_>) -> Result<()> {
     Ok(())
 }
 
+/// The command behind `ibv_query_gid_table`.
 pub fn gid_table(command: &mut Command<'_>) -> Result<()> {
     let [entry_size, flags, entries, count] = [0, 1, 2, 3];
     let (entry_size, room) = (command.call.input::<u64>(entry_size)?, command.call.length(entries) as u64);
