@@ -31,9 +31,9 @@ impl<T> Lock<T> {
     /// Waits until the lock is free, and takes it.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        if self.taken.swap(true, Acquire) {
+        if !self.take() {
             rarely();
-            while self.is_taken() || self.taken.swap(true, Acquire) {
+            while self.is_taken() || !self.take() {
                 spin_loop();
             }
         }
@@ -43,7 +43,12 @@ impl<T> Lock<T> {
     /// Takes the lock if it is free.
     #[inline(always)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        (!self.taken.swap(true, Acquire)).then(|| Guard(self, PhantomData))
+        self.take().then(|| Guard(self, PhantomData))
+    }
+
+    #[inline(always)]
+    fn take(&self) -> bool {
+        !self.taken.swap(true, Acquire)
     }
 
     /// Tells whether somebody held the lock a moment ago.

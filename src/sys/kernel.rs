@@ -58,11 +58,17 @@ pub const EFA_CREATE_QP_WITH_UNSOLICITED_WRITE_RECV: u16 = 1 << 0;
 pub const EFA_CREATE_QP_WITH_SQ_64_BIT_REQ_ID: u16 = 1 << 1;
 
 // Commands with no driver part, in 8-byte words, header included.
+/// The command that reads a port's attributes.
 pub type ibv_query_port = [u64; 3];
+/// The command that creates a PD.
 pub type ibv_alloc_pd = [u64; 2];
+/// The command that registers memory.
 pub type ibv_reg_mr = [u64; 6];
+/// The command that reads a QP's attributes.
 pub type ibv_query_qp = [u64; 3];
+/// The command that changes a QP's attributes.
 pub type ibv_modify_qp = [u64; 15];
+/// The reply to a registration.
 pub type ib_uverbs_reg_mr_resp = [u32; 3];
 
 /// The head of an ioctl, which its attributes follow.

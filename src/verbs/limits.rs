@@ -150,6 +150,7 @@ impl Limits {
 mod tests {
     use super::*;
 
+    /// The kernel's description of a typical device, for tests to vary.
     pub fn replies() -> (efa_alloc_ucontext_resp, efa_query_device_resp) {
         let context = efa_alloc_ucontext_resp {
             sub_cqs_per_cq: 1,

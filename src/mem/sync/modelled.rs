@@ -24,26 +24,31 @@ fn weakened(ordering: Ordering) -> Ordering {
 
 macro_rules! atomic {
     ($name:ident$(<$pointee:ident>)?: $value:ty, $($update:ident),*) => {
+        /// loom's atomic, with orderings that a test can weaken.
         #[derive(Default)]
         pub struct $name$(<$pointee>)?(loom::sync::atomic::$name$(<$pointee>)?);
 
         #[allow(dead_code, reason = "not every width uses every operation")]
         impl$(<$pointee>)? $name$(<$pointee>)? {
+            /// Makes an atomic that holds `value`.
             pub fn new(value: $value) -> Self {
                 Self(loom::sync::atomic::$name::new(value))
             }
 
+            /// Reads the value.
             #[track_caller]
             pub fn load(&self, ordering: Ordering) -> $value {
                 self.0.load(weakened(ordering))
             }
 
+            /// Replaces the value.
             #[track_caller]
             pub fn store(&self, value: $value, ordering: Ordering) {
                 self.0.store(value, weakened(ordering));
             }
 
             $(
+                /// Changes the value, and returns the old one.
                 #[track_caller]
                 pub fn $update(&self, value: $value, ordering: Ordering) -> $value {
                     self.0.$update(value, weakened(ordering))
@@ -72,10 +77,12 @@ impl AtomicBool {
 pub struct UnsafeCell<T>(loom::cell::UnsafeCell<T>);
 
 impl<T> UnsafeCell<T> {
+    /// Makes a cell that holds `value`.
     pub fn new(value: T) -> Self {
         Self(loom::cell::UnsafeCell::new(value))
     }
 
+    /// Gives the value's address.
     pub fn get(&self) -> *mut T {
         self.0.with_mut(|value| value)
     }

@@ -54,6 +54,7 @@ fn hits(choice: Choice, seen: &mut u64, rng: &mut Rng) -> bool {
     }
 }
 
+/// Decides which commands and requests the active faults hit.
 pub struct Injector {
     faults: Vec<Active>,
     command_rng: Rng,
@@ -62,25 +63,30 @@ pub struct Injector {
 }
 
 impl Injector {
+    /// Starts with `faults` active on every NIC.
     pub fn new(faults: &[Fault], seed: u64) -> Self {
         let mut injector = Self { faults: Vec::new(), command_rng: Rng::with_seed(seed), failing: Vec::new() };
         faults.iter().for_each(|fault| injector.add(fault.clone(), None, None));
         injector
     }
 
+    /// Activates a fault on the NICs of `scope`, or on all. A fault with a time counts it from `since`.
     pub fn add(&mut self, fault: Fault, scope: Option<NicSet>, since: Option<Instant>) {
         self.faults.push(Active { fault, scope, seen: 0, since });
     }
 
+    /// Ends every fault. What they have already done stays done.
     pub fn clear(&mut self) {
         self.faults.clear();
     }
 
+    /// Starts the time of each fault that has no start yet.
     pub fn start_clocks(&mut self) {
         self.faults.iter_mut().for_each(|active| _ = active.since.get_or_insert_with(Instant::now));
     }
 
-    /// Each QP brings its own generator, so that its fate does not depend on how QPs interleave.
+    /// What the faults do to one request. Each QP brings its own generator, so that its fate does not depend on how
+    /// QPs interleave.
     pub fn on_request(&mut self, nic: NicId, datagram: bool, rng: &mut Rng) -> Fate {
         let mut fate = Fate::default();
         for active in self.faults.iter_mut().filter(|active| active.applies_to(nic)) {
@@ -98,6 +104,7 @@ impl Injector {
         fate
     }
 
+    /// The errno with which a fault makes the command `name` fail, if one does.
     pub fn on_command(&mut self, nic: NicId, name: &str) -> Option<Errno> {
         let (mut failure, rng) = (None, &mut self.command_rng);
         for active in self.faults.iter_mut().filter(|active| active.applies_to(nic)) {
@@ -134,6 +141,7 @@ impl Injector {
         waiting
     }
 
+    /// How long a NIC's counters take to reach memory.
     pub fn counter_lag(&self, nic: NicId) -> Duration {
         let lag = |active: &Active| match active.fault {
             Fault::CounterLag(time) if active.applies_to(nic) => time,

@@ -54,14 +54,17 @@ pub(crate) struct Log {
 }
 
 impl Log {
+    /// Makes an empty log, which writes a trace if it is given somewhere to.
     pub fn new(trace: Option<Box<dyn Write>>) -> Self {
         Self { trace: trace.map(|sink| (sink, Instant::now())), events: VecDeque::new(), violations: Vec::new() }
     }
 
+    /// Whether lines given to `trace` go anywhere.
     pub fn is_tracing(&self) -> bool {
         self.trace.is_some()
     }
 
+    /// Writes one line of the trace, after the time since the start.
     pub fn trace(&mut self, line: fmt::Arguments<'_>) {
         if let Some((sink, start)) = &mut self.trace {
             // One write keeps the program's own output from splitting the line. Reporting a failure
@@ -70,6 +73,7 @@ impl Log {
         }
     }
 
+    /// Records that `owner` has broken a rule of the device, and tells the front end.
     pub fn violation(&mut self, owner: Owner, message: String) {
         if self.violations.len() < MAX_VIOLATIONS {
             self.violations.push(message.clone());

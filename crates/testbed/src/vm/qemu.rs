@@ -87,6 +87,7 @@ impl Qemu {
         Ok(qemu)
     }
 
+    /// Lets the stopped machine run.
     pub fn resume(&mut self) -> Result<()> {
         self.execute("cont", json!({}))
     }

@@ -26,6 +26,7 @@ impl Tools {
         Ok(Self { root: archive.unpack(&["qemu-system-x86", "virtiofsd", "busybox-static"])? })
     }
 
+    /// The command that starts QEMU, with its own libraries and firmware.
     pub fn qemu(&self) -> Command {
         let mut command = self.with_own_libraries("usr/bin/qemu-system-x86_64");
         command.env("QEMU_MODULE_DIR", self.libraries().join("qemu"));
@@ -35,6 +36,7 @@ impl Tools {
         command
     }
 
+    /// The command that starts the server of the host's files.
     pub fn virtiofsd(&self) -> Command {
         self.with_own_libraries("usr/libexec/virtiofsd")
     }

@@ -19,6 +19,7 @@ pub enum Change {
     Add(u64),
 }
 
+/// One value of a completion counter, and the word of software's memory that shows it.
 pub struct Counter {
     word: Window,
     value: u64,
@@ -28,6 +29,7 @@ pub struct Counter {
 }
 
 impl Counter {
+    /// Makes a counter that starts at zero, unless `word` cannot be written.
     pub fn new(word: Window, max_value: u64) -> Result<Self> {
         word.write(0, &[0; 8]).map_err(|_| Refusal::IllegalParameter)?;
         Ok(Self { word, value: 0, max_value, published: 0 })
@@ -58,6 +60,7 @@ pub struct Publisher {
 }
 
 impl Publisher {
+    /// Changes the value now, and memory after `lag`.
     pub fn change(&mut self, shared: &Shared<Counter>, change: Change, lag: Duration) {
         let mut counter = shared.borrow_mut();
         let value = match change {

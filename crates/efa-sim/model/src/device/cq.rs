@@ -81,6 +81,7 @@ struct SubCq {
     burst: (u64, u64),
 }
 
+/// The device's side of a completion queue.
 pub struct Cq {
     pub nic: NicId,
     pub number: u16,
@@ -106,6 +107,7 @@ pub struct Cq {
 }
 
 impl Cq {
+    /// Makes an empty CQ, from a request that has been checked.
     pub fn new((nic, nic_name): (NicId, String), number: u16, request: CreateCq) -> Self {
         let CreateCq { owner, shape, ring, doorbell, interrupts } = request;
         Self {

@@ -48,6 +48,7 @@ pub struct Route {
     handles: Cell<u32>,
 }
 
+/// A NIC's protection domains, with the regions and address handles in them.
 pub struct Domains {
     /// For each PD, how many regions, address handles and QPs it has.
     pds: Table<u32>,
@@ -60,6 +61,7 @@ pub struct Domains {
 }
 
 impl Domains {
+    /// Makes empty tables of the sizes that `profile` allows.
     pub fn new(profile: &Profile) -> Self {
         Self {
             pds: Table::new(profile.max_pd),
@@ -72,16 +74,19 @@ impl Domains {
         }
     }
 
+    /// Creates a PD, and returns its number.
     pub fn alloc_pd(&mut self) -> Result<u16> {
         Ok(self.pds.insert(|_| 0).ok_or(Refusal::OutOfResources)? as u16)
     }
 
+    /// Destroys a PD, unless something still uses it.
     pub fn dealloc_pd(&mut self, pd: u16) -> Result {
         require(*self.pds.get(pd.into()).ok_or(Refusal::IllegalParameter)? == 0, Refusal::Busy)?;
         self.pds.remove(pd.into());
         Ok(())
     }
 
+    /// Whether a PD of this number exists.
     pub fn has_pd(&self, pd: u16) -> bool {
         self.pds.get(pd.into()).is_some()
     }
@@ -91,10 +96,12 @@ impl Domains {
         self.pds.get_mut(pd.into()).into_iter().for_each(|users| *users += 1);
     }
 
+    /// Undoes one `hold_pd`.
     pub fn release_pd(&mut self, pd: u16) {
         self.pds.get_mut(pd.into()).into_iter().for_each(|users| *users -= 1);
     }
 
+    /// Creates a region, and returns the key that is both its lkey and its rkey.
     pub fn register(&mut self, region: RegMr, profile: &Profile) -> Result<u32> {
         let rights = access::LOCAL_WRITE
             | if profile.rdma_write { access::REMOTE_WRITE } else { 0 }
@@ -119,6 +126,7 @@ impl Domains {
         Ok(key)
     }
 
+    /// Destroys a region, and returns its pages to the NIC's budget.
     pub fn deregister(&mut self, key: u32) -> Result {
         let region = self.regions.remove(&key).ok_or(Refusal::IllegalParameter)?;
         self.pages -= region.pages;
@@ -126,6 +134,7 @@ impl Domains {
         Ok(())
     }
 
+    /// Whether a region with this key exists.
     pub fn has_region(&self, key: u32) -> bool {
         self.regions.contains_key(&key)
     }
@@ -141,6 +150,7 @@ impl Domains {
         buffers.filter(|buffer| buffer.length != 0).map(window).collect()
     }
 
+    /// Creates an address handle, and returns its number. Handles for one address in one PD share a number.
     pub fn create_ah(&mut self, pd: u16, gid: Gid, target: Option<NicId>, profile: &Profile) -> Result<u16> {
         require(self.has_pd(pd), Refusal::IllegalParameter)?;
         require(self.address_handles < profile.max_ah, Refusal::OutOfResources)?;
@@ -154,6 +164,7 @@ impl Domains {
         Ok(number)
     }
 
+    /// Destroys one of the address handles that share `number`.
     pub fn destroy_ah(&mut self, pd: u16, number: u16) -> Result {
         let route = self.route(pd, number).cloned().ok_or(Refusal::IllegalParameter)?;
         if route.handles.replace(route.handles.get() - 1) == 1 {

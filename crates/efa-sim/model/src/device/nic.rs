@@ -41,6 +41,7 @@ struct QpPlace {
     qp: Option<Shared<Qp>>,
 }
 
+/// One NIC, with every object that software has made on it.
 pub struct Nic {
     pub health: Health,
     pub uars: Table<()>,
@@ -57,6 +58,7 @@ pub struct Nic {
 }
 
 impl Nic {
+    /// Makes a healthy NIC with no objects.
     pub fn new(profile: &Profile) -> Self {
         Self {
             health: Health::Up,
@@ -76,10 +78,12 @@ impl Nic {
         self.qps.get(u32::from(number) & self.place_mask).filter(|place| place.number == number)
     }
 
+    /// The QP with this number, if it exists.
     pub fn qp(&self, number: u16) -> Option<&Shared<Qp>> {
         self.place(number)?.qp.as_ref()
     }
 
+    /// Every QP that has not been destroyed.
     pub fn live_qps(&self) -> impl Iterator<Item = &Shared<Qp>> {
         self.qps.iter().filter_map(|(_, place)| place.qp.as_ref())
     }
@@ -108,6 +112,7 @@ impl Nic {
         Ok(number)
     }
 
+    /// Lists a QP under the number that `take_qp_number` reserved for it.
     pub fn place_qp(&mut self, qp: Shared<Qp>) {
         let number = qp.borrow().number;
         if let Some(place) = self.qps.get_mut(u32::from(number) & self.place_mask) {
@@ -115,6 +120,7 @@ impl Nic {
         }
     }
 
+    /// Forgets a QP. One that was abandoned keeps its number, so that its peers go on meeting silence.
     pub fn remove_qp(&mut self, qp: &Qp) {
         let index = u32::from(qp.number) & self.place_mask;
         match self.qps.get_mut(index) {

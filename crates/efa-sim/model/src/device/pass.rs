@@ -65,6 +65,7 @@ pub enum Work {
     RemoteWrite,
 }
 
+/// One round in which the NICs do the work that is due.
 pub struct Pass<'a> {
     pub config: &'a Config,
     pub fabric: &'a Fabric,
@@ -77,14 +78,17 @@ pub struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
+    /// Records that the next pass is wanted at least as soon as `activity` says.
     pub fn note(&mut self, activity: Activity) {
         self.activity = self.activity.max(activity);
     }
 
+    /// The NIC with this id.
     pub fn nic(&self, id: NicId) -> &'a Nic {
         &self.nics[id.0]
     }
 
+    /// The counters of a NIC's port, for changing.
     pub fn port(&self, id: NicId) -> RefMut<'a, PortCounters> {
         self.nic(id).port.borrow_mut()
     }
@@ -143,6 +147,7 @@ impl<'a> Pass<'a> {
         }
     }
 
+    /// Writes a completion to the CQ of the queue that it belongs to, and reports an overrun.
     pub fn write_completion(&mut self, qp: &Qp, completion: &Completion) {
         let ring = if completion.arrival.is_some() { &qp.rq } else { &qp.sq };
         self.log.trace(format_args!("{qp} cqe {completion}"));

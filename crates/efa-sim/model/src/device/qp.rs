@@ -67,6 +67,7 @@ impl Transport {
     }
 }
 
+/// The transport and features that a QP keeps for life.
 #[derive(Clone, Copy)]
 pub struct QpShape {
     pub transport: Transport,
@@ -117,6 +118,7 @@ pub struct Flight {
     pub stalled: BTreeMap<(u16, u16), VecDeque<Request>>,
 }
 
+/// The device's side of a queue pair.
 pub struct Qp {
     pub nic: NicId,
     pub number: u16,
@@ -152,6 +154,7 @@ pub struct Qp {
 }
 
 impl Qp {
+    /// Makes a QP in RESET. Its random choices depend only on `seed`, its NIC and its number.
     pub fn new(
         fabric: &Fabric,
         (nic, number): (NicId, u16),
@@ -197,6 +200,7 @@ impl Qp {
         }
     }
 
+    /// Moves to `state`. RESET also forgets the QP's requests and attributes.
     pub fn enter(&mut self, state: QpState) {
         self.state = state;
         if state == QpState::Reset {
@@ -244,6 +248,7 @@ impl Qp {
         Ok(None)
     }
 
+    /// Takes a receive that `peek_receive` has shown off the ring.
     pub fn consume(&mut self, receive: &Receive) {
         self.rq.taken = self.rq.taken.wrapping_add(receive.buffers.len() as u16);
     }

@@ -16,8 +16,10 @@ pub enum Refusal {
     NoAnswer,
 }
 
+/// The outcome of an admin command.
 pub type Result<T = ()> = std::result::Result<T, Refusal>;
 
+/// Refuses the command unless `condition` holds.
 pub fn require(condition: bool, otherwise: Refusal) -> Result {
     if condition { Ok(()) } else { Err(otherwise) }
 }

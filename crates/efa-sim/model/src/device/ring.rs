@@ -11,6 +11,7 @@ use super::doorbell::DoorbellSource;
 use super::wire::Violation;
 use crate::memory::Window;
 
+/// The entries that software has posted to one work queue, and how far the device has taken them.
 pub struct Ring {
     entries: Window,
     pub doorbell: DoorbellSource,
@@ -27,6 +28,7 @@ pub struct Ring {
 }
 
 impl Ring {
+    /// Makes an empty ring over `entries`, and attaches it to `cq`.
     pub fn new(entries: Window, entry_size: u32, doorbell: DoorbellSource, cq: Shared<Cq>) -> Self {
         let depth = (entries.length() / u64::from(entry_size)) as u32;
         let sub_cq = cq.borrow_mut().attach();
@@ -68,6 +70,7 @@ impl Ring {
         u32::from(self.taken) & self.depth != 0
     }
 
+    /// Goes back to the first entry, as a move to RESET does.
     pub fn reset(&mut self) {
         (self.taken, self.delivered, self.halted) = (0, 0, false);
         if let Some(word) = self.doorbell.word() {

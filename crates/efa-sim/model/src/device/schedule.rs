@@ -66,6 +66,7 @@ impl Polled {
     }
 }
 
+/// The queues that passes must look at, and whose turn is next.
 #[derive(Default)]
 pub struct Schedule {
     /// The queues whose doorbells are polled.
@@ -77,6 +78,7 @@ pub struct Schedule {
 }
 
 impl Schedule {
+    /// Starts polling a queue's doorbells.
     pub fn watch(&mut self, queue: Watched) {
         let send_doorbell = if let Watched::Qp(qp) = &queue { qp.borrow().sq.doorbell.window().cloned() } else { None };
         // The full looks are spread evenly over the laps.
@@ -84,10 +86,12 @@ impl Schedule {
         self.polled.insert(queue.key(), Polled { queue, send_doorbell, seen: Cell::new(0), turns });
     }
 
+    /// Stops polling a queue's doorbells.
     pub fn forget(&mut self, queue: &Watched) {
         self.polled.remove(&queue.key());
     }
 
+    /// Stops polling the doorbells of every queue on a NIC.
     pub fn forget_nic(&mut self, nic: NicId) {
         self.polled.retain(|key, _| key.0 != nic);
     }

@@ -66,6 +66,7 @@ impl Wqe {
         self.0[0] & bits == bits
     }
 
+    /// The request id, of 16 or 64 bits, that the completion will echo.
     pub fn id(&self) -> u64 {
         (join(self.0[6], self.0[7]) & !0xffff) | u64::from(self.0[0] as u16)
     }
@@ -74,6 +75,7 @@ impl Wqe {
         (self.0[0] >> 16) as usize & 0xf
     }
 
+    /// What the request does, unless its opcode is unknown.
     pub fn operation(&self) -> Option<Operation> {
         [Operation::Send, Operation::Read, Operation::Write].get(self.opcode()).copied()
     }
@@ -82,10 +84,12 @@ impl Wqe {
         matches!(self.operation(), Some(Operation::Read | Operation::Write))
     }
 
+    /// Whether a success is to be reported with a completion.
     pub fn is_signalled(&self) -> bool {
         self.has(Self::SIGNALLED)
     }
 
+    /// The number of the QP that the request is for.
     pub fn destination(&self) -> u16 {
         self.0[1] as u16
     }
@@ -95,10 +99,12 @@ impl Wqe {
         (self.0[1] >> 16) as usize
     }
 
+    /// The immediate data, if there is any.
     pub fn immediate(&self) -> Option<u32> {
         self.has(Self::HAS_IMMEDIATE).then_some(self.0[2])
     }
 
+    /// The number of the address handle.
     pub fn ah(&self) -> u16 {
         self.0[3] as u16
     }
@@ -108,6 +114,7 @@ impl Wqe {
         (self.ah(), self.destination())
     }
 
+    /// The key that the destination QP must have.
     pub fn qkey(&self) -> u32 {
         self.0[4]
     }
@@ -121,20 +128,24 @@ impl Wqe {
         Buffer { length: words[0], key: words[1], address: join(words[2], words[3]) }
     }
 
+    /// The peer's buffer, if the request is RDMA.
     pub fn remote(&self) -> Buffer {
         Self::buffer(&self.0[Self::DATA..])
     }
 
+    /// The data that the WQE itself holds, if it is an inline one.
     pub fn inline(&self) -> Option<&[u8]> {
         let bytes = self.data().as_bytes();
         self.has(Self::INLINE).then(|| &bytes[..self.count().min(bytes.len())])
     }
 
+    /// The local buffers. An inline WQE has none.
     pub fn buffers(&self) -> impl Iterator<Item = Buffer> {
         let count = if self.has(Self::INLINE) { 0 } else { self.count() };
         self.data().chunks_exact(4).take(count).map(Self::buffer)
     }
 
+    /// How many bytes the request moves.
     pub fn length(&self) -> u64 {
         self.inline()
             .map_or_else(|| self.buffers().map(|buffer| u64::from(buffer.length)).sum(), |bytes| bytes.len() as u64)
@@ -224,6 +235,7 @@ pub struct ReceiveDescriptor {
 }
 
 impl ReceiveDescriptor {
+    /// Reads a descriptor from its four words, unless it breaks a rule.
     pub fn decode([low, high, id_and_length, control]: [u32; 4]) -> Result<Self, Violation> {
         rule(control & 0x3f00_0000 == 0, "a reserved bit is set in a receive descriptor")?;
         Ok(Self {
@@ -257,6 +269,7 @@ pub struct Arrival {
 }
 
 impl Completion {
+    /// Gives the words of the entry, with this lap's `phase`.
     pub fn encode(&self, phase: bool, with_sgid: bool) -> [u32; 8] {
         const SEND_QUEUE: u32 = 1 << 1;
         const RECEIVE_QUEUE: u32 = 2 << 1;
