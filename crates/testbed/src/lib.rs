@@ -19,6 +19,7 @@ pub mod conda;
 pub mod debian;
 pub mod job;
 mod pair;
+mod port;
 mod process;
 mod profile;
 pub mod python;
@@ -36,6 +37,7 @@ use anyhow::{Context, Result};
 
 pub use compile::CProgram;
 pub use pair::{Outcome, Pair, isolated_pair};
+pub use port::Port;
 pub use process::{CommandExt, cargo, describe, exit_code, find_program, progress, time_limited};
 pub use profile::Profile;
 pub use rdma_core::RdmaCore;

@@ -3,14 +3,13 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::{CProgram, CommandExt, Provider, RdmaCore, aarch64, artefacts, root, time_limited};
+use crate::{CProgram, CommandExt, Port, Provider, RdmaCore, aarch64, artefacts, root, time_limited};
 
 const SCRIPT: &str = "crates/testbed/pair.sh";
 
@@ -27,6 +26,7 @@ pub struct Pair {
     rdma: RdmaCore,
     /// A free port, for the programs' arguments.
     pub port: String,
+    _reserved: Port,
     /// The server's provider, then the client's.
     providers: [Provider; 2],
 }
@@ -39,10 +39,10 @@ pub struct Outcome {
 }
 
 impl Pair {
-    /// Chooses a free port, and the provider at each end.
+    /// Reserves a port, and chooses the provider at each end.
     pub fn new(rdma: &RdmaCore, server: Provider, client: Provider) -> Result<Self> {
-        let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
-        Ok(Self { rdma: rdma.clone(), port: port.to_string(), providers: [server, client] })
+        let port = Port::reserve()?;
+        Ok(Self { rdma: rdma.clone(), port: port.to_string(), _reserved: port, providers: [server, client] })
     }
 
     /// Runs `program` once with each list of arguments. Both must succeed, on their own provider.

@@ -3,14 +3,13 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use dist::{ABIS, entries, library_name, loaded_providers, tarball};
-use testbed::{CommandExt, RdmaCore, artefacts, debian, describe, or_skip, root, time_limited};
+use testbed::{CommandExt, Port, RdmaCore, artefacts, debian, describe, or_skip, root, time_limited};
 
 use crate::stand_in::{StandIn, build_probes};
 
@@ -76,7 +75,7 @@ fn listing(dir: &Path) -> Result<BTreeSet<String>> {
 
 /// Runs both ends of the example under the installed `efa-sim`, which is not told the provider.
 fn run_example(program: &Path, prefix: &Path, provider: &Path) -> Result<()> {
-    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+    let port = Port::reserve()?;
     let both_ends = r#"export LD_DEBUG=files
         "$0" write 127.0.0.1 "$1" 2>"$0.writer" & "$0" wait 127.0.0.1 "$1" && wait $!"#;
     let output = time_limited(prefix.join("bin/efa-sim"), Duration::from_secs(60))
