@@ -40,10 +40,19 @@ pub fn name_for(words: &[&str]) -> String {
 
 /// Excludes other threads and processes that lock `name`, until the file is dropped.
 pub fn lock(name: &str) -> Result<fs::File> {
-    let path = dir()?.join(format!("{name}.lock"));
-    let file = fs::File::create(&path).with_context(|| format!("cannot create {}", path.display()))?;
+    let file = lock_file(name)?;
     flock(&file, FlockOperation::LockExclusive)?;
     Ok(file)
+}
+
+/// Tells whether somebody holds the [`lock`] on `name`, without waiting for it.
+pub(crate) fn is_locked(name: &str) -> Result<bool> {
+    Ok(flock(lock_file(name)?, FlockOperation::NonBlockingLockShared).is_err())
+}
+
+fn lock_file(name: &str) -> Result<fs::File> {
+    let path = dir()?.join(format!("{name}.lock"));
+    fs::File::create(&path).with_context(|| format!("cannot create {}", path.display()))
 }
 
 /// Returns the cached folder `name`. If no earlier call finished it, `fill` is called to create it.

@@ -66,15 +66,16 @@ impl RdmaCore {
 
     /// Gets the distribution's own release, which is 44 on Debian 12, and 56 on Debian 13.
     pub fn system() -> Result<Self> {
+        const PACKAGES: [&str; 4] = ["libibverbs1", "libibverbs-dev", "ibverbs-providers", "ibverbs-utils"];
         let complete = |found: &Self| {
             found.program("ibv_devinfo").exists()
                 && found.prefix.join("include/infiniband/verbs.h").exists()
                 && found.stock_provider().is_ok()
         };
         if let Some(found) = Self::at(Path::new("/usr")).ok().filter(complete) {
-            return Ok(found);
+            return debian::await_installation(&PACKAGES).map(|()| found);
         }
-        let root = debian::provide(&["libibverbs1", "libibverbs-dev", "ibverbs-providers", "ibverbs-utils"])?;
+        let root = debian::provide(&PACKAGES)?;
         Self::at(&root.join("usr"))
     }
 

@@ -19,6 +19,9 @@ use crate::{CommandExt, Missing, cache, find_program, in_ci, progress};
 pub use archive::Archive;
 pub(crate) use private::{library_dir as private_library_dir, root as private_root};
 
+/// The lock that is held while packages are installed on the host.
+const INSTALLING: &str = "apt";
+
 /// Makes sure that the files of `packages` can be used. On a host without apt this is a [`Missing`] error.
 pub fn ensure(packages: &[&str]) -> Result<()> {
     let absent: Vec<&str> = packages.iter().copied().filter(|package| !is_installed(package)).collect();
@@ -28,9 +31,18 @@ pub fn ensure(packages: &[&str]) -> Result<()> {
 /// Makes sure that `program` is on the `PATH`, from `package` if need be.
 pub fn ensure_program(program: &str, package: &str) -> Result<()> {
     match find_program(program) {
-        Some(_) => Ok(()),
+        Some(_) => await_installation(&[package]),
         None => ensure(&[package]),
     }
+}
+
+/// Waits for another test that may be installing `packages`. Their files appear before those that they depend on, so
+/// finding some of them is not enough.
+pub(crate) fn await_installation(packages: &[&str]) -> Result<()> {
+    if cache::is_locked(INSTALLING)? && !packages.iter().all(|package| is_installed(package)) {
+        cache::lock(INSTALLING)?;
+    }
+    Ok(())
 }
 
 /// Returns where a file or folder of an ensured package is, given its absolute path on a system that installed it.
@@ -51,7 +63,7 @@ pub(crate) fn provide(packages: &[&str]) -> Result<PathBuf> {
     if !(in_ci() && rustix::process::geteuid().is_root()) {
         return private::add(packages).with_context(|| format!("cannot get {names}"));
     }
-    let _lock = cache::lock("apt")?;
+    let _lock = cache::lock(INSTALLING)?;
     progress(&format!("Installing {names}"));
     let install = || apt_get().args(["install", "--yes", "--no-install-recommends"]).args(packages).stdout_text();
     // Updating takes longer than most installations, so it waits until the lists prove to be old.
