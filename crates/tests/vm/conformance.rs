@@ -92,7 +92,7 @@ impl Run {
         command.arg(&self.case.name).envs(settings.map(|(key, value)| (format!("EFA_TEST_{key}"), value)));
         let expected = self.case.expected_on(self.provider);
         on_shared_device(self.kernel, self.options, |guest| {
-            let output = guest.output(command.env("EFA_TEST_PATIENCE", "120"))?;
+            let output = guest.output(&command)?;
             ensure!(expected.matches(&output), "expected: {expected:?}, got: {}", describe(&output));
             Ok(())
         })?;

@@ -42,7 +42,9 @@ pub fn trials() -> Vec<Trial> {
 
 fn doctor(kernel: Kernel, provider: Provider) -> Result<()> {
     let mut command = vm::command(&RdmaCore::latest()?, provider, artefacts::efa_doctor()?)?;
-    let (text, report) = on_new_device(kernel, STRICT, |guest| run_checking_provider(guest, command.arg("--json")))?;
+    // The timeout also bounds each self-test as a whole, which is slow under emulation.
+    command.args(["--json", "--timeout=60"]);
+    let (text, report) = on_new_device(kernel, STRICT, |guest| run_checking_provider(guest, &mut command))?;
     let json: Value = serde_json::from_str(&text)?;
     let tests = json["devices"][0]["tests"].as_array().into_iter().flatten();
     let passed: Vec<_> =

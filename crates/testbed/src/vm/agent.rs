@@ -41,6 +41,8 @@ impl Agent {
         let mut variables: BTreeMap<OsString, OsString> = env::vars_os().collect();
         // The host's folder for temporary files is read-only in the guest.
         variables.insert("TMPDIR".into(), "/run/tmp".into());
+        // An emulated guest's clock runs on while it waits for the host's processors.
+        variables.entry("EFA_TEST_PATIENCE".into()).or_insert_with(|| "120".into());
         for (name, value) in command.get_envs() {
             match value {
                 Some(value) => variables.insert(name.into(), value.into()),
