@@ -99,10 +99,11 @@ def test_a_delay_holds_traffic_back_until_it_is_healed(efa_fabric):
     job = [EFA_DOCTOR, "peer", "--", *efa_fabric.command("b", [])]
     efa_fabric.delay("a", "b", 600)
     delayed = efa_fabric.start("a", job)
-    wait_until(lambda: efa_fabric.stats().json["qps"])
+    wait_until(lambda: {qp["host"] for qp in efa_fabric.stats().json["qps"]} == {"a", "b"})
     time.sleep(0.5)
     assert efa_fabric.stats().traffic("recv", "b").messages == 0
     delayed.terminate()
+    delayed.wait(60)
     efa_fabric.heal("a", "b")
     efa_fabric.run("a", job)
 

@@ -15,5 +15,9 @@ trap 'kill -KILL $server $client' EXIT
 
 until "$doctor" inspect --interval=0.1 "$server" | grep -q '64 bytes from QP'; do kill -0 "$server"; done
 kill -STOP "$client"
-until "$doctor" inspect --interval=0.1 "$server" | grep -q 'nothing moved'; do kill -0 "$server"; done
+until grep -q '^State:.T' "/proc/$client/status"; do sleep 0.01; done
+# A server that only waits for a processor stands still too, but with completions that it has yet to poll.
+until report=$("$doctor" inspect --interval=0.1 "$server") && echo "$report" | grep -q 'nothing moved'; do
+    kill -0 "$server"
+done
 "$doctor" inspect --json --interval=0.1 "$server"

@@ -8,9 +8,9 @@
 
 static _Thread_local bool dawdles;
 static _Atomic int dawdled;
-static _Atomic bool done;
+static _Atomic bool forking, done;
 
-/* Keeps each mutex for a while, so that a fork finds it taken. */
+/* Keeps each mutex until a fork is about to start and for a while longer, so that the fork finds it taken. */
 int pthread_mutex_unlock(pthread_mutex_t *mutex)
 {
 	static __typeof__(pthread_mutex_unlock) *real;
@@ -21,6 +21,7 @@ int pthread_mutex_unlock(pthread_mutex_t *mutex)
 	if (dawdles && dladdr(__builtin_return_address(0), &caller) &&
 	    !strcmp(caller.dli_fname, getenv("EFA_TEST_PROVIDER"))) {
 		dawdled++;
+		WAIT_UNTIL(forking);
 		usleep(200000);
 	}
 	return real(mutex);
@@ -43,6 +44,7 @@ CASE(a_child_can_close_a_device_that_another_thread_was_using)
 	CHECK_OK(pthread_create(&thread, NULL, create_cq, context));
 	WAIT_UNTIL(dawdled || done);
 	CHECK(dawdled || on_stock());
+	forking = true;
 	pid_t child = fork();
 
 	if (!child) {

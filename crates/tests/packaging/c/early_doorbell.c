@@ -2,7 +2,6 @@
 /* Breaks a rule of the device: it rings a send doorbell before the QP is ready to send. Then it ends well. */
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include <infiniband/efadv.h>
 
@@ -24,7 +23,7 @@ int main(void)
 	TRY(qp = ibv_create_qp(pd, &attr));
 	TRY(!(errno = efadv_query_qp_wqs(qp, &send, &receive, sizeof(send))));
 	*(volatile uint32_t *)send.doorbell = 1;
-	/* The device polls its doorbells, and must see this one while the QP exists. */
-	sleep(1);
+	/* The device must see this doorbell while the QP exists, and it looks at them all before each command. */
+	TRY(!(errno = ibv_query_port(context, 1, &(struct ibv_port_attr){ 0 })));
 	return 0;
 }
