@@ -128,7 +128,8 @@ fn a_cq_that_nobody_polls() -> Result<()> {
         report.assert_finds("cq-not-polled", "CQ 0 (6 completions waiting)", "even when counters are used");
         let qp = &report.json["qps"][0];
         assert_eq!([counts(&qp["send"]), counts(&qp["receive"])], [json!([3, 3, 0]), json!([8, 8, 5])]);
-        assert!(list(&report.json["cqs"][0]["recent"]).iter().all(|found| found["polled"] == false));
+        let polled: Vec<_> = list(&report.json["cqs"][0]["recent"]).iter().map(|found| &found["polled"]).collect();
+        assert_eq!(polled, [false; 6]);
         assert_eq!([&report.json["counters"][0]["completions"], &report.json["counters"][0]["errors"]], [6, 0]);
         Ok(())
     })
@@ -262,7 +263,10 @@ fn watch(jobs: &Jobs, case: &str, reports: usize) -> Result<Vec<Value>> {
 #[test]
 fn a_job_that_changes_meanwhile() -> Result<()> {
     Jobs::on(Provider::Ours, |jobs| {
-        for report in watch(&jobs, "churning", 100)?.iter().filter(|report| report["partial"] == false) {
+        let mut whole = watch(&jobs, "churning", 100)?;
+        whole.retain(|report| report["partial"] == false);
+        assert!(!whole.is_empty(), "every report is partial");
+        for report in whole {
             assert!((1..=2).contains(&list(&report["qps"]).len()), "{report:#}");
         }
         assert_eq!(jobs.inspect("without_main_thread")?.json["qps"][0]["receive"]["outstanding"], 3);
