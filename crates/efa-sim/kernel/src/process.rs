@@ -55,6 +55,7 @@ impl Process {
         Owner { kind: "pid", id: self.pid }
     }
 
+    /// Notes that the process has ended, and lets go of its memory.
     pub(crate) fn mark_exited(&self) {
         self.alive.set(false);
         self.held.take();
@@ -86,6 +87,7 @@ impl Process {
         maps::open(self.proc_path(name), access)
     }
 
+    /// The path in `/proc` of one of the process's descriptors.
     pub(crate) fn descriptor_path(&self, descriptor: i32) -> String {
         self.proc_path(&format!("fd/{descriptor}"))
     }

@@ -44,6 +44,7 @@ fn try_open(id: DeviceIndex, flags: c_int) -> Result<c_int> {
     Ok(file.into_raw_fd())
 }
 
+/// libc's `close`, which also tells the kernel when the descriptor is a device's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn close(descriptor: c_int) -> c_int {
     let context = EVER_OPENED.load(Relaxed).then(|| context_of(descriptor)).flatten();
@@ -56,6 +57,7 @@ pub unsafe extern "C" fn close(descriptor: c_int) -> c_int {
     result
 }
 
+/// libc's `ioctl`, but a verbs command on a device goes to the stand-in kernel.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
     match (request as u32 == RDMA_VERBS_IOCTL).then(|| context_of(descriptor)).flatten() {
@@ -129,6 +131,7 @@ unsafe extern "C" fn map(
 
 macro_rules! mmap {
     ($($name:ident)*) => {$(
+        /// libc's `mmap`, but the stand-in kernel first checks a mapping of a device.
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name(
             address: *mut c_void, length: usize, rights: c_int, flags: c_int, file: c_int, offset: i64,

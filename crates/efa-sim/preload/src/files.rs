@@ -31,6 +31,7 @@ macro_rules! redirect {
         $($(redirect!(@one $name $signature $result);)+)*
     };
     (@one $name:ident ($($before:ident: $before_type:ty,)* @path $(, $after:ident: $after_type:ty)*) $result:ty) => {
+        /// libc's function of this name, on the path's stand-in if it has one.
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($before: $before_type,)* path: Path $(, $after: $after_type)*) -> $result {
             // SAFETY: the arguments go to the function that the caller meant them for.
@@ -60,6 +61,7 @@ redirect! {
 /// does, so the mode can be declared.
 macro_rules! open {
     ($($name:ident($($folder:ident)?);)*) => {$(
+        /// libc's function of this name, which also opens the devices and the stand-ins of their files.
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($folder: c_int,)? path: Path, flags: c_int, mode: c_uint) -> c_int {
             // SAFETY: the arguments go to the function that the caller meant them for.
@@ -94,6 +96,7 @@ macro_rules! stat {
         $($(stat!(@one $name $signature);)+)*
     };
     (@one $name:ident ($($before:ident,)* $(@$path:ident,)? _ $(, $flags:ident)?)) => {
+        /// libc's function of this name, but a simulated device looks like a character device.
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($before: c_int,)* $($path: Path,)? status: *mut libc::stat $(, $flags: c_int)?) -> c_int {
             // SAFETY: the arguments go to the function that the caller meant them for, and on
@@ -121,6 +124,7 @@ stat! {
     [__fxstat __fxstat64] (version, descriptor, _);
 }
 
+/// libc's `statx`, but a simulated device looks like a character device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn statx(
     folder: c_int,
@@ -149,6 +153,7 @@ pub unsafe extern "C" fn statx(
 /// Replaces the functions that resolve a path, whose results programs take apart.
 macro_rules! resolve {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {$(
+        /// libc's function of this name, but a stand-in resolves to the path that it stands for.
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name(path: Path $(, $argument: $type)*) -> *mut c_char {
             // SAFETY: the arguments go to the function that the caller meant them for, which

@@ -20,6 +20,7 @@ const NLDEV: u16 = 5;
 /// No request is longer than this.
 const LONGEST_REQUEST: usize = 1024;
 
+/// libc's `socket`, but one for RDMA netlink gets the protocol that is left to user space.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn socket(family: c_int, kind: c_int, mut protocol: c_int) -> c_int {
     if (family, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA) && settings().folder.is_some() {
@@ -32,6 +33,7 @@ pub unsafe extern "C" fn socket(family: c_int, kind: c_int, mut protocol: c_int)
     unsafe { next!(socket: fn(c_int, c_int, c_int) -> c_int)(family, kind, protocol) }
 }
 
+/// libc's `sendmsg`, but the stand-in kernel answers a request of RDMA netlink.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sendmsg(socket: c_int, message: *const libc::msghdr, flags: c_int) -> isize {
     // SAFETY: the arguments go to the function that the caller meant them for. If that found
@@ -50,6 +52,7 @@ pub unsafe extern "C" fn sendmsg(socket: c_int, message: *const libc::msghdr, fl
     }
 }
 
+/// libc's `sendto`, but the stand-in kernel answers a request of RDMA netlink.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sendto(
     socket: c_int,
@@ -70,6 +73,7 @@ pub unsafe extern "C" fn sendto(
     }
 }
 
+/// libc's `send`, but the stand-in kernel answers a request of RDMA netlink.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn send(socket: c_int, bytes: *const c_void, length: usize, flags: c_int) -> isize {
     // SAFETY: as for `sendmsg`.

@@ -41,6 +41,7 @@ pub struct Qp {
     pub send_ring: u32,
 }
 
+/// A guest's driver, as far as the tests need one, with the device that it drives.
 pub struct Driver {
     pub cluster: Cluster,
     pub function: Function,
@@ -105,19 +106,23 @@ impl Driver {
         if self.api == AdminApi::CheckedCommands { LONG_ENTRY } else { SHORT_ENTRY }
     }
 
+    /// Stores to a BAR, which must accept it.
     pub fn store(&mut self, bar: u32, offset: u64, bytes: &[u8]) {
         self.function.write(&mut self.cluster, bar, offset, bytes).unwrap();
     }
 
+    /// Writes a register.
     pub fn set(&mut self, register: u64, value: u32) {
         self.store(REGISTER_BAR, register, value.as_bytes());
     }
 
+    /// Writes an address to a pair of registers.
     pub fn set_address(&mut self, register: u64, address: u64) {
         self.set(register, address as u32);
         self.set(register + 4, (address >> 32) as u32);
     }
 
+    /// Rings the doorbell at this offset, and lets the device make a pass.
     pub fn ring(&mut self, doorbell: u32, value: u32) {
         self.store(DOORBELL_BAR, doorbell.into(), value.as_bytes());
         self.cluster.poll();
@@ -129,6 +134,7 @@ impl Driver {
         self.file.write_all_at(bytes, address - RAM + GUARD_SIZE).unwrap();
     }
 
+    /// Reads the guest's memory, where the device may reach it.
     pub fn peek(&self, address: u64, length: usize) -> Vec<u8> {
         let mut bytes = vec![0; length];
         self.function.memory().read(address, &mut bytes).unwrap();
@@ -194,6 +200,7 @@ impl Driver {
         qp
     }
 
+    /// The command that makes an AH for the device itself, in PD 0.
     pub fn own_address(&self) -> commands::CreateAh {
         commands::CreateAh { gid: self.cluster.fabric().gid(NicId(0)), pd: 0 }
     }

@@ -6,6 +6,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 macro_rules! structures {
     ($($name:ident: $size:literal { $($field:ident: $type:ty),* $(,)? })*) => {$(
+        /// A structure of the kernel's interface, laid out as Linux's headers have it.
         #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
         #[repr(C)]
         pub struct $name { $(pub $field: $type),* }
