@@ -58,8 +58,9 @@ fn a_stopped_process_is_named_as_such() -> Result<()> {
 
 #[test]
 fn a_process_on_another_simulated_host_is_not_taken_for_one_without_devices() -> Result<()> {
+    // The shell stays a shell, because a process in the middle of `exec` shows no environment.
     let script = r#"mkfifo pid
-        "$SIM" run --join "$EFA_SIM_FOLDER" --host b -- sh -c 'echo $$ >pid; exec sleep 600' >/dev/null 2>&1 &
+        "$SIM" run --join "$EFA_SIM_FOLDER" --host b -- sh -c 'sleep 600 & echo $$ >pid; wait' >/dev/null 2>&1 &
         set -- "$@" "$(cat pid)""#;
     let text = Host::new()?.sim("--hosts=a,b").after(script).text(&["inspect", "--interval=0.01"], 0)?;
     assert_reads(&text, &["none that can be seen from here", "/hosts/b --host b -- efa-doctor inspect"]);
