@@ -8,7 +8,7 @@ use std::ffi::c_int;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
-use rustix::process::{Pid, getpid, set_child_subreaper};
+use rustix::process::{Pid, WaitOptions, getpid, set_child_subreaper, waitpid};
 
 use crate::gather::child;
 
@@ -50,12 +50,27 @@ pub fn deferred<T>(work: impl FnOnce() -> T) -> T {
 pub fn die_if_signalled() {
     let signal = CAUGHT.load(Relaxed);
     if signal != 0 {
-        let is_ours = |pid: &Pid| INHERITED.get().is_some_and(|inherited| !inherited.contains(pid));
-        child::end_with_descendants(child::children().into_iter().filter(is_ours).collect());
+        end_all_started();
         set_action(signal, libc::SIG_DFL);
         // SAFETY: `raise` has no preconditions.
         unsafe { libc::raise(signal) };
         // The first process of a container is immune to its own signals.
         std::process::exit(128 + signal);
+    }
+}
+
+/// A process that is forked or orphaned during one round is missed, but is our child by the next.
+fn end_all_started() {
+    /// The rounds are limited, since a process may be impossible to kill.
+    const MOST_ROUNDS: usize = 5;
+    let is_ours = |pid: &Pid| INHERITED.get().is_some_and(|inherited| !inherited.contains(pid));
+    for _ in 0..MOST_ROUNDS {
+        let children: Vec<_> = child::children().into_iter().filter(is_ours).collect();
+        if children.is_empty() {
+            return;
+        }
+        child::end_with_descendants(children.clone());
+        // A child that has ended stays listed until it is reaped.
+        children.into_iter().for_each(|pid| _ = waitpid(Some(pid), WaitOptions::NOHANG));
     }
 }
