@@ -7,7 +7,7 @@ pub mod names;
 use core::ffi::{c_int, c_uint};
 use core::fmt;
 
-use libc::{EINVAL, EIO, ENOMEM, EOPNOTSUPP, EPROTO};
+use libc::{EINVAL, EIO, ENODEV, ENOMEM, EOPNOTSUPP, EPROTO, ETIME};
 use log::{Level, log_enabled};
 
 use names::{Bits, Flags, Gid, State};
@@ -141,10 +141,18 @@ impl Error {
         rules(self.errno).map_or_else(|broken| Self { errno: self.errno, ..broken }, |()| self)
     }
 
-    /// EIO needs none, because it comes before the kernel looks at any rule.
     #[inline(never)]
     fn needs_explaining(&self) -> bool {
-        matches!(self.detail, Detail::Failed) && self.errno != EIO && log_enabled!(Level::Error)
+        matches!(self.detail, Detail::Failed) && self.fault_of_device().is_empty() && log_enabled!(Level::Error)
+    }
+
+    /// The end of the sentence for an errno that is the device's fault, whatever the arguments were.
+    fn fault_of_device(&self) -> &'static str {
+        match self.errno {
+            EIO => ": the device has been removed or reset",
+            ETIME | ENODEV => ": the device's firmware has stopped answering",
+            _ => "",
+        }
     }
 
     /// What the caller gets.
@@ -224,8 +232,7 @@ impl fmt::Display for Error {
             Detail::Memlock { limit } => {
                 write!(f, "the process has probably reached RLIMIT_MEMLOCK (ulimit -l), which is {limit} bytes; {text}")
             }
-            Detail::Failed if self.errno == EIO => write!(f, "{text} failed: the device has been removed or reset"),
-            Detail::Failed => write!(f, "{text} failed"),
+            Detail::Failed => write!(f, "{text} failed{}", self.fault_of_device()),
         }
     }
 }
@@ -272,6 +279,7 @@ mod tests {
         assert_eq!(explained(refusal), (libc::EPERM, "why".into()));
         assert_eq!(explained(Error::OUT_OF_MEMORY).1, "out of memory");
         assert_eq!(explained(Error::failed("it", EIO)).1, "it failed: the device has been removed or reset");
+        assert_eq!(explained(Error::failed("it", ETIME)).1, "it failed: the device's firmware has stopped answering");
     }
 
     #[test]

@@ -7,7 +7,7 @@
 
 use core::ffi::c_int;
 
-use libc::{EBADF, EBUSY, EFAULT, EINVAL, ENOMEM, EOPNOTSUPP, EPROTONOSUPPORT};
+use libc::{EBADF, EBUSY, EFAULT, EINVAL, ENOMEM, EOPNOTSUPP, EPERM, EPROTONOSUPPORT};
 
 use super::context::Context;
 use super::limits::Limits;
@@ -32,6 +32,16 @@ fn unless(broken: bool, explanation: Error) -> Result<()> {
 /// The device answers ENOMEM when it has no more objects of a kind.
 fn within_quota(errno: c_int, limit_name: &'static str, limit: c_int) -> Result<()> {
     unless(errno == ENOMEM, Error::exhausted(limit_name, limit as u32))
+}
+
+/// The kernel answers ENOMEM to a process that has locked all the memory that it may, and EPERM if that is none.
+#[inline(never)]
+fn within_memlock(errno: c_int, otherwise: &'static str) -> Result<()> {
+    match (errno, memlock::limit()) {
+        (ENOMEM, Some(limit)) => Err(Error::memlock(limit, otherwise)),
+        (EPERM, Some(0)) => Err(because("RLIMIT_MEMLOCK (ulimit -l) is 0")),
+        _ => Ok(()),
+    }
 }
 
 fn known_to_kernel(errno: c_int) -> Result<()> {
@@ -137,11 +147,10 @@ pub fn register_memory(error: Error, context: &Context, region: Region) -> Error
                 Err(region.explanation("not all of it is mapped, writable and able to be pinned"))
             }
             EFAULT => Err(region.explanation("not all of it is mapped and able to be pinned")),
-            ENOMEM => Err(match memlock::limit() {
-                Some(limit) => Error::memlock(limit, "if not, the device has used up its budget of registered pages"),
-                None => region.explanation(PAGE_BUDGET),
-            }),
-            _ => Ok(()),
+            _ => {
+                within_memlock(errno, "if not, the device has used up its budget of registered pages")?;
+                unless(errno == ENOMEM, region.explanation(PAGE_BUDGET))
+            }
         }
     })
 }
@@ -213,11 +222,8 @@ pub fn create_counter(error: Error, context: &Context, places: [CounterPlace; 2]
         unless(!context.limits.has(EFA_QUERY_DEVICE_CAPS_COMP_CNTR), because("the device has no completion counters"))?;
         places.into_iter().try_for_each(|place| counter_place(errno, place))?;
         let pins_memory = places.iter().any(|place| !matches!(place, CounterPlace::Dmabuf(..)));
-        if let Some(limit) = memlock::limit().filter(|_| errno == ENOMEM && pins_memory) {
-            return Err(Error::memlock(
-                limit,
-                "each counter locks two pages; if not, the device has reached max_counters",
-            ));
+        if pins_memory {
+            within_memlock(errno, "each counter locks two pages; if not, the device has reached max_counters")?;
         }
         within_quota(errno, "max_counters", counter_caps(context.kernel()).map_or(0, |caps| caps.max_counters as c_int))
     })

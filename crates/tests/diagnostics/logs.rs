@@ -91,7 +91,7 @@ fn the_kernels_refusals_are_explained_and_keep_their_errnos() -> Result<()> {
     let Some(rdma) = or_skip("the kernel's refusals", RdmaCore::latest())? else { return Ok(()) };
     let cases = Cases::of_files(rdma, &["kernel"])?;
     for setting in [ERRORS, Setting(None, true, 0)] {
-        assert_eq!(cases.run(setting, false)?, 13);
+        assert_eq!(cases.run(setting, false)?, 15);
     }
     Ok(())
 }

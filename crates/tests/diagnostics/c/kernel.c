@@ -184,6 +184,18 @@ CASE(a_counter_under_a_limit_on_locked_memory, "fault=command:name=create-counte
 	       "each counter locks two pages; if not, the device has reached max_counters" NO_MEMORY);
 }
 
+CASE(no_locked_memory_at_all, "memlock=true")
+{
+	struct rig rig = make_rig();
+
+	CHECK(!limit_locked_memory(false));
+	CHECK_OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 0, 0 }));
+	CHECK_NULL(ibv_reg_mr(rig.pd, rig.memory, 64, 0), EPERM);
+	LOGGED("ibv_reg_mr: RLIMIT_MEMLOCK (ulimit -l) is 0 [Operation not permitted]");
+	CHECK_NULL(try_counter(&rig), EPERM);
+	LOGGED("ibv_create_comp_cntr: RLIMIT_MEMLOCK (ulimit -l) is 0 [Operation not permitted]");
+}
+
 #define MODIFY(qp, mask, ...) ibv_modify_qp(qp, &(struct ibv_qp_attr){ __VA_ARGS__ }, mask)
 
 CASE(qp_states)
@@ -255,6 +267,18 @@ CASE(the_device_has_gone, "fault=command:name=destroy-ah,errno=EIO")
 
 	CHECK_EQ(ibv_destroy_ah(rig.ah), EIO);
 	LOGGED("ibv_destroy_ah: the destroy-AH command failed: the device has been removed or reset [Input/output error]");
+}
+
+CASE(the_firmware_has_stopped, "fault=firmware-hang:command=40")
+{
+	struct ibv_context *context = make_rig().context;
+
+	while (ibv_alloc_pd(context))
+		;
+	CHECK_EQ(errno, ETIME);
+	LOGGED("ibv_alloc_pd: the alloc-PD command failed: the device's firmware has stopped answering [Timer expired]");
+	CHECK_NULL(ibv_alloc_pd(context), ENODEV);
+	LOGGED("ibv_alloc_pd: the alloc-PD command failed: the device's firmware has stopped answering [No such device]");
 }
 
 /* The data path logs under its locks, where the allocator must not be called. */
