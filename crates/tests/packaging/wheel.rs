@@ -23,7 +23,8 @@ const RECENT: Python = Python("python=3.12", "pytest==9.2.0");
 /// Installs `requirement`, and runs the plugin's tests and the example on the distribution's libibverbs.
 fn install_and_test(Python(python, pytest): Python, requirement: &OsStr) -> Result<()> {
     let rule_breaker = CProgram::new("early_doorbell").source("crates/tests/packaging/c/early_doorbell.c");
-    let rule_breaker = rule_breaker.our_efadv().build(&RdmaCore::system()?)?;
+    let rdma = RdmaCore::system()?;
+    let rule_breaker = rule_breaker.our_efadv().build(&rdma)?;
     let dir = tempfile::Builder::new().prefix("a project").tempdir()?;
     let bin = dir.path().join("venv/bin");
     let run = |program: &Path| {
@@ -43,6 +44,8 @@ fn install_and_test(Python(python, pytest): Python, requirement: &OsStr) -> Resu
         .args(["test_plugin.py", "test_fabric.py"])
         .env("PATH", env::join_paths([bin].into_iter().chain(env::split_paths(&path)))?)
         .env("RULE_BREAKER", rule_breaker)
+        // Without root, the distribution's libibverbs may only have been unpacked.
+        .envs((rdma.prefix != Path::new("/usr")).then_some(("LD_LIBRARY_PATH", &rdma.lib_dir)))
         .stdout_text()?;
     assert!(report.contains(" passed") && !report.contains("skipped"), "{report}");
     Ok(())
