@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! The checkout's source files, and the two rules that they all keep.
+//! The checkout's source files, and the rules that they all keep.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -39,7 +39,8 @@ pub fn read(root: &Path) -> Result<Vec<File>> {
     Ok(files)
 }
 
-/// Checks that every source file under `root` has a licence tag, and that no package borrows another's Rust.
+/// Checks that every source file under `root` has a licence tag, that no package borrows another's Rust, and that every
+/// public item outside the tests has a comment.
 pub fn check(root: &Path) -> Result<()> {
     let mut sources = read(root)?;
     sources.retain(File::is_source);
@@ -51,6 +52,9 @@ pub fn check(root: &Path) -> Result<()> {
             faults.push(format!("{name} does not start with an SPDX-License-Identifier tag"));
         }
         faults.extend(file.borrowed().map(|other| format!("{name} borrows {other} from another package")));
+        if !file.path.strip_prefix(root)?.iter().any(|part| part == "tests") {
+            faults.extend(file.undocumented().map(|line| format!("{name}:{line} is public, and has no doc comment")));
+        }
     }
     ensure!(faults.is_empty(), "{}", faults.join("\n"));
     Ok(())
@@ -73,6 +77,25 @@ impl File {
         SOURCE_EXTENSIONS.iter().any(|extension| self.has_extension(extension))
             || self.path.ends_with("CMakeLists.txt")
             || self.text.starts_with("#!/")
+    }
+
+    /// Lists the lines of the public functions and types that have no doc comment. rustc's own lint sees only those that
+    /// another crate can name, and the provider and the commands have none.
+    fn undocumented(&self) -> impl Iterator<Item = usize> {
+        let (mut documented, mut in_attribute) = (false, false);
+        let lines = self.text.lines().map(str::trim_start).filter(|_| self.has_extension("rs"));
+        (1..).zip(lines).filter_map(move |(number, line)| {
+            let mut words =
+                line.split(' ').skip(1).skip_while(|word| ["const", "unsafe", "extern", "\"C\""].contains(word));
+            let is_item = words.next().is_some_and(|word| ["fn", "struct", "enum", "trait", "type"].contains(&word));
+            let is_fault = line.starts_with("pub ") && is_item && !documented;
+            // A comment still counts after the attributes that follow it, which may take several lines.
+            in_attribute |= line.starts_with("#[");
+            let is_comment = ["///", "#[doc", "$(#[$"].iter().any(|start| line.starts_with(start));
+            documented = is_comment || (documented && in_attribute);
+            in_attribute &= !line.ends_with(']');
+            is_fault.then_some(number)
+        })
     }
 
     /// Lists the Rust files of other packages that this one names in a `path` attribute or in `include!`.
@@ -115,6 +138,14 @@ mod tests {
             assert_eq!(error, format!("{file} does not start with an SPDX-License-Identifier tag"));
         }
         check_with("notes.md", "").unwrap();
+    }
+
+    #[test]
+    fn a_public_item_without_a_comment_is_named() {
+        let documented = format!("{TAG}/// It is first.\n#[inline]\npub fn first() {{}}\n");
+        check_with("new.rs", &documented).unwrap();
+        let error = check_with("new.rs", &format!("{documented}pub const unsafe fn second() {{}}\n")).unwrap_err();
+        assert_eq!(error.to_string(), "new.rs:5 is public, and has no doc comment");
     }
 
     #[test]

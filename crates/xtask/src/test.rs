@@ -18,7 +18,7 @@ struct Step(&'static str, &'static str, fn() -> Result<()>);
 #[rustfmt::skip]
 const STEPS: &[Step] = &[
     Step("fmt", "rustfmt", lint::rustfmt),
-    Step("sources", "Licence tags, and no source borrowed from another package", || sources::check(testbed::root())),
+    Step("sources", "Licence tags, comments on public items, and no source borrowed from another package", || sources::check(testbed::root())),
     Step("check", "cargo check of what users build", lint::check),
     Step("clippy", "clippy on all targets, warnings denied", lint::clippy),
     Step("shellcheck", "shellcheck on every script", lint::shellcheck),
