@@ -20,6 +20,8 @@ fn program(rdma: &RdmaCore, prefix: &Path) -> Result<PathBuf> {
         .source("crates/tests/applications/c/mpi.c")
         .flag(format!("-isystem{}", prefix.join("include").display()))
         .library(prefix.join("lib/libmpi.so"))
+        // The linker may find another libfabric than the one that a wheel bundles, and will load.
+        .library("-Wl,--allow-shlib-undefined")
         .library(format!("-Wl,-rpath,{}", prefix.join("lib").display()))
         .build(rdma)
 }

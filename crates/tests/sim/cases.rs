@@ -97,6 +97,8 @@ fn the_rdma_tool_describes_the_device_and_its_objects() -> Result<()> {
     }
     with_cases(|rdma, program| {
         let text = Sim::new(rdma, Provider::Stock).command(program)?.arg("instance::the_rdma_tool").stdout_text()?;
+        // Releases of the tool break their lines in different places.
+        let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
         for expected in [
             "link rdmap79s0/1 state ACTIVE physical_state LINK_UP",
             "rdmap79s0: pd 1 cq 1 qp 100 cm_id 0 mr 1 ctx 1",
@@ -107,7 +109,7 @@ fn the_rdma_tool_describes_the_device_and_its_objects() -> Result<()> {
             " mrlen 4194304 ",
             " pdn 0 users 102 ",
             " ctxn 0 pid ",
-            "only\nlink rdmap79s0/1 lqpn 7 ",
+            "only link rdmap79s0/1 lqpn 7 ",
         ] {
             ensure!(text.contains(expected), "no {expected:?} in\n{text}");
         }

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use testbed::{CProgram, CommandExt, artefacts, describe, root, time_limited};
 
-use crate::support::{LIMIT, assert_fails, efa_sim, start_until, with_cases};
+use crate::support::{LIMIT, assert_fails, efa_sim, start_until, terminate, with_cases};
 
 /// A running `efa-sim serve`, which is killed if a test fails.
 struct Cluster {
@@ -152,7 +152,7 @@ fn the_end_of_a_host_or_of_the_cluster_ends_all_that_a_command_started() -> Resu
     cluster.server.wait()?;
     let mut next = Cluster::start_in(&cluster.folder, &["--hosts=d"])?;
     let mut d = start_until(next.join("d")?.args(["sh", "-c", "echo started; sleep 1000"]), "started")?;
-    Command::new("kill").arg(next.server.id().to_string()).run()?;
+    terminate(&next.server)?;
     assert_eq!(wait_for_all(&mut d)?.signal(), Some(9));
     assert!(next.server.wait()?.success());
     assert_eq!(fs::read_dir(&cluster.folder)?.count(), 0);

@@ -7,6 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal, kill_process};
 use testbed::{CProgram, RdmaCore, artefacts, describe, or_skip, time_limited};
 
 /// How long any one command may take, on a loaded machine.
@@ -39,6 +40,11 @@ pub fn assert_fails(command: &mut Command, status: i32, expected: &str) -> Resul
         output.status.code() == Some(status) && String::from_utf8_lossy(&output.stderr).contains(expected);
     ensure!(as_expected, "expected {status} and {expected:?} from {command:?}, but got {}", describe(&output));
     Ok(())
+}
+
+/// Sends SIGTERM. A minimal system has no `kill` program.
+pub fn terminate(child: &Child) -> Result<()> {
+    Ok(kill_process(Pid::from_child(child), Signal::TERM)?)
 }
 
 /// Starts a command, and waits for its first line of output, which must be `line`.

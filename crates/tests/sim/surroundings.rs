@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 use testbed::{CProgram, CommandExt, RdmaCore, artefacts, job, time_limited};
 
-use crate::support::{LIMIT, assert_fails, efa_sim, start_until, with_cases};
+use crate::support::{LIMIT, assert_fails, efa_sim, start_until, terminate, with_cases};
 
 /// `efa-sim` as the last word of a wrapper's command line.
 fn wrapped(wrapper: &[&str]) -> Result<Command> {
@@ -126,7 +126,7 @@ fn a_stalled_reader_of_the_trace_does_not_make_it_deaf_to_signals() -> Result<()
             std::thread::sleep(std::time::Duration::from_millis(10));
         }
         // `timeout` passes the signal on, and follows it with SIGKILL if it has no effect.
-        Command::new("kill").arg(run.id().to_string()).run()?;
+        terminate(&run)?;
         let mut said = String::new();
         run.stderr.take().context("no output")?.read_to_string(&mut said)?;
         let status = run.wait()?;

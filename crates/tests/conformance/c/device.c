@@ -203,9 +203,14 @@ CASE(data_in_order, "data_polling_128=true,false")
 	CHECK_EQ(ibv_query_qp_data_in_order(rig.qp, IBV_WR_SEND, 0), 0);
 	CHECK_EQ(ibv_query_qp_data_in_order(rig.qp, IBV_WR_RDMA_WRITE, 0), 0);
 #if RDMA_CORE_RELEASE >= 46
-	CHECK_EQ(ibv_query_qp_data_in_order(rig.qp, IBV_WR_RDMA_WRITE,
-					    IBV_QUERY_QP_DATA_IN_ORDER_RETURN_CAPS),
-		 setting("data_polling_128") ? IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES : 0);
+	int caps = ibv_query_qp_data_in_order(rig.qp, IBV_WR_RDMA_WRITE, IBV_QUERY_QP_DATA_IN_ORDER_RETURN_CAPS);
+
+#ifdef __x86_64__
+	CHECK_EQ(caps, setting("data_polling_128") ? IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES : 0);
+#else
+	/* On other processors libibverbs answers by itself, without asking the provider. */
+	CHECK_EQ(caps, 0);
+#endif
 #endif
 }
 
