@@ -81,12 +81,11 @@ pub fn flags(cqe: &Cqe) -> c_uint {
 /// Gives the length that an extended CQ reports, which is 0 for a send.
 #[inline(always)]
 pub fn byte_len(cqe: &Cqe) -> u32 {
-    // libfabric asks this of every completion, so the common kinds come first.
+    // The first two tests are only short cuts. libfabric asks this of every completion.
     match cqe.flags() {
         flags if !flags.may_be_receive() => 0,
         flags if flags.is_received_send() => cqe.short_length().into(),
-        flags if flags.is_received_write() => cqe.length(),
-        flags if flags.names_receive_queue() => cqe.short_length().into(),
+        flags if flags.names_receive_queue() => cqe.length(),
         _ => 0,
     }
 }

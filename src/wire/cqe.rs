@@ -204,12 +204,6 @@ impl Flags {
         self.0 & (QUEUE | OPERATION) == RECEIVE_QUEUE
     }
 
-    /// Tells whether the entry is a receive queue's, and for an RDMA write.
-    #[inline(always)]
-    pub fn is_received_write(self) -> bool {
-        self.names_receive_queue() && self.is_rdma_write()
-    }
-
     /// Tells whether the entry is a receive queue's.
     #[inline(always)]
     pub fn names_receive_queue(self) -> bool {
