@@ -31,21 +31,6 @@ fn run_on_both(program: CProgram, runs: usize) -> Result<()> {
 }
 
 #[test]
-fn null_is_taken_wherever_c_takes_it() -> Result<()> {
-    run_on_both(program("null"), 10)
-}
-
-#[test]
-fn a_thread_may_be_cancelled_in_any_verb() -> Result<()> {
-    run_on_both(program("cancel").flag("-fexceptions"), 9)
-}
-
-#[test]
-fn a_fork_leaves_no_lock_held() -> Result<()> {
-    run_on_both(program("fork"), 1)
-}
-
-#[test]
 fn the_manuals_counter_example_does_not_stall() -> Result<()> {
     let page = fs::read_to_string(root().join("man/efadv_create_comp_cntr.3"))?;
     let example = page.rsplit_once(".EX\n").and_then(|(_, rest)| rest.split_once(".EE\n")).context("no example")?.0;

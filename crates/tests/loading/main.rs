@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! How the dynamic loader and libibverbs take the provider, and how it takes NULL and thread cancellation.
+//! How the dynamic loader and libibverbs take the provider.
 
 mod binding;
 mod cases;

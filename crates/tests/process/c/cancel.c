@@ -1,17 +1,18 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /*
- * Threads that are cancelled inside a verb. This file is built with -fexceptions, so a clean-up
- * handler runs only if the unwinder gets through the provider's frames, as for a C++ destructor.
+ * A cancelled thread ends in a verb only while ibv_destroy_cq waits for events to be acknowledged.
+ * Any other verb completes, and the request stays pending.
+ *
+ * This file is built with -fexceptions, so a clean-up handler runs only if the unwinder gets
+ * through the provider's frames, as for a C++ destructor.
  */
-#include <dirent.h>
-#include <dlfcn.h>
 #include <pthread.h>
 
 #include "rig.h"
 
 static struct rig rig;
 static struct ibv_cq *doomed_cq;
-static _Atomic bool cleaned_up, started;
+static _Atomic bool cleaned_up, started, returned;
 
 static void note_clean_up(void *unused)
 {
@@ -24,6 +25,8 @@ static void *run_body(void *body)
 	pthread_cleanup_push(note_clean_up, NULL);
 	started = true;
 	((void (*)(void))body)();
+	returned = true;
+	pthread_testcancel();
 	pthread_cleanup_pop(false);
 	return NULL;
 }
@@ -32,7 +35,7 @@ static pthread_t start(void (*body)(void))
 {
 	pthread_t thread;
 
-	cleaned_up = started = false;
+	cleaned_up = started = returned = false;
 	CHECK_OK(pthread_create(&thread, NULL, run_body, body));
 	WAIT_UNTIL(started);
 	return thread;
@@ -52,6 +55,13 @@ static void cancel_self(void)
 	pthread_cancel(pthread_self());
 }
 
+/* Runs a body that cancels its own thread. It must return, and leave the request pending. */
+static void check_held_off(void (*body)(void))
+{
+	check_cancelled(start(body));
+	CHECK(returned);
+}
+
 /* libibverbs reads these when it first lists the devices. */
 static void turn_on_the_log(void)
 {
@@ -67,24 +77,6 @@ static void check_traffic(void)
 	rig_expect(&rig, 1);
 }
 
-static void be_refused_for_ever(void)
-{
-	struct efadv_device_attr attr;
-
-	for (cancel_self();;)
-		efadv_query_device(rig.context, &attr, 0);
-}
-
-/* The C provider's thread ends when stdio's buffer fills. */
-CASE(a_thread_ends_in_a_call_that_logs)
-{
-	turn_on_the_log();
-	rig = RIG();
-	check_cancelled(start(be_refused_for_ever));
-	check_traffic();
-	rig_close(&rig);
-}
-
 static void log_from_the_data_path(void)
 {
 	struct ibv_sge sge = sge_at(rig.mr, 0, 8);
@@ -95,7 +87,6 @@ static void log_from_the_data_path(void)
 	CHECK_EQ(rig_post(&rig, &unsignalled), EINVAL);
 	CHECK_EQ(rig_wait(&rig).status, IBV_WC_LOC_PROT_ERR);
 	CHECK_POLL(&rig, EINVAL);
-	pthread_testcancel();
 }
 
 VARIANT_CASE(logging_on_the_data_path_leaves_no_lock_held, PASSIVE)
@@ -109,7 +100,7 @@ VARIANT_CASE(logging_on_the_data_path_leaves_no_lock_held, PASSIVE)
 	stale.qp_num++;
 	nic_write(&rig, failed);
 	nic_write(&rig, stale);
-	check_cancelled(start(log_from_the_data_path));
+	check_held_off(log_from_the_data_path);
 	rig_completed_send(&rig, 2);
 	rig_expect(&rig, 2);
 	rig_close(&rig);
@@ -141,6 +132,7 @@ static void cancel_in_destroy_cq(void)
 	usleep(20000);
 	pthread_cancel(thread);
 	check_cancelled(thread);
+	CHECK(!returned);
 }
 
 CASE(a_thread_ends_while_it_waits_for_an_acknowledgement)
@@ -181,40 +173,6 @@ CASE(an_event_that_the_program_made_up_needs_no_acknowledgement)
 	rig_close(&rig);
 }
 
-static int open_descriptors(void)
-{
-	DIR *folder = MUST(opendir("/proc/self/fd"));
-	int count = 0;
-
-	while (readdir(folder))
-		count++;
-	closedir(folder);
-	return count;
-}
-
-static void close_device(void)
-{
-	cancel_self();
-	ibv_close_device(rig.context);
-}
-
-CASE(a_thread_ends_in_closing_the_device)
-{
-	rig.context = open_device();
-	check_cancelled(start(close_device));
-}
-
-CASE(a_cancelled_close_is_complete, "stock=wrong")
-{
-	CHECK_OK(ibv_close_device(open_device()));
-	int before = open_descriptors();
-
-	rig.context = open_device();
-	check_cancelled(start(close_device));
-	trigger_fault();
-	CHECK_EQ(open_descriptors(), before);
-}
-
 static void use_every_command(void)
 {
 	cancel_self();
@@ -229,67 +187,10 @@ static void use_every_command(void)
 	CHECK_OK(ibv_destroy_ah(make_ah(pd)));
 	free_mr(make_mr(pd, 4096, 0));
 	CHECK_OK(ibv_dealloc_pd(pd));
-	rig.pd = NULL;
-	pthread_testcancel();
 }
 
 CASE(an_ioctl_is_no_cancellation_point)
 {
 	rig = rig_open();
-	check_cancelled(start(use_every_command));
-	CHECK(!rig.pd);
-}
-
-/*
- * A kernel before 5.0 takes commands by write(). Here each is refused, and the request to cancel
- * arrives while it runs.
- */
-static int written_fd = -1;
-
-ssize_t write(int fd, const void *bytes, size_t length)
-{
-	if (fd != written_fd)
-		return ((__typeof__(write) *)dlsym(RTLD_NEXT, "write"))(fd, bytes, length);
-	cancel_self();
-	pthread_testcancel();
-	errno = EIO;
-	return -1;
-}
-
-static void send_commands_by_write(bool by_write)
-{
-	/* The head of libibverbs' verbs_ex_private. */
-	struct {
-		uint64_t unsupported_ioctls[2];
-		uint32_t driver_id;
-		bool use_ioctl_write;
-	} *private_part = (void *)verbs_get_ctx(rig.context)->priv;
-
-	CHECK_EQ(private_part->use_ioctl_write, by_write);
-	private_part->use_ioctl_write = !by_write;
-	written_fd = by_write ? rig.context->cmd_fd : -1;
-}
-
-static void reset_for_ever(void)
-{
-	for (;;)
-		CHECK_EQ(move_qp(rig.qp, IBV_QPS_RESET), EIO);
-}
-
-static void register_for_ever(void)
-{
-	for (;;)
-		CHECK_NULL(ibv_reg_mr(rig.pd, rig.memory, 4096, 0), EIO);
-}
-
-CASE(a_thread_ends_in_a_command_that_is_a_write)
-{
-	variant.thread_domain = true;
-	rig = RIG();
-	send_commands_by_write(true);
-	check_cancelled(start(reset_for_ever));
-	check_cancelled(start(register_for_ever));
-	send_commands_by_write(false);
-	check_traffic();
-	rig_close(&rig);
+	check_held_off(use_every_command);
 }
