@@ -80,6 +80,16 @@ impl CProgram {
         self.harness().source(format!("{HARNESS_DIR}/cases.c"))
     }
 
+    /// Adds the seeded random numbers of `random.h`.
+    pub fn random(self) -> Self {
+        self.include(HARNESS_DIR).source(format!("{HARNESS_DIR}/random.c"))
+    }
+
+    /// Adds the harness and `tap.h`, which intercepts the libraries' kernel commands and mappings.
+    pub fn tap(self) -> Self {
+        self.harness().source(format!("{HARNESS_DIR}/tap.c")).library("-rdynamic").library("-ldl")
+    }
+
     /// Adds a flag for both compiling and linking. It overrides the defaults, such as `-O2`.
     pub fn flag(mut self, flag: impl AsRef<OsStr>) -> Self {
         self.flags.push(flag.as_ref().to_owned());

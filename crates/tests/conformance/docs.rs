@@ -10,7 +10,7 @@ use testbed::root;
 fn cases() -> Result<Vec<(String, String)>> {
     let mut cases = Vec::new();
     let suite = fs::read_dir(root().join("crates/tests/conformance/c"))?;
-    for entry in suite.chain(fs::read_dir(root().join("crates/tests/differential/c/interleaving"))?) {
+    for entry in suite.chain(fs::read_dir(root().join("crates/tests/interleavings/c"))?) {
         let path = entry?.path();
         let file = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         for rest in fs::read_to_string(&path)?.split("CASE(").skip(1) {

@@ -1,7 +1,10 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! Turns the C cases in `conformance/c` into named tests. `docs/testing.md` explains their tags.
+//! What the subjects share: turning C cases into named tests, adding up figures, and starting a short or a long run.
+//! `docs/testing.md` explains the tags of a case.
 
 mod case;
+mod figures;
+mod runs;
 
 use std::path::{Path, PathBuf};
 
@@ -10,6 +13,8 @@ use libtest_mimic::Trial;
 use testbed::{CProgram, CommandExt, Provider, RdmaCore, Sim};
 
 pub use case::{Case, StockOutcome};
+pub use figures::Figures;
+pub use runs::{long_run, short_runs};
 
 /// The program that holds every case, built for one release of rdma-core.
 #[derive(Clone)]

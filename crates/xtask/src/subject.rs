@@ -30,7 +30,7 @@ pub struct Args {
 impl Args {
     /// Runs `subcommand` of `subject`, and returns its exit status.
     pub fn pass_to(&self, subject: &str, subcommand: &str) -> ExitCode {
-        match command(subject).arg(subcommand).args(&self.words).status() {
+        match command(subject).args(["--long", subcommand]).args(&self.words).status() {
             Ok(status) => status.code().map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)),
             Err(error) => testbed::exit_code(Err(anyhow::Error::new(error).context("cannot run cargo"))),
         }

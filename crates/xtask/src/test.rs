@@ -29,19 +29,19 @@ const STEPS: &[Step] = &[
     Step("sim-model", "efa-sim's device model, without a front end", || cargo_test(&["--package=efa-sim-model"])),
     Step("pci", "efa-sim's PCI function, under a hostile guest", || cargo_test(&["--package=efa-sim", "pci::"])),
     Step("bench", "The benchmark, on a few cases of each section", || cargo_test(&["--package=xtask", "--bin=xtask", "bench::"])),
-    Step("differential", "Seeded call sequences, compared with the C provider", || differential("differential")),
-    Step("failures", "Each command, mapping and allocation failed in turn", || differential("failures")),
-    Step("lies", "Arbitrary completions, absurd replies and every inlen", || differential("lies")),
-    Step("interleavings", "Calls stopped at each instruction while another runs", || differential("interleavings")),
-    Step("threads", "Many threads on shared queues, and flat memory", || differential("threads")),
-    Step("ordering", "Loads, stores and barriers of the x86-64 build", || differential("ordering")),
-    Step("ordering-aarch64", "The same of the aarch64 build, under qemu-user", || differential("ordering-aarch64")),
+    Step("differential", "Seeded call sequences, compared with the C provider", || subject::test("differential", &[])),
+    Step("failures", "Each command, mapping and allocation failed in turn", || subject::test("robustness", &["failures"])),
+    Step("lies", "Arbitrary completions, absurd replies and every inlen", || subject::test("robustness", &["lies"])),
+    Step("interleavings", "Calls stopped at each instruction while another runs", || subject::test("interleavings", &[])),
+    Step("threads", "Many threads on shared queues, and flat memory", || subject::test("robustness", &["threads"])),
+    Step("ordering", "Loads, stores and barriers of the x86-64 build", || subject::test("ordering", &["x86_64"])),
+    Step("ordering-aarch64", "The same of the aarch64 build, under qemu-user", || subject::test("ordering", &["aarch64"])),
     Step("packaging", "The header, the manual pages, CMake, the portable packages and the pytest plugin", || subject::test("packaging", &[])),
     Step("instructions", "Instruction counts against their baseline", bench::guard::check),
     Step("conformance", "The C cases on both providers", conformance),
     Step("programs", "Stock programs and the example, on both providers", || subject::test("programs", &[])),
     Step("applications", "perftest, libfabric, UCX, MPI and pyverbs, on both providers", || subject::test("applications", &[])),
-    Step("library", "Exports, loading, standing aside and NIXL", || subject::test("loading", &[])),
+    Step("loading", "Exports, loading, standing aside and NIXL", || subject::test("loading", &[])),
     Step("process", "What the provider does to its process, beside the C provider", || subject::test("process", &[])),
     Step("releases", "The C cases on each release of libibverbs", || subject::test("conformance-releases", &[])),
     Step("diagnostics", "The provider's logs and tracepoints", || subject::test("diagnostics", &[])),
@@ -89,10 +89,6 @@ fn loom() -> Result<()> {
     };
     cargo("test").arg("interleavings").run()?;
     cargo("clippy").args(["--", "-D", "warnings"]).run()
-}
-
-fn differential(check: &str) -> Result<()> {
-    subject::command("differential").args(["--check", check]).run()
 }
 
 fn conformance() -> Result<()> {

@@ -3,27 +3,43 @@
 
 use std::env;
 use std::path::Path;
+use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use libtest_mimic::Arguments;
-use testbed::{CProgram, CommandExt, Missing, Provider, RdmaCore, Sim, debian, describe};
-use tests::{Case, trial};
-
-use crate::{Figures, source};
+use testbed::{CProgram, CommandExt, Missing, Provider, RdmaCore, Sim, debian, describe, or_skip};
+use tests::{Case, Figures, trial};
 
 /// This limit is only there to end a hang.
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
 
-/// The short run, in which the shapes of device share the overlaps among them.
-pub fn quick() -> Result<()> {
-    run(false, None)
+#[derive(clap::Parser)]
+#[command(bin_name = "cargo xtask")]
+enum LongRun {
+    /// Stop each call at every instruction, while another call runs
+    Interleavings {
+        /// Run only the cases whose names contain this
+        name: Option<String>,
+        /// Try only the schedules that `cargo xtask test` does
+        #[arg(long)]
+        short: bool,
+    },
 }
 
-/// Runs the cases whose names contain `filter`. An exhaustive run tries every overlap on every shape, stops at every
+fn main() -> Result<ExitCode> {
+    Ok(testbed::exit_code(match tests::long_run()? {
+        Some(LongRun::Interleavings { name, short }) => {
+            run(!short, &Arguments { filter: name, ..Arguments::default() })
+        }
+        None => or_skip("interleavings", run(false, &Arguments::from_args())).map(drop),
+    }))
+}
+
+/// Runs the cases that `arguments` choose. An exhaustive run tries every overlap on every shape, stops at every
 /// instruction, and adds schedules in which both calls are stopped.
-pub fn run(exhaustive: bool, filter: Option<String>) -> Result<()> {
+fn run(exhaustive: bool, arguments: &Arguments) -> Result<()> {
     if env::consts::ARCH != "x86_64" {
         bail!(Missing("single-stepping needs an x86-64 machine".into()));
     }
@@ -31,7 +47,7 @@ pub fn run(exhaustive: bool, filter: Option<String>) -> Result<()> {
     let rdma = RdmaCore::latest()?;
     // Without the flag, the compiler could turn the program's own `calloc` into a call of itself.
     let program = CProgram::new("interleaving").cases().rig().flag("-fno-builtin").library("-ldl");
-    let program = program.sources_in(source("interleaving"))?.build(&rdma)?;
+    let program = program.sources_in("crates/tests/interleavings/c")?.build(&rdma)?;
 
     let figures = Arc::new(Mutex::new(Figures::default()));
     let mut trials = Vec::new();
@@ -49,9 +65,9 @@ pub fn run(exhaustive: bool, filter: Option<String>) -> Result<()> {
             }
         }
     }
-    let outcome = libtest_mimic::run(&Arguments { filter, quiet: !exhaustive, ..Arguments::default() }, trials);
+    let outcome = libtest_mimic::run(arguments, trials);
     ensure!(!outcome.has_failed(), "to repeat a case: cargo xtask interleavings --short NAME");
-    ensure!(outcome.num_passed > 0, "no case has such a name");
+    ensure!(outcome.num_passed > 0 || arguments.list, "no case has such a name");
     figures.lock().expect("a trial panicked").print();
     Ok(())
 }

@@ -2,10 +2,11 @@
 //! Failed commands, mappings and allocations, and a device that lies.
 
 use anyhow::Result;
-use testbed::{CProgram, RdmaCore};
-
-use crate::{Figures, Runner, source, tapped_program};
 use testbed::shape::DATA_PATHS;
+use testbed::{CProgram, RdmaCore};
+use tests::Figures;
+
+use crate::runner::Runner;
 
 /// Rounds of invented completions and of random sets of absurd replies, on each device.
 const ROUNDS: u64 = 20;
@@ -13,7 +14,7 @@ const ROUNDS: u64 = 20;
 /// Fails each command, mapping and allocation of a life cycle in turn.
 pub fn failures() -> Result<()> {
     // Optimised, the program's `malloc` could be taken for the C library's, or lose its caller.
-    let program = tapped_program("failure").sources_in(source("failure"))?.flag("-fno-builtin");
+    let program = program("failures")?.flag("-fno-builtin");
     let runner = Runner::new(&RdmaCore::latest()?, &program)?;
     let mut figures = Figures::default();
     // The two kinds of request id allocate differently.
@@ -30,12 +31,16 @@ pub fn lies() -> Result<()> {
     tell_lies(&runner, DATA_PATHS.len())
 }
 
-pub(crate) fn lies_program() -> Result<CProgram> {
-    tapped_program("lies").sources_in(source("lies"))
+pub fn lies_program() -> Result<CProgram> {
+    program("lies")
+}
+
+fn program(name: &str) -> Result<CProgram> {
+    CProgram::new(name).puppet().random().tap().sources_in(format!("crates/tests/robustness/c/{name}"))
 }
 
 /// Runs the program of lies on the first `devices` shapes of `DATA_PATHS`.
-pub(crate) fn tell_lies(runner: &Runner, devices: usize) -> Result<()> {
+pub fn tell_lies(runner: &Runner, devices: usize) -> Result<()> {
     let mut figures = Figures::default();
     for (seed, shape) in (0..).zip(DATA_PATHS).take(devices) {
         let arguments = [seed, shape.sub_cqs.into(), ROUNDS].map(|number| number.to_string());

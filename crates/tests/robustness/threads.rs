@@ -7,52 +7,46 @@ use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
-use testbed::{CProgram, CommandExt, Missing, RdmaCore, artefacts, cargo, debian};
-
-use crate::{Figures, Runner, program, source, survive};
 use testbed::shape::DATA_PATHS;
+use testbed::{CProgram, CommandExt, Missing, RdmaCore, artefacts, cargo, debian};
+use tests::Figures;
 
-/// This limit is only there to end a hang.
-const LONG_TIME_LIMIT: Duration = Duration::from_secs(4 * 3600);
+use crate::faults;
+use crate::runner::Runner;
 
 /// What watches the program and the provider.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Checker {
     Valgrind,
-    AddressSanitizer,
-    ThreadSanitizer,
-}
-
-/// Runs the threads briefly with no checker, then a few cycles of creating and destroying QPs.
-pub fn quick() -> Result<()> {
-    let rdma = RdmaCore::latest()?;
-    run_threads(&Runner::new(&rdma, &threads_program())?, 4_000_000)?;
-    run_cycles(&Runner::new(&rdma, &cycles_program())?, 2_000)
+    Asan,
+    Tsan,
 }
 
 /// Posts `requests` work requests from many threads, shared among the provider's four data paths.
 pub fn stress(requests: u64, checker: Option<Checker>) -> Result<()> {
     let rdma = RdmaCore::latest()?;
-    run_threads(&long_runner(&rdma, threads_program(), checker)?, requests)?;
+    let time_limit = time_limit(requests, if checker.is_some() { 100 } else { 10_000 });
+    run_threads(&runner(&rdma, program("threads"), checker, time_limit)?, requests)?;
     // A stray access on the heap, which has no guard pages, shows only here.
-    if let Some(Checker::AddressSanitizer | Checker::Valgrind) = checker {
-        survive::tell_lies(&long_runner(&rdma, survive::lies_program()?, checker)?, 2)?;
+    if let Some(Checker::Asan | Checker::Valgrind) = checker {
+        faults::tell_lies(&runner(&rdma, faults::lies_program()?, checker, time_limit)?, 2)?;
     }
     Ok(())
 }
 
 /// Creates and destroys `cycles` QPs with the CQ polled, and as many on each of two CQs that are never polled.
-pub fn memory(cycles: u64) -> Result<()> {
-    let runner = long_runner(&RdmaCore::latest()?, cycles_program(), None)?;
+pub fn cycles(cycles: u64) -> Result<()> {
+    let runner = runner(&RdmaCore::latest()?, program("cycles"), None, time_limit(cycles, 100))?;
     run_cycles(&runner, cycles)
 }
 
-fn threads_program() -> CProgram {
-    program("threads").source(source("threads.c"))
+/// The limit only has to end a hang, so `per_second` is far below any real rate.
+fn time_limit(count: u64, per_second: u64) -> Duration {
+    Duration::from_secs(300 + count / per_second)
 }
 
-fn cycles_program() -> CProgram {
-    program("cycles").source(source("cycles.c"))
+fn program(name: &str) -> CProgram {
+    CProgram::new(name).puppet().random().source(format!("crates/tests/robustness/c/{name}.c"))
 }
 
 fn run_threads(runner: &Runner, requests: u64) -> Result<()> {
@@ -89,14 +83,14 @@ fn run_cycles(runner: &Runner, cycles: u64) -> Result<()> {
     Ok(())
 }
 
-fn long_runner(rdma: &RdmaCore, program: CProgram, checker: Option<Checker>) -> Result<Runner> {
+fn runner(rdma: &RdmaCore, program: CProgram, checker: Option<Checker>, time_limit: Duration) -> Result<Runner> {
     let mut runner = match checker {
         None => Runner::new(rdma, &program)?,
         Some(Checker::Valgrind) => under_valgrind(Runner::new(rdma, &program)?)?,
-        Some(Checker::AddressSanitizer) => sanitized(rdma, program, "address", "asan")?,
-        Some(Checker::ThreadSanitizer) => sanitized(rdma, program, "thread", "tsan")?,
+        Some(Checker::Asan) => sanitized(rdma, program, "address", "asan")?,
+        Some(Checker::Tsan) => sanitized(rdma, program, "thread", "tsan")?,
     };
-    runner.time_limit = LONG_TIME_LIMIT;
+    runner.time_limit = time_limit;
     Ok(runner)
 }
 

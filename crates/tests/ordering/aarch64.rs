@@ -7,11 +7,11 @@ use std::process::Command;
 use std::{fs, process};
 
 use anyhow::{Context, Result, ensure};
+use testbed::shape::Shape;
 use testbed::{CommandExt, Provider, RdmaCore, artefacts};
 
 use super::rules::{Call, Event, Rules};
 use super::{numbers, parse};
-use testbed::shape::Shape;
 
 pub const RULES: Rules = Rules { store_bytes: 64, atomic_opens_batch: false, descriptors_need_fence: true };
 

@@ -9,14 +9,23 @@ mod x86_64;
 use std::env;
 
 use anyhow::{Context, Result, bail, ensure};
-use testbed::{CProgram, CommandExt, Missing, Provider, RdmaCore};
+use testbed::shape::ORDERING;
+use testbed::{CProgram, CommandExt, Missing, Provider, RdmaCore, or_skip};
 
 use self::rules::{Call, Event, Queue, Rules};
-use crate::{program, source};
-use testbed::shape::ORDERING;
+
+#[test]
+fn x86_64() -> Result<()> {
+    or_skip("ordering", on_x86_64()).map(drop)
+}
+
+#[test]
+fn aarch64() -> Result<()> {
+    or_skip("ordering-aarch64", on_aarch64()).map(drop)
+}
 
 /// Checks our provider, and the C one too, since a rule that C breaks would be a wrong rule.
-pub fn on_x86_64() -> Result<()> {
+fn on_x86_64() -> Result<()> {
     if env::consts::ARCH != "x86_64" {
         bail!(Missing("single-stepping needs an x86-64 machine".into()));
     }
@@ -35,7 +44,7 @@ pub fn on_x86_64() -> Result<()> {
 }
 
 /// Checks the cross-built provider under qemu-user.
-pub fn on_aarch64() -> Result<()> {
+fn on_aarch64() -> Result<()> {
     let rdma = testbed::aarch64::rdma_core()?;
     let tracer = aarch64::Tracer::new(&rdma, ordering_program().our_efadv().build(&rdma)?)?;
     let mut calls = Vec::new();
@@ -48,7 +57,7 @@ pub fn on_aarch64() -> Result<()> {
 }
 
 fn ordering_program() -> CProgram {
-    program("ordering").source(source("ordering.c")).library("-ldl")
+    CProgram::new("ordering").puppet().source("crates/tests/ordering/c/ordering.c").library("-ldl")
 }
 
 /// The hexadecimal numbers at the start of `words`.
