@@ -54,7 +54,7 @@ pub enum Action {
         #[arg(long, value_name = "HOST[/NIC]")]
         on: Option<String>,
     },
-    /// Remove every fault; a device that has hung or vanished stays so
+    /// Remove every fault; a device that has hung stays so
     ClearFaults,
     /// Kill a host's commands and silence its NICs, until a command joins it again
     KillHost { host: String },

@@ -26,9 +26,7 @@ Faults (without nth or share, a fault hits every time):
   command[:nth=N|share=P][,errno=E][,name=COMMAND]
                                           a command fails
   firmware-hang[:request=N|command=N|after=T][,device=INDEX]
-                                          the device stops answering, and nobody is told
-  vanish[:request=N|command=N|after=T][,device=INDEX]
-                                          the device disappears, with a fatal event";
+                                          the device stops answering, and nobody is told";
 
 /// The shape and behaviour of the devices, and what to report about them.
 #[derive(clap::Args)]

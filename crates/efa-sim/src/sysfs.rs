@@ -150,18 +150,10 @@ impl HostFiles {
         self.link(&format!("{pci}/subsystem"), "sys/bus/pci")?;
         self.link(&format!("{ib}/device"), &pci)?;
         self.link(&format!("{verbs}/device"), &pci)?;
-        let [on_bus, ib_class, verbs_class, node] = entrances(index);
-        self.link(&on_bus, &pci)?;
-        self.link(&ib_class, &ib)?;
-        self.link(&verbs_class, &verbs)?;
-        self.write(&node, "")
-    }
-
-    /// Takes away the paths by which programs find a device.
-    pub fn remove_device(&self, index: DeviceIndex) {
-        for path in entrances(index) {
-            let _ = fs::remove_file(self.root.join(path));
-        }
+        self.link(&format!("{PCI_DEVICES}/{}:00.0", index.pci_bus()), &pci)?;
+        self.link(&format!("sys/class/infiniband/{}", index.name()), &ib)?;
+        self.link(&format!("sys/class/infiniband_verbs/{}", index.node_name()), &verbs)?;
+        self.write(&format!("dev/infiniband/{}", index.node_name()), "")
     }
 
     /// Rewrites the `hw_counters` that have changed.
@@ -196,16 +188,6 @@ fn function_folder(index: DeviceIndex) -> String {
 
 fn device_folder(index: DeviceIndex) -> String {
     format!("{}/infiniband/{}", function_folder(index), index.name())
-}
-
-/// The paths by which programs find a device.
-fn entrances(index: DeviceIndex) -> [String; 4] {
-    [
-        format!("{PCI_DEVICES}/{}:00.0", index.pci_bus()),
-        format!("sys/class/infiniband/{}", index.name()),
-        format!("sys/class/infiniband_verbs/{}", index.node_name()),
-        format!("dev/infiniband/{}", index.node_name()),
-    ]
 }
 
 /// The PCI header of an Ethernet controller that is a bus master, and lists no capabilities.

@@ -107,8 +107,8 @@ fn a_counter_that_does_not_count() -> Result<()> {
 }
 
 #[test]
-fn a_device_that_vanishes_spares_the_others() -> Result<()> {
-    let host = Host::new()?.sim("--devices=2").fault("vanish:request=1,device=0");
+fn a_device_that_stops_spares_the_others() -> Result<()> {
+    let host = Host::new()?.sim("--devices=2").fault("firmware-hang:request=1,device=0");
     let report = host.argument("--timeout=3").examine()?;
     let problems = report.findings();
     assert!(problems.iter().all(|finding| finding["device"] == "rdmap79s0"), "{:#}", report.json);

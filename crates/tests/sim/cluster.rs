@@ -186,7 +186,7 @@ fn a_bad_order_is_refused_and_changes_nothing() -> Result<()> {
             ("fault status:code=rnr --on z", "there is no host `z`"),
             ("fault status:code=rnr,when=now", "has no setting `when`"),
             ("fault command:name=make-qp", "create-qp"),
-            ("fault vanish:device=1 --on a/0", "there is no device 1"),
+            ("fault firmware-hang:device=1 --on a/0", "there is no device 1"),
         ] {
             assert_fails(&mut cluster.ctl(order)?, 125, expected)?;
         }

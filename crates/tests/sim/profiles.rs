@@ -79,7 +79,7 @@ fn bad_options_are_refused() -> Result<()> {
         ("--fault=delay:time=5", "`time` must be a time"),
         ("--fault=command:name=make-qp", "create-qp"),
         ("--fault=counter-lag:time=1s,nth=2", "has no setting `nth`"),
-        ("--fault=vanish:command=1,device=1", "there is no device 1"),
+        ("--fault=firmware-hang:command=1,device=1", "there is no device 1"),
         ("--devices=0", "--devices"),
         ("--profile=efa9", "neither a file nor one of efa0, efa1, full"),
         ("--provider=Cargo.toml", "not a shared library"),

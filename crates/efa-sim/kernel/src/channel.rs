@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! An event file. The program reads it as it would the kernel's; underneath it is a pipe.
 
-use std::cell::RefCell;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
@@ -14,7 +13,7 @@ use crate::arena::reopen;
 
 /// The kernel's end of a completion channel, or of a file of asynchronous events.
 pub struct Channel {
-    writer: RefCell<Option<OwnedFd>>,
+    writer: OwnedFd,
     pub inode: u64,
 }
 
@@ -24,18 +23,17 @@ impl Channel {
         let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
         rustix::fs::fcntl_setfl(&writer, OFlags::NONBLOCK)?;
         let inode = rustix::fs::fstat(&writer)?.st_ino;
-        Ok((Rc::new(Self { writer: RefCell::new(Some(writer)), inode }), reader))
+        Ok((Rc::new(Self { writer, inode }), reader))
     }
 
     /// Queues an event, and returns whether there was room and a reader for it.
     pub fn post(&self, event: &[u8]) -> bool {
-        self.writer.borrow().as_ref().is_some_and(|writer| rustix::io::write(writer, event).is_ok())
+        rustix::io::write(&self.writer, event).is_ok()
     }
 
     /// Takes back the unread completion events of one CQ, and returns how many there were.
     pub fn withdraw(&self, user_handle: u64) -> u32 {
-        let reader = self.writer.borrow().as_ref().map(|writer| reopen(writer, OFlags::RDONLY | OFlags::NONBLOCK));
-        let Some(Ok(reader)) = reader else { return 0 };
+        let Ok(reader) = reopen(&self.writer, OFlags::RDONLY | OFlags::NONBLOCK) else { return 0 };
         let (mut event, mut others, mut withdrawn) = ([0; 8], Vec::new(), 0);
         while rustix::io::read(&reader, &mut event) == Ok(8) {
             if event == user_handle.to_ne_bytes() {
@@ -50,16 +48,9 @@ impl Channel {
         withdrawn
     }
 
-    /// Whether either end has been closed.
+    /// Whether the program has closed its end.
     pub fn is_closed(&self) -> bool {
-        self.writer.borrow().as_ref().is_none_or(|writer| {
-            let mut watched = [PollFd::new(writer, PollFlags::empty())];
-            rustix::event::poll(&mut watched, Some(&Timespec::default())) == Ok(1)
-        })
-    }
-
-    /// Closes the kernel's end, which wakes a program that is waiting for an event.
-    pub fn hang_up(&self) {
-        self.writer.take();
+        let mut watched = [PollFd::new(&self.writer, PollFlags::empty())];
+        rustix::event::poll(&mut watched, Some(&Timespec::default())) == Ok(1)
     }
 }

@@ -8,7 +8,6 @@ use efa_sim_model::Cluster;
 use efa_sim_model::admin::{QpState, Transport};
 use efa_sim_model::fabric::NicId;
 use efa_sim_model::table::Table;
-use zerocopy::IntoBytes;
 
 use crate::arena::Arena;
 use crate::channel::Channel;
@@ -215,14 +214,5 @@ impl Context {
     pub fn release_closed_channels(&mut self) {
         self.completion_channels.retain(|_, channel| !channel.is_closed());
         self.async_channels.retain(|channel| !channel.is_closed());
-    }
-
-    /// Tells the program that the device is gone, and wakes whoever waits for an event.
-    pub fn disassociate(&self) {
-        const DEVICE_FATAL: u32 = 8;
-        for channel in &self.async_channels {
-            channel.post([0, 0, DEVICE_FATAL, 0].as_bytes());
-        }
-        self.async_channels.iter().chain(self.completion_channels.values()).for_each(|channel| channel.hang_up());
     }
 }

@@ -106,23 +106,15 @@ impl Kernel {
         while let Some(event) = self.cluster.next_event() {
             match event {
                 Event::Completion { nic, cq } => self.drivers[nic.0].notify(cq),
-                Event::Vanished(nic) => {
-                    self.contexts.values().filter(|context| context.nic == nic).for_each(Context::disassociate);
-                    self.events.push_back(event);
-                }
                 Event::Violation { .. } => self.events.push_back(event),
             }
         }
         activity
     }
 
-    /// The oldest violation or vanished NIC that the caller has not heard of.
+    /// The oldest violation that the caller has not heard of.
     pub fn next_event(&mut self) -> Option<Event> {
         self.events.pop_front()
-    }
-
-    fn is_present(&self, nic: NicId) -> bool {
-        self.cluster.health(nic) != Health::Vanished
     }
 
     fn netlink(&self, host: HostId, request: &[u8], port: u32) -> Result<Reply> {
@@ -132,7 +124,7 @@ impl Kernel {
         if request.is_empty() {
             return Ok(Reply::default());
         }
-        let nics = self.cluster.fabric().nics_of(host).iter().filter(|&nic| self.is_present(nic)).collect();
+        let nics = self.cluster.fabric().nics_of(host).iter().collect();
         let contexts = |nic| self.contexts.values().filter(|context| context.nic == nic).collect();
         Reply::with_file(&netlink::Host { cluster: &self.cluster, nics, contexts: &contexts }.answer(request, port)?)
     }
@@ -143,8 +135,7 @@ impl Kernel {
     }
 
     fn open(&mut self, host: HostId, process: &Rc<Process>, index: u64, page_size: u64) -> Result<Reply> {
-        let nic = self.cluster.fabric().nics_of(host).iter().nth(index as usize);
-        let nic = nic.filter(|&nic| self.is_present(nic)).ok_or(Errno::NOENT)?;
+        let nic = self.cluster.fabric().nics_of(host).iter().nth(index as usize).ok_or(Errno::NOENT)?;
         if self.cluster.health(nic) == Health::Off {
             return Err(Errno::NODEV);
         }
@@ -181,7 +172,7 @@ impl Kernel {
     }
 
     fn mmap(&mut self, inode: u64, key: u64, length: u64) -> Result<()> {
-        let context = self.contexts.get(&inode).filter(|context| self.is_present(context.nic)).ok_or(Errno::IO)?;
+        let context = self.contexts.get(&inode).ok_or(Errno::IO)?;
         context.arena.check_mmap(key, length).inspect_err(|_| self.drivers[context.nic.0].count_failure("mmap"))
     }
 

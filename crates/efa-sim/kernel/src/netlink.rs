@@ -132,7 +132,7 @@ fn find(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
 /// What one host's kernel can tell of.
 pub struct Host<'a> {
     pub cluster: &'a Cluster,
-    /// The NICs that have not vanished.
+    /// Its NICs.
     pub nics: Vec<NicId>,
     /// Lists the open contexts of a NIC.
     pub contexts: &'a dyn Fn(NicId) -> Vec<&'a Context>,

@@ -17,7 +17,7 @@ use crate::device::pass::{Activity, Engine, Pass};
 use crate::device::qp::Qp;
 use crate::device::schedule::Watched;
 use crate::fabric::{Fabric, NicId, NicSet};
-use crate::fault::{Failure, Fault};
+use crate::fault::Fault;
 use crate::injector::Injector;
 use crate::log::{Event, Log, Owner};
 use crate::profile::Profile;
@@ -186,22 +186,16 @@ impl Cluster {
         }
     }
 
-    /// Resets a NIC: its objects are dropped, its counters are zeroed, and it works again unless it
-    /// has vanished.
+    /// Resets a NIC: its objects are dropped, its counters are zeroed, and it works again.
     pub fn reset(&mut self, nic: NicId) {
         let old = std::mem::replace(&mut self.nics[nic.0], Nic::new(&self.config.profile));
         self.engine.schedule.forget_nic(nic);
         old.live_qps().for_each(|qp| self.remember(&qp.borrow()));
-        if old.health == Health::Vanished {
-            self.nics[nic.0].health = Health::Vanished;
-        }
     }
 
     /// Switches a NIC off, as when its host dies. It is silent until it is [`reset`](Self::reset).
     pub fn switch_off(&mut self, nic: NicId) {
-        if self.health(nic) != Health::Vanished {
-            self.nics[nic.0].health = Health::Off;
-        }
+        self.nics[nic.0].health = Health::Off;
     }
 
     /// Adds a fault that has passed [`Fault::check`], on some NICs or on all. Its clock starts now.
@@ -228,16 +222,10 @@ impl Cluster {
     }
 
     fn stop_failing_nics(&mut self) {
-        while let Some((nic, failure)) = self.injector.failing.pop() {
-            let health = match (failure, self.health(nic)) {
-                (Failure::FirmwareHang, Health::Up) => Health::Hung,
-                (Failure::FirmwareHang, _) | (_, Health::Vanished) => continue,
-                (Failure::Vanish, _) => Health::Vanished,
-            };
-            self.nics[nic.0].health = health;
-            self.log.trace(format_args!("{} {}", self.fabric.full_name(nic), health.name()));
-            if health == Health::Vanished {
-                self.log.events.push_back(Event::Vanished(nic));
+        while let Some(nic) = self.injector.failing.pop() {
+            if self.health(nic) == Health::Up {
+                self.nics[nic.0].health = Health::Hung;
+                self.log.trace(format_args!("{} hung", self.fabric.full_name(nic)));
             }
         }
     }

@@ -22,17 +22,8 @@ pub enum Fault {
     CounterLag(Duration),
     /// A front end's command, or one of this name, fails and does nothing.
     Command(Errno, Option<String>, Choice),
-    /// A NIC stops working. The index picks one of the NICs that the fault applies to.
-    Failure(Failure, Option<usize>, Moment),
-}
-
-/// The way in which a NIC stops working.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Failure {
-    /// It disappears from its host.
-    Vanish,
-    /// It stays, but its firmware answers nothing.
-    FirmwareHang,
+    /// A NIC's firmware stops answering. The index picks one of the NICs that the fault applies to.
+    FirmwareHang(Option<usize>, Moment),
 }
 
 /// Which of the events that a fault could hit, it does hit.
@@ -60,7 +51,7 @@ impl Fault {
     /// NICs that it applies to, and `commands` are the names that the front end knows.
     pub fn check(&self, devices: usize, commands: &[&str], passive: bool) -> Result<(), String> {
         match self {
-            Self::Failure(_, Some(index), _) if *index >= devices => {
+            Self::FirmwareHang(Some(index), _) if *index >= devices => {
                 Err(format!("there is no device {index} for the fault to hit: they count from 0"))
             }
             Self::Command(_, Some(name), _) if !commands.contains(&name.as_str()) => {
@@ -147,7 +138,7 @@ impl<'a> Settings<'a> {
         Ok(Fault::Command(errno.unwrap_or(Errno::NOMEM), name, self.choice()?))
     }
 
-    fn failure(&mut self, failure: Failure) -> Result<Fault, String> {
+    fn firmware_hang(&mut self) -> Result<Fault, String> {
         let device = self.take("device", "a device's index", |value| value.parse().ok())?;
         let moment = match (self.ordinal("request")?, self.ordinal("command")?, self.duration("after")?) {
             (Some(nth), None, None) => Moment::Request(nth),
@@ -155,7 +146,7 @@ impl<'a> Settings<'a> {
             (None, None, time) => Moment::After(time.unwrap_or_default()),
             _ => return Err("give only one of `request`, `command` and `after`".to_owned()),
         };
-        Ok(Fault::Failure(failure, device, moment))
+        Ok(Fault::FirmwareHang(device, moment))
     }
 }
 
@@ -175,10 +166,9 @@ impl FromStr for Fault {
             "delay" => Self::Delay(settings.time()?, settings.choice()?),
             "counter-lag" => Self::CounterLag(settings.time()?),
             "command" => settings.command()?,
-            "vanish" => settings.failure(Failure::Vanish)?,
-            "firmware-hang" => settings.failure(Failure::FirmwareHang)?,
+            "firmware-hang" => settings.firmware_hang()?,
             _ => {
-                let kinds = "status, ud-loss, delay, counter-lag, command, vanish and firmware-hang";
+                let kinds = "status, ud-loss, delay, counter-lag, command and firmware-hang";
                 return Err(format!("the kinds of fault are {kinds}"));
             }
         };

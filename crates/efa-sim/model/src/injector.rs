@@ -7,7 +7,7 @@ use fastrand::Rng;
 use rustix::io::Errno;
 
 use crate::fabric::{NicId, NicSet};
-use crate::fault::{Choice, Failure, Fault, Moment};
+use crate::fault::{Choice, Fault, Moment};
 use crate::status::Status;
 
 /// What the faults do to one work request.
@@ -33,16 +33,10 @@ impl Active {
         self.scope.as_ref().is_none_or(|scope| scope.contains(nic))
     }
 
-    /// The NICs that stop when the moment of a `Fault::Failure` has come.
-    fn victims(&self) -> Vec<(NicId, Failure)> {
-        match (&self.fault, &self.scope) {
-            (&Fault::Failure(how, index, _), None) => vec![(NicId(index.unwrap_or(0)), how)],
-            (&Fault::Failure(how, index, _), Some(scope)) => {
-                let chosen = scope.iter().enumerate().filter(|&(place, _)| index.is_none_or(|index| index == place));
-                chosen.map(|(_, nic)| (nic, how)).collect()
-            }
-            _ => Vec::new(),
-        }
+    /// The NICs that a `Fault::FirmwareHang` with this index stops.
+    fn victims(&self, index: Option<usize>) -> Vec<NicId> {
+        let Some(scope) = &self.scope else { return vec![NicId(index.unwrap_or(0))] };
+        scope.iter().skip(index.unwrap_or(0)).take(index.map_or(usize::MAX, |_| 1)).collect()
     }
 }
 
@@ -59,7 +53,7 @@ pub struct Injector {
     faults: Vec<Active>,
     command_rng: Rng,
     /// The NICs whose moment has come, for the cluster to stop.
-    pub failing: Vec<(NicId, Failure)>,
+    pub failing: Vec<NicId>,
 }
 
 impl Injector {
@@ -95,8 +89,8 @@ impl Injector {
                 Fault::Status(status, choice) if hits(choice, seen, rng) => fate.status = Some(status),
                 Fault::UdLoss(choice) if datagram && hits(choice, seen, rng) => fate.lost = true,
                 Fault::Delay(time, choice) if hits(choice, seen, rng) => fate.delay += time,
-                Fault::Failure(_, _, Moment::Request(nth)) if hits(Choice::Nth(nth), seen, rng) => {
-                    self.failing.extend(active.victims());
+                Fault::FirmwareHang(index, Moment::Request(nth)) if hits(Choice::Nth(nth), seen, rng) => {
+                    self.failing.extend(active.victims(index));
                 }
                 _ => {}
             }
@@ -115,8 +109,8 @@ impl Injector {
                 {
                     failure = Some(errno);
                 }
-                Fault::Failure(_, _, Moment::Command(nth)) if hits(Choice::Nth(nth), seen, rng) => {
-                    self.failing.extend(active.victims());
+                Fault::FirmwareHang(index, Moment::Command(nth)) if hits(Choice::Nth(nth), seen, rng) => {
+                    self.failing.extend(active.victims(index));
                 }
                 _ => {}
             }
@@ -128,12 +122,12 @@ impl Injector {
     pub fn on_time(&mut self, now: Instant) -> bool {
         let mut waiting = false;
         self.faults.retain(|active| {
-            let (Fault::Failure(_, _, Moment::After(time)), Some(since)) = (&active.fault, active.since) else {
+            let (&Fault::FirmwareHang(index, Moment::After(time)), Some(since)) = (&active.fault, active.since) else {
                 return true;
             };
-            let early = now < since + *time;
+            let early = now < since + time;
             if !early {
-                self.failing.extend(active.victims());
+                self.failing.extend(active.victims(index));
             }
             waiting |= early;
             early

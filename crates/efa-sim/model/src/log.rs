@@ -43,8 +43,6 @@ pub enum Event {
         /// A sentence for the user, which names the queue and the rule.
         message: String,
     },
-    /// The `vanish` fault has removed a NIC.
-    Vanished(NicId),
 }
 
 pub(crate) struct Log {

@@ -89,7 +89,7 @@ pub struct NicStats {
     pub device: String,
     /// Its address, written as an IPv6 one.
     pub gid: String,
-    /// `up`, `off`, `hung` or `vanished`.
+    /// `up`, `off` or `hung`.
     pub state: &'static str,
     /// Its port's counters.
     pub counters: PortCounters,

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 
 use efa_sim_model::fabric::NicId;
 use efa_sim_model::memory::Memory;
-use efa_sim_model::{Cluster, Doorbell, Health};
+use efa_sim_model::{Cluster, Doorbell};
 use rustix::io::Errno;
 
 use super::admin_queue::{AdminApi, AdminQueue, CommandRing};
@@ -108,12 +108,10 @@ impl Function {
     }
 
     /// Answers a load.
-    pub fn read(&self, cluster: &Cluster, region: u32, offset: u64, bytes: &mut [u8]) -> Result<(), Errno> {
+    pub fn read(&self, region: u32, offset: u64, bytes: &mut [u8]) -> Result<(), Errno> {
         self.check_range(region, offset, bytes.len())?;
         match region {
             CONFIG_REGION => self.config_space.read(offset as usize, bytes),
-            // A load from a device that is not there gives all ones.
-            _ if self.health(cluster) == Health::Vanished => bytes.fill(0xff),
             REGISTER_BAR if bytes.len() == 4 => bytes.copy_from_slice(&self.register(offset).to_le_bytes()),
             SEND_RING_BAR => self.firmware.send_rings.memory().read(offset, bytes).map_err(|_| Errno::INVAL)?,
             _ => bytes.fill(0),
@@ -133,7 +131,6 @@ impl Function {
                 self.config_space.write(offset as usize, bytes);
                 Ok(())
             }
-            _ if self.health(cluster) == Health::Vanished => Ok(()),
             REGISTER_BAR => word().and_then(|value| self.write_register(cluster, offset, value)),
             DOORBELL_BAR => word().and_then(|value| self.ring(cluster, offset, value)),
             SEND_RING_BAR => self.firmware.send_rings.store(offset, bytes),
@@ -165,10 +162,6 @@ impl Function {
             ring.push(&*self.firmware.memory, &entry, PHASE_AT);
             self.interrupt(self.admin.async_events.vector);
         }
-    }
-
-    fn health(&self, cluster: &Cluster) -> Health {
-        cluster.health(self.firmware.nic)
     }
 
     fn check_range(&self, region: u32, offset: u64, length: usize) -> Result<(), Errno> {

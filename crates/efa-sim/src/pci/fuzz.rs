@@ -166,7 +166,7 @@ impl Fuzzer {
         let (Driver { cluster, function, .. }, bytes) = (&mut self.driver, &mut bytes[..self.rng.usize(..=8)]);
         let is_inside = offset.checked_add(bytes.len() as u64).is_some_and(|end| end <= function.region_size(region));
         assert_eq!(function.write(cluster, region, offset, bytes).is_ok(), is_inside);
-        assert_eq!(function.read(cluster, region, offset, bytes).is_ok(), is_inside);
+        assert_eq!(function.read(region, offset, bytes).is_ok(), is_inside);
     }
 
     /// A message that is framed properly, and so must get a reply, whatever is in it.

@@ -172,8 +172,6 @@ impl Server {
             match event {
                 Event::Completion { nic, cq } => self.devices[nic.0].1.post_completion_event(cq),
                 Event::Violation { message, .. } => self.reports.violation(&message),
-                // PCI has no way to say so. The driver finds out when nothing answers.
-                Event::Vanished(_) => {}
             }
         }
     }

@@ -168,7 +168,7 @@ fn answer<'a>(
                 function.write(cluster, region, offset, body.get(..count).ok_or(Errno::INVAL)?)?;
             } else if count <= MAX_DATA {
                 reply.resize(start + count, 0);
-                function.read(cluster, region, offset, &mut reply[start..])?;
+                function.read(region, offset, &mut reply[start..])?;
             } else {
                 return Err(Errno::INVAL);
             }

@@ -180,10 +180,6 @@ impl Server {
     pub(super) fn handle_events(&mut self) {
         while let Some(event) = self.kernel.next_event() {
             match event {
-                Event::Vanished(nic) => {
-                    let fabric = self.kernel.cluster().fabric();
-                    self.hosts[fabric.host_of(nic).0].files.remove_device(DeviceIndex(fabric.index(nic)));
-                }
                 Event::Violation { owner, message } => {
                     self.reports.violation(&message);
                     let Some(number) = self.users.get(&owner.id).map(|user| user.job) else { continue };

@@ -205,8 +205,7 @@ CASE(a_fault_hits_its_own_place_until_it_is_cleared, HOSTS "--devices=2")
 	rdma(&second, &second, IBV_WR_RDMA_READ, 8);
 	EXPECT(&second, OK);
 
-	ctl("fault vanish --on a/rdmap80s0");
-	CHECK(access("/dev/infiniband/uverbs1", F_OK));
-	CHECK_NULL(ibv_alloc_pd(second.context), EIO);
-	shell("\"$EFA_TEST_SIM\" run " JOIN("b") " test -e /dev/infiniband/uverbs1");
+	ctl("fault firmware-hang --on a/rdmap80s0");
+	CHECK_NULL(ibv_alloc_pd(second.context), ETIME);
+	MUST(ibv_alloc_pd(first.context));
 }

@@ -1,5 +1,4 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-#include <fcntl.h>
 #include <poll.h>
 
 #include "support.h"
@@ -79,33 +78,15 @@ CASE(nth_command_fails_and_changes_nothing, "--fault=command:name=alloc-pd,nth=2
 	CHECK_NULL(ibv_alloc_pd(context), ENOMEM);
 }
 
-CASE(device_vanishes, "--devices=2 --fault=vanish:device=1,request=2")
-{
-	struct rig a = END(), b = END(.device = 1);
-	struct ibv_async_event event;
-	int count;
-
-	a.ah = ah_to(&a, &b);
-	b.ah = ah_to(&b, &a);
-	rdma(&a, &b, IBV_WR_RDMA_READ, 8);
-	EXPECT(&a, OK);
-	rdma(&a, &b, IBV_WR_RDMA_READ, 8);
-	EXPECT(&a, UNRESPONSIVE);
-	CHECK_OK(ibv_get_async_event(b.context, &event));
-	CHECK_EQ(event.event_type, IBV_EVENT_DEVICE_FATAL);
-	CHECK_NULL(ibv_alloc_pd(b.context), EIO);
-	MUST(ibv_get_device_list(&count));
-	CHECK_EQ(count, 1);
-	CHECK(access("/sys/class/infiniband/rdmap80s0", F_OK) != 0);
-}
-
-CASE(device_vanishes_after_a_time, "--fault=vanish:after=100ms")
+CASE(firmware_hangs_after_a_time, "--devices=2 --fault=firmware-hang:after=100ms,device=1")
 {
 	double start = seconds_now();
+	struct ibv_context *context = open_device_at(1);
 
-	CHECK(open("/dev/infiniband/uverbs0", O_RDWR) >= 0);
-	WAIT_UNTIL(access("/dev/infiniband/uverbs0", F_OK) != 0);
-	CHECK(seconds_now() - start >= 0.1);
+	for (struct ibv_pd *pd; (pd = ibv_alloc_pd(context)); usleep(1000))
+		CHECK_OK(ibv_dealloc_pd(pd));
+	CHECK((errno == ETIME || errno == ENODEV) && seconds_now() - start >= 0.1);
+	MUST(ibv_alloc_pd(open_device()));
 }
 
 CASE(firmware_hangs_and_nobody_is_told, "--devices=2 --fault=firmware-hang:request=2")

@@ -3,7 +3,7 @@
 
 use std::rc::Rc;
 
-use efa_sim_model::{Cluster, Health};
+use efa_sim_model::Cluster;
 
 use super::call::{Call, require};
 use super::command::Command;
@@ -42,14 +42,12 @@ impl<'a> Ioctl<'a> {
     pub fn run(&mut self, context: &mut Context, driver: &mut Driver, cluster: &mut Cluster) -> Result<Reply> {
         let Self { process, address, descriptor, .. } = *self;
         let header = Call::read_header(process, address, context.arena.page_size)?;
-        require(cluster.health(context.nic) != Health::Vanished, Errno::IO)?;
         require(header.driver == DRIVER_ID, Errno::INVAL)?;
         let read = |specs: &_| Call::read(process, descriptor, address, &header, specs);
         let (entry, call) = commands::decode(cluster.profile(), &header, read)?;
         if self.name.replace(entry.name).is_none() {
             self.injected = cluster.command_fault(context.nic, entry.name);
         }
-        require(cluster.health(context.nic) != Health::Vanished, Errno::IO)?;
         self.injected.map_or(Ok(()), Err)?;
         require(context.uar.is_none() == (entry.name == "get-context"), Errno::INVAL)?;
 

@@ -23,14 +23,12 @@ pub enum Health {
     Off,
     /// Its firmware has stopped.
     Hung,
-    /// It has been removed from its host.
-    Vanished,
 }
 
 impl Health {
     /// The word for it in the trace and the statistics.
     pub fn name(self) -> &'static str {
-        ["up", "off", "hung", "vanished"][self as usize]
+        ["up", "off", "hung"][self as usize]
     }
 }
 
