@@ -24,9 +24,9 @@ impl Child {
         // Orphans stay our descendants, whose memory Yama lets us reach. Emulators may refuse.
         let _ = process::set_child_subreaper(Some(process::getpid()));
         let inherited = children();
-        let restore_mask = signals.restorer();
+        let mask = signals.former_mask;
         let prepare = move || {
-            restore_mask();
+            mask.thread_set_mask()?;
             Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
         };
         // SAFETY: `prepare` only makes system calls, so it is safe between `fork` and `exec`.
