@@ -55,7 +55,7 @@ impl std::error::Error for Error {}
 /// Declares each key once: its type, its range, and how it is printed.
 macro_rules! keys {
     ($($key:ident: $type:ty $(= $range:expr)? $(=> $format:literal)?,)*) => {
-        /// The shape of a device. docs/efa-sim.md describes each key.
+        /// The shape of a device. efa-sim(1) describes the keys.
         #[derive(Clone, Debug, Default, PartialEq, Eq)]
         pub struct Profile {
             /// A line that says what the profile stands for.
