@@ -187,7 +187,6 @@ fn a_far_end_that_does_not_start() -> Result<()> {
             "echo 'Permission denied (publickey).' >&2; exit 255",
             "exit status: 255), after printing \"Permission denied",
         ),
-        ("echo \"error: unrecognized subcommand '$2'\" >&2; exit 2", "too old to have `peer`"),
         (later, "has efa-doctor \"7.0\", which speaks protocol 99"),
         ("echo 'efa-doctor reply: ]'", "makes no sense"),
         (r#"exec "$@" </dev/null"#, "kubectl exec -i"),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, io, thread};
 
 use anyhow::{Context, Result};
-use rustix::process::{Pid, Signal, getpid, kill_process};
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 
 use super::stat::Stat;
 
@@ -17,7 +17,7 @@ pub fn own_program() -> Result<PathBuf> {
     env::current_exe().context("is /proc mounted?")
 }
 
-/// How long to wait for a process that itself waits up to `timeout` for a device, so that it has the time to say so.
+/// How long to wait for a worker or an agent that waits up to `timeout` for a device, and must then report that.
 pub fn time_to_answer(timeout: Duration) -> Duration {
     2 * timeout + Duration::from_secs(5)
 }
@@ -51,6 +51,18 @@ pub fn end_with_descendants(mut family: Vec<Pid>) {
             thread::sleep(Duration::from_millis(2));
             family.retain(|pid| Stat::read(pid.as_raw_nonzero().get()).is_some_and(|stat| !stat.has_ended()));
         }
+    }
+}
+
+/// Ends every child but the `spared` ones, with all that it started.
+pub fn end_all_but(spared: &[Pid]) {
+    /// A process that is forked during one round is an orphan, and so our child, by the next. Some cannot be killed.
+    const MOST_ROUNDS: usize = 5;
+    for _ in 0..MOST_ROUNDS {
+        let ours: Vec<_> = children().into_iter().filter(|pid| !spared.contains(pid)).collect();
+        end_with_descendants(ours.clone());
+        // A child that has ended stays listed until it is reaped.
+        ours.into_iter().for_each(|pid| _ = waitpid(Some(pid), WaitOptions::NOHANG));
     }
 }
 

@@ -16,7 +16,7 @@ use crate::words::{self, Bytes};
 const DEPTH: u32 = 16;
 /// Enough to go round every ring more than twice, since a ring's phase changes with each lap.
 const ROUNDS: usize = 24;
-/// The doorbell that arms a CQ numbers its events modulo 4.
+/// More than 4, so that the 2-bit count of events in the doorbell that arms a CQ wraps.
 const EVENTS: usize = 6;
 
 /// A self-test. `efa-doctor peer` runs the three for SRD between hosts.

@@ -16,7 +16,7 @@ impl Stat {
     /// Reads that of a process or a thread, if it exists.
     pub fn read(id: i32) -> Option<Self> {
         let text = String::from_utf8_lossy(&fs::read(format!("/proc/{id}/stat")).ok()?).into_owned();
-        // The two follow the program's name, which is in brackets and may hold anything.
+        // The state and the parent follow the program's name, which is in brackets and may hold anything.
         let mut fields = text.rsplit_once(") ")?.1.split(' ');
         Some(Self { state: fields.next()?.parse().ok()?, parent: fields.next()?.parse().ok()? })
     }

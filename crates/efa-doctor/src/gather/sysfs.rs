@@ -4,11 +4,11 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::{env, io, mem};
+use std::{env, io};
 
 use anyhow::{Result, bail};
+use nix::sys::stat::fstat;
 use serde::Serialize;
 
 const AMAZON: u16 = 0x1d0f;
@@ -96,7 +96,7 @@ impl Sysfs {
         let device = self.0.join("class/infiniband").join(&adapter.name);
         let files = ["hw_counters", "ports/1/hw_counters"].into_iter().flat_map(|dir| entries(&device.join(dir)));
         let counter = |file: PathBuf| Some((file_name(&file)?, fs::read_to_string(&file).ok()?.trim().parse().ok()?));
-        // That file is a setting: how long the kernel caches the others.
+        // `lifespan` is a setting: how long the kernel caches the statistics.
         files.filter(|file| !file.ends_with("lifespan")).filter_map(counter).collect()
     }
 }
@@ -140,16 +140,9 @@ impl NodeAccess {
     }
 }
 
-/// Calls `fstat` as libibverbs does, where `File::metadata` would call `statx`.
+/// Calls libc's `fstat`, as libibverbs does and `efa-sim` expects. `File::metadata` would call `statx`.
 fn character_device_number(file: &File) -> io::Result<Option<String>> {
-    // SAFETY: zeroes are a valid `stat`, and the call only writes to it.
-    let (result, status) = unsafe {
-        let mut status: libc::stat = mem::zeroed();
-        (libc::fstat(file.as_raw_fd(), &mut status), status)
-    };
-    if result != 0 {
-        return Err(io::Error::last_os_error());
-    }
+    let status = fstat(file)?;
     let (major, minor) = (libc::major(status.st_rdev), libc::minor(status.st_rdev));
     Ok((status.st_mode & libc::S_IFMT == libc::S_IFCHR).then(|| format!("{major}:{minor}")))
 }

@@ -22,7 +22,7 @@ const LONGEST_TRANSFER: u32 = 16 << 10;
 const UD_PREFIX: usize = 40;
 /// Bytes after a transfer's end that it must leave alone.
 const GUARD: usize = 8;
-/// Makes a request's id need all of its 64 bits.
+/// Is added to each `wr_id`, so that a provider that loses the upper bits fails the test.
 const ID_BASE: u64 = 0xefad_0c70_0000_0000;
 
 /// What the two ends of a batch agree on.

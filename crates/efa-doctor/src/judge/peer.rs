@@ -176,7 +176,7 @@ fn mismatches(peers: &Peers, pair: &Pair) -> Vec<Finding> {
 
 /// Compares a NIC with the others of its part on its host, by round trip and by bandwidth in each direction.
 fn slowness(peers: &Peers, side: Side, nic: &Nic) -> Option<Finding> {
-    // A speed is a figure of which more is better. A NIC's best over all its pairs does not suffer from a slow partner.
+    // `speed` gives a figure of which more is better. Taking a NIC's best pair keeps a slow partner from counting.
     let compare = |from: Side, speed: fn(&Direction) -> Option<f64>| {
         let best = |nic: &Nic| {
             let pairs = peers.pairs.iter().filter(|pair| pair.nics[side] == nic.name);

@@ -28,11 +28,11 @@ const FIRST_TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// Answers requests until standard input ends, and then ends the process.
 pub fn serve() -> Result<()> {
-    end_after(FIRST_TIME_LIMIT);
     reply(Greeting { protocol: PROTOCOL, version: VERSION.to_owned() })?;
     let requests = Requests::listen();
+    let mut request = requests.next_within(FIRST_TIME_LIMIT)?;
     loop {
-        match requests.next()? {
+        match request {
             Request::Describe { only, time_limit } => {
                 end_after(time_limit);
                 reply(describe_host(&only).map_err(|error| error.to_string()))?;
@@ -48,16 +48,21 @@ pub fn serve() -> Result<()> {
                 Err(failure) => reply(Err::<(), _>(failure))?,
             },
         }
+        request = requests.next()?;
     }
 }
 
 /// A connection can break without ending the input, and the agent must not stay behind.
 fn end_after(limit: Duration) {
-    // SAFETY: the default action of SIGALRM ends the process, and needs no handler.
-    unsafe {
-        libc::signal(libc::SIGALRM, libc::SIG_DFL);
-        libc::alarm(limit.as_secs().saturating_add(5).try_into().unwrap_or(u32::MAX));
-    }
+    thread::spawn(move || {
+        thread::sleep(limit.saturating_add(Duration::from_secs(5)));
+        end_now()
+    });
+}
+
+fn end_now() -> ! {
+    // SAFETY: no library's exit handler runs, so none can race with a verb in another thread. The kernel cleans up.
+    unsafe { libc::_exit(0) }
 }
 
 struct Requests(Receiver<String>);
@@ -72,14 +77,17 @@ impl Requests {
                     let _ = sender.send(request.to_owned());
                 }
             }
-            // SAFETY: no library's exit handler runs, so none can race with the other thread. The kernel cleans up.
-            unsafe { libc::_exit(0) }
+            end_now()
         });
         Self(receiver)
     }
 
     fn next<T: DeserializeOwned>(&self) -> Result<T> {
-        serde_json::from_str(&self.0.recv()?).context("an unexpected request")
+        self.next_within(Duration::MAX)
+    }
+
+    fn next_within<T: DeserializeOwned>(&self, limit: Duration) -> Result<T> {
+        serde_json::from_str(&self.0.recv_timeout(limit)?).context("an unexpected request")
     }
 }
 
@@ -121,7 +129,7 @@ fn open<'d>(device: &'d Device, setup: &Setup, buffer_bytes: usize) -> failure::
     Ok((endpoint, address))
 }
 
-/// Unlike a worker, an agent cleans up after a failure too, since it goes on to other pairs.
+/// An agent closes a device after a failure too, unlike `Device::with`, because it goes on to other pairs.
 fn close(device: Device) {
     // What cannot be destroyed stays until the process ends. The self-test is what checks destruction.
     let _ = device.close();

@@ -14,11 +14,11 @@ use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
+use nix::sys::signal::SigSet;
 use rustix::process::{Pid, Signal, set_parent_process_death_signal};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::interrupt;
 use super::protocol::{Greeting, PROTOCOL, REPLY, REQUEST};
 use crate::gather::child;
 
@@ -30,7 +30,6 @@ const CHATTER_LINES: usize = 6;
 const CHATTER_WIDTH: usize = 200;
 /// How long an agent gets to end by itself, once its input has ended.
 const TIME_TO_END: Duration = Duration::from_secs(2);
-const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A running agent. Dropping this ends it.
 pub struct Connection {
@@ -103,8 +102,13 @@ impl Connection {
     fn spawn(words: &[OsString]) -> Result<Self> {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).arg("agent").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
+        let prepare = || {
+            // The command would otherwise inherit the signals that `interrupt::guarded` has blocked.
+            SigSet::empty().thread_set_mask()?;
+            Ok(set_parent_process_death_signal(Some(Signal::TERM))?)
+        };
+        // SAFETY: `prepare` makes two system calls, and neither allocates nor locks.
+        unsafe { command.pre_exec(prepare) };
         let mut process = command.spawn().with_context(|| format!("cannot run {}", Path::new(&words[0]).display()))?;
 
         let (chatter, (sender, replies)) = (Chatter::default(), mpsc::sync_channel(1));
@@ -132,18 +136,12 @@ impl Connection {
 
     /// Waits up to `limit` for the next reply.
     pub fn receive<T: DeserializeOwned>(&mut self, limit: Duration) -> Result<T, NoReply> {
-        let start = Instant::now();
-        loop {
-            let reply = self.replies.recv_timeout(limit.saturating_sub(start.elapsed()).min(SIGNAL_CHECK_INTERVAL));
-            interrupt::die_if_signalled();
-            return match reply {
-                Ok(reply) => serde_json::from_str(&reply).map_err(|_| NoReply::Garbled),
-                Err(RecvTimeoutError::Timeout) if start.elapsed() < limit => continue,
-                Err(RecvTimeoutError::Timeout) => Err(NoReply::Silent(limit)),
-                Err(RecvTimeoutError::Disconnected) => {
-                    Err(NoReply::Ended(child::wait(&mut self.process, TIME_TO_END).ok().flatten()))
-                }
-            };
+        match self.replies.recv_timeout(limit) {
+            Ok(reply) => serde_json::from_str(&reply).map_err(|_| NoReply::Garbled),
+            Err(RecvTimeoutError::Timeout) => Err(NoReply::Silent(limit)),
+            Err(RecvTimeoutError::Disconnected) => {
+                Err(NoReply::Ended(child::wait(&mut self.process, TIME_TO_END).ok().flatten()))
+            }
         }
     }
 
@@ -158,9 +156,6 @@ impl Connection {
     fn failure_to_start(&self, words: &[OsString], reason: &NoReply) -> anyhow::Error {
         let what = self.explain(reason);
         let advice = match reason {
-            _ if what.contains("unrecognized subcommand") => {
-                "The efa-doctor there is too old to have `peer`: install this version on both hosts"
-            }
             _ if may_be_missing(reason) => {
                 "Install efa-doctor on the other host. If it is not on the PATH there, end the command with its path"
             }
@@ -184,7 +179,7 @@ impl Drop for Connection {
     }
 }
 
-/// Shells give 126 or 127 for a program that they cannot run. srun gives 2, and so does an efa-doctor without `peer`.
+/// Shells give 126 or 127 for a program that they cannot run. srun gives 2.
 fn may_be_missing(reason: &NoReply) -> bool {
     matches!(reason, NoReply::Ended(Some(status)) if matches!(status.code(), Some(2 | 126 | 127)))
 }

@@ -44,7 +44,7 @@ pub struct Options {
 
 /// Tests every pair of NICs. An error means that the two hosts could not even be described.
 pub fn run(options: &Options) -> anyhow::Result<Peers> {
-    interrupt::deferred(|| start_and_test(options))
+    interrupt::guarded(|| start_and_test(options))
 }
 
 fn start_and_test(options: &Options) -> anyhow::Result<Peers> {

@@ -17,7 +17,7 @@ const SEND_WINDOWS: u32 = 4;
 const RDMA_BURSTS: u32 = 8;
 /// A measurement takes no new sample after this time, so a slow link does not hold up the run.
 const ENOUGH: Duration = Duration::from_millis(30);
-/// Of fewer samples, one delay by the scheduler could spoil them all.
+/// With fewer samples than this, one delay by the scheduler could spoil the result.
 const FEWEST_SAMPLES: usize = 3;
 
 const REQUEST_ID: u64 = 1;
@@ -25,7 +25,7 @@ const RECEIVE_ID: u64 = 2;
 
 /// Fills the receive queue, whose depth is given.
 pub fn post_receives(endpoint: &Endpoint, depth: u32) -> Result<()> {
-    // A receive descriptor has 16 bits for the length.
+    // A receive descriptor has 16 bits for the length, so no receive can take the whole buffer.
     (0..depth).try_for_each(|_| endpoint.qp.post_receive(RECEIVE_ID, endpoint.buffer.part(0, u16::MAX.into())))
 }
 

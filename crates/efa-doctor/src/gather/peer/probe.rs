@@ -13,7 +13,7 @@ use crate::verbs::{Completion, Operation, Request};
 /// The length of the message, and the memory that each NIC registers.
 pub const BUFFER_BYTES: usize = 8;
 
-/// A send's id is the index of its peer, so no send has this one.
+/// The `wr_id` of every receive. That of a send is the index of its peer.
 const RECEIVE_ID: u64 = u64::MAX;
 
 /// One NIC's part in the probe.

@@ -8,10 +8,12 @@
 
 use std::cell::Cell;
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::os::unix::fs::FileExt;
 
 use efa_abi::records;
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
 
 /// The most that one look reads. The rings of all the CQs that a NIC allows are less.
 const BUDGET: u64 = 1 << 30;
@@ -55,14 +57,9 @@ impl Memory {
     /// Copies a range, all of it or nothing.
     pub fn bytes(&self, address: u64, length: u64) -> io::Result<Vec<u8>> {
         let mut bytes = self.buffer(length)?;
-        let local = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
-        let remote = libc::iovec { iov_base: address as *mut _, iov_len: bytes.len() };
-        // SAFETY: the call writes only to `local`, which is the whole of `bytes`.
-        match usize::try_from(unsafe { libc::process_vm_readv(self.thread, &local, 1, &remote, 1, 0) }) {
-            Ok(copied) if copied == bytes.len() => Ok(bytes),
-            Ok(_) => Err(io::ErrorKind::UnexpectedEof.into()),
-            Err(_) => Err(io::Error::last_os_error()),
-        }
+        let remote = RemoteIoVec { base: address as usize, len: bytes.len() };
+        let copied = process_vm_readv(Pid::from_raw(self.thread), &mut [IoSliceMut::new(&mut bytes)], &[remote])?;
+        if copied == remote.len { Ok(bytes) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
     }
 
     /// Copies a receive ring, which is ordinary memory that the provider maps for writing only. That fails on a
