@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 use testbed::describe;
 
-const MANUAL: &str = include_str!("../../../docs/troubleshooting.md");
+const MANUAL: &str = include_str!("../../../man/efa-doctor.1");
 
 /// A report as JSON.
 pub struct Report {
@@ -27,7 +27,8 @@ impl Report {
         assert_eq!(output.status.code(), Some(i32::from(!healthy)), "{}", describe(output));
         for finding in findings {
             assert!(text(&finding["fix"]).ends_with('.'), "no fix: {finding:#}");
-            assert!(MANUAL.contains(&format!("`{}`", text(&finding["id"]))), "undocumented: {finding:#}");
+            let id = text(&finding["id"]).replace('-', r"\-");
+            assert!(MANUAL.split([' ', '\n']).any(|word| word == id), "undocumented: {finding:#}");
         }
         Ok(Self { json, stats: Value::Null })
     }

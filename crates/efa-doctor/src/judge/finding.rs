@@ -18,7 +18,7 @@ pub enum Severity {
     Warning,
 }
 
-/// The kinds of finding. Scripts match their names, which `docs/troubleshooting.md` lists.
+/// The kinds of finding. Scripts match their names, which efa-doctor(1) lists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Id {
