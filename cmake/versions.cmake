@@ -18,8 +18,8 @@ endfunction()
 
 libefa_read(LIBEFA_PROJECT_VERSION Cargo.toml "\nversion = \"([0-9.]+)\"")
 libefa_read(LIBEFA_OLDEST_RUST Cargo.toml "\nrust-version = \"([0-9.]+)\"")
-libefa_read(LIBEFA_ABIS src/ibverbs/release.rs "abi: c.IBVERBS_PRIVATE_([0-9]+)")
-libefa_read(releases src/ibverbs/release.rs "Release { number: ([0-9]+)")
+libefa_read(LIBEFA_ABIS src/loader/release.rs ", abi: ([0-9]+)")
+libefa_read(releases src/loader/release.rs "Release { number: ([0-9]+)")
 libefa_read(nodes libefa.map "\nEFA_([0-9.]+)")
 
 # The version that rdma-core gives the same interface, so that version checks written for it keep their meaning.

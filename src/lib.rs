@@ -5,14 +5,14 @@
 //! | Module | | Job |
 //! |---|---|---|
 //! | [`entry`] | unsafe | Every function that C calls: decode, one call, encode |
-//! | [`loader`] | unsafe | Finds libibverbs at load time, or stands aside for the stock provider |
 //! | [`verbs`] | safe | The objects and their rules |
 //! | [`queue`] | safe | The data path; knows nothing of libibverbs |
 //! | [`wire`] | safe | The device's formats, as values |
 //! | [`ibverbs`] | unsafe | The safe interface of libibverbs, whichever release it is |
+//! | [`loader`] | unsafe | Finds libibverbs at load time, or stands aside for the stock provider |
 //! | [`hw`] | unsafe | Device memory and barriers |
 //! | [`mem`] | unsafe | Locks and containers |
-//! | [`os`] | unsafe | The dynamic loader, thread cancellation and the log's file |
+//! | [`os`] | unsafe | Thread cancellation and the log's file |
 //! | [`sys`] | | C declarations |
 //!
 //! A module uses only those below it. `docs/design.md` gives the reasons. On the control path, `#[inline(never)]` is

@@ -105,7 +105,7 @@ fn check_misuse(copy: &Copy) -> io::Result<()> {
 }
 
 fn check_outgrown_tables(copy: &Copy) -> io::Result<()> {
-    const FILE: &str = "src/ibverbs/release.rs";
+    const FILE: &str = "src/loader/release.rs";
     for (old, new, message) in [
         ("later_qp_ops: 2", "later_qp_ops: 3", "verbs_qp has outgrown QP_TAIL_WORDS"),
         ("UnimportPd,", "UnimportPd, Unlisted,", "Op must list every member"),

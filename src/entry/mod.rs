@@ -191,9 +191,9 @@ macro_rules! efadv_member {
             $object.wrapping_byte_add(OFFSET).cast()
         }
 
-        match $crate::loader::forward::surely_ours($object) {
-            Some(ours) => ours.as_ptr().wrapping_byte_add(OFFSET).cast(),
-            None => of_any_provider($object),
+        match $crate::loader::forward::all_objects_are_ours() {
+            true => $object.wrapping_byte_add(OFFSET).cast(),
+            false => of_any_provider($object),
         }
     }};
 }

@@ -8,12 +8,12 @@ use core::ptr;
 
 use efa_abi::records;
 
-use super::library::Any;
-use super::probe::PRIVATE_PART;
-use super::release::Op;
 use super::{Driver, Library, Object, Opaque, buffer, command, registry};
 use crate::error::{Error, Result};
 use crate::hw::DeviceFile;
+use crate::loader::PRIVATE_PART;
+use crate::loader::imports::Any;
+use crate::loader::release::Op;
 use crate::os::cancel;
 use crate::sys::kernel::*;
 use crate::sys::verbs::{ibv_context, ibv_device, ibv_device_attr, ibv_device_attr_ex};

@@ -11,9 +11,9 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use efa_abi::records;
 
-use super::library::Any;
 use super::{CStruct, CqStruct, Created, Dmabuf, Kept, Object, Pending, Uverbs, buffer, checked, command, registry};
 use crate::error::{Error, Result};
+use crate::loader::imports::Any;
 use crate::os::cancel;
 use crate::sys::driver::{CREATE_CQ_CMD_FLAGS_WITH_MEM_DMABUF, verbs_create_cq_prov_attr};
 use crate::sys::kernel::{efa_create_cq, efa_create_cq_resp};

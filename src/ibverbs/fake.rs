@@ -8,10 +8,10 @@ use std::ffi::{c_int, c_void};
 use std::mem::transmute;
 use std::sync::OnceLock;
 
-use super::library::{Commands, Contexts, Counters};
-use super::release::{NEWEST, Op, RELEASES};
 use super::{Driver, Library};
 use crate::hw::fake::FakeDevice;
+use crate::loader::imports::{Commands, Contexts, Counters};
+use crate::loader::release::{NEWEST, Op, RELEASES};
 use crate::sys::driver::{ibv_command_buffer, verbs_create_cq_prov_attr, verbs_device_ops};
 use crate::sys::kernel::*;
 use crate::sys::verbs::*;

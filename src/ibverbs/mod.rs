@@ -3,7 +3,7 @@
 //! The safe interface of libibverbs.
 //!
 //! Its private interface changes from release to release, so nothing is linked: [`Library`] finds out at load time
-//! which release it is. Nothing outside this module knows about releases.
+//! which release it is. Nothing above this module knows about releases.
 //!
 //! Whatever only the application can promise, such as that a pointer is valid or that the device may write some
 //! memory, is the precondition of an `unsafe` function here, which `entry` calls.
@@ -13,16 +13,12 @@ mod context;
 mod counter;
 mod cq;
 mod domain;
-mod driver;
 #[cfg(test)]
 pub mod fake;
 mod ioctl;
-mod library;
 mod object;
-mod probe;
 mod qp;
 mod registry;
-mod release;
 mod request;
 mod structs;
 
@@ -31,11 +27,8 @@ pub use context::{ContextBox, ContextStruct, Uverbs};
 pub use counter::{CounterPlace, CounterStruct, CounterValue};
 pub use cq::CqAttr;
 pub use domain::{AhStruct, Dmabuf, PdStruct};
-pub use driver::Driver;
-pub use library::{Library, Unsupported};
 pub use object::{CStruct, Created, Kept, Lent, Object, Opaque, Pending};
 pub use qp::QpAttr;
-pub use release::Op;
 pub use request::{BadWr, Buffers, InlineData, Message, Piece, RecvWr, SendWr, address_number};
 pub use structs::{CqStruct, QpStruct};
 
@@ -43,8 +36,10 @@ use core::ffi::c_int;
 use core::ptr;
 
 use crate::error::{Error, Result};
+use crate::loader::imports::Any;
+pub use crate::loader::release::Op;
+pub use crate::loader::{Driver, Library};
 use crate::os::cancel;
-use library::Any;
 
 /// Runs one of libibverbs' commands, which returns 0 or an errno. On an old kernel a command is a `write`, where a
 /// cancelled thread would otherwise end with its work half done.

@@ -9,7 +9,7 @@ use core::sync::atomic::AtomicU32;
 use efa_abi::records;
 
 use super::Object;
-use super::release::QP_TAIL_WORDS;
+use crate::loader::release::QP_TAIL_WORDS;
 use crate::sys::efadv::{efadv_cq, efadv_qp};
 use crate::sys::verbs::{ibv_cq_ex, ibv_qp_ex};
 use crate::wire::cqe::Cqe;

@@ -9,35 +9,34 @@ use core::ffi::{CStr, c_void};
 use core::iter;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicPtr, AtomicUsize};
+use core::sync::atomic::{AtomicPtr, AtomicU8};
 
-use super::{Reason, announce};
+use super::aside::{Reason, announce};
+use super::dynamic::{self, SharedObject};
 use crate::mem::Shared;
-use crate::os::dynamic::{self, SharedObject};
 use crate::os::{cancel, keeping_errno};
 use crate::sys::driver::verbs_device;
 use crate::sys::verbs::ibv_context;
 
-/// What the provider has done so far. Each value is also a mask for an object's address, which only [`SERVING`] leaves
-/// other than 0, so that [`surely_ours`] is one load and one `and`.
-static ROLE: AtomicUsize = AtomicUsize::new(IDLE);
+/// What the provider has done so far: one of the three values below.
+static ROLE: AtomicU8 = AtomicU8::new(IDLE);
 /// It has no device yet.
-const IDLE: usize = 0;
+const IDLE: u8 = 0;
 /// It has a device, and has forwarded no call.
-const SERVING: usize = usize::MAX;
-/// It has forwarded a call. Objects are aligned, so no address has this bit.
-const FORWARDING: usize = 1;
+const SERVING: u8 = 1;
+/// It has forwarded a call.
+const FORWARDING: u8 = 2;
 
 /// Notes that libibverbs has given us a device.
 pub fn note_own_device() {
     let _stays_forwarding = ROLE.compare_exchange(IDLE, SERVING, Relaxed, Relaxed);
 }
 
-/// `object`, if it can be taken for ours without a look at it. Another provider's object has EFA's extensions only if
-/// a forwarded call has made it.
+/// Whether every QP and CQ that has `efadv` members is ours, so that `efadv_cq_from_ibv_cq_ex` and the like need not
+/// look at theirs. Another provider's has such members only if a forwarded call has made it.
 #[inline(always)]
-pub fn surely_ours<T>(object: *mut T) -> Option<NonNull<T>> {
-    NonNull::new(object.map_addr(|address| address & ROLE.load(Relaxed)))
+pub fn all_objects_are_ours() -> bool {
+    ROLE.load(Relaxed) == SERVING
 }
 
 /// One `efadv_*` function, and where other providers have it. libfabric calls some of them for each request, so each
@@ -67,7 +66,7 @@ impl Export {
     ///
     /// # Safety
     /// `context` is a live context of some other provider.
-    #[inline(never)]
+    #[cold]
     pub unsafe fn in_provider_of(&self, context: *mut ibv_context) -> Option<NonNull<c_void>> {
         // A tracer may have replaced the public pointer, and an unknown libibverbs may have moved the private one.
         // SAFETY: a context holds its device, which libibverbs follows with members of its own.

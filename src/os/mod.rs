@@ -3,14 +3,13 @@
 //! Safe interfaces to the parts of the C library that the control path needs.
 
 pub mod cancel;
-pub mod dynamic;
 pub mod log;
 pub mod memlock;
 mod text;
 
 use core::ffi::{CStr, c_char, c_int};
 
-pub use text::{Line, Lossy, Path};
+pub use text::{Line, Lossy, joined};
 
 /// This thread's `errno`.
 pub fn errno() -> c_int {

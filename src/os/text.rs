@@ -1,11 +1,13 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 
-//! C strings that are built on the stack.
+//! Building and showing C strings.
 
+use alloc::ffi::CString;
+use alloc::vec::Vec;
 use core::ffi::CStr;
 use core::fmt::{self, Write};
 
-/// A C string of fewer than `N` bytes. What does not fit is left out.
+/// A C string on the stack, of fewer than `N` bytes. What does not fit is left out.
 pub struct Text<const N: usize> {
     bytes: [u8; N],
     len: usize,
@@ -14,28 +16,15 @@ pub struct Text<const N: usize> {
 /// Room for one line of a message.
 pub type Line = Text<768>;
 
-/// Room for any path that the system accepts.
-pub type Path = Text<{ libc::PATH_MAX as usize }>;
-
 impl<const N: usize> Text<N> {
     /// The formatted text.
-    #[inline(never)]
     pub fn of(text: fmt::Arguments) -> Self {
         let mut this = Self { bytes: [0; N], len: 0 };
         let _never_fails = this.write_fmt(text);
         this
     }
 
-    /// The parts, one after another. They need not be UTF-8.
-    #[inline(never)]
-    pub fn joined(parts: &[&[u8]]) -> Self {
-        let mut this = Self { bytes: [0; N], len: 0 };
-        parts.iter().for_each(|part| this.push(part));
-        this
-    }
-
     /// The text, as far as its first NUL.
-    #[inline(never)]
     pub fn as_c_str(&self) -> &CStr {
         CStr::from_bytes_until_nul(&self.bytes).unwrap_or_default()
     }
@@ -46,21 +35,25 @@ impl<const N: usize> Text<N> {
         line.last_mut().into_iter().for_each(|end| *end = b'\n');
         line
     }
-
-    #[inline(never)]
-    fn push(&mut self, bytes: &[u8]) {
-        for (place, &byte) in self.bytes.iter_mut().take(N - 1).skip(self.len).zip(bytes) {
-            *place = byte;
-            self.len += 1;
-        }
-    }
 }
 
 impl<const N: usize> Write for Text<N> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        self.push(text.as_bytes());
+        for (place, byte) in self.bytes.iter_mut().take(N - 1).skip(self.len).zip(text.bytes()) {
+            *place = byte;
+            self.len += 1;
+        }
         Ok(())
     }
+}
+
+/// The parts, one after another, on the heap. `None` if there is no memory, or a part has a NUL.
+pub fn joined(parts: &[&[u8]]) -> Option<CString> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(parts.iter().map(|part| part.len()).sum::<usize>() + 1).ok()?;
+    parts.iter().for_each(|part| bytes.extend_from_slice(part));
+    bytes.push(0);
+    CString::from_vec_with_nul(bytes).ok()
 }
 
 /// Shows a C string within a line: any byte but printable ASCII is escaped.
@@ -81,7 +74,7 @@ mod tests {
 
     #[test]
     fn text_that_is_cut_short_still_ends() {
-        assert_eq!(Text::<4>::joined(&[b"ab", b"cdef"]).as_c_str(), c"abc");
+        assert_eq!(Text::<4>::of(format_args!("abcdef")).as_c_str(), c"abc");
         assert_eq!(Text::<4>::of(format_args!("abcdef")).end_line(), b"abc\n");
         assert_eq!(Text::<4>::of(format_args!("a")).end_line(), b"a\n");
     }

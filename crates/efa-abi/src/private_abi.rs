@@ -14,6 +14,9 @@ const VERSION_PREFIX: &str = "IBVERBS_PRIVATE_";
 /// What comes before the ABI's name in the name of the function that registers a provider.
 pub const REGISTER_PREFIX: &str = "verbs_register_driver_";
 
+/// The numbers of the ABIs that the provider can serve.
+pub const SUPPORTED: [u32; 5] = [34, 57, 59, 64, 65];
+
 /// One private ABI. It borrows from the bytes in which it was found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PrivateAbi<'a> {

@@ -14,7 +14,7 @@ use testbed::rebuilt::replace_string;
 use testbed::{CProgram, RdmaCore, artefacts, cache, describe, time_limited};
 
 /// The SONAMEs of a bundle, which are as long as the real ones so that they can be patched in place.
-const BUNDLED_NAMES: [(&str, &str); 2] = [("libibverbs.so.1", "libverbs-x.so.1"), ("libefa.so.1", "libe-x.so.1")];
+const BUNDLED_NAMES: [(&str, &str); 2] = [("libibverbs.so.1", "libibverbs-x.so"), ("libefa.so.1", "libe-x.so.1")];
 
 /// How a program comes to have our provider.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

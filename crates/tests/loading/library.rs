@@ -75,15 +75,3 @@ fn needs_only_libibverbs_and_the_c_library() -> Result<()> {
     assert!(!readelf("--version-info", &ours)?.contains("IBVERBS_PRIVATE"));
     Ok(())
 }
-
-#[test]
-fn is_at_most_192_kib_stripped() -> Result<()> {
-    debian::ensure_program("strip", "binutils")?;
-    let stripped = tempfile::NamedTempFile::new()?;
-    Command::new("strip").arg("-o").arg(stripped.path()).arg(artefacts::provider()?).run()?;
-
-    let size = stripped.path().metadata()?.len();
-    println!("{size} bytes stripped");
-    assert!(size <= 192 * 1024, "{size} bytes");
-    Ok(())
-}

@@ -5,14 +5,14 @@
 use alloc::boxed::Box;
 use core::cell::Cell;
 use core::ffi::{c_int, c_void};
-use core::{array, fmt, ptr, slice};
+use core::{fmt, ptr, slice};
 
 use memoffset::offset_of;
 
-use super::library::{Contexts, resolve};
+use super::dynamic::SharedObject;
+use super::imports::{Contexts, resolve};
 use super::release::{Op, Release};
 use crate::mem::try_slice;
-use crate::os::dynamic::SharedObject;
 use crate::sys::driver::{VERBS_QP_EX, verbs_device};
 use crate::sys::kernel::RDMA_DRIVER_EFA;
 use crate::sys::verbs::{IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES, ibv_context, ibv_qp_ex};
@@ -33,7 +33,10 @@ const LANDMARKS: [(Op, isize); 22] = [
 ];
 
 /// The place of `verbs_context.priv`, in words from the `ibv_context`. It leads to a copy of the whole table.
-pub(super) const PRIVATE_PART: isize = -14;
+pub const PRIVATE_PART: isize = -14;
+
+/// The words of the private part among which that copy starts. Only a bitmap and two small members come before it.
+const TABLE_WINDOW: usize = 16;
 
 /// What slot 0 holds while the table is measured; slot `n` holds `n` more. A marker is no function, so all are
 /// replaced before libibverbs is called again.
@@ -51,7 +54,6 @@ pub struct Layout {
 
 impl Layout {
     /// Whether every measurement agrees with `release`.
-    #[inline(never)]
     pub fn is_of(&self, release: &Release) -> bool {
         self.context_front == release.context_front
             && self.slots == release.slots
@@ -82,28 +84,31 @@ pub(super) struct Scratch<'a> {
     functions: &'a Contexts,
     device: Box<[Cell<usize>]>,
     words: *mut usize,
+    /// Holds the table or the QP that libibverbs is shown. It is on the heap, since a thread's stack may be 16 KiB.
+    argument: Box<[usize]>,
 }
 
 impl<'a> Scratch<'a> {
     /// `None` if there is no memory.
     pub fn new(libibverbs: &'a SharedObject, functions: &'a Contexts) -> Option<Self> {
         let device = try_slice(ROOM, |_| Cell::new(0)).ok()?;
+        let argument = try_slice(ROOM, |_| 0).ok()?;
         // A reference of our own, or releasing the context would free the device.
         device.get(offset_of!(verbs_device, refcount) / WORD)?.set(1);
         let init = functions._verbs_init_and_alloc_context;
         // SAFETY: the device and the context have room to spare, and -1 is no descriptor.
         let words = unsafe { init(device.as_ptr().cast_mut().cast(), -1, ROOM * WORD, 0, RDMA_DRIVER_EFA) };
-        (!words.is_null()).then(|| Self { libibverbs, functions, device, words: words.cast() })
+        (!words.is_null()).then(|| Self { libibverbs, functions, device, words: words.cast(), argument })
     }
 
     /// Fills the table of operations with markers, and sees where libibverbs puts them.
-    pub fn measure(&self) -> Layout {
+    pub fn measure(&mut self) -> Layout {
         extern "C" fn unsupported() -> c_int {
             libc::EOPNOTSUPP
         }
-        self.set_ops(&array::from_fn(|slot| MARKER + slot));
+        self.set_ops(|slot| MARKER + slot);
         let layout = self.find_markers();
-        self.set_ops(&[unsupported as *const () as usize; ROOM]);
+        self.set_ops(|_| unsupported as *const () as usize);
         Layout { later_qp_ops: self.later_qp_ops(), ..layout }
     }
 
@@ -113,18 +118,14 @@ impl<'a> Scratch<'a> {
         // The `ibv_context` starts with its device.
         let context = words.iter().position(|&word| word == self.device.as_ptr().addr()).unwrap_or(0);
         let word = |place| context.checked_add_signed(place).and_then(|index| words.get(index)).copied().unwrap_or(0);
-        let private_part = match ptr::with_exposed_provenance_mut::<usize>(word(PRIVATE_PART)) {
-            block if block.is_null() => &[],
-            // SAFETY: the public ABI fixes that member's place. It came from `calloc`, which knows its size.
-            block => unsafe { slice::from_raw_parts(block, libc::malloc_usable_size(block.cast()) / WORD) },
-        };
-        let table = private_part.iter().position(|&word| word == MARKER).unwrap_or(0);
-        // Counting stops with the run of markers, because the allocator's slack may hold anything.
-        let slots = private_part.iter().skip(table).zip(MARKER..).take_while(|&(&word, marker)| word == marker).count();
+        let private_part = ptr::with_exposed_provenance::<usize>(word(PRIVATE_PART));
+        // SAFETY: the public ABI fixes the place of this pointer. The struct is longer than `TABLE_WINDOW`, and has a
+        // member after its table, where the count of markers stops.
+        let private_word = |index| if private_part.is_null() { 0 } else { unsafe { private_part.add(index).read() } };
+        let table = (0..TABLE_WINDOW).find(|&index| private_word(index) == MARKER).unwrap_or(0);
+        let slots = (0..ROOM).take_while(|slot| private_word(table + slot) == MARKER + slot).count();
         // The word before the table holds the driver's id and then `use_ioctl_write`.
-        let before_table = table.checked_sub(1);
-        let before_table =
-            before_table.filter(|&index| private_part.get(index).is_some_and(|&word| word as u32 == RDMA_DRIVER_EFA));
+        let before_table = table.checked_sub(1).filter(|&index| private_word(index) as u32 == RDMA_DRIVER_EFA);
         Layout {
             context_front: context * WORD,
             slots,
@@ -136,22 +137,21 @@ impl<'a> Scratch<'a> {
     }
 
     /// Finds `verbs_qp.comp_mask` as the word that makes `ibv_qp_to_qp_ex` accept a QP.
-    fn later_qp_ops(&self) -> Option<usize> {
+    fn later_qp_ops(&mut self) -> Option<usize> {
         const KNOWN: usize = size_of::<ibv_qp_ex>() / WORD;
         type ToExtended = unsafe extern "C" fn(*mut usize) -> *mut c_void;
         // SAFETY: this is its signature.
         let to_extended = unsafe { resolve::<ToExtended>(self.libibverbs, c"ibv_qp_to_qp_ex", None) }?;
         (0..16).find(|later_ops| {
-            let word = |index| if index == KNOWN + later_ops { VERBS_QP_EX as usize } else { 0 };
-            let mut qp = array::from_fn::<_, { 4 * KNOWN }, _>(word);
+            let qp = self.argument(|index| if index == KNOWN + later_ops { VERBS_QP_EX as usize } else { 0 });
             // SAFETY: it reads one word of the QP, which has room to spare.
-            !unsafe { to_extended(qp.as_mut_ptr()) }.is_null()
+            !unsafe { to_extended(qp) }.is_null()
         })
     }
 
     /// Release 46 changed what `query_qp_data_in_order` returns, and no layout with it. So libibverbs is given the
     /// new answer, to see whether it takes that for the old.
-    pub fn understands_ordering_caps(&self, release: &Release) -> bool {
+    pub fn understands_ordering_caps(&mut self, release: &Release) -> bool {
         type Query = unsafe extern "C" fn(*mut c_void, c_int, u32) -> c_int;
         extern "C" fn in_order_by_128_bytes(_: *mut c_void, _: c_int, _: u32) -> c_int {
             IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES
@@ -162,18 +162,25 @@ impl<'a> Scratch<'a> {
         };
         let slot = release.slot(Op::QueryQpDataInOrder);
         let op = in_order_by_128_bytes as *const () as usize;
-        self.set_ops(&array::from_fn(|index| if Some(index) == slot { op } else { 0 }));
+        self.set_ops(|index| if Some(index) == slot { op } else { 0 });
 
-        let mut qp = [self.words.wrapping_byte_add(release.context_front); size_of::<ibv_qp_ex>() / WORD];
+        let context = self.words.wrapping_byte_add(release.context_front).expose_provenance();
+        let qp = self.argument(|_| context);
         // SAFETY: of the QP it reads only the context, which is the first member.
-        let whole_message_in_order = unsafe { query(qp.as_mut_ptr().cast(), 0, 0) };
+        let whole_message_in_order = unsafe { query(qp.cast(), 0, 0) };
         whole_message_in_order == 0
     }
 
-    /// A 0 in `table` leaves its slot as it is.
-    fn set_ops(&self, table: &[usize; ROOM]) {
+    fn argument(&mut self, word_at: impl Fn(usize) -> usize) -> *mut usize {
+        self.argument.iter_mut().enumerate().for_each(|(index, word)| *word = word_at(index));
+        self.argument.as_mut_ptr()
+    }
+
+    /// A slot for which `function_in` gives 0 stays as it is.
+    fn set_ops(&mut self, function_in: impl Fn(usize) -> usize) {
+        let table = self.argument(function_in);
         // SAFETY: the context is live, and the table is longer than libibverbs'.
-        unsafe { (self.functions.verbs_set_ops)(self.words.cast(), table.as_ptr()) }
+        unsafe { (self.functions.verbs_set_ops)(self.words.cast(), table) }
     }
 }
 

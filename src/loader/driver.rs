@@ -10,7 +10,7 @@ use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::{Acquire, Release};
 use core::{iter, ptr};
 
-use super::Library;
+use super::library::Library;
 use crate::error::Result;
 use crate::mem::Shared;
 use crate::os::log;
@@ -35,7 +35,7 @@ impl Driver {
     /// Asks `library` to offer its EFA devices to `ops`.
     ///
     /// # Safety
-    /// `ops` makes its contexts with [`super::ContextBox`], and no other thread calls this meanwhile.
+    /// `ops` makes its contexts with `ContextBox`, and no other thread calls this meanwhile.
     pub unsafe fn register(ops: verbs_device_ops, library: Library) -> Result<&'static Self> {
         let driver = Shared::into_raw(Shared::try_new(Self { ops, library, next: Self::newest() })?);
         DRIVERS.store(driver, Release);
@@ -63,7 +63,7 @@ impl Driver {
     /// # Safety
     /// `device` is live, and this provider drives it.
     #[inline]
-    pub(super) unsafe fn library_of(device: *mut ibv_device) -> &'static Library {
+    pub unsafe fn library_of(device: *mut ibv_device) -> &'static Library {
         // SAFETY: libibverbs has stored in the device the pointer that `register` gave it.
         unsafe { &(*(*device.cast::<verbs_device>()).ops.cast::<Self>()).library }
     }

@@ -2,12 +2,11 @@
 
 //! What differs between the releases of libibverbs.
 //!
-//! To support a new release, add its row to [`RELEASES`], and any new members of `verbs_context_ops` to [`Op`].
+//! `docs/libibverbs.md` says how to add one.
 
-use core::ffi::CStr;
 use core::ptr;
 
-use efa_abi::private_abi::PrivateAbi;
+use efa_abi::private_abi::{PrivateAbi, SUPPORTED};
 
 /// Declares [`Op`], and counts its members.
 macro_rules! operations {
@@ -43,8 +42,8 @@ operations! {
 pub struct Release {
     /// The first release of the run.
     pub number: u8,
-    /// The version of its private symbols.
-    abi: &'static CStr,
+    /// The number of its private ABI.
+    abi: u32,
     /// The number of members in `verbs_context_ops`.
     pub slots: usize,
     /// The bytes of `verbs_context` before its `ibv_context`.
@@ -58,17 +57,17 @@ pub struct Release {
 /// Every layout that the provider knows, oldest first. `cmake/versions.cmake` reads the numbers from these lines.
 #[rustfmt::skip]
 pub const RELEASES: [Release; 8] = [
-    Release { number: 36, abi: c"IBVERBS_PRIVATE_34", slots: 76, context_front: 320, later_qp_ops: 0, added_ops: &[] },
-    Release { number: 44, abi: c"IBVERBS_PRIVATE_34", slots: 76, context_front: 320, later_qp_ops: 1, added_ops: &[] },
-    Release { number: 45, abi: c"IBVERBS_PRIVATE_34", slots: 76, context_front: 320, later_qp_ops: 2, added_ops: &[] },
-    Release { number: 57, abi: c"IBVERBS_PRIVATE_57", slots: 76, context_front: 320, later_qp_ops: 2, added_ops: &[] },
-    Release { number: 59, abi: c"IBVERBS_PRIVATE_59", slots: 79, context_front: 344, later_qp_ops: 2,
+    Release { number: 36, abi: 34, slots: 76, context_front: 320, later_qp_ops: 0, added_ops: &[] },
+    Release { number: 44, abi: 34, slots: 76, context_front: 320, later_qp_ops: 1, added_ops: &[] },
+    Release { number: 45, abi: 34, slots: 76, context_front: 320, later_qp_ops: 2, added_ops: &[] },
+    Release { number: 57, abi: 57, slots: 76, context_front: 320, later_qp_ops: 2, added_ops: &[] },
+    Release { number: 59, abi: 59, slots: 79, context_front: 344, later_qp_ops: 2,
               added_ops: &[Op::AllocDmah, Op::DeallocDmah, Op::RegMrEx] },
-    Release { number: 62, abi: c"IBVERBS_PRIVATE_59", slots: 81, context_front: 352, later_qp_ops: 2,
+    Release { number: 62, abi: 59, slots: 81, context_front: 352, later_qp_ops: 2,
               added_ops: &[Op::DmExportDmabufFd, Op::QueryPortSpeed] },
-    Release { number: 64, abi: c"IBVERBS_PRIVATE_64", slots: 83, context_front: 368, later_qp_ops: 2,
+    Release { number: 64, abi: 64, slots: 83, context_front: 368, later_qp_ops: 2,
               added_ops: &[Op::AllocBuf, Op::FreeBuf] },
-    Release { number: 65, abi: c"IBVERBS_PRIVATE_65", slots: 93, context_front: 368, later_qp_ops: 2,
+    Release { number: 65, abi: 65, slots: 93, context_front: 368, later_qp_ops: 2,
               added_ops: &[Op::CreateCompCntr, Op::DestroyCompCntr, Op::IncCompCntr, Op::IncErrCompCntr,
                            Op::QpAttachCompCntr, Op::QueryCompCntrCaps, Op::ReadCompCntr,
                            Op::ReadErrCompCntr, Op::SetCompCntr, Op::SetErrCompCntr] },
@@ -99,7 +98,7 @@ impl Release {
     /// Whether some known release has this ABI's number. Upstream changes the number when something breaks, even a
     /// signature alone, so no measurement can vouch for an unknown one.
     pub fn knows(abi: PrivateAbi) -> bool {
-        RELEASES.iter().any(|release| release.abi_number() == abi.number())
+        SUPPORTED.contains(&abi.number())
     }
 
     /// The release that a libibverbs with a known ABI is, given a test of its measured layout.
@@ -110,18 +109,12 @@ impl Release {
         let (distance, release) = RELEASES
             .iter()
             .filter(|release| has_layout_of(release))
-            .map(|release| (release.abi_number().abs_diff(abi.number()), release))
+            .map(|release| (release.abi.abs_diff(abi.number()), release))
             .min_by_key(|&(distance, _)| distance)?;
         (distance == 0 || abi.is_vendors()).then_some(release)
     }
 
-    #[inline(never)]
-    fn abi_number(&self) -> u32 {
-        PrivateAbi::from_version(self.abi).map_or(0, |abi| abi.number())
-    }
-
     /// The index of an operation in this release's `verbs_context_ops`, if it has one.
-    #[inline(never)]
     pub fn slot(&self, op: Op) -> Option<usize> {
         let missing_ops = RELEASES.iter().filter(|later| later.number > self.number).flat_map(|later| later.added_ops);
         missing_ops
@@ -130,7 +123,6 @@ impl Release {
     }
 
     /// This release's `verbs_context_ops`, with those of `functions` that it has a slot for, and NULL elsewhere.
-    #[inline(never)]
     pub fn table_of(&self, functions: &[(Op, *const ())]) -> [*const (); MAX_SLOTS] {
         let mut table = [ptr::null(); MAX_SLOTS];
         for &(op, function) in functions {
@@ -155,6 +147,13 @@ impl Release {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_supported_abi_has_a_release() {
+        let mut abis = RELEASES.each_ref().map(|release| release.abi).to_vec();
+        abis.dedup();
+        assert_eq!(abis, SUPPORTED);
+    }
 
     #[test]
     fn slots_are_those_of_the_headers() {

@@ -1,19 +1,21 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 
 //! The shared libraries in this process, as the dynamic loader knows them.
+//!
+//! Of a library that is not libibverbs or an EFA provider, only the path is ever read.
 
+use alloc::ffi::CString;
 use alloc::vec::Vec;
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::mem::{self, MaybeUninit};
 use core::ptr::{self, NonNull};
 use core::{iter, slice};
 
-use super::Path;
+use crate::os::joined;
 
 const DT_NULL: i64 = 0;
 const DT_STRTAB: i64 = 5;
 const DT_STRSZ: i64 = 10;
-const DT_VERDEF: i64 = 0x6fff_fffc;
 
 /// The public head of the loader's `struct link_map`.
 #[repr(C)]
@@ -30,60 +32,6 @@ struct LinkMap {
 struct DynamicEntry {
     tag: i64,
     value: usize,
-}
-
-/// `Elf64_Verdef`. Both offsets count from its own start.
-#[repr(C)]
-struct VersionDefinition {
-    _unused: [u32; 3],
-    /// Leads to the offset of the version's name in the string table.
-    name_offset: u32,
-    next_offset: u32,
-}
-
-/// The dynamic section of a library.
-///
-/// # Invariants
-/// `entries` is the section of a library that the loader has mapped at `base`, and that stays mapped meanwhile.
-#[derive(Clone, Copy)]
-struct DynamicSection {
-    base: usize,
-    entries: *const DynamicEntry,
-}
-
-impl DynamicSection {
-    #[inline(never)]
-    fn value(self, tag: i64) -> Option<usize> {
-        // SAFETY: the section is mapped, and reading stops at its last entry, which is `DT_NULL`.
-        let entries = (0..).map(|index| unsafe { &*self.entries.add(index) });
-        entries.take_while(|entry| entry.tag != DT_NULL).find(|entry| entry.tag == tag).map(|entry| entry.value)
-    }
-
-    /// The loader adds the base to some of the section's addresses, and leaves the others as they are in the file.
-    fn address<T>(self, tag: i64) -> Option<*const T> {
-        let value = self.value(tag)?;
-        Some(ptr::with_exposed_provenance(if value < self.base { self.base.wrapping_add(value) } else { value }))
-    }
-
-    #[inline(never)]
-    fn strings(&self) -> &[u8] {
-        let table = self.address(DT_STRTAB).zip(self.value(DT_STRSZ));
-        // SAFETY: these are the place and the size of the mapped string table, which nothing writes.
-        table.map_or(&[], |(start, len)| unsafe { slice::from_raw_parts(start, len) })
-    }
-
-    fn defines_version(self, version: &CStr) -> bool {
-        let mut definitions = iter::successors(self.address::<VersionDefinition>(DT_VERDEF), |&definition| {
-            // SAFETY: the loader has followed this same chain. An offset of 0 ends it.
-            let offset = unsafe { (*definition).next_offset };
-            (offset != 0).then(|| definition.wrapping_byte_add(offset as usize))
-        });
-        definitions.any(|definition| {
-            // SAFETY: each definition has a name, which the loader has read in the same way.
-            let name = unsafe { definition.byte_add((*definition).name_offset as usize).cast::<u32>().read() };
-            self.strings().get(name as usize..).is_some_and(|name| name.starts_with(version.to_bytes_with_nul()))
-        })
-    }
 }
 
 /// A reference to a loaded library, which keeps it loaded.
@@ -105,7 +53,6 @@ impl SharedObject {
     }
 
     /// The library with this path or SONAME, if it is already loaded.
-    #[inline(never)]
     pub fn loaded(name: &CStr) -> Option<Self> {
         Self::open(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD)
     }
@@ -116,34 +63,26 @@ impl SharedObject {
     }
 
     /// The library in whose code or data `address` lies.
-    #[inline(never)]
     pub fn containing(address: *const c_void) -> Option<Self> {
-        let mut found = MaybeUninit::<libc::Dl_info>::zeroed();
-        // SAFETY: the address is only compared. The struct is all pointers, and its path is null or a C string.
-        unsafe {
-            libc::dladdr(address, found.as_mut_ptr());
-            let path = found.assume_init().dli_fname;
-            if path.is_null() { None } else { Self::loaded(CStr::from_ptr(path)) }
-        }
+        let path = path_at(address);
+        // SAFETY: a path that is not null is a C string.
+        if path.is_null() { None } else { Self::loaded(unsafe { CStr::from_ptr(path) }) }
     }
 
     /// This library: the provider.
-    #[inline(never)]
     pub fn own() -> Option<Self> {
-        Self::containing(note_if_defining as *const c_void)
+        Self::containing(note_path as *const c_void)
     }
 
-    /// Each loaded library that defines this symbol version, in the order of loading. Wheels rename the libraries
-    /// that they bundle, but not their versions.
-    pub fn all_defining(version: &CStr) -> impl Iterator<Item = Self> + use<> {
-        let mut search = Search { version, paths: Vec::new() };
+    /// Each loaded library whose file's name passes `is_wanted`, in the order of loading.
+    pub fn all_named(is_wanted: fn(&[u8]) -> bool) -> impl Iterator<Item = Self> {
+        let mut search = Search { is_wanted, paths: Vec::new() };
         // SAFETY: the callback takes its argument as a `Search`, which outlives the call.
-        unsafe { libc::dl_iterate_phdr(Some(note_if_defining), (&raw mut search).cast()) };
+        unsafe { libc::dl_iterate_phdr(Some(note_path), (&raw mut search).cast()) };
         // They are opened only now, because the callback runs under one of the loader's locks.
-        search.paths.into_iter().filter_map(|path| Self::loaded(path.as_c_str()))
+        search.paths.into_iter().filter_map(|path| Self::loaded(&path))
     }
 
-    #[inline(never)]
     fn open(name: *const c_char, flags: c_int) -> Option<Self> {
         let mut map = ptr::null::<LinkMap>();
         // SAFETY: the name is null or a C string, and only `load` brings in new code. The request stores one pointer,
@@ -156,7 +95,6 @@ impl SharedObject {
     }
 
     /// The path by which the library was first loaded.
-    #[inline(never)]
     pub fn path(&self) -> &CStr {
         // SAFETY: the record and its path last as long as the handle.
         unsafe { CStr::from_ptr((*self.map).path) }
@@ -164,8 +102,24 @@ impl SharedObject {
 
     /// The names of all that the library imports and exports, each ending in a NUL.
     pub fn strings(&self) -> &[u8] {
-        // SAFETY: the record lasts as long as the handle, and so does the mapping that holds the strings.
-        unsafe { &*ptr::from_ref(DynamicSection { base: (*self.map).base, entries: (*self.map).dynamic }.strings()) }
+        let (Some(table), Some(len)) = (self.dynamic_value(DT_STRTAB), self.dynamic_value(DT_STRSZ)) else {
+            return &[];
+        };
+        // SAFETY: the record lasts as long as the handle.
+        let base = unsafe { (*self.map).base };
+        // The loader adds the base to `DT_STRTAB` unless the section is read-only, so it is asked which address is right.
+        let start = [table, table.wrapping_add(base)]
+            .map(ptr::with_exposed_provenance::<u8>)
+            .into_iter()
+            .find(|start| path_at(start.cast()) == self.path().as_ptr());
+        // SAFETY: these are the place and the size of the string table, which nothing writes and the handle keeps mapped.
+        start.map_or(&[], |start| unsafe { slice::from_raw_parts(start, len) })
+    }
+
+    fn dynamic_value(&self, tag: i64) -> Option<usize> {
+        // SAFETY: the handle keeps the section mapped, and reading stops at its last entry, which is `DT_NULL`.
+        let entries = (0..).map(|index| unsafe { &*(*self.map).dynamic.add(index) });
+        entries.take_while(|entry| entry.tag != DT_NULL).find(|entry| entry.tag == tag).map(|entry| entry.value)
     }
 
     /// Whether this library came into the process before `other`.
@@ -186,7 +140,6 @@ impl SharedObject {
     }
 
     /// Keeps the library loaded until the process ends.
-    #[inline(never)]
     pub fn keep_loaded(&self) {
         mem::forget(Self::loaded(self.path()));
     }
@@ -219,7 +172,6 @@ pub fn forget_error() {
 
 /// # Safety
 /// `handle` is open, or is `RTLD_DEFAULT`.
-#[inline(never)]
 unsafe fn look_up(handle: *mut c_void, name: &CStr, version: Option<&CStr>) -> Option<NonNull<c_void>> {
     // SAFETY: the caller vouches for the handle, and the rest are C strings.
     NonNull::new(unsafe {
@@ -230,26 +182,34 @@ unsafe fn look_up(handle: *mut c_void, name: &CStr, version: Option<&CStr>) -> O
     })
 }
 
-struct Search<'a> {
-    version: &'a CStr,
-    paths: Vec<Path>,
+/// The path of the library that has `address` in one of its segments, or null.
+fn path_at(address: *const c_void) -> *const c_char {
+    let mut found = MaybeUninit::<libc::Dl_info>::zeroed();
+    // SAFETY: the address is only compared, and the struct is all pointers.
+    unsafe {
+        libc::dladdr(address, found.as_mut_ptr());
+        found.assume_init().dli_fname
+    }
+}
+
+/// The folder of `path` with its last slash, and the file's name.
+pub fn split_path(path: &CStr) -> (&[u8], &[u8]) {
+    let name = path.to_bytes().iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);
+    path.to_bytes().split_at_checked(name).unwrap_or_default()
+}
+
+struct Search {
+    is_wanted: fn(&[u8]) -> bool,
+    paths: Vec<CString>,
 }
 
 /// # Safety
 /// The arguments are those of a callback of `dl_iterate_phdr`, which was given a [`Search`].
-unsafe extern "C" fn note_if_defining(library: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
-    // SAFETY: the loader describes a library that stays mapped until the callback returns.
-    let (search, base, path, segments) = unsafe {
-        let libc::dl_phdr_info { dlpi_addr, dlpi_name, dlpi_phdr, dlpi_phnum, .. } = *library;
-        let segments = slice::from_raw_parts(dlpi_phdr, dlpi_phnum.into());
-        (&mut *search.cast::<Search>(), dlpi_addr as usize, CStr::from_ptr(dlpi_name), segments)
-    };
-    let defines = segments.iter().filter(|segment| segment.p_type == libc::PT_DYNAMIC).any(|segment| {
-        let entries = ptr::with_exposed_provenance(base.wrapping_add(segment.p_vaddr as usize));
-        DynamicSection { base, entries }.defines_version(search.version)
-    });
-    if defines && search.paths.try_reserve_exact(1).is_ok() {
-        search.paths.push(Path::joined(&[path.to_bytes()]));
+unsafe extern "C" fn note_path(library: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
+    // SAFETY: the loader describes a library that stays loaded until the callback returns.
+    let (search, path) = unsafe { (&mut *search.cast::<Search>(), CStr::from_ptr((*library).dlpi_name)) };
+    if (search.is_wanted)(split_path(path).1) && search.paths.try_reserve_exact(1).is_ok() {
+        search.paths.extend(joined(&[path.to_bytes()]));
     }
     0
 }
@@ -259,10 +219,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_library_is_found_by_its_version_its_name_or_an_address() {
+    fn a_library_is_found_by_its_file_its_soname_or_an_address() {
         let c_library = SharedObject::loaded(c"libc.so.6").unwrap();
-        assert!(SharedObject::all_defining(c"GLIBC_2.17").any(|library| library == c_library));
-        assert_eq!(SharedObject::all_defining(c"GLIBC_2.").count(), 0);
+        assert!(SharedObject::all_named(|name| name.starts_with(b"libc")).any(|library| library == c_library));
+        assert_eq!(SharedObject::all_named(|name| name.contains(&b'/')).count(), 0);
         let function = c_library.symbol(c"getpid", None).unwrap();
         assert!(SharedObject::containing(function.as_ptr()).unwrap() == c_library);
         assert!(c_library.strings().split(|&byte| byte == 0).any(|name| name == b"libc.so.6"));
