@@ -3,6 +3,7 @@
 
 #include <inttypes.h>
 #include <stdarg.h>
+#include <sys/mman.h>
 #include <time.h>
 
 /* Long enough for a loaded machine. EFA_TEST_PATIENCE overrides it. */
@@ -216,6 +217,13 @@ struct ibv_wc wait_wc(struct ibv_cq *cq)
 	WAIT_UNTIL((polled = ibv_poll_cq(cq, 1, &wc)) != 0);
 	CHECK_EQ(polled, 1);
 	return wc;
+}
+
+void protect(const void *start, size_t length, int access)
+{
+	size_t in_page = (uintptr_t)start % sysconf(_SC_PAGESIZE);
+
+	CHECK_OK(mprotect((char *)start - in_page, in_page + length, access));
 }
 
 double seconds_now(void)

@@ -3,6 +3,7 @@
 #ifndef HARNESS_H
 #define HARNESS_H
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -15,6 +16,13 @@
 #include <infiniband/verbs.h>
 
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
+
+/* In a function that replaces one of a library's, this gives the replaced one. */
+#define NEXT(function)                                                 \
+	({                                                             \
+		static __typeof__(function) *next_;                    \
+		next_ ? next_ : (next_ = dlsym(RTLD_NEXT, #function)); \
+	})
 
 /* The exit status of a failed check. */
 #define EXIT_CHECK_FAILED 3
@@ -88,6 +96,9 @@ struct ibv_wc wait_wc(struct ibv_cq *cq);
 		pause_at(__FILE__, __LINE__, #condition, since_)
 double seconds_now(void);
 void pause_at(const char *file, int line, const char *text, double since);
+
+/* Sets the access to the pages that hold a range, such as a ring or a doorbell. */
+void protect(const void *start, size_t length, int access);
 
 /* The pattern is made of bytes that depend on their position and on `seed`. */
 void fill_pattern(void *buffer, size_t length, unsigned int seed);

@@ -1,28 +1,14 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 #include "tap.h"
 
-#include <dlfcn.h>
 #include <stdarg.h>
 #include <sys/ioctl.h>
-#include <sys/mman.h>
 
 #include "harness.h"
 
-#define NEXT(function)                                                          \
-	({                                                                      \
-		static __typeof__(function) *next_;                             \
-		next_ ? next_ : (next_ = dlsym(RTLD_NEXT, #function));          \
-	})
-/* A sanitizer maps memory before its checks can run. */
-#define UNCHECKED __attribute__((no_sanitize("address")))
-
-struct tap tap;
-
-static int device_fd = -1;
-static struct mapping {
-	char *start;
-	size_t length;
-} mappings[512];
+struct tap tap = { .device_fd = -1 };
+__thread unsigned long commands_made;
+static __thread int command_fd;
 
 attribute_t *find_attribute(command_t *command, uint16_t id)
 {
@@ -56,7 +42,7 @@ enum command_id identify(command_t *command)
 
 int tap_forward(command_t *command)
 {
-	if (NEXT(ioctl)(device_fd, RDMA_VERBS_IOCTL, command))
+	if (NEXT(ioctl)(command_fd, RDMA_VERBS_IOCTL, command))
 		return errno;
 	return 0;
 }
@@ -84,6 +70,7 @@ static int objects_made_by(enum command_id id)
 	}
 }
 
+/* The dynamic linker finds this before efa-sim's ioctl(). */
 int ioctl(int fd, unsigned long request, ...)
 {
 	int earlier_errno = errno;
@@ -95,81 +82,12 @@ int ioctl(int fd, unsigned long request, ...)
 	va_end(arguments);
 	if (request != RDMA_VERBS_IOCTL)
 		return NEXT(ioctl)(fd, request, argument);
-	device_fd = fd;
+	tap.device_fd = command_fd = fd;
+	commands_made++;
 	int error = tap.command ? tap.command(argument) : tap_forward(argument);
 
 	if (!error)
 		tap.kernel_objects += objects_made_by(identify(argument));
 	errno = error ? error : earlier_errno;
 	return error ? -1 : 0;
-}
-
-static size_t whole_pages(size_t length)
-{
-	return (length + getpagesize() - 1) & -(size_t)getpagesize();
-}
-
-static void *map_device(size_t length, int protection, int flags, off_t key)
-{
-	const int anonymous = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-	const size_t page = getpagesize(), span = whole_pages(length) + 2 * page;
-	int error = tap.mapping ? tap.mapping(length, protection, flags, key) : 0;
-
-	if (error || span <= 2 * page) {
-		errno = error ? error : EINVAL;
-		return MAP_FAILED;
-	}
-	char *guarded = NEXT(mmap)(NULL, span, PROT_NONE, anonymous, -1, 0);
-
-	if (guarded == MAP_FAILED)
-		return MAP_FAILED;
-	char *start = NEXT(mmap)(guarded + page, length, protection,
-				 MAP_FIXED | (tap.anonymous ? anonymous : flags),
-				 tap.anonymous ? -1 : device_fd, tap.anonymous ? 0 : key);
-
-	if (start == MAP_FAILED) {
-		NEXT(munmap)(guarded, span);
-		return MAP_FAILED;
-	}
-	CHECK(tap.mappings < (long)ARRAY_SIZE(mappings));
-	mappings[tap.mappings++] = (struct mapping){ start, whole_pages(length) };
-	tap.mapped_bytes += whole_pages(length);
-	return start;
-}
-
-UNCHECKED void *mmap(void *address, size_t length, int protection, int flags, int fd, off_t key)
-{
-	if (fd < 0 || fd != device_fd)
-		return NEXT(mmap)(address, length, protection, flags, fd, key);
-	return map_device(length, protection, flags, key);
-}
-
-void *mmap64(void *, size_t, int, int, int, off64_t) __attribute__((alias("mmap")));
-
-UNCHECKED int munmap(void *address, size_t length)
-{
-	char *start = address;
-
-	for (struct mapping *known = mappings; known < mappings + tap.mappings; known++) {
-		if (start >= known->start + known->length || start + length <= known->start)
-			continue;
-		if (start != known->start || whole_pages(length) != known->length)
-			FAIL("munmap(%p, %zu) does not match the mapping of %zu bytes at %p", address,
-			     length, known->length, known->start);
-		tap.mapped_bytes -= known->length;
-		*known = mappings[--tap.mappings];
-		return NEXT(munmap)(start - getpagesize(), whole_pages(length) + 2 * getpagesize());
-	}
-	return NEXT(munmap)(address, length);
-}
-
-bool tap_is_mapped(const void *start, size_t length)
-{
-	for (struct mapping *known = mappings; known < mappings + tap.mappings; known++) {
-		size_t offset = (const char *)start - known->start;
-
-		if (offset < known->length && length <= known->length - offset)
-			return true;
-	}
-	return false;
 }

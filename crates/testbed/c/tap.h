@@ -1,15 +1,9 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/*
- * Stands between the libraries and the kernel, to watch, fail or falsify commands and mappings.
- * Each mapping of the device gets an inaccessible page on either side. For one thread only.
- */
+/* Replaces ioctl(), to watch, fail or falsify the commands that libibverbs sends to the kernel. */
 #ifndef TAP_H
 #define TAP_H
 
-#include <stdbool.h>
-#include <stddef.h>
 #include <stdint.h>
-#include <sys/types.h>
 
 #include <rdma/rdma_user_ioctl_cmds.h>
 
@@ -59,21 +53,17 @@ void *output_of(const attribute_t *attribute);
 struct tap {
 	/* Runs in place of each command, and returns 0 or an errno. */
 	int (*command)(command_t *command);
-	/* Runs before each mmap of the device. If it returns an errno, the mmap fails with that. */
-	int (*mapping)(size_t length, int protection, int flags, off_t key);
-	/* Serves the device's mappings from anonymous memory. */
-	bool anonymous;
-
-	/* These count the kernel objects and mappings that exist now. */
-	long kernel_objects, mappings;
-	size_t mapped_bytes;
+	/* How many kernel objects exist now. */
+	_Atomic long kernel_objects;
+	/* The descriptor of the latest command. */
+	_Atomic int device_fd;
 };
 
 extern struct tap tap;
+/* How many commands this thread has sent. */
+extern __thread unsigned long commands_made;
 
-/* Passes a command on to the kernel. Returns 0 or an errno. */
+/* Sends a command to the kernel, from inside `tap.command`. Returns 0 or an errno. */
 int tap_forward(command_t *command);
-/* Whether the range lies inside one mapping of the device. */
-bool tap_is_mapped(const void *start, size_t length);
 
 #endif

@@ -60,34 +60,68 @@ impl CProgram {
         self
     }
 
+    fn shared(self, name: &str) -> Self {
+        self.include(HARNESS_DIR).source(format!("{HARNESS_DIR}/{name}.c"))
+    }
+
     /// Adds the checks and helpers of `harness.h`. The program has its own `main`.
     pub fn harness(self) -> Self {
-        self.include(HARNESS_DIR).source(format!("{HARNESS_DIR}/harness.c"))
+        self.shared("harness")
     }
 
     /// Adds the harness and `puppet.h`, with which a program plays the NIC.
     pub fn puppet(self) -> Self {
-        self.harness().source(format!("{HARNESS_DIR}/puppet.c"))
+        self.harness().shared("puppet")
     }
 
     /// Adds the harness, the puppet and the fixture of `rig.h`.
     pub fn rig(self) -> Self {
-        self.puppet().source(format!("{HARNESS_DIR}/rig.c")).source(format!("{HARNESS_DIR}/rig_io.c"))
+        self.puppet().shared("rig").shared("rig_io")
     }
 
     /// Adds the harness, and the `main` that runs the named cases of `cases.h`.
     pub fn cases(self) -> Self {
-        self.harness().source(format!("{HARNESS_DIR}/cases.c"))
+        self.harness().shared("cases")
     }
 
     /// Adds the seeded random numbers of `random.h`.
     pub fn random(self) -> Self {
-        self.include(HARNESS_DIR).source(format!("{HARNESS_DIR}/random.c"))
+        self.shared("random")
     }
 
-    /// Adds the harness and `tap.h`, which intercepts the libraries' kernel commands and mappings.
+    /// Adds `heap.h`, which replaces `malloc`.
+    pub fn heap(self) -> Self {
+        self.shared("heap")
+    }
+
+    /// Adds the harness and `tap.h`, which replaces `ioctl`.
     pub fn tap(self) -> Self {
-        self.harness().source(format!("{HARNESS_DIR}/tap.c")).library("-rdynamic").library("-ldl")
+        self.harness().shared("tap").library("-ldl")
+    }
+
+    /// Adds the tap and `mappings.h`, which replaces `mmap`.
+    pub fn mappings(self) -> Self {
+        self.tap().shared("mappings")
+    }
+
+    /// Adds the harness and `doorbell.h`, which traps each store to a doorbell.
+    pub fn doorbell(self) -> Self {
+        self.harness().shared("doorbell")
+    }
+
+    /// Adds the harness and `stepper.h`, which single-steps on x86-64.
+    pub fn stepper(self) -> Self {
+        self.harness().shared("stepper")
+    }
+
+    /// Adds the stepper and `scheduler.h`, which switches between two functions at chosen instructions.
+    pub fn scheduler(self) -> Self {
+        self.stepper().shared("scheduler").library("-ldl")
+    }
+
+    /// Adds the puppet and `life.h`, the steps that create, use and destroy every kind of object.
+    pub fn life(self) -> Self {
+        self.puppet().shared("life")
     }
 
     /// Adds a flag for both compiling and linking. It overrides the defaults, such as `-O2`.

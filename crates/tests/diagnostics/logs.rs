@@ -28,7 +28,7 @@ impl Cases {
     }
 
     fn of_files(rdma: RdmaCore, files: &[&str]) -> Result<Self> {
-        let mut program = CProgram::new("logs").cases().rig().our_efadv();
+        let mut program = CProgram::new("logs").cases().rig().heap().our_efadv();
         for name in ["log"].iter().chain(files) {
             program = program.source(format!("crates/tests/diagnostics/c/{name}.c"));
         }

@@ -107,7 +107,7 @@ impl Comparison {
             bail!(Missing("trapping doorbells needs an x86-64 machine".into()));
         }
         let rdma = RdmaCore::latest()?;
-        let program = CProgram::new("differential").puppet().random().tap();
+        let program = CProgram::new("differential").puppet().random().mappings().doorbell();
         let program = program.sources_in("crates/tests/differential/c")?.build(&rdma)?;
         Ok(Self { rdma, program })
     }

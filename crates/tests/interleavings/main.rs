@@ -45,8 +45,7 @@ fn run(exhaustive: bool, arguments: &Arguments) -> Result<()> {
     }
     debian::ensure_program("objdump", "binutils")?;
     let rdma = RdmaCore::latest()?;
-    // Without the flag, the compiler could turn the program's own `calloc` into a call of itself.
-    let program = CProgram::new("interleaving").cases().rig().flag("-fno-builtin").library("-ldl");
+    let program = CProgram::new("interleaving").cases().rig().heap().scheduler().library("-ldl");
     let program = program.sources_in("crates/tests/interleavings/c")?.build(&rdma)?;
 
     let figures = Arc::new(Mutex::new(Figures::default()));

@@ -57,7 +57,7 @@ fn on_aarch64() -> Result<()> {
 }
 
 fn ordering_program() -> CProgram {
-    CProgram::new("ordering").puppet().source("crates/tests/ordering/c/ordering.c").library("-ldl")
+    CProgram::new("ordering").puppet().stepper().source("crates/tests/ordering/c/ordering.c").library("-ldl")
 }
 
 /// The hexadecimal numbers at the start of `words`.

@@ -13,8 +13,7 @@ const ROUNDS: u64 = 20;
 
 /// Fails each command, mapping and allocation of a life cycle in turn.
 pub fn failures() -> Result<()> {
-    // Optimised, the program's `malloc` could be taken for the C library's, or lose its caller.
-    let program = program("failures")?.flag("-fno-builtin");
+    let program = CProgram::new("failures").life().heap().mappings().source("crates/tests/robustness/c/failures.c");
     let runner = Runner::new(&RdmaCore::latest()?, &program)?;
     let mut figures = Figures::default();
     // The two kinds of request id allocate differently.
@@ -25,18 +24,14 @@ pub fn failures() -> Result<()> {
     Ok(())
 }
 
-/// Gives the provider arbitrary CQEs, absurd kernel replies and every `inlen`.
+/// Gives the provider arbitrary CQEs and absurd kernel replies.
 pub fn lies() -> Result<()> {
     let runner = Runner::new(&RdmaCore::latest()?, &lies_program()?)?;
     tell_lies(&runner, DATA_PATHS.len())
 }
 
 pub fn lies_program() -> Result<CProgram> {
-    program("lies")
-}
-
-fn program(name: &str) -> Result<CProgram> {
-    CProgram::new(name).puppet().random().tap().sources_in(format!("crates/tests/robustness/c/{name}"))
+    CProgram::new("lies").puppet().random().mappings().sources_in("crates/tests/robustness/c/lies")
 }
 
 /// Runs the program of lies on the first `devices` shapes of `DATA_PATHS`.

@@ -22,7 +22,7 @@ pub fn efa_sim(arguments: &[&str]) -> Result<Command> {
 
 /// The program that holds the C cases, ready to build.
 pub fn cases_program() -> Result<CProgram> {
-    CProgram::new("device-cases").cases().rig().sources_in("crates/tests/sim/c")
+    CProgram::new("device-cases").cases().rig().tap().sources_in("crates/tests/sim/c")
 }
 
 /// Gives `test` rdma-core 65 and the program that holds the C cases.

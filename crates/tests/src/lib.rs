@@ -38,9 +38,11 @@ impl Suite {
         CProgram::new("suite")
             .cases()
             .rig()
+            .heap()
+            .tap()
+            .doorbell()
             // It is compiled once for each release, and that takes longer than running it.
             .flag("-O0")
-            .library("-ldl")
             .sources_in("crates/tests/conformance/c")
     }
 

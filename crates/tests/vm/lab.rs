@@ -163,7 +163,7 @@ pub fn close() {
 
 /// The program that holds this folder's C cases.
 pub fn cases_program(rdma: &RdmaCore) -> Result<PathBuf> {
-    let program = CProgram::new("vm-cases").cases().rig().library("-ldl");
+    let program = CProgram::new("vm-cases").cases().rig().tap();
     ["guest", "mutate", "probe"]
         .iter()
         .fold(program, |all, file| all.source(format!("crates/tests/vm/c/{file}.c")))

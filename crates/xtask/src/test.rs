@@ -31,7 +31,7 @@ const STEPS: &[Step] = &[
     Step("bench", "The benchmark, on a few cases of each section", || cargo_test(&["--package=xtask", "--bin=xtask", "bench::"])),
     Step("differential", "Seeded call sequences, compared with the C provider", || subject::test("differential", &[])),
     Step("failures", "Each command, mapping and allocation failed in turn", || subject::test("robustness", &["failures"])),
-    Step("lies", "Arbitrary completions, absurd replies and every inlen", || subject::test("robustness", &["lies"])),
+    Step("lies", "Arbitrary completions and absurd replies", || subject::test("robustness", &["lies"])),
     Step("interleavings", "Calls stopped at each instruction while another runs", || subject::test("interleavings", &[])),
     Step("threads", "Many threads on shared queues, and flat memory", || subject::test("robustness", &["threads"])),
     Step("ordering", "Loads, stores and barriers of the x86-64 build", || subject::test("ordering", &["x86_64"])),

@@ -1,50 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-/* What a provider takes from the heap. The functions here replace the C library's for every case. */
+/* What a provider takes from the heap. */
+#include "heap.h"
 #include "rig.h"
-
-void *__libc_malloc(size_t size);
-void *__libc_calloc(size_t count, size_t size);
-void *__libc_realloc(void *block, size_t size);
-void *__libc_memalign(size_t alignment, size_t size);
-void __libc_free(void *block);
-
-/* What this thread has done. efa-sim's own allocations do not come this way. */
-static __thread long allocations, live_blocks;
-
-static void *count(void *block)
-{
-	allocations++;
-	live_blocks += block != NULL;
-	return block;
-}
-
-void *malloc(size_t size)
-{
-	return count(__libc_malloc(size));
-}
-
-void *calloc(size_t items, size_t size)
-{
-	return count(__libc_calloc(items, size));
-}
-
-void *realloc(void *block, size_t size)
-{
-	live_blocks -= block != NULL;
-	return count(__libc_realloc(block, size));
-}
-
-int posix_memalign(void **block, size_t alignment, size_t size)
-{
-	*block = count(__libc_memalign(alignment, size));
-	return *block ? 0 : ENOMEM;
-}
-
-void free(void *block)
-{
-	live_blocks -= block != NULL;
-	__libc_free(block);
-}
 
 static void send_and_complete(struct rig *rig, uint32_t count)
 {
@@ -59,7 +16,7 @@ VARIANT_CASE(the_data_path_allocates_nothing, PASSIVE SHAPES)
 {
 	enum { DEPTH = 1024, QPS = 20 };
 	struct rig rigs[QPS] = { rig_start(DEPTH) }, *rig = rigs, doomed = *rig;
-	long before = allocations;
+	long before = allocations_made;
 
 	for (int i = 1; i < QPS; i++) {
 		rigs[i] = *rig;
@@ -71,9 +28,9 @@ VARIANT_CASE(the_data_path_allocates_nothing, PASSIVE SHAPES)
 	rig->nic_cq = doomed.nic_cq;
 	rig_destroy_qp(&doomed);
 	/* Creation allocates, so the count does see the provider. */
-	CHECK(allocations > before);
+	CHECK(allocations_made > before);
 
-	before = allocations;
+	before = allocations_made;
 	CHECK_POLL(rig, EINVAL);
 	CHECK_OK(ibv_req_notify_cq(rig->cq, 0));
 	for (uint32_t count = 1; count <= DEPTH; count *= 2) {
@@ -90,7 +47,7 @@ VARIANT_CASE(the_data_path_allocates_nothing, PASSIVE SHAPES)
 		rig_check_send_room(&rigs[i], 0);
 		rig_check_recv_room(&rigs[i], 0);
 	}
-	CHECK_EQ(allocations - before, 0);
+	CHECK_EQ(allocations_made - before, 0);
 }
 
 static void cycle_qp(struct rig *rig, bool polled)

@@ -161,16 +161,16 @@ CASE(reads_are_plain_loads, PASSIVE)
 	static uint64_t words[2];
 	struct ibv_comp_cntr *counter = MUST(TRY_EFA_COUNTER(open_device(), .flags = BOTH_EXTERNAL,
 		.comp_cntr_ext_mem.ptr = (uint8_t *)&words[0], .err_cntr_ext_mem.ptr = (uint8_t *)&words[1]));
-	unsigned long before = commands_made();
+	unsigned long before = commands_made;
 
 	/* The case stores these values itself, so a read that asked the kernel would not find them. */
 	words[0] = 0x1122334455667788;
 	words[1] = 0x99aabbccddeeff00;
 	CHECK_EQ(completions(counter), 0x1122334455667788);
 	CHECK_EQ(errors(counter), 0x99aabbccddeeff00);
-	CHECK_EQ(commands_made(), before);
+	CHECK_EQ(commands_made, before);
 	CHECK_OK(ibv_destroy_comp_cntr(counter));
-	CHECK_EQ(commands_made(), before + 1);
+	CHECK_EQ(commands_made, before + 1);
 }
 
 CASE(bad_attributes, "max_counters=1")

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* The efadv functions take the size of their struct. These cases pass older, newer and truncated sizes. */
-#include "spy.h"
-
 #include <sys/mman.h>
+
+#include "rig.h"
 
 static struct rig rig;
 
@@ -51,7 +51,8 @@ static int sq_depth(void *attr, uint32_t inlen)
 
 static int rq_depth(void *attr, uint32_t inlen)
 {
-	if (inlen > offsetof(struct efadv_rq_depth_attr, max_recv_sge))
+	/* The C provider divides by this field. */
+	if (on_stock() && inlen > offsetof(struct efadv_rq_depth_attr, max_recv_sge))
 		((uint8_t *)attr)[offsetof(struct efadv_rq_depth_attr, max_recv_sge)] = 1;
 	int depth = efadv_get_max_rq_depth(rig.context, attr, inlen);
 
@@ -90,18 +91,18 @@ enum tail { ZEROED, LEFT_ALONE, IGNORED, MUST_BE_ZERO };
 static const struct call {
 	const char *name;
 	int (*run)(void *attr, uint32_t inlen);
-	uint32_t too_short; /* the offset of the last field that is required */
+	uint32_t too_short, least; /* where the last field that is required starts, and where it ends */
 	uint32_t oldest_size, size;
 	enum tail tail;
 } calls[] = {
 #define CALL(function, ...) { #function, function, __VA_ARGS__ }
-	CALL(query_device, 22, 24, 32, ZEROED),	    CALL(query_ah, 8, 16, 16, ZEROED),
-	CALL(query_mr, 14, 16, 16, ZEROED),	    CALL(query_cq, 20, 24, 32, LEFT_ALONE),
-	CALL(query_sq, 32, 40, 40, LEFT_ALONE),	    CALL(query_rq, 32, 40, 40, LEFT_ALONE),
-	CALL(sq_depth, 20, 24, 24, IGNORED),	    CALL(rq_depth, 8, 16, 16, IGNORED),
-	CALL(create_cq, 8, 16, 56, MUST_BE_ZERO),   CALL(create_qp, 8, 16, 24, MUST_BE_ZERO),
+	CALL(query_device, 22, 24, 24, 32, ZEROED),	CALL(query_ah, 8, 10, 16, 16, ZEROED),
+	CALL(query_mr, 14, 16, 16, 16, ZEROED),		CALL(query_cq, 20, 24, 24, 32, LEFT_ALONE),
+	CALL(query_sq, 32, 36, 40, 40, LEFT_ALONE),	CALL(query_rq, 32, 36, 40, 40, LEFT_ALONE),
+	CALL(sq_depth, 20, 24, 24, 24, IGNORED),	CALL(rq_depth, 8, 12, 16, 16, IGNORED),
+	CALL(create_cq, 8, 16, 16, 56, MUST_BE_ZERO),	CALL(create_qp, 8, 12, 16, 24, MUST_BE_ZERO),
 #if RDMA_CORE_RELEASE >= 65
-	CALL(create_counter, 48, 80, 80, MUST_BE_ZERO),
+	CALL(create_counter, 48, 80, 80, 80, MUST_BE_ZERO),
 #endif
 };
 
@@ -184,18 +185,37 @@ CASE(fields_past_an_old_size_are_not_read)
 	CHECK_OK(create_qp(&qp_attr, 16));
 }
 
+static void try_inlen(const struct call *call, uint32_t inlen)
+{
+	enum { BEFORE = 64 };
+	const uint8_t fill = is_query(call) ? 0xa5 : 0;
+	uint8_t *start = memset(before_guard(BEFORE + inlen), fill, BEFORE + inlen), *attr = start + BEFORE;
+	uint64_t whole[16] = { 0 };
+	int error = call->run(attr, inlen);
+
+	/* The C provider accepts a size that ends inside a field, and must get far enough to overrun it. */
+	if (on_stock())
+		return;
+	if (error != (inlen < call->least ? EINVAL : 0))
+		FAIL("inlen %u gave %d", inlen, error);
+	if (error || !is_query(call)) {
+		CHECK(all_bytes_are(start, BEFORE + inlen, fill));
+	} else {
+		CHECK_OK(call->run(whole, call->size));
+		CHECK(all_bytes_are(start, BEFORE, fill) && !memcmp(attr, whole, call->least));
+	}
+	if (call->tail == MUST_BE_ZERO && inlen > call->size) {
+		attr[inlen - 1] = 1;
+		CHECK_EQ(call->run(attr, inlen), EINVAL);
+	}
+}
+
 CASE(no_byte_past_inlen_is_touched, "stock=SIGSEGV")
 {
 	rig = rig_start(8);
 	trigger_fault();
-	FOR_EACH_CALL(call) {
-		for (uint32_t inlen = 0; inlen <= call->size + 8; inlen++) {
-			int error = call->run(before_guard(inlen), inlen);
-
-			CHECK(inlen > call->too_short || error == EINVAL);
-			CHECK(inlen < call->oldest_size || !error);
-			CHECK(!error || error == EINVAL);
-		}
-	}
+	FOR_EACH_CALL(call)
+		for (uint32_t inlen = 0; inlen <= call->size + 17; inlen++)
+			try_inlen(call, inlen);
 	rig_close(&rig);
 }

@@ -6,8 +6,6 @@
 #include <sys/auxv.h>
 #include <sys/mman.h>
 
-#define NEXT(function) ((__typeof__(function) *)dlsym(RTLD_NEXT, #function))
-
 /* Both providers and efa-sim get the page size here, and efa-sim refuses a mapping of the wrong length. */
 static long pretended_page_size;
 

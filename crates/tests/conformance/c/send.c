@@ -341,7 +341,7 @@ VARIANT_CASE(doorbells_keep_to_the_batch_limit, PASSIVE SHAPES)
 	for (size_t i = 0; i < ARRAY_SIZE(counts); i++) {
 		const uint32_t *values;
 
-		watch_doorbell(&rig.nic.sq);
+		watch_send_doorbell(&rig.nic.sq);
 		CHECK_OK(rig_send_batch(&rig, posted, counts[i]));
 		unsigned int rings = doorbells_seen(&values);
 
@@ -360,7 +360,7 @@ CASE(no_doorbell_announces_a_whole_ring, PASSIVE "min_sq_wr=8 max_tx_batch=0")
 	struct rig rig = rig_start(8);
 	const uint32_t *values;
 
-	watch_doorbell(&rig.nic.sq);
+	watch_send_doorbell(&rig.nic.sq);
 	CHECK_OK(rig_send_batch(&rig, 0, 8));
 	CHECK_EQ(doorbells_seen(&values), 2);
 	CHECK(values[0] == 7 && values[1] == 8);

@@ -1,113 +1,78 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 #include "spy.h"
 
-#include <dlfcn.h>
-#include <signal.h>
-#include <stdarg.h>
-#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <time.h>
 
-#include <rdma/rdma_user_ioctl_cmds.h>
+#include "doorbell.h"
 
-static __thread unsigned long command_count;
 static __thread void (*command_hook)(void *);
 static __thread void *command_hook_argument;
-static __thread const struct ib_uverbs_ioctl_hdr *command;
+static __thread command_t *last_command;
 
-/* The dynamic linker finds this before efa-sim's ioctl, so it sees each command of libibverbs. */
-int ioctl(int fd, unsigned long request, ...)
+static int forward_then_call_hook(command_t *command)
 {
-	int (*next)(int, unsigned long, ...) = dlsym(RTLD_NEXT, "ioctl");
 	void (*hook)(void *) = command_hook;
-	va_list arguments;
+	int error = tap_forward(command);
 
-	va_start(arguments, request);
-	command = va_arg(arguments, void *);
-	va_end(arguments);
-	int result = next(fd, request, command);
-	int error = errno;
-
-	command_count++;
+	last_command = command;
 	command_hook = NULL;
 	if (hook)
 		hook(command_hook_argument);
-	errno = error;
-	return result;
-}
-
-unsigned long commands_made(void)
-{
-	return command_count;
-}
-
-uint8_t *command_bytes(uint16_t attr_id)
-{
-	for (int i = 0; i < command->num_attrs; i++)
-		if (command->attrs[i].attr_id == attr_id)
-			return (uint8_t *)command->attrs[i].data;
-	FAIL("the command has no attribute %#x", attr_id);
+	return error;
 }
 
 void after_next_command(void (*hook)(void *), void *argument)
 {
+	tap.command = forward_then_call_hook;
 	command_hook = hook;
 	command_hook_argument = argument;
 }
 
-void protect(const void *start, size_t length, int access)
+uint8_t *command_bytes(uint16_t attr_id)
 {
-	size_t in_page = (uintptr_t)start % sysconf(_SC_PAGESIZE);
-
-	CHECK_OK(mprotect((char *)start - in_page, in_page + length, access));
+	return output_of(MUST(find_attribute(last_command, attr_id)));
 }
 
-/* One of the ring and the doorbell is always inaccessible, so each switch between them faults. */
 static struct {
+	struct doorbell doorbell;
 	const struct puppet_wq *sq;
-	bool doorbell_open;
+	uint8_t ring_before[8192];
 	unsigned int count;
 	uint32_t values[256];
 } watch;
 
-static void set_access(int ring, int doorbell)
+/* Returns whether the send ring has changed since the last call. */
+static bool ring_changed(void)
 {
-	protect(watch.sq->ring, (size_t)watch.sq->depth * watch.sq->entry_size, ring);
-	protect(watch.sq->doorbell, sizeof(uint32_t), doorbell);
+	size_t bytes = (size_t)watch.sq->depth * watch.sq->entry_size;
+
+	CHECK(bytes <= sizeof(watch.ring_before));
+	bool changed = memcmp(watch.ring_before, watch.sq->ring, bytes);
+
+	memcpy(watch.ring_before, watch.sq->ring, bytes);
+	return changed;
 }
 
-static void note_doorbell(void)
+static void note_doorbell(struct doorbell *doorbell, uint32_t value)
 {
-	CHECK(watch.count < ARRAY_SIZE(watch.values));
-	if (watch.doorbell_open)
-		watch.values[watch.count++] = puppet_doorbell(watch.sq->doorbell);
+	CHECK(ring_changed() && watch.count < ARRAY_SIZE(watch.values));
+	watch.values[watch.count++] = doorbell->value = value;
 }
 
-static void swap_access(int signal_number)
-{
-	(void)signal_number;
-	note_doorbell();
-	watch.doorbell_open = !watch.doorbell_open;
-	if (watch.doorbell_open)
-		set_access(PROT_NONE, PROT_READ | PROT_WRITE);
-	else
-		set_access(PROT_READ | PROT_WRITE, PROT_NONE);
-}
-
-void watch_doorbell(const struct puppet_wq *sq)
+void watch_send_doorbell(const struct puppet_wq *sq)
 {
 	watch.sq = sq;
-	watch.doorbell_open = false;
 	watch.count = 0;
-	signal(SIGSEGV, swap_access);
-	set_access(PROT_READ | PROT_WRITE, PROT_NONE);
+	ring_changed();
+	watch_doorbell(&watch.doorbell, sq->doorbell, note_doorbell);
 }
 
 unsigned int doorbells_seen(const uint32_t **values)
 {
-	signal(SIGSEGV, SIG_DFL);
-	note_doorbell();
-	set_access(PROT_READ | PROT_WRITE, PROT_READ | PROT_WRITE);
+	forget_doorbell(&watch.doorbell);
+	protect(watch.sq->doorbell, sizeof(uint32_t), PROT_READ | PROT_WRITE);
+	*watch.sq->doorbell = watch.doorbell.value;
 	*values = watch.values;
 	return watch.count;
 }
@@ -116,6 +81,7 @@ static void *run_task(void *argument)
 {
 	struct task *task = argument;
 
+	task->id = gettid();
 	task->run(task->argument);
 	task->done = true;
 	return NULL;
@@ -127,6 +93,7 @@ void task_start(struct task *task, void (*run)(void *), void *argument)
 	CHECK_OK(pthread_create(&task->thread, NULL, run_task, task));
 }
 
+/* No call that a task makes needs 30 ms of processor time, unless it spins on a lock. */
 static bool has_spun(const struct task *task)
 {
 	struct timespec used;
@@ -136,15 +103,24 @@ static bool has_spun(const struct task *task)
 	       (used.tv_sec || used.tv_nsec > 30000000);
 }
 
+/* A thread that only waits for a CPU is in the state R, however busy the machine is. */
+static bool is_asleep(const struct task *task)
+{
+	char path[64], state = 0;
+
+	snprintf(path, sizeof(path), "/proc/self/task/%d/stat", task->id);
+	FILE *file = fopen(path, "r");
+	bool asleep = file && fscanf(file, "%*d (%*[^)]) %c", &state) == 1 && state == 'S';
+
+	if (file)
+		fclose(file);
+	return asleep;
+}
+
 bool task_settle(struct task *task)
 {
-	/*
-	 * The C provider always waits by spinning. Ours need not, and giving up on it too early can
-	 * hide a fault from one run but never report a false one.
-	 */
-	double give_up = seconds_now() + 0.03;
-
-	WAIT_UNTIL(task->done || (on_stock() ? has_spun(task) : seconds_now() > give_up));
+	/* The C provider always waits by spinning. Ours may sleep on a mutex instead. */
+	WAIT_UNTIL(task->done || (task->id && (has_spun(task) || (!on_stock() && is_asleep(task)))));
 	return task->done;
 }
 

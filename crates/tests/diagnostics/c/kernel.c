@@ -9,6 +9,7 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
+#include "heap.h"
 #include "log.h"
 
 #define NO_MEMORY " [Cannot allocate memory]"
@@ -282,24 +283,14 @@ CASE(the_firmware_has_stopped, "fault=firmware-hang:command=40")
 }
 
 /* The data path logs under its locks, where the allocator must not be called. */
-static _Thread_local int allocations;
-
-void *__libc_malloc(size_t size);
-
-void *malloc(size_t size)
-{
-	allocations++;
-	return __libc_malloc(size);
-}
-
 CASE(the_first_line_allocates_nothing)
 {
 	struct rig rig = make_rig();
 	struct ibv_send_wr unsignalled = rig_send_wr(&rig, 1, NULL, 0);
 
 	unsignalled.send_flags = 0;
-	allocations = 0;
+	allocations_made = 0;
 	CHECK_EQ(rig_post(&rig, &unsignalled), EINVAL);
-	CHECK_EQ(allocations, 0);
+	CHECK_EQ(allocations_made, 0);
 	CHECK_EQ(next_line() != NULL, log_level() > 0);
 }

@@ -2,6 +2,7 @@
 /* Creating, arming and destroying CQs. */
 #include <sys/mman.h>
 
+#include "mappings.h"
 #include "tap.h"
 #include "world.h"
 
@@ -130,7 +131,7 @@ void destroy_cq(int place)
 	device_remove_cq(world.cqs[place]);
 	free_cq(world.cqs[place]);
 	world.cqs[place] = NULL;
-	note("%zu bytes mapped, channel held %d times", tap.mapped_bytes, world.channel->refcnt);
+	note("%zu bytes mapped, channel held %d times", mappings.bytes, world.channel->refcnt);
 }
 
 void step_cq(void)

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Puts each kernel command and mapping in the transcript, byte for byte but for addresses. */
+#include "mappings.h"
 #include "tap.h"
 #include "world.h"
 
@@ -86,5 +87,5 @@ static int record_mapping(size_t length, int protection, int flags, off_t key)
 void record_kernel(void)
 {
 	tap.command = record_command;
-	tap.mapping = record_mapping;
+	mappings.before = record_mapping;
 }

@@ -7,6 +7,7 @@
  */
 #include <sys/mman.h>
 
+#include "mappings.h"
 #include "tap.h"
 #include "world.h"
 
@@ -119,7 +120,7 @@ static void tear_down(void)
 	CHECK_OK(STATUS(ibv_destroy_comp_channel(world.channel)));
 	CHECK_OK(STATUS(ibv_close_device(world.context)));
 	CHECK_EQ(tap.kernel_objects, 0);
-	CHECK_EQ(tap.mappings, 0);
+	CHECK_EQ(mappings.count, 0);
 }
 
 int main(int argc, char **argv)
@@ -132,7 +133,6 @@ int main(int argc, char **argv)
 	world.endurance = !strcmp(argv[4], "endurance");
 	start_recording();
 	record_kernel();
-	trap_doorbells();
 	set_up();
 	if (argc == 6)
 		sabotage(argv[5]);

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Creating, moving and destroying QPs. */
+#include "mappings.h"
 #include "tap.h"
 #include "world.h"
 
@@ -171,7 +172,7 @@ void destroy_qp(int place)
 
 	device_note_stray_stores(qp);
 	CHECK_OK(STATUS(ibv_destroy_qp(qp->verbs)));
-	note("%zu bytes mapped", tap.mapped_bytes);
+	note("%zu bytes mapped", mappings.bytes);
 	device_remove_qp(qp);
 	last_cap = qp->cap;
 	world.qps[place] = NULL;

@@ -3,6 +3,7 @@
  * Queries. Each gets a patterned buffer that is recorded whole, so the bytes left alone count too.
  * Avoided: C overruns an `inlen` that ends inside a field, so these end between fields.
  */
+#include "mappings.h"
 #include "tap.h"
 #include "world.h"
 
@@ -21,7 +22,7 @@ static void *stable_pointer(void *pointer)
 
 	if (all_bytes_are(&address, sizeof(address), PATTERN) || !pointer)
 		return pointer;
-	return (void *)((tap_is_mapped(pointer, 1) ? 0x10000 : 0x20000) + address % getpagesize());
+	return (void *)((is_device_memory(pointer, 1) ? 0x10000 : 0x20000) + address % getpagesize());
 }
 
 void describe_cq(struct cq *cq)

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdio_ext.h>
 
+#include "mappings.h"
 #include "tap.h"
 
 uint64_t calls_made;
@@ -71,7 +72,7 @@ long note_status(long status)
 void *note_object(void *object)
 {
 	note("returns %s errno %d", object ? "object" : "NULL", errno);
-	note("exist: %ld objects, %zu bytes mapped", tap.kernel_objects, tap.mapped_bytes);
+	note("exist: %ld objects, %zu bytes mapped", tap.kernel_objects, mappings.bytes);
 	return object;
 }
 

@@ -6,6 +6,7 @@
 #ifndef WORLD_H
 #define WORLD_H
 
+#include "doorbell.h"
 #include "harness.h"
 #include "puppet.h"
 #include "random.h"
@@ -16,13 +17,6 @@ enum { PDS = 5, TDS = 2, MRS = 3, AHS = 3, CQS = 4, QPS = 6, COUNTERS = 3 };
 /* Memory at a fixed address, so that it reads the same in both transcripts. */
 #define ARENA ((uint8_t *)0x200000000000)
 #define ARENA_BYTES (1 << 20)
-
-struct doorbell {
-	uint32_t *address;
-	uint32_t value;
-	/* Called at each store. `value` is still that of the store before. */
-	void (*rung)(struct doorbell *doorbell, uint32_t value);
-};
 
 struct request {
 	uint64_t id;
@@ -137,12 +131,6 @@ static inline bool has_short_ids(const struct queue *queue)
 {
 	return queue == &queue->qp->recv || !queue->qp->puppet.id64;
 }
-
-/* doorbell.c */
-void trap_doorbells(void);
-void watch_doorbell(struct doorbell *doorbell, uint32_t *address,
-		    void (*rung)(struct doorbell *, uint32_t));
-void forget_doorbell(struct doorbell *doorbell);
 
 /* device.c */
 void device_add_cq(struct cq *cq);

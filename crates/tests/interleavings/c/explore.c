@@ -6,7 +6,7 @@
 #include <sys/wait.h>
 
 #include "quarantine.h"
-#include "stepper.h"
+#include "scheduler.h"
 
 enum { MAX_STOPS = 1 << 16, CPU_SECONDS = 60, CLOCK_SECONDS = 600 };
 
@@ -214,7 +214,7 @@ bool explore(struct overlap overlap, struct effort effort)
 	int status;
 
 	if (!progress) {
-		stepper_start();
+		scheduler_start();
 		progress = mmap(NULL, sizeof(*progress), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 		CHECK(progress != MAP_FAILED);
 	}
@@ -224,7 +224,7 @@ bool explore(struct overlap overlap, struct effort effort)
 	if (!child) {
 		/* A limit on CPU time, unlike one on the clock, tells an endless loop from a busy machine. */
 		CHECK_OK(setrlimit(RLIMIT_CPU, &(struct rlimit){ CPU_SECONDS, CPU_SECONDS + 1 }));
-		/* This ends a provider that waits in some way that the stepper does not know. */
+		/* This ends a provider that waits in some way that the scheduler does not know. */
 		alarm(CLOCK_SECONDS);
 		run_schedules(&overlap, effort);
 		_exit(0);

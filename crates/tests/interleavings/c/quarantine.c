@@ -1,17 +1,12 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 #include "quarantine.h"
 
-#include <dlfcn.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
 #include "harness.h"
-#include "stepper.h"
-
-void *__libc_malloc(size_t size);
-void *__libc_calloc(size_t count, size_t size);
-void *__libc_memalign(size_t alignment, size_t size);
-void __libc_free(void *block);
+#include "heap.h"
+#include "scheduler.h"
 
 enum { PAGE = 4096, ARENA_PAGES = 4096 };
 
@@ -19,9 +14,12 @@ static enum { OFF, PROTECTING, RELAXED } mode;
 static uint8_t arena[ARENA_PAGES][PAGE] __attribute__((aligned(PAGE)));
 /* At the first page of each block that is not yet freed: its number of pages. */
 static size_t block_pages[ARENA_PAGES];
-static size_t pages_used, live_blocks;
+static size_t pages_used, blocks_held;
 
-#define FROM_PROVIDER (mode != OFF && is_provider_code(__builtin_return_address(0)))
+static bool is_watched(const void *caller)
+{
+	return mode != OFF && is_provider_code(caller);
+}
 
 static void *allocate(size_t size, uint8_t fill)
 {
@@ -30,7 +28,7 @@ static void *allocate(size_t size, uint8_t fill)
 	block_pages[first] = size ? (size + PAGE - 1) / PAGE : 1;
 	pages_used += block_pages[first];
 	CHECK(pages_used < ARENA_PAGES);
-	live_blocks++;
+	blocks_held++;
 	return memset(arena[first], fill, size);
 }
 
@@ -46,42 +44,29 @@ static bool release(void *block)
 	if (mode == PROTECTING)
 		CHECK_OK(mprotect(block, block_pages[first] * PAGE, PROT_NONE));
 	block_pages[first] = 0;
-	live_blocks--;
+	blocks_held--;
 	return true;
 }
 
-void *malloc(size_t size)
+static void *on_allocation(struct allocation allocation)
 {
-	return FROM_PROVIDER ? allocate(size, 0xa5) : __libc_malloc(size);
+	if (!is_watched(allocation.caller))
+		return heap_forward(allocation);
+	return allocate(allocation.size, allocation.zeroed ? 0 : 0xa5);
 }
 
-void *calloc(size_t count, size_t size)
-{
-	return FROM_PROVIDER ? allocate(count * size, 0) : __libc_calloc(count, size);
-}
-
-int posix_memalign(void **block, size_t alignment, size_t size)
-{
-	*block = FROM_PROVIDER ? allocate(size, 0xa5) : __libc_memalign(alignment, size);
-	return *block ? 0 : ENOMEM;
-}
-
-void free(void *block)
+static void on_free(void *block)
 {
 	if (!release(block))
-		__libc_free(block);
+		heap_forward_free(block);
 }
 
 /* A passive device never looks at a ring or a doorbell, so plain memory will do, and is far cheaper. */
 void *mmap(void *start, size_t length, int access, int flags, int fd, off_t offset)
 {
-	static __typeof__(mmap) *next;
-
-	if (FROM_PROVIDER)
+	if (is_watched(__builtin_return_address(0)))
 		return allocate(length, 0);
-	if (!next)
-		next = dlsym(RTLD_NEXT, "mmap");
-	return next(start, length, access, flags, fd, offset);
+	return NEXT(mmap)(start, length, access, flags, fd, offset);
 }
 
 void *mmap64(void *start, size_t length, int access, int flags, int fd, off64_t offset) __attribute__((alias("mmap")));
@@ -93,6 +78,7 @@ int munmap(void *start, size_t length)
 
 void quarantine_begin(void)
 {
+	heap = (struct heap){ on_allocation, on_free };
 	mode = PROTECTING;
 }
 
@@ -104,8 +90,8 @@ void quarantine_relax(void)
 
 void quarantine_end(void)
 {
-	if (live_blocks)
-		FAIL("the provider leaked %zu blocks or mappings", live_blocks);
+	if (blocks_held)
+		FAIL("the provider leaked %zu blocks or mappings", blocks_held);
 	/* A provider whose allocations passed this file by would never be caught. */
 	CHECK(mode == OFF || pages_used);
 	mode = OFF;

@@ -6,12 +6,11 @@
  *
  * Usage: ordering SUB_CQS
  */
-#include <dlfcn.h>
 #include <signal.h>
-#include <ucontext.h>
 
 #include "harness.h"
 #include "puppet.h"
+#include "stepper.h"
 
 /* The longest list crosses several batches, and two of them wrap the ring. */
 enum { DEPTH = 32, LONGEST = 20 };
@@ -26,33 +25,26 @@ static struct puppet_qp puppet;
 static volatile sig_atomic_t stepping;
 
 /* Only library calls are stepped, and they print nothing, so printing here is safe. */
-static void on_trap(int number, siginfo_t *info, void *context)
+static bool print_step(greg_t *registers, bool breakpoint)
 {
-	static const int by_number[] = { REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP,
-					 REG_RSI, REG_RDI, REG_R8,  REG_R9,  REG_R10, REG_R11,
-					 REG_R12, REG_R13, REG_R14, REG_R15 };
-	enum { TRAP_FLAG = 1 << 8 };
-	greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
 	uint64_t code[2];
 
-	(void)number, (void)info;
-	registers[REG_EFL] = (registers[REG_EFL] & ~TRAP_FLAG) | (stepping ? TRAP_FLAG : 0);
+	(void)breakpoint;
 	memcpy(code, (void *)registers[REG_RIP], sizeof(code));
 	printf("step %llx %lx %lx", registers[REG_RIP], code[0], code[1]);
-	for (size_t i = 0; i < ARRAY_SIZE(by_number); i++)
-		printf(" %llx", registers[by_number[i]]);
+	for (unsigned int number = 0; number < 16; number++)
+		printf(" %llx", numbered_register(registers, number));
 	putchar('\n');
+	return stepping;
 }
 
 static void trace(bool on)
 {
-	struct sigaction action = { .sa_sigaction = on_trap, .sa_flags = SA_SIGINFO };
-
 	stepping = on;
 	if (!on)
 		return;
-	CHECK_OK(sigaction(SIGTRAP, &action, NULL));
-	__asm__ volatile("int3" ::: "memory");
+	on_each_step(print_step);
+	start_stepping();
 }
 #else
 static void trace(bool on)

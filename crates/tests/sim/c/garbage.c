@@ -1,12 +1,7 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* Arbitrary bytes in rings and commands must not crash the device or reach unregistered memory. */
-#include <dlfcn.h>
-#include <stdarg.h>
-#include <sys/ioctl.h>
-
-#include <rdma/rdma_user_ioctl_cmds.h>
-
 #include "support.h"
+#include "tap.h"
 
 #define GUARD 4096
 #define OPEN 256
@@ -66,18 +61,9 @@ CASE(in_the_rings, "response_timeout_us=0 => violation")
 	CHECK(!memmem(open, OPEN, a.memory, 4));
 }
 
-/* While set, each command that succeeds is followed by many corrupted copies of itself. */
-static bool corrupting;
 static int refused, accepted;
 
-static int real_ioctl(int descriptor, unsigned long request, void *argument)
-{
-	int (*next)(int, unsigned long, ...) = MUST(dlsym(RTLD_NEXT, "ioctl"));
-
-	return next(descriptor, request, argument);
-}
-
-static void send_corrupted(int descriptor, const struct ib_uverbs_ioctl_hdr *header)
+static void send_corrupted(const command_t *header)
 {
 	static uint64_t copy[512], buffers[32][8192];
 	struct ib_uverbs_ioctl_hdr *changed = memcpy(copy, header, header->length);
@@ -99,28 +85,22 @@ static void send_corrupted(int descriptor, const struct ib_uverbs_ioctl_hdr *hea
 	}
 	if (!below(8))
 		corrupt(changed, sizeof(*changed));
-	if (real_ioctl(descriptor, RDMA_VERBS_IOCTL, changed) == 0) {
-		accepted++;
-	} else {
-		/* Nothing but a dead device answers EIO. */
-		CHECK(errno != EIO);
-		refused++;
-	}
+	int error = tap_forward(changed);
+
+	/* Nothing but a dead device answers EIO. */
+	CHECK(error != EIO);
+	refused += error != 0;
+	accepted += error == 0;
 }
 
-int ioctl(int descriptor, unsigned long request, ...)
+/* Follows each command that succeeds with many corrupted copies of itself. */
+static int repeat_corrupted(command_t *command)
 {
-	va_list arguments;
+	int error = tap_forward(command);
 
-	va_start(arguments, request);
-	void *argument = va_arg(arguments, void *);
-
-	va_end(arguments);
-	int result = real_ioctl(descriptor, request, argument);
-
-	for (int i = 0; corrupting && result == 0 && request == RDMA_VERBS_IOCTL && i < 200; i++)
-		send_corrupted(descriptor, argument);
-	return result;
+	for (int i = 0; !error && i < 200; i++)
+		send_corrupted(command);
+	return error;
 }
 
 CASE(in_commands, "max_qp=4096 max_cq=4096 max_pd=4096")
@@ -130,7 +110,7 @@ CASE(in_commands, "max_qp=4096 max_cq=4096 max_pd=4096")
 	struct ibv_device_attr_ex device;
 	struct ibv_gid_entry gids[2];
 
-	corrupting = true;
+	tap.command = repeat_corrupted;
 	CHECK_OK(ibv_query_device_ex(a.context, NULL, &device));
 	CHECK_EQ(ibv_query_gid_table(a.context, gids, 2, 0), 1);
 	MUST(ibv_alloc_pd(a.context));
@@ -138,7 +118,7 @@ CASE(in_commands, "max_qp=4096 max_cq=4096 max_pd=4096")
 	MUST(ibv_create_cq(a.context, 16, NULL, NULL, 0));
 	make_ah(a.pd);
 	CHECK_OK(move_qp(MUST(try_qp(&attr)), IBV_QPS_INIT));
-	corrupting = false;
+	tap.command = NULL;
 	CHECK(accepted > 100 && refused > 100);
 
 	struct rig b = END();

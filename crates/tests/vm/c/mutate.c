@@ -3,15 +3,14 @@
  * Sends each uverbs command as libibverbs builds it, and again with one thing changed at a time.
  * It prints a line for each answer and expects nothing: its output is compared between kernels.
  */
-#include <dlfcn.h>
 #include <stdarg.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 
 #include <rdma/ib_user_ioctl_cmds.h>
-#include <rdma/rdma_user_ioctl_cmds.h>
 
 #include "privilege.h"
+#include "tap.h"
 
 #define MAX_ATTRIBUTES 24
 #define MAX_LENGTH 512
@@ -31,7 +30,7 @@ struct command {
 
 struct operation {
 	const char *name;
-	/* Makes what the command needs, and calls catch_next() just before the verb that sends it. */
+	/* Makes what the command needs, and calls catch_command(0) just before the verb that sends it. */
 	void (*call)(void);
 	/* Whether the reply is the same on any kernel, and so is printed. */
 	bool print_reply;
@@ -204,34 +203,33 @@ static void print_reply(const struct command *command)
 }
 
 /* The library is always told that a caught command failed, so it never sees a garbled reply. */
-int ioctl(int fd, unsigned long request, struct ib_uverbs_ioctl_hdr *given)
+static int on_command(command_t *given)
 {
-	static int (*next)(int, unsigned long, void *);
 	static struct command command;
 
-	next = next ?: MUST(dlsym(RTLD_NEXT, "ioctl"));
-	if (request != RDMA_VERBS_IOCTL || to_let_through < 0 || to_let_through--)
-		return next(fd, request, given);
+	if (to_let_through < 0 || to_let_through--)
+		return tap_forward(given);
 	if (wanted_change < 0) {
-		CHECK_OK(next(fd, request, given));
+		CHECK_OK(tap_forward(given));
 		for (int index = 0; index < given->num_attrs; index++)
 			is_output[index] = given->attrs[index].flags & UVERBS_ATTR_F_VALID_OUTPUT;
 	} else {
 		copy_command(&command, given);
 		if (!change(&command))
 			exit(0);
-		printf("%s: %s: %s\n", operation->name, change_name,
-		       next(fd, request, &command) ? strerrorname_np(errno) : "ok");
+		int error = tap_forward(&command.header);
+
+		printf("%s: %s: %s\n", operation->name, change_name, error ? strerrorname_np(error) : "ok");
 		if (!wanted_change)
 			print_reply(&command);
 	}
-	errno = EDOM;
-	return -1;
+	return EDOM;
 }
 
-static void catch_next(void)
+static void catch_command(int after)
 {
-	to_let_through = 0;
+	to_let_through = after;
+	tap.command = on_command;
 }
 
 /* Defines an operation's call, whose last step is the verb that sends the command. */
@@ -239,7 +237,7 @@ static void catch_next(void)
 	static void name(void)        \
 	{                             \
 		preparation;          \
-		catch_next();         \
+		catch_command(0);     \
 		(void)!(verb);        \
 	}
 
@@ -274,7 +272,7 @@ static struct ibv_mr *try_mr(void)
 /* Opening a device starts with a command that only asks whether the kernel takes ioctls. */
 static void get_context(void)
 {
-	to_let_through = 1;
+	catch_command(1);
 	ibv_open_device(rig.context->device);
 }
 

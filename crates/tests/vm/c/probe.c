@@ -118,7 +118,7 @@ static void receive_after(struct rig *rig, const char *question, void (*disturb)
 
 static void remap(void *page) { map_page(page, PROT_READ | PROT_WRITE); }
 static void discard(void *page) { CHECK_OK(madvise(page, 4096, MADV_DONTNEED)); }
-static void protect(void *page) { CHECK_OK(mprotect(page, 4096, PROT_READ)); }
+static void make_read_only(void *page) { CHECK_OK(mprotect(page, 4096, PROT_READ)); }
 
 CASE(memory)
 {
@@ -130,7 +130,7 @@ CASE(memory)
 
 	receive_after(&rig, "remapped", remap);
 	receive_after(&rig, "discarded", discard);
-	receive_after(&rig, "made read-only", protect);
+	receive_after(&rig, "made read-only", make_read_only);
 	ANSWER_MADE("reading read-only memory", ibv_reg_mr(rig.pd, read_only, 4096, IBV_ACCESS_REMOTE_READ));
 	ANSWER_MADE("writing read-only memory", ibv_reg_mr(rig.pd, read_only, 4096, IBV_ACCESS_LOCAL_WRITE));
 	ANSWER_MADE("reading memory with no rights", ibv_reg_mr(rig.pd, map_page(NULL, PROT_NONE), 4096, 0));

@@ -9,6 +9,5 @@
 
 void lie_in_completions(unsigned sub_cqs, long rounds);
 void lie_in_replies(long rounds);
-void try_every_inlen(void);
 
 #endif

@@ -10,7 +10,6 @@ int main(int argc, char **argv)
 {
 	CHECK_EQ(argc, 4);
 	seed_random(strtoull(argv[1], NULL, 0));
-	try_every_inlen();
 	lie_in_completions(atoi(argv[2]), atol(argv[3]));
 	lie_in_replies(atol(argv[3]));
 	return 0;

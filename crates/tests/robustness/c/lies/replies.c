@@ -7,6 +7,7 @@
 #include <rdma/ib_user_verbs.h>
 
 #include "lies.h"
+#include "mappings.h"
 #include "tap.h"
 
 enum { CQ_DEPTH_IN = 1, CQ_DEPTH_OUT = 6, QP_CAPS_IN = 8, QP_CAPS_OUT = 13, QP_NUMBER_OUT = 14 };
@@ -142,8 +143,8 @@ static bool accepted(const void *object)
 
 static void check_inside_mappings(const struct puppet_wq *wq)
 {
-	CHECK(tap_is_mapped(wq->ring, (size_t)wq->depth * wq->entry_size));
-	CHECK(tap_is_mapped(wq->doorbell, sizeof(*wq->doorbell)));
+	CHECK(is_device_memory(wq->ring, (size_t)wq->depth * wq->entry_size));
+	CHECK(is_device_memory(wq->doorbell, sizeof(*wq->doorbell)));
 	CHECK(wq->max_batch > 0 && wq->depth > 0 && !(wq->depth & (wq->depth - 1)));
 }
 
@@ -210,8 +211,8 @@ static void try_qps(struct ibv_pd *pd, struct ibv_cq *cq, struct ibv_ah *ah)
 	struct puppet_cq ring;
 
 	CHECK_OK(puppet_cq_attach(&ring, cq, 1));
-	CHECK(tap_is_mapped(ring.ring, (size_t)ring.depth * ring.entry_size * sub_cqs));
-	CHECK(!ring.doorbell || tap_is_mapped(ring.doorbell, sizeof(*ring.doorbell)));
+	CHECK(is_device_memory(ring.ring, (size_t)ring.depth * ring.entry_size * sub_cqs));
+	CHECK(!ring.doorbell || is_device_memory(ring.doorbell, sizeof(*ring.doorbell)));
 	CHECK_EQ(ibv_req_notify_cq(cq, 0) == 0, ring.doorbell != NULL);
 	CHECK_OK(efadv_query_device(pd->context, &efa, sizeof(efa)));
 
@@ -259,14 +260,16 @@ static void run_trial(struct ibv_device *device)
 	CHECK_OK(ibv_destroy_ah(ah));
 	CHECK_OK(ibv_dealloc_pd(pd));
 	CHECK_OK(ibv_close_device(context));
-	CHECK(!tap.mappings && !tap.kernel_objects);
+	CHECK(!mappings.count && !tap.kernel_objects);
 }
 
 void lie_in_replies(long rounds)
 {
 	struct ibv_device **devices = MUST(ibv_get_device_list(NULL));
 
-	tap = (struct tap){ .command = on_command, .mapping = on_mapping, .anonymous = true };
+	tap.command = on_command;
+	mappings.before = on_mapping;
+	mappings.anonymous = true;
 	run_trial(devices[0]);
 	CHECK(queues_driven == 2 && !refusals);
 	for (size_t field = 0; field < ARRAY_SIZE(fields); field++) {

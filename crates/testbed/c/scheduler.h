@@ -4,8 +4,8 @@
  * of the provider. Both run on the calling thread, each on a stack of its own, so a schedule gives
  * the same result every time, however busy the machine is. It needs x86-64.
  */
-#ifndef STEPPER_H
-#define STEPPER_H
+#ifndef SCHEDULER_H
+#define SCHEDULER_H
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -32,7 +32,7 @@ struct strand {
 };
 
 /* Finds and disassembles the provider. Call it once, before the rest. */
-void stepper_start(void);
+void scheduler_start(void);
 
 /* Whether an address lies in the provider's code. */
 bool is_provider_code(const void *address);

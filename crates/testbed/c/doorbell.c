@@ -1,22 +1,20 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-/*
- * Sees every store to a doorbell, at the moment it is made. The doorbell's page is inaccessible,
- * and the fault handler plays the instruction.
- */
+#include "doorbell.h"
+
 #include <signal.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
-#include "world.h"
+#include "harness.h"
+#include "stepper.h"
 
-static struct doorbell *watched[CQS + 2 * QPS];
+static struct doorbell *watched[256];
 
-/* Decodes x86-64's `mov r32, m32`, and steps over it. False for any other instruction. */
-static bool play_store(greg_t *registers, uint32_t *value)
+#ifdef __x86_64__
+/* Decodes `mov r32, m32`, and steps over it. Returns false for any other instruction. */
+static bool play_store(mcontext_t *machine, uint32_t *value)
 {
-	static const int by_number[] = { REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP,
-					 REG_RSI, REG_RDI, REG_R8,  REG_R9,  REG_R10, REG_R11,
-					 REG_R12, REG_R13, REG_R14, REG_R15 };
+	greg_t *registers = machine->gregs;
 	enum { REX = 0x40, REX_R = 4, REX_W = 8, MOV_STORE = 0x89 };
 	const uint8_t *code = (const uint8_t *)registers[REG_RIP];
 	uint8_t rex = (*code & 0xf0) == REX ? *code++ : 0;
@@ -29,10 +27,23 @@ static bool play_store(greg_t *registers, uint32_t *value)
 	if (base == 4)
 		base = *code++ & 7;
 	code += mode == 1 ? 1 : mode == 2 || base == 5 ? 4 : 0;
-	*value = registers[by_number[source + (rex & REX_R ? 8 : 0)]];
+	*value = numbered_register(registers, source + (rex & REX_R ? 8 : 0));
 	registers[REG_RIP] = (greg_t)code;
 	return true;
 }
+#else
+/* Decodes aarch64's `str wN, [xM, #offset]`, and steps over it. Returns false for any other instruction. */
+static bool play_store(mcontext_t *machine, uint32_t *value)
+{
+	const uint32_t instruction = *(const uint32_t *)machine->pc, source = instruction & 31;
+
+	if ((instruction & 0xffc00000) != 0xb9000000)
+		return false;
+	*value = source == 31 ? 0 : machine->regs[source];
+	machine->pc += 4;
+	return true;
+}
+#endif
 
 /* The fault is synchronous, and never comes from inside the C library, so any call is safe. */
 static void on_fault(int number, siginfo_t *fault, void *context)
@@ -44,20 +55,13 @@ static void on_fault(int number, siginfo_t *fault, void *context)
 	for (size_t i = 0; i < ARRAY_SIZE(watched); i++) {
 		if (!watched[i] || watched[i]->address != fault->si_addr)
 			continue;
-		if (!play_store(((ucontext_t *)context)->uc_mcontext.gregs, &value))
+		if (!play_store(&((ucontext_t *)context)->uc_mcontext, &value))
 			FAIL("a doorbell was touched, but not by a 32-bit store");
 		watched[i]->rung(watched[i], value);
 		errno = earlier_errno;
 		return;
 	}
 	FAIL("segmentation fault at %p", fault->si_addr);
-}
-
-void trap_doorbells(void)
-{
-	struct sigaction action = { .sa_sigaction = on_fault, .sa_flags = SA_SIGINFO };
-
-	CHECK_OK(sigaction(SIGSEGV, &action, NULL));
 }
 
 static void replace(const struct doorbell *old, struct doorbell *new)
@@ -72,11 +76,12 @@ static void replace(const struct doorbell *old, struct doorbell *new)
 void watch_doorbell(struct doorbell *doorbell, uint32_t *address,
 		    void (*rung)(struct doorbell *, uint32_t))
 {
-	uintptr_t page = (uintptr_t)address & -(uintptr_t)getpagesize();
+	struct sigaction action = { .sa_sigaction = on_fault, .sa_flags = SA_SIGINFO };
 
+	CHECK_OK(sigaction(SIGSEGV, &action, NULL));
 	*doorbell = (struct doorbell){ .address = address, .rung = rung };
 	replace(NULL, doorbell);
-	CHECK_OK(mprotect((void *)page, getpagesize(), PROT_NONE));
+	protect(address, sizeof(*address), PROT_NONE);
 }
 
 void forget_doorbell(struct doorbell *doorbell)

@@ -2,14 +2,16 @@
 /*
  * Runs the life cycle once for each kernel command, mapping and allocation in it, failing that one.
  *
- * Usage: failure SUB_CQS
+ * Usage: failures SUB_CQS
  */
 #include <dirent.h>
+#include <dlfcn.h>
 #include <sys/wait.h>
 
 #include "harness.h"
 #include "heap.h"
 #include "life.h"
+#include "mappings.h"
 #include "tap.h"
 
 /* No library gives this error of its own accord, or a meaning to it. */
@@ -60,9 +62,37 @@ static int on_mapping(size_t length, int protection, int flags, off_t key)
 	return fault(MAPPINGS);
 }
 
-static bool on_allocation(void)
+/* The blocks that the provider and libibverbs have allocated themselves, and not yet freed. */
+static void *blocks[1024];
+static long block_count;
+
+static void *library_of(const void *code)
 {
-	return fault(ALLOCATIONS);
+	Dl_info library;
+
+	return dladdr(code, &library) ? library.dli_fbase : NULL;
+}
+
+static void *provider, *libibverbs;
+
+static void *on_allocation(struct allocation allocation)
+{
+	void *caller = library_of(allocation.caller);
+
+	if (caller != provider && caller != libibverbs)
+		return heap_forward(allocation);
+	if (fault(ALLOCATIONS))
+		return NULL;
+	CHECK(block_count < (long)ARRAY_SIZE(blocks));
+	return blocks[block_count++] = MUST(heap_forward(allocation));
+}
+
+static void on_free(void *block)
+{
+	for (long i = 0; i < block_count; i++)
+		if (blocks[i] == block)
+			blocks[i] = blocks[--block_count];
+	heap_forward_free(block);
 }
 
 struct holdings {
@@ -71,7 +101,7 @@ struct holdings {
 
 static struct holdings holdings(void)
 {
-	struct holdings now = { heap.blocks, tap.mappings, 0, tap.kernel_objects };
+	struct holdings now = { block_count, mappings.count, 0, tap.kernel_objects };
 	DIR *descriptors = MUST(opendir("/proc/self/fd"));
 
 	while (readdir(descriptors))
@@ -160,7 +190,7 @@ static void fail_discovery(void)
 	do {
 		countdown = ++turn;
 		if (!fork()) {
-			heap.refuses = on_allocation;
+			heap = (struct heap){ on_allocation, on_free };
 			struct ibv_device **devices = ibv_get_device_list(NULL);
 
 			CHECK(struck ? devices || errno : devices && devices[0]);
@@ -176,12 +206,14 @@ int main(int argc, char **argv)
 {
 	CHECK_EQ(argc, 2);
 	CHECK_OK(setenv("RDMAV_ALLOW_DISASSOC_DESTROY", "1", 1));
-	watch_heap();
+	provider = MUST(library_of(efadv_query_device));
+	libibverbs = MUST(library_of(ibv_open_device));
+	CHECK(provider != library_of(main));
 	fail_discovery();
 	prepare_life(atoi(argv[1]));
 	tap.command = on_command;
-	tap.mapping = on_mapping;
-	heap.refuses = on_allocation;
+	mappings.before = on_mapping;
+	heap = (struct heap){ on_allocation, on_free };
 	for (plan = plans; plan < plans + ARRAY_SIZE(plans); plan++)
 		fail_each_in_turn();
 	return 0;

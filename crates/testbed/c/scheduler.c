@@ -3,9 +3,8 @@
  * The trap flag costs microseconds for each instruction, so it is used once, to list the stops.
  * Each run then reaches its stop through a breakpoint.
  */
-#include "stepper.h"
+#include "scheduler.h"
 
-#include <dlfcn.h>
 #include <link.h>
 #include <pthread.h>
 #include <signal.h>
@@ -13,8 +12,9 @@
 #include <ucontext.h>
 
 #include "harness.h"
+#include "stepper.h"
 
-enum { TRAP_FLAG = 1 << 8, INT3 = 0xcc, STACK_BYTES = 1 << 20 };
+enum { INT3 = 0xcc, STACK_BYTES = 1 << 20 };
 /* Strands that have given way to each other this often in one run will never finish. */
 enum { DEADLOCK_WAITS = 1000 };
 
@@ -82,14 +82,9 @@ int pthread_spin_lock(pthread_spinlock_t *lock)
 
 int pthread_mutex_lock(pthread_mutex_t *mutex)
 {
-	static __typeof__(pthread_mutex_lock) *next;
-
 	/* Only a strand can be stopped, and only in the provider, so no other mutex is ever left locked. */
-	if (!running || !is_provider_code(__builtin_return_address(0))) {
-		if (!next)
-			next = dlsym(RTLD_NEXT, "pthread_mutex_lock");
-		return next(mutex);
-	}
+	if (!running || !is_provider_code(__builtin_return_address(0)))
+		return NEXT(pthread_mutex_lock)(mutex);
 	while (pthread_mutex_trylock(mutex))
 		wait_for_lock();
 	return 0;
@@ -103,22 +98,22 @@ static void set_breakpoint(struct coroutine *coroutine, bool set)
 		code.base[strand->stop->offset] = set ? INT3 : coroutine->replaced;
 }
 
-static void on_breakpoint(greg_t *registers)
+/* Returns whether to step the next instruction. */
+static bool on_breakpoint(greg_t *registers)
 {
 	if (code.kinds[(uint8_t *)registers[REG_RIP] - 1 - code.base] == PAUSE) {
 		/* The second byte of a `pause` is a `nop`, so the strand can resume where it is. */
 		wait_for_lock();
-		return;
+		return false;
 	}
 	registers[REG_RIP]--;
 	set_breakpoint(running, false);
-	if (running->passes++ < running->strand->stop->pass) {
-		/* Step over the instruction, and put the breakpoint back afterwards. */
-		registers[REG_EFL] |= TRAP_FLAG;
-		return;
-	}
+	/* Before the wanted pass, step over the instruction, and put the breakpoint back afterwards. */
+	if (running->passes++ < running->strand->stop->pass)
+		return true;
 	running->strand->stopped = true;
 	give_way();
+	return false;
 }
 
 static void list_stop(const uint8_t *instruction)
@@ -130,25 +125,24 @@ static void list_stop(const uint8_t *instruction)
 		(struct stop){ offset, listing->passes[offset]++, code.kinds[offset] == VISIBLE };
 }
 
-static void on_trap(int number, siginfo_t *info, void *context)
+static bool on_trap(greg_t *registers, bool breakpoint)
 {
-	greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
 	const uint8_t *next = (uint8_t *)registers[REG_RIP];
 
-	(void)number;
-	if (info->si_code == SI_KERNEL) {
-		on_breakpoint(registers);
-	} else if (!listing) {
-		registers[REG_EFL] &= ~TRAP_FLAG;
+	if (breakpoint)
+		return on_breakpoint(registers);
+	if (!listing) {
 		set_breakpoint(running, true);
-	} else if (is_provider_code(next)) {
-		list_stop(next);
-	} else {
-		/* Other code runs at full speed, and on_fault() sees it enter the provider again. */
-		listing->stops[listing->count - 1].visible = true;
-		registers[REG_EFL] &= ~TRAP_FLAG;
-		set_executable(false);
+		return false;
 	}
+	if (is_provider_code(next)) {
+		list_stop(next);
+		return true;
+	}
+	/* Other code runs at full speed, and on_fault() sees it enter the provider again. */
+	listing->stops[listing->count - 1].visible = true;
+	set_executable(false);
+	return false;
 }
 
 static void on_fault(int number, siginfo_t *info, void *context)
@@ -164,7 +158,7 @@ static void on_fault(int number, siginfo_t *info, void *context)
 		     instruction - code.base, info->si_addr);
 	set_executable(true);
 	list_stop(instruction);
-	registers[REG_EFL] |= TRAP_FLAG;
+	set_stepping(registers, true);
 }
 
 size_t list_stops(const struct strand *strand, struct stop *stops, size_t capacity)
@@ -274,16 +268,14 @@ static void disassemble(void)
 	CHECK_OK(pclose(objdump));
 }
 
-void stepper_start(void)
+void scheduler_start(void)
 {
-	/* A strand gives way from inside the handler, and the other must be able to enter it too. */
-	struct sigaction action = { .sa_sigaction = on_trap, .sa_flags = SA_SIGINFO | SA_NODEFER };
+	struct sigaction action = { .sa_sigaction = on_fault, .sa_flags = SA_SIGINFO };
 
 	CHECK(dl_iterate_phdr(find_code, efadv_query_device));
-	CHECK(!is_provider_code(stepper_start));
+	CHECK(!is_provider_code(scheduler_start));
 	set_executable(true);
 	disassemble();
-	CHECK_OK(sigaction(SIGTRAP, &action, NULL));
-	action.sa_sigaction = on_fault;
+	on_each_step(on_trap);
 	CHECK_OK(sigaction(SIGSEGV, &action, NULL));
 }
