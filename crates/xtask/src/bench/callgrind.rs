@@ -20,27 +20,14 @@ use crate::bench::worker::Worker;
 pub struct Count {
     /// All of them, whichever file they are in.
     pub total: f64,
-    /// Those in the provider's own file, by function. Its calls into libc are not among them.
-    pub by_function: BTreeMap<String, f64>,
-    /// The same instructions, by their address in the provider's file.
+    /// Those in the provider's own file, by their address in it. Its calls into libc are not among them.
     pub by_address: BTreeMap<u64, f64>,
 }
 
 impl Count {
     /// The instructions in the provider's own file.
     pub fn in_provider(&self) -> f64 {
-        self.by_function.values().sum()
-    }
-
-    /// Lists the provider's functions that take at least one instruction, without their paths, the dearest first.
-    pub fn dearest_functions(&self) -> String {
-        let mut costs = BTreeMap::new();
-        for (path, cost) in &self.by_function {
-            *costs.entry(path.rsplit("::").next().unwrap_or(path)).or_default() += cost;
-        }
-        let mut costs: Vec<(&str, f64)> = costs.into_iter().filter(|&(_, cost)| cost >= 1.0).collect();
-        costs.sort_by(|a, b| b.1.total_cmp(&a.1));
-        costs.iter().map(|(name, cost)| format!("`{name}` {cost:.0}")).collect::<Vec<_>>().join(", ")
+        self.by_address.values().sum()
     }
 }
 
@@ -96,7 +83,7 @@ impl Counter {
             self.operations.len()
         );
         for (count, operations) in counts.iter_mut().zip(self.operations) {
-            let costs = count.by_function.values_mut().chain(count.by_address.values_mut());
+            let costs = count.by_address.values_mut();
             costs.chain([&mut count.total]).for_each(|cost| *cost /= operations);
         }
         Ok(counts)
@@ -107,13 +94,11 @@ impl Counter {
 fn parse(text: &str, provider: &Path) -> Result<Vec<Count>> {
     let parse_dump = |dump: &str| {
         let mut count = Count::default();
-        let (mut in_provider, mut function) = (false, "");
+        let mut in_provider = false;
         let mut lines = dump.lines();
         while let Some(line) = lines.next() {
             if let Some(object) = line.strip_prefix("ob=") {
                 in_provider = Path::new(object) == provider;
-            } else if let Some(name) = line.strip_prefix("fn=") {
-                function = name;
             } else if line.starts_with("calls=") {
                 // The callee's cost follows here, and again under the callee.
                 lines.next();
@@ -123,7 +108,6 @@ fn parse(text: &str, provider: &Path) -> Result<Vec<Count>> {
                 let cost: f64 = cost.trim().parse().with_context(unreadable)?;
                 count.total += cost;
                 if in_provider {
-                    *count.by_function.entry(function.to_owned()).or_default() += cost;
                     *count.by_address.entry(address).or_default() += cost;
                 }
             }
@@ -133,50 +117,23 @@ fn parse(text: &str, provider: &Path) -> Result<Vec<Count>> {
     text.split("desc: Trigger: ").filter(|dump| dump.starts_with("--dump-after")).map(parse_dump).collect()
 }
 
-/// What executes a job.
-#[derive(Clone, Copy)]
-pub enum Side {
-    /// A real provider.
-    Provider(Provider),
-    /// The stub of `verbs/floor.c`.
-    Floor,
-}
-
 impl Bench {
-    /// Instructions per operation in each job. NaN for a floor that the job does not have.
-    pub(crate) fn count(&self, jobs: &[Job], side: Side) -> Result<Vec<f64>> {
-        Ok(self.profile(jobs, side)?.iter().map(|count| count.as_ref().map_or(f64::NAN, |count| count.total)).collect())
-    }
-
-    /// The full count of each job, or `None` for a floor that the job does not have.
-    pub(crate) fn profile(&self, jobs: &[Job], side: Side) -> Result<Vec<Option<Count>>> {
+    /// The instructions per operation in each job.
+    pub(crate) fn count(&self, jobs: &[Job], provider: Provider) -> Result<Vec<Count>> {
         const ROUNDS: u32 = 4;
-        let provider = match side {
-            Side::Provider(provider) => provider,
-            Side::Floor => Provider::Stock,
-        };
-        let mut totals = vec![None; jobs.len()];
+        let mut counts = vec![Count::default(); jobs.len()];
         for device in jobs.iter().map(|job| job.device).collect::<BTreeSet<_>>() {
             let mut counter = Counter::start(|wrapper| self.verbs_command(provider, device, wrapper))?;
-            let mut asked = Vec::new();
-            for (job, total) in jobs.iter().zip(&mut totals).filter(|(job, _)| job.device == device) {
-                let request = match side {
-                    Side::Provider(_) => Some(&job.request),
-                    Side::Floor => job.floor.as_ref(),
-                };
-                if let Some(request) = request {
-                    counter.ask(&format!("{request} {ROUNDS}"))?;
-                    asked.push(total);
-                }
+            let asked: Vec<usize> = (0..jobs.len()).filter(|&index| jobs[index].device == device).collect();
+            for &index in &asked {
+                counter.ask(&format!("{} {ROUNDS}", jobs[index].request))?;
             }
-            let counts = counter.finish(&provider.path(&self.rdma)?)?;
-            for (total, count) in asked.into_iter().zip(counts) {
-                let expected = matches!(side, Side::Provider(_));
-                ensure!(count.by_function.is_empty() != expected, "the wrong code ran in a measured region");
-                *total = Some(count);
+            for (index, count) in asked.into_iter().zip(counter.finish(&provider.path(&self.rdma)?)?) {
+                ensure!(count.in_provider() > 0.0, "`{}` never reached the provider", jobs[index].request);
+                counts[index] = count;
             }
         }
-        Ok(totals)
+        Ok(counts)
     }
 }
 
@@ -190,7 +147,6 @@ mod tests {
             cfn=post\ncalls=2 0x40\n0x13 70\n0x18 5\nob=/libefa.so\nfn=post\n0x40 70\ntotals: 105\n\
             desc: Trigger: Program termination\nob=/bench\n0x1 9\n";
         let counts = parse(text, Path::new("/libefa.so")).unwrap();
-        let by_function = [("post".to_owned(), 70.0)].into();
-        assert_eq!(counts, [Count { total: 105.0, by_function, by_address: [(0x40, 70.0)].into() }]);
+        assert_eq!(counts, [Count { total: 105.0, by_address: [(0x40, 70.0)].into() }]);
     }
 }

@@ -10,21 +10,19 @@ use super::worker::Device;
 /// A group of operations that has a mean of its own.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Set {
-    /// The client operations that stay the same from release to release, so that means can be compared.
-    Core,
-    /// The other client operations, which follow the record of `cargo xtask bench --record-calls`.
-    Recorded,
-    /// The plain operations that the record has too. They count in both means.
+    /// A shape of request or poll that libfabric, UCX or NIXL uses.
+    Client,
+    /// The plain operations that clients use too. They count in both means.
     Shared,
     /// The simplest use of each call: one buffer, and completions of one kind.
     Plain,
-    /// Reading a counter, which has no variants and no floor and is part of no mean.
+    /// Reading a counter, which has no variants and is part of no mean.
     Counter,
 }
 
 impl Set {
     /// The operations that real clients perform.
-    pub const CLIENT: &[Self] = &[Self::Core, Self::Recorded, Self::Shared];
+    pub const CLIENT: &[Self] = &[Self::Client, Self::Shared];
     /// The plain operations.
     pub const PLAIN: &[Self] = &[Self::Shared, Self::Plain];
 }
@@ -45,31 +43,31 @@ const fn operation(set: Set, name: &'static str, label: &'static str) -> Operati
 
 #[rustfmt::skip]
 const OPERATIONS: &[Operation] = &[
-    operation(Set::Core, "wr_send_list/1", "ibv_wr_send, list of 1"),
-    operation(Set::Core, "wr_send_list2/1", "ibv_wr_send, list of 2"),
-    operation(Set::Core, "wr_send_list/16", "ibv_wr_send, list of 1, 16 a session"),
-    operation(Set::Core, "wr_send_list_wide/1", "ibv_wr_send, list of 1, 128-byte WQE"),
-    operation(Set::Core, "wr_inline_list/1", "ibv_wr_send, inline list of 16 B"),
-    operation(Set::Core, "wr_inline_list2_imm/1", "ibv_wr_send_imm, inline list of 8 + 16 B"),
-    operation(Set::Core, "wr_write_imm_list/1", "ibv_wr_rdma_write_imm, list of 1"),
-    operation(Set::Core, "wr_write_imm_list/16", "ibv_wr_rdma_write_imm, list of 1, 16 a session"),
-    operation(Set::Core, "wr_read_list/1", "ibv_wr_rdma_read, list of 1"),
-    operation(Set::Core, "post_send_sge2/1", "ibv_post_send, 2 buffers"),
-    operation(Set::Core, "post_send_inline/1", "ibv_post_send, 16 B inline"),
-    operation(Set::Core, "post_send_inline2/1", "ibv_post_send, 8 + 16 B inline"),
-    operation(Set::Core, "poll_ex_mixed/16", "extended poll, 16 sends and receives in turn"),
-    operation(Set::Core, "poll_cq_mixed/16", "ibv_poll_cq, 16 sends and receives in turn"),
-    operation(Set::Core, "poll_ex_unsolicited/16", "extended poll, 16 unsolicited"),
-    operation(Set::Core, "poll_cq_unsolicited/16", "ibv_poll_cq, 16 unsolicited"),
-    operation(Set::Core, "poll_ex_lone", "extended poll, 1 receive, then empty"),
-    operation(Set::Core, "poll_cq_lone", "ibv_poll_cq, 1 receive, then empty"),
-    operation(Set::Recorded, "wr_send_list2/16", "ibv_wr_send, list of 2, 16 a session"),
-    operation(Set::Recorded, "wr_inline_list2/1", "ibv_wr_send, inline list of 8 + 16 B"),
-    operation(Set::Recorded, "wr_write_list/1", "ibv_wr_rdma_write, list of 1"),
-    operation(Set::Recorded, "poll_ex_efa_mixed/16", "extended poll as in efa, 16 in turn"),
-    operation(Set::Recorded, "poll_ex_efa_lone", "extended poll as in efa, 1, then empty"),
-    operation(Set::Recorded, "poll_ex_direct_lone", "extended poll as in efa-direct, 1, then empty"),
-    operation(Set::Recorded, "poll_cq_send_lone", "ibv_poll_cq, 1 send, then empty"),
+    operation(Set::Client, "wr_send_list/1", "ibv_wr_send, list of 1"),
+    operation(Set::Client, "wr_send_list2/1", "ibv_wr_send, list of 2"),
+    operation(Set::Client, "wr_send_list/16", "ibv_wr_send, list of 1, 16 a session"),
+    operation(Set::Client, "wr_send_list_wide/1", "ibv_wr_send, list of 1, 128-byte WQE"),
+    operation(Set::Client, "wr_inline_list/1", "ibv_wr_send, inline list of 16 B"),
+    operation(Set::Client, "wr_inline_list2_imm/1", "ibv_wr_send_imm, inline list of 8 + 16 B"),
+    operation(Set::Client, "wr_write_imm_list/1", "ibv_wr_rdma_write_imm, list of 1"),
+    operation(Set::Client, "wr_write_imm_list/16", "ibv_wr_rdma_write_imm, list of 1, 16 a session"),
+    operation(Set::Client, "wr_read_list/1", "ibv_wr_rdma_read, list of 1"),
+    operation(Set::Client, "post_send_sge2/1", "ibv_post_send, 2 buffers"),
+    operation(Set::Client, "post_send_inline/1", "ibv_post_send, 16 B inline"),
+    operation(Set::Client, "post_send_inline2/1", "ibv_post_send, 8 + 16 B inline"),
+    operation(Set::Client, "poll_ex_mixed/16", "extended poll, 16 sends and receives in turn"),
+    operation(Set::Client, "poll_cq_mixed/16", "ibv_poll_cq, 16 sends and receives in turn"),
+    operation(Set::Client, "poll_ex_unsolicited/16", "extended poll, 16 unsolicited"),
+    operation(Set::Client, "poll_cq_unsolicited/16", "ibv_poll_cq, 16 unsolicited"),
+    operation(Set::Client, "poll_ex_lone", "extended poll, 1 receive, then empty"),
+    operation(Set::Client, "poll_cq_lone", "ibv_poll_cq, 1 receive, then empty"),
+    operation(Set::Client, "wr_send_list2/16", "ibv_wr_send, list of 2, 16 a session"),
+    operation(Set::Client, "wr_inline_list2/1", "ibv_wr_send, inline list of 8 + 16 B"),
+    operation(Set::Client, "wr_write_list/1", "ibv_wr_rdma_write, list of 1"),
+    operation(Set::Client, "poll_ex_efa_mixed/16", "extended poll as in efa, 16 in turn"),
+    operation(Set::Client, "poll_ex_efa_lone", "extended poll as in efa, 1, then empty"),
+    operation(Set::Client, "poll_ex_direct_lone", "extended poll as in efa-direct, 1, then empty"),
+    operation(Set::Client, "poll_cq_send_lone", "ibv_poll_cq, 1 send, then empty"),
     operation(Set::Shared, "post_send/1", "ibv_post_send"),
     operation(Set::Plain, "post_send/16", "ibv_post_send, 16 a call"),
     operation(Set::Plain, "wr_send/1", "ibv_wr_send"),
@@ -139,20 +137,14 @@ impl Case {
         self.polls() && self.is_in(Set::PLAIN)
     }
 
-    /// The job that measures the case and its floor.
+    /// The job that measures the case.
     pub fn job(&self) -> Job {
-        let floor = (self.operation.set != Set::Counter).then(|| self.request("floor"));
-        Job { floor, ..self.job_without_floor() }
-    }
-
-    /// The job that measures the case alone.
-    pub fn job_without_floor(&self) -> Job {
-        Job { device: self.device, request: self.request("loop"), floor: None }
+        Job { device: self.device, request: self.request("loop") }
     }
 
     /// The job that measures the case with its completions in no cache.
     pub fn cold_job(&self) -> Job {
-        Job { request: self.request("cold"), ..self.job_without_floor() }
+        Job { request: self.request("cold"), ..self.job() }
     }
 
     fn request(&self, verb: &str) -> String {
@@ -169,14 +161,11 @@ impl fmt::Display for Case {
 impl Bench {
     /// The cases that the filters select, on devices whose CQs have `sub_cqs` rings.
     ///
-    /// A filter sees the name after `client/`, `core/` or `plain/` as well, so that it can choose a set.
+    /// A filter sees the name after `client/` or `plain/` as well, so that it can choose a set.
     pub(super) fn cases(&self, sub_cqs: u32) -> Vec<Case> {
         let selected = |case: &Case| {
             let in_set = |name, sets| case.is_in(sets) && self.selects(&format!("{name}/{case}"));
-            in_set("client", Set::CLIENT)
-                || in_set("core", &[Set::Core])
-                || in_set("plain", Set::PLAIN)
-                || self.selects(&case.to_string())
+            in_set("client", Set::CLIENT) || in_set("plain", Set::PLAIN) || self.selects(&case.to_string())
         };
         Case::all(sub_cqs).filter(selected).collect()
     }

@@ -1,12 +1,11 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! The bar chart of `docs/performance.md`.
+//! A bar chart of the client cases.
 
-/// One operation's nanoseconds on the C provider, on this one and on the floor, and its speed-up.
+/// One operation's nanoseconds on the C provider and on this one, and its speed-up.
 pub struct Bars {
     pub label: &'static str,
     pub stock: f64,
     pub ours: f64,
-    pub floor: f64,
     pub speed_up: f64,
 }
 
@@ -28,7 +27,7 @@ fn rectangle(x: f64, y: f64, width: f64, height: f64, colour: &str) -> String {
     format!(r#"<rect x="{x:.1}" y="{y:.1}" width="{width:.1}" height="{height:.1}" fill="{colour}"/>"#)
 }
 
-/// Draws a pair of bars and a mark for the floor in each row, as SVG.
+/// Draws a pair of bars in each row, as SVG.
 pub fn draw(rows: &[Bars]) -> String {
     let longest = rows.iter().map(|row| row.stock.max(row.ours)).fold(0.0, f64::max);
     let step = 5.0 * (longest / 40.0).ceil();
@@ -52,10 +51,10 @@ pub fn draw(rows: &[Bars]) -> String {
         text(16.0, 44.0, "", "Geometric mean of each operation's variants. Shorter is better."),
         text(WIDTH - 16.0, TOP - 10.0, bold_end, "Speed-up"),
     ];
-    let legend = [("C", STOCK_COLOUR, 14.0), ("Rust", OUR_COLOUR, 14.0), ("Floor", INK, 2.0)];
-    for (place, (name, colour, width)) in legend.into_iter().enumerate() {
+    let legend = [("C", STOCK_COLOUR), ("Rust", OUR_COLOUR)];
+    for (place, (name, colour)) in legend.into_iter().enumerate() {
         let x = LEFT + 14.0 + 75.0 * place as f64;
-        svg.push(rectangle(x - width, TOP - 19.0, width, BAR_HEIGHT, colour));
+        svg.push(rectangle(x - 14.0, TOP - 19.0, 14.0, BAR_HEIGHT, colour));
         svg.push(text(x + 6.0, TOP - 10.0, "", name));
     }
     for tick in (0..=steps as u32).map(|index| f64::from(index) * step) {
@@ -69,7 +68,6 @@ pub fn draw(rows: &[Bars]) -> String {
             text(LEFT - 10.0, middle + 4.0, r#"text-anchor="end""#, row.label),
             rectangle(LEFT, middle - BAR_HEIGHT, row.stock * scale, BAR_HEIGHT, STOCK_COLOUR),
             rectangle(LEFT, middle, row.ours * scale, BAR_HEIGHT, OUR_COLOUR),
-            rectangle(LEFT + row.floor * scale - 1.0, middle - BAR_HEIGHT, 2.0, 2.0 * BAR_HEIGHT, INK),
             text(WIDTH - 16.0, middle + 4.0, bold_end, &format!("{:.1}×", row.speed_up)),
         ]);
     }

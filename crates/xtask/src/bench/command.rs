@@ -8,12 +8,12 @@ use anyhow::{Result, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use testbed::{artefacts, or_skip};
 
-use super::{Bench, ON_REQUEST, SECTIONS, Section, calls, guard, page};
+use super::{Bench, ON_REQUEST, SECTIONS, Section, guard, page};
 
 /// The command line of `cargo xtask bench`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The sections to run [default: all but lone and listing]
+    /// The sections to run [default: all but listing]
     #[arg(value_name = "SECTION", value_parser = section_names())]
     sections: Vec<String>,
 
@@ -32,10 +32,6 @@ pub struct Args {
     /// Only record the instruction counts that `cargo xtask test instructions` guards
     #[arg(long, exclusive = true)]
     update_baseline: bool,
-
-    /// Only record the calls that libfabric, UCX and NIXL make, into docs/performance-calls.md
-    #[arg(long, exclusive = true)]
-    record_calls: bool,
 }
 
 fn section_names() -> PossibleValuesParser {
@@ -50,9 +46,6 @@ pub fn run(args: &Args) -> Result<()> {
     }
     if args.update_baseline {
         return guard::update_baseline();
-    }
-    if args.record_calls {
-        return calls::record();
     }
 
     let start = Instant::now();

@@ -9,7 +9,6 @@ use anyhow::{Context, Result, ensure};
 use testbed::{Missing, Provider, root};
 
 use crate::bench::Bench;
-use crate::bench::callgrind::Side;
 use crate::bench::cases::{Case, Set};
 use crate::bench::statistics::geometric_mean;
 
@@ -39,8 +38,8 @@ fn name_of(case: &Case) -> String {
 fn measure() -> Result<Counts> {
     let cases = guarded_cases();
     let jobs: Vec<_> = cases.iter().map(Case::job).collect();
-    let counts = Bench::new(false, &[])?.count(&jobs, Side::Provider(Provider::Ours))?;
-    Ok(cases.iter().map(name_of).zip(counts).collect())
+    let counts = Bench::new(false, &[])?.count(&jobs, Provider::Ours)?;
+    Ok(cases.iter().map(name_of).zip(counts.iter().map(|count| count.total)).collect())
 }
 
 /// Records today's counts as the baseline.

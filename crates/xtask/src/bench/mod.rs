@@ -7,7 +7,6 @@
 #![forbid(unsafe_code)]
 
 mod callgrind;
-mod calls;
 mod cases;
 mod chart;
 pub mod command;

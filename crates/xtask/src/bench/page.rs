@@ -13,8 +13,8 @@ use testbed::{CommandExt, root};
 use super::{Bench, Report, Section, Table};
 
 const MANUAL: &str = "docs/performance.md";
-const TABLES: &str = "docs/performance-tables.md";
-const CHART: &str = "docs/performance.svg";
+const TABLES: &str = "target/bench/tables.md";
+const CHART: &str = "target/bench/chart.svg";
 
 /// The findings of all `reports` in one table.
 pub fn summary(reports: &[(&Section, Report)]) -> Table {
@@ -30,6 +30,7 @@ pub fn summary(reports: &[(&Section, Report)]) -> Table {
 /// Rewrites the manual's summary, the page of tables and the chart.
 pub fn write(bench: &Bench, reports: &[(&Section, Report)]) -> Result<()> {
     let save = |path: &str, text: &str| fs::write(root().join(path), text).context(path.to_owned());
+    fs::create_dir_all(root().join("target/bench"))?;
     let processor = processor()?;
     let samples = if bench.quick { " This was a quick run, with few samples." } else { "" };
     let headline: String = reports.iter().filter_map(|(_, report)| report.headline.as_deref()).collect();
@@ -43,7 +44,7 @@ pub fn write(bench: &Bench, reports: &[(&Section, Report)]) -> Result<()> {
     let mut tables = format!(
         "# Performance tables\n\n\
          One run of `cargo xtask bench --write-docs` wrote this page, so do not edit it.{samples}\n\
-         [Performance](performance.md) has the summary and the method. Nothing here ran on EFA hardware.\n\n{}",
+         docs/performance.md has the summary and the method. Nothing here ran on EFA hardware.\n\n{}",
         machine(bench, &processor)?
     );
     for (section, report) in reports {

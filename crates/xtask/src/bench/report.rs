@@ -115,12 +115,9 @@ impl fmt::Display for Table {
     }
 }
 
-/// `value` with `decimals`, or nothing for NaN.
+/// `value` with `decimals`.
 pub fn number(value: f64, decimals: usize) -> String {
-    match value.is_nan() {
-        true => String::new(),
-        false => format!("{value:.decimals$}"),
-    }
+    format!("{value:.decimals$}")
 }
 
 #[cfg(test)]

@@ -5,8 +5,6 @@ mod device;
 mod instructions;
 mod libfabric;
 mod listing;
-mod objects;
-mod scale;
 mod sharing;
 mod time;
 
@@ -32,15 +30,11 @@ pub const SECTIONS: &[Section] = &[
     instructions::INSTRUCTIONS,
     libfabric::LIBFABRIC,
     time::COLD,
-    instructions::PROFILE,
     sharing::SUB_CQS,
     sharing::THREADS,
     sharing::SCALING,
-    objects::MEMORY,
-    objects::CREATION,
     device::DEVICE,
-    scale::SCALE,
 ];
 
 /// The sections that run only when they are named, and that the docs leave out.
-pub const ON_REQUEST: &[Section] = &[time::LONE, listing::LISTING];
+pub const ON_REQUEST: &[Section] = &[listing::LISTING];

@@ -9,16 +9,11 @@ use testbed::or_skip;
 const SAMPLES: &[(&str, &str, &str)] = &[
     ("time", "wr_inline80/1/td/id64", "| wr_inline80/1/td/id64 "),
     ("instructions", "post_recv/16/td/id16", "| post_recv/16 "),
-    ("profile", "post_recv/1/locked/id16", "| post_recv/1 "),
     ("listing", "wr_read_list/1/td/id64", "  1.000  "),
-    ("lone", "poll_ex_recv/td", "| poll_ex_lone/td/id16 "),
     ("cold", "poll_cq_lone/td/id64", "| poll_cq_lone/td/id64 "),
     ("sub-cqs", "poll_cq_send/16/td/id16", "| poll_cq_send/16/td/id16 "),
     ("threads", "wr_send/16/locked/id16", "| wr_send/16/locked/id16 "),
     ("scaling", "poll_cq_recv/16/locked/id16", "| poll_cq_recv/16/locked/id16 "),
-    ("memory", "both/id16", "|  4096 "),
-    ("creation", "create_qp/256", "| create_qp/256 "),
-    ("scale", "scale", "| Making QPs "),
     ("libfabric", "efa-direct", "| efa-direct "),
 ];
 

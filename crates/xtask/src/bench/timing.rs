@@ -16,8 +16,6 @@ pub struct Job {
     pub device: Device,
     /// The request that measures a provider.
     pub request: String,
-    /// The request that measures the floor, if there is one.
-    pub floor: Option<String>,
 }
 
 /// How many samples to take of each job.
@@ -36,7 +34,6 @@ pub struct Effort {
 pub struct Timing {
     stock: Vec<f64>,
     ours: Vec<f64>,
-    floor: Vec<f64>,
 }
 
 impl Timing {
@@ -50,22 +47,12 @@ impl Timing {
         median(self.ours.iter().copied())
     }
 
-    /// The median time on the floor, or NaN if the job has no floor.
-    pub fn floor(&self) -> f64 {
-        median(self.floor.iter().copied())
-    }
-
     /// The C provider's time over this one's.
     ///
     /// A busy neighbour slows both samples of a pair alike, so the median of the pairs' ratios is steadier than
     /// the ratio of the medians.
     pub fn speed_up(&self) -> f64 {
         median(self.pairs())
-    }
-
-    /// The C provider's time over the floor's, or NaN if the job has no floor.
-    pub fn floor_speed_up(&self) -> f64 {
-        median(self.stock.iter().zip(&self.floor).map(|(stock, floor)| stock / floor))
     }
 
     /// The speed-up in each pair of samples.
@@ -86,7 +73,7 @@ impl Timing {
 impl Bench {
     /// The names that the filters select, each with a job for its request.
     pub(crate) fn select_jobs(&self, requests: &[(&'static str, Device, &str)]) -> (Vec<&'static str>, Vec<Job>) {
-        let job = |device, request: &str| Job { device, request: request.to_owned(), floor: None };
+        let job = |device, request: &str| Job { device, request: request.to_owned() };
         requests
             .iter()
             .filter(|(name, ..)| self.selects(name))
@@ -140,9 +127,6 @@ fn sample(
     }
     for (worker, samples) in &mut turns {
         samples.push(time(worker, &job.request)?);
-    }
-    if let Some(request) = &job.floor {
-        timing.floor.push(time(turns[0].0, request)?);
     }
     Ok(())
 }

@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* Runs a timed loop round after round, with the NIC's work and every check between the rounds. */
-#include "floor.h"
 #include "measure.h"
 #include "requests.h"
 
@@ -125,27 +124,9 @@ void time_loop(const struct rig *rig, const struct job *job)
 	/* Moves the heap about, so that no result rests on one lucky placement of the queues. */
 	void *volatile padding = malloc(rand() % 8192);
 
-	efadv_cq_of = efadv_cq_from_ibv_cq_ex;
 	if (job->loop->kind == POLLS_ALONE)
 		time_lone_completions(rig, job);
 	else
 		time_one_cq(rig, job);
 	free(padding);
-}
-
-void time_floor(const struct rig *rig, const struct job *job)
-{
-	const struct loop *loop = job->loop;
-	bool lone = loop->kind == POLLS_ALONE;
-	struct floor floor = set_up_floor(loop, job->shape.thread_domain);
-	struct queues queues = { .rig = rig, .qp = floor.qp, .cq = floor.cq };
-	struct sample sample = { .operations = ROUND };
-	struct visits visits = { 0 };
-
-	REQUIRE(loop->kind != READS_COUNTER);
-	plan_visits(&visits, &(struct queues *){ &queues }, 1, ROUND);
-	queues_start_round(&queues, loop->batch);
-	while (sample.rounds < job->rounds)
-		run_round(&sample, loop->run, lone ? (void *)&visits : &queues);
-	answer_time(&sample);
 }

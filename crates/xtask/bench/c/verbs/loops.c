@@ -3,7 +3,8 @@
 
 #include "measure.h"
 
-struct efadv_cq *(*efadv_cq_of)(struct ibv_cq_ex *cq);
+/* A call through this pointer is the same whether or not the linker makes a PLT. */
+struct efadv_cq *(*efadv_cq_of)(struct ibv_cq_ex *cq) = efadv_cq_from_ibv_cq_ex;
 
 TEMPLATE void post_lists(struct queues *queues, const struct loop *loop)
 {
@@ -224,7 +225,6 @@ TEMPLATE void read_counter(struct queues *queues, const struct loop *loop)
 	X(poll_cq_unsolicited, 16, POLL_CQ(UNSOLICITED))                              \
 	Y(poll_ex_lone, 1, ALONE(poll_ex_alone, RECVS, CLIENT_FIELDS))                \
 	Y(poll_cq_lone, 16, ALONE(poll_cq_alone, RECVS, WHOLE_WC))                    \
-                                                                                      \
 	X(wr_send_list2, 16, LIST_SESSIONS, HEADER_AND_BUFFER)                        \
 	X(wr_inline_list2, 1, LIST_SESSIONS, INLINE(32, 2, 8, 16))                    \
 	X(wr_write_list, 1, LIST_SESSIONS, ONE_BUFFER, WRITE)                         \

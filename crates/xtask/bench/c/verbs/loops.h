@@ -23,7 +23,7 @@ enum reader {
 	PLAIN_FIELDS,
 	/* Those, the QP number and any immediate data, as a client does that expects any traffic. */
 	CLIENT_FIELDS,
-	/* What libfabric was recorded to read on its `efa` and `efa-direct` fabrics. */
+	/* What libfabric reads on its `efa` and `efa-direct` fabrics. */
 	EFA_FIELDS,
 	EFA_DIRECT_FIELDS,
 };
@@ -52,9 +52,6 @@ struct visits {
 	} list[ROUND];
 	struct ibv_wc wcs[ROUND + MAX_BATCH];
 };
-
-/* efadv_cq_from_ibv_cq_ex(), or the floor's version of it. A call costs the same as through the PLT. */
-extern struct efadv_cq *(*efadv_cq_of)(struct ibv_cq_ex *cq);
 
 /* Returns NULL if there is no such loop. */
 const struct loop *find_loop(const char *name);

@@ -4,25 +4,18 @@
  * one request a line, so that the runner can alternate between providers every few milliseconds.
  *
  *   loop NAME THREAD_DOMAIN QPS ROUNDS      duplex NAME ROUNDS
- *   cold NAME THREAD_DOMAIN QPS ROUNDS      create OBJECT DEPTH ROUNDS
- *   floor NAME THREAD_DOMAIN QPS ROUNDS     weigh SEND_DEPTH RECV_DEPTH INLINE_BYTES
+ *   cold NAME THREAD_DOMAIN QPS ROUNDS
  */
 #include "measure.h"
 #include "requests.h"
 
 static bool serve(const struct rig *rig, const char *request)
 {
-	struct ibv_qp_cap cap = { 0 };
-	unsigned thread_domain, qps, depth, rounds;
+	unsigned thread_domain, qps, rounds;
 	const struct loop *loop;
 	char verb[8], name[32];
 
-	if (sscanf(request, "weigh %u %u %u", &cap.max_send_wr, &cap.max_recv_wr,
-		   &cap.max_inline_data) == 3) {
-		weigh_qp(rig, cap);
-	} else if (sscanf(request, "create %31s %u %u", name, &depth, &rounds) == 3) {
-		time_creation(rig, name, depth, rounds);
-	} else if (sscanf(request, "duplex %31s %u", name, &rounds) == 2 && (loop = find_loop(name))) {
+	if (sscanf(request, "duplex %31s %u", name, &rounds) == 2 && (loop = find_loop(name))) {
 		time_duplex(rig, loop, rounds);
 	} else if (sscanf(request, "%7s %31s %u %u %u", verb, name, &thread_domain, &qps, &rounds) == 5 &&
 		   (loop = find_loop(name))) {
@@ -35,8 +28,6 @@ static bool serve(const struct rig *rig, const char *request)
 
 		if (!strcmp(verb, "loop") || job.cold)
 			time_loop(rig, &job);
-		else if (!strcmp(verb, "floor"))
-			time_floor(rig, &job);
 		else
 			return false;
 	} else {

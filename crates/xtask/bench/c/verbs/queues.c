@@ -3,7 +3,7 @@
 
 #include "measure.h"
 
-struct ibv_cq_ex *create_cq(const struct rig *rig, unsigned entries, struct queue_shape shape)
+static struct ibv_cq_ex *create_cq(const struct rig *rig, unsigned entries, struct queue_shape shape)
 {
 	struct ibv_cq_init_attr_ex attr = {
 		.cqe = entries,
@@ -23,8 +23,8 @@ struct ibv_cq_ex *create_cq(const struct rig *rig, unsigned entries, struct queu
 	return cq;
 }
 
-struct ibv_qp *create_qp(const struct rig *rig, struct ibv_cq_ex *cq, struct ibv_qp_cap *cap,
-			 struct queue_shape shape)
+static struct ibv_qp *create_qp(const struct rig *rig, struct ibv_cq_ex *cq, struct ibv_qp_cap cap,
+				struct queue_shape shape)
 {
 	struct ibv_pd *pd = shape.thread_domain ? rig->pd : rig->base_pd;
 	struct ibv_qp_init_attr_ex attr = qp_attr(pd, ibv_cq_ex_to_cq(cq), 0, OPS_ALL);
@@ -33,13 +33,12 @@ struct ibv_qp *create_qp(const struct rig *rig, struct ibv_cq_ex *cq, struct ibv
 		.flags = shape.unsolicited ? EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV : 0,
 	};
 
-	attr.cap = *cap;
+	attr.cap = cap;
 	attr.cap.max_send_sge = MAX_BUFFERS;
 	attr.cap.max_recv_sge = 1;
 	struct ibv_qp *qp = efadv_create_qp_ex(rig->context, &attr, &efa_attr, sizeof(efa_attr));
 
 	REQUIRE(qp);
-	*cap = attr.cap;
 	return qp;
 }
 
@@ -87,7 +86,7 @@ struct queues *queues_create(const struct rig *rig, struct queue_shape shape, st
 			.max_inline_data = shape.max_inline_data,
 		};
 
-		lane->qp = create_qp(rig, queues->cq, &cap, shape);
+		lane->qp = create_qp(rig, queues->cq, cap, shape);
 		ready_qp(lane->qp);
 		REQUIRE(!puppet_qp_attach(&lane->puppet, lane->qp));
 		REQUIRE(lane->puppet.id64 == setting("request_id_64"));

@@ -67,14 +67,7 @@ struct queues {
 	struct lane lanes[];
 };
 
-/* Creates an extended CQ, by the shape's booleans. The rig must have a thread domain. */
-struct ibv_cq_ex *create_cq(const struct rig *rig, unsigned entries, struct queue_shape shape);
-
-/* Creates an SRD QP in RESET, likewise. `cap` gets the rounded depths. */
-struct ibv_qp *create_qp(const struct rig *rig, struct ibv_cq_ex *cq, struct ibv_qp_cap *cap,
-			 struct queue_shape shape);
-
-/* Creates the queues, and prepares work requests that look like `request`. */
+/* Creates the queues, and prepares work requests that look like `request`. The rig needs a thread domain. */
 struct queues *queues_create(const struct rig *rig, struct queue_shape shape, struct request request);
 void queues_destroy(struct queues *queues);
 

@@ -39,7 +39,6 @@ pub enum DataPath {
 
 fn instructions(bench: &Bench) -> Result<Report> {
     let mut totals = Table::new(["Fabric", "Window", "On C", "On Rust", "Own direct path"]);
-    let mut shares = Table::new(["Fabric", "Window", "By function", "In all", "Elsewhere"]).text_columns(3);
     let mut report = Report::default();
     for fabric in fabrics(bench) {
         let stock = count_messages(fabric, DataPath::Verbs(Provider::Stock))?;
@@ -47,10 +46,8 @@ fn instructions(bench: &Bench) -> Result<Report> {
         let direct = count_messages(fabric, DataPath::Direct)?;
         for (i, window) in WINDOWS.iter().enumerate() {
             let [on_stock, on_ours, bypassing] = [&stock, &ours, &direct].map(|counts| number(counts[i].total, 0));
-            let (window, share) = (window.to_string(), ours[i].in_provider());
+            let window = window.to_string();
             totals.row([fabric, &window, &on_stock, &on_ours, &bypassing]);
-            let functions = ours[i].dearest_functions();
-            shares.row([fabric, &window, &functions, &number(share, 0), &number(ours[i].total - share, 0)]);
             report.findings.push(Finding::new(
                 format!("Instructions per message on libfabric's `{fabric}`, window {window}"),
                 format!("{on_ours}, against {bypassing} on its direct path and {on_stock} on C"),
@@ -58,7 +55,6 @@ fn instructions(bench: &Bench) -> Result<Report> {
         }
     }
     report.add_table("The whole message", &totals);
-    report.add_table("This provider's share", &shares);
     Ok(report)
 }
 
@@ -99,7 +95,7 @@ pub fn count_messages(fabric: &str, path: DataPath) -> Result<Vec<Count>> {
     }
     let counts = counter.finish(&provider.path(&rdma)?)?;
     ensure!(
-        counts.iter().all(|count| count.by_function.is_empty() == (path == DataPath::Direct)),
+        counts.iter().all(|count| count.by_address.is_empty() == (path == DataPath::Direct)),
         "libfabric ignored FI_EFA_USE_DATA_PATH_DIRECT={direct}"
     );
     Ok(counts)

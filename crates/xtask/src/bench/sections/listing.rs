@@ -9,7 +9,7 @@ use testbed::{CommandExt, Provider, debian};
 
 use super::Section;
 use super::libfabric::{DataPath, WINDOWS, count_messages, fabrics};
-use crate::bench::callgrind::{Count, Side};
+use crate::bench::callgrind::Count;
 use crate::bench::cases::Case;
 use crate::bench::{Bench, Report};
 
@@ -23,11 +23,11 @@ pub const LISTING: Section = Section {
 fn listing(bench: &Bench) -> Result<Report> {
     let cases = bench.cases(1);
     let jobs: Vec<_> = cases.iter().map(Case::job).collect();
-    let counts = bench.profile(&jobs, Side::Provider(Provider::Ours))?;
+    let counts = bench.count(&jobs, Provider::Ours)?;
     let code = disassemble(bench)?;
 
     let mut report = Report::default();
-    for (case, count) in cases.iter().zip(counts.into_iter().flatten()) {
+    for (case, count) in cases.iter().zip(counts) {
         report.text += &annotate(&case.to_string(), &code, &count)?;
     }
     // Without a filter that names a fabric, a listing does not need libfabric.

@@ -4,10 +4,9 @@
 use std::thread::available_parallelism;
 
 use anyhow::{Result, ensure};
-use testbed::{Missing, Provider};
+use testbed::Missing;
 
 use super::Section;
-use crate::bench::callgrind::Side;
 use crate::bench::cases::Case;
 use crate::bench::report::number;
 use crate::bench::timing::{Effort, Timing};
@@ -49,7 +48,7 @@ fn both_times(timing: &Timing) -> String {
 
 fn sub_cqs(bench: &Bench) -> Result<Report> {
     let cases: Vec<Case> = plain_polls(bench, 2).flat_map(|case| [1, 2].map(|qps| Case { qps, ..case })).collect();
-    let jobs: Vec<_> = cases.iter().map(Case::job_without_floor).collect();
+    let jobs: Vec<_> = cases.iter().map(Case::job).collect();
     let effort = Effort { launches: 8, passes: 3, rounds: 32 };
     let timings = bench.time(&jobs, effort)?;
 
@@ -93,23 +92,17 @@ fn scaling(bench: &Bench) -> Result<Report> {
         .filter(|case| case.device.id_bits == 16 || case.operation.name.contains("send"))
         .flat_map(|case| QPS.map(|qps| Case { qps, ..case }))
         .collect();
-    let jobs: Vec<_> = cases.iter().map(Case::job_without_floor).collect();
+    let jobs: Vec<_> = cases.iter().map(Case::job).collect();
     let effort = Effort { launches: 5, passes: 2, rounds: 32 };
     let timings = bench.time(&jobs, effort)?;
 
-    let extremes = |cases: &[Case]| [&cases[0], &cases[QPS.len() - 1]].map(Case::job_without_floor);
-    let jobs: Vec<_> = cases.chunks(QPS.len()).flat_map(extremes).collect();
-    let counts = bench.count(&jobs, Side::Provider(Provider::Ours))?;
-
     let mut headings = vec!["C / Rust, ns".to_owned()];
     headings.extend(QPS.map(|qps| format!("{qps} QP{}", if qps == 1 { "" } else { "s" })));
-    headings.push("Rust's instructions, 1 → 256".to_owned());
     let mut table = Table::new(headings);
     let mut growths = Vec::new();
     for (row, timings) in timings.chunks(QPS.len()).enumerate() {
         let mut cells = vec![cases[row * QPS.len()].to_string()];
         cells.extend(timings.iter().map(both_times));
-        cells.push(format!("{:.0} → {:.0}", counts[2 * row], counts[2 * row + 1]));
         table.row(cells);
         let (one, most) = (&timings[0], &timings[QPS.len() - 1]);
         growths.push((most.ours() / one.ours(), most.ours() - one.ours(), most.stock() - one.stock()));

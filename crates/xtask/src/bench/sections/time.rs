@@ -20,18 +20,11 @@ Times are per work request, per completion or per empty poll, and include the ca
 `id64` give the width of the device's send request ids.
 
 An extended poll of a plain case reads `wr_id`, the status and the opcode, and for a receive also the length, the flags,
-the source QP and `slid`. That of a core client case also reads the QP number and any immediate data. The `efa` and
-`direct` polls read what libfabric's two fabrics were [recorded](performance-calls.md) to read. In a `lone` case no
+the source QP and `slid`. That of a client case also reads the QP number and any immediate data. The `efa` and
+`direct` polls read what libfabric's two fabrics read. In a `lone` case no
 read barrier can serve two completions: the loop polls two CQs in turn, and makes one completion visible in each, with a
 single store, while it polls the other.",
     measure: |bench| time(bench, bench.cases(1)),
-};
-
-pub const LONE: Section = Section {
-    name: "lone",
-    title: "The cases of `time` in which a poll finds a single completion",
-    method: "",
-    measure: lone,
 };
 
 pub const COLD: Section = Section {
@@ -53,18 +46,14 @@ fn time(bench: &Bench, cases: Vec<Case>) -> Result<Report> {
     let jobs: Vec<_> = cases.iter().map(Case::job).collect();
     let timings = bench.time(&jobs, Effort { launches: 12, passes: 4, rounds: 32 })?;
     let of = |sets: &[Set]| -> Vec<Timed> { cases.iter().zip(&timings).filter(|(case, _)| case.is_in(sets)).collect() };
-    let (client, core, plain) = (of(Set::CLIENT), of(&[Set::Core]), of(Set::PLAIN));
+    let (client, plain) = (of(Set::CLIENT), of(Set::PLAIN));
 
     let mut report = Report::default();
-    report.add_table("Core client cases", &table(&core));
-    report.add_table("Other client cases", &table(&of(&[Set::Recorded])));
+    report.add_table("Client cases", &table(&of(&[Set::Client])));
     report.add_table("Plain cases that are client cases too", &table(&of(&[Set::Shared])));
     report.add_table("Other plain cases", &table(&of(&[Set::Plain])));
     report.add_table("In no mean", &table(&of(&[Set::Counter])));
     report.findings.extend(mean_and_worst("client cases", &client));
-    if core.len() < client.len() {
-        report.findings.extend(mean_and_worst("core client cases", &core));
-    }
     report.findings.extend(mean_and_worst("plain cases", &plain));
     if !client.is_empty() && !plain.is_empty() {
         report.chart = Some(draw(&client));
@@ -78,14 +67,6 @@ fn time(bench: &Bench, cases: Vec<Case>) -> Result<Report> {
     Ok(report)
 }
 
-fn lone(bench: &Bench) -> Result<Report> {
-    // A filter may also call these cases by what they find, as in `poll_ex_recv/td`.
-    let selected = |name: String| {
-        name.contains("_lone") && (bench.selects(&name) || bench.selects(&name.replace("_lone", "_recv")))
-    };
-    time(bench, Case::all(1).filter(|case| selected(case.to_string())).collect())
-}
-
 fn cold(bench: &Bench) -> Result<Report> {
     let mut cases = bench.cases(1);
     cases.retain(|case| case.is_in(Set::CLIENT) && case.polls() && !case.operation.name.contains("empty"));
@@ -97,13 +78,11 @@ fn cold(bench: &Bench) -> Result<Report> {
 }
 
 fn table(timed: &[Timed]) -> Table {
-    let has_floor = timed.iter().any(|(_, timing)| !timing.floor().is_nan());
-    let headings = ["Case", "Operation", "Speed-up", "C, ns", "Rust, ns", "Floor, ns"];
-    let mut table = Table::new(&headings[..headings.len() - usize::from(!has_floor)]).text_columns(2);
+    let mut table = Table::new(["Case", "Operation", "Speed-up", "C, ns", "Rust, ns"]).text_columns(2);
     for variants in timed.chunk_by(|a, b| a.0.operation == b.0.operation) {
         for (index, (case, timing)) in variants.iter().enumerate() {
             let label = if index == 0 { case.operation.label } else { "" };
-            let times = [timing.stock(), timing.ours(), timing.floor()].map(|ns| number(ns, 2));
+            let times = [timing.stock(), timing.ours()].map(|ns| number(ns, 2));
             table.row([case.to_string(), label.to_owned(), timing.verdict()].into_iter().chain(times));
         }
     }
@@ -114,7 +93,7 @@ fn mean_of(timed: &[Timed], figure: impl Fn(&Timing) -> f64) -> f64 {
     geometric_mean(timed.iter().map(|(_, timing)| figure(timing)))
 }
 
-/// The mean speed-up of some cases with its range and its floor, and the least speed-up among them.
+/// The mean speed-up of some cases with its range, and the least speed-up among them.
 fn mean_and_worst(what: &str, timed: &[Timed]) -> Vec<Finding> {
     let Some(worst) = Finding::least_speed_up("The worst of them", timed.iter().copied()) else {
         return Vec::new();
@@ -122,11 +101,7 @@ fn mean_and_worst(what: &str, timed: &[Timed]) -> Vec<Finding> {
     let passes = 0..timed[0].1.pairs().len();
     let by_pass: Vec<f64> = passes.map(|pass| mean_of(timed, |timing| timing.pairs()[pass])).collect();
     let [low, high] = [0.05, 0.95].map(|fraction| quantile(by_pass.iter().copied(), fraction));
-    let mut figure = format!("**{:.2}×** (90% of passes {low:.2}–{high:.2})", mean_of(timed, Timing::speed_up));
-    let floor = mean_of(timed, Timing::floor_speed_up);
-    if !floor.is_nan() {
-        figure += &format!("; the floor has {floor:.2}×");
-    }
+    let figure = format!("**{:.2}×** (90% of passes {low:.2}–{high:.2})", mean_of(timed, Timing::speed_up));
     vec![Finding::new(format!("Speed-up, mean of the {} {what}", timed.len()), figure), worst]
 }
 
@@ -137,7 +112,6 @@ fn draw(timed: &[Timed]) -> String {
             label: variants[0].0.operation.label,
             stock: mean_of(variants, Timing::stock),
             ours: mean_of(variants, Timing::ours),
-            floor: mean_of(variants, Timing::floor),
             speed_up: mean_of(variants, Timing::speed_up),
         })
         .collect();
