@@ -4,6 +4,10 @@
 #include <sched.h>
 #include <time.h>
 
+/*
+ * The thread's own clock would take a system call, which lasts longer than a cold poll and disturbs
+ * the caches. Rounds are so short that few lose the CPU, and trimmed_mean() drops those.
+ */
 static int64_t now(void)
 {
 	struct timespec time;
@@ -46,10 +50,9 @@ static int compare(const void *a, const void *b)
 	return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-/* Drops the rounds that an interrupt hit, yet resolves less than one step of the clock. */
-static double middle_half_mean(double *values, unsigned count)
+/* Drops the rounds that were interrupted, yet resolves less than one step of the clock. */
+static double trimmed_mean(double *values, unsigned count, unsigned dropped)
 {
-	unsigned dropped = count / 4;
 	double sum = 0;
 
 	qsort(values, count, sizeof(*values), compare);
@@ -67,15 +70,20 @@ static double clock_cost(void)
 
 		gaps[i] = now() - start;
 	}
-	return middle_half_mean(gaps, 64);
+	return trimmed_mean(gaps, 64, 16);
+}
+
+double nanoseconds_per_operation(struct sample *sample)
+{
+	REQUIRE(sample->rounds);
+	unsigned dropped = sample->rounds / (sample->uneven ? 16 : 4);
+
+	return (trimmed_mean(sample->nanoseconds, sample->rounds, dropped) - clock_cost()) / sample->operations;
 }
 
 void answer_time(struct sample *sample)
 {
-	REQUIRE(sample->rounds);
-	double round = middle_half_mean(sample->nanoseconds, sample->rounds) - clock_cost();
-
-	answer(round / sample->operations, sample->operations * sample->rounds);
+	answer(nanoseconds_per_operation(sample), sample->operations * sample->rounds);
 }
 
 /* callgrind is told to write its count after the function of this name. */

@@ -10,7 +10,7 @@
 	((condition) ? (void)0 : FAIL("`%s` is false (errno: %s)", #condition, strerror(errno)))
 
 enum {
-	MAX_ROUNDS = 256,
+	MAX_ROUNDS = 512,
 	/* Enough to touch every page of the rings and to train the branch predictors. */
 	WARM_UP_ROUNDS = 4,
 };
@@ -18,6 +18,7 @@ enum {
 /* The rounds of one request, each of `operations` operations. */
 struct sample {
 	unsigned operations;
+	bool uneven; /* the rounds differ by nature, as in how many cache lines they miss */
 	unsigned warm_ups;
 	unsigned rounds;
 	double nanoseconds[MAX_ROUNDS];
@@ -29,7 +30,10 @@ void measure_round(struct sample *sample, void (*work)(void *), void *argument);
 /* The same, but the first WARM_UP_ROUNDS of a sample are not measured. */
 void run_round(struct sample *sample, void (*work)(void *), void *argument);
 
-/* Answers with the nanoseconds per operation: the middle half's mean, less the clock's own cost. */
+/* The mean of the middle half of the rounds (7/8 if uneven), less the clock's cost, per operation. */
+double nanoseconds_per_operation(struct sample *sample);
+
+/* Answers with nanoseconds_per_operation(). */
 void answer_time(struct sample *sample);
 
 /* Answers the current request with a figure, and the number of operations that were measured. */

@@ -9,11 +9,11 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
-use testbed::{Provider, debian};
+use testbed::debian;
 
-use crate::bench::Bench;
 use crate::bench::timing::Job;
 use crate::bench::worker::Worker;
+use crate::bench::{Bench, Contender};
 
 /// The instructions of one request.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -119,17 +119,17 @@ fn parse(text: &str, provider: &Path) -> Result<Vec<Count>> {
 
 impl Bench {
     /// The instructions per operation in each job.
-    pub(crate) fn count(&self, jobs: &[Job], provider: Provider) -> Result<Vec<Count>> {
+    pub(super) fn count(&self, jobs: &[Job], contender: Contender) -> Result<Vec<Count>> {
         const ROUNDS: u32 = 4;
         let mut counts = vec![Count::default(); jobs.len()];
-        for device in jobs.iter().map(|job| job.device).collect::<BTreeSet<_>>() {
-            let mut counter = Counter::start(|wrapper| self.verbs_command(provider, device, wrapper))?;
-            let asked: Vec<usize> = (0..jobs.len()).filter(|&index| jobs[index].device == device).collect();
+        for device in jobs.iter().map(|job| job.setup).collect::<BTreeSet<_>>() {
+            let mut counter = Counter::start(|wrapper| self.verbs_command(contender, device, wrapper))?;
+            let asked: Vec<usize> = (0..jobs.len()).filter(|&index| jobs[index].setup == device).collect();
             for &index in &asked {
                 counter.ask(&format!("{} {ROUNDS}", jobs[index].request))?;
             }
-            for (index, count) in asked.into_iter().zip(counter.finish(&provider.path(&self.rdma)?)?) {
-                ensure!(count.in_provider() > 0.0, "`{}` never reached the provider", jobs[index].request);
+            for (index, count) in asked.into_iter().zip(counter.finish(&self.library(contender, &self.rdma)?)?) {
+                ensure!(count.in_provider() > 0.0, "`{}` never reached the provider", jobs[index].name);
                 counts[index] = count;
             }
         }

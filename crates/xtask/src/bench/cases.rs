@@ -16,6 +16,8 @@ pub enum Set {
     Shared,
     /// The simplest use of each call: one buffer, and completions of one kind.
     Plain,
+    /// A send, a receive and their two lone polls.
+    Message,
     /// Reading a counter, which has no variants and is part of no mean.
     Counter,
 }
@@ -32,7 +34,7 @@ impl Set {
 pub struct Operation {
     /// The loop's name, which also starts the names of its cases.
     pub name: &'static str,
-    /// What the loop does, for the chart and the tables.
+    /// What the loop does, for the chart.
     pub label: &'static str,
     pub set: Set,
 }
@@ -87,6 +89,8 @@ const OPERATIONS: &[Operation] = &[
     operation(Set::Plain, "poll_ex_recv/1", "extended poll, 1 of many receives"),
     operation(Set::Plain, "poll_ex_recv/16", "extended poll, 16 receives"),
     operation(Set::Shared, "poll_ex_empty", "extended poll, empty"),
+    operation(Set::Message, "message_cq", "a message by ibv_post_send and ibv_poll_cq"),
+    operation(Set::Message, "message_ex", "a message by ibv_wr_send and the extended poll"),
     operation(Set::Counter, "read_counter", "ibv_read_comp_cntr"),
 ];
 
@@ -137,18 +141,21 @@ impl Case {
         self.polls() && self.is_in(Set::PLAIN)
     }
 
-    /// The job that measures the case.
+    /// Whether the case times a poll that finds a single completion.
+    pub fn is_lone_poll(&self) -> bool {
+        self.operation.name.ends_with("_lone")
+    }
+
+    /// The job that measures the case with warm caches.
     pub fn job(&self) -> Job {
-        Job { device: self.device, request: self.request("loop") }
+        self.job_in("warm", "", 0)
     }
 
-    /// The job that measures the case with its completions in no cache.
-    pub fn cold_job(&self) -> Job {
-        Job { request: self.request("cold"), ..self.job() }
-    }
-
-    fn request(&self, verb: &str) -> String {
-        format!("{verb} {} {} {}", self.operation.name, u8::from(self.thread_domain), self.qps)
+    /// The job that measures the case in a `mode` of `verbs/main.c`, with `prefix` before its name.
+    pub fn job_in(&self, mode: &str, prefix: &str, backlog: u32) -> Job {
+        let (operation, thread_domain) = (self.operation.name, u8::from(self.thread_domain));
+        let request = format!("{mode} {operation} {thread_domain} {} {backlog}", self.qps);
+        Job { name: format!("{prefix}{self}"), setup: self.device, request }
     }
 }
 
@@ -159,14 +166,17 @@ impl fmt::Display for Case {
 }
 
 impl Bench {
-    /// The cases that the filters select, on devices whose CQs have `sub_cqs` rings.
-    ///
-    /// A filter sees the name after `client/` or `plain/` as well, so that it can choose a set.
-    pub(super) fn cases(&self, sub_cqs: u32) -> Vec<Case> {
+    /// The cases that the filters select. They also see a name after `client/` or `plain/`, and so can choose a set.
+    pub(super) fn cases(&self) -> Vec<Case> {
         let selected = |case: &Case| {
             let in_set = |name, sets| case.is_in(sets) && self.selects(&format!("{name}/{case}"));
             in_set("client", Set::CLIENT) || in_set("plain", Set::PLAIN) || self.selects(&case.to_string())
         };
-        Case::all(sub_cqs).filter(selected).collect()
+        Case::all(1).filter(selected).collect()
+    }
+
+    /// Those of `jobs` that the filters select.
+    pub(super) fn select<Setup>(&self, jobs: impl IntoIterator<Item = Job<Setup>>) -> Vec<Job<Setup>> {
+        jobs.into_iter().filter(|job| self.selects(&job.name)).collect()
     }
 }

@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use testbed::{Missing, Provider, root};
+use testbed::{Missing, root};
 
-use crate::bench::Bench;
 use crate::bench::cases::{Case, Set};
 use crate::bench::statistics::geometric_mean;
+use crate::bench::{Bench, Contender};
 
 /// Compilers differ by a few instructions in any one case, but little on the mean.
 const CASE_GROWTH: f64 = 1.15;
@@ -25,10 +25,10 @@ fn baseline_path() -> PathBuf {
     root().join(format!("crates/xtask/bench/baseline-{}.txt", env::consts::ARCH))
 }
 
-/// The cases of `time`, and the plain polls again on a CQ with two rings.
+/// The cases of `time` but for whole messages, which only combine others, and the plain polls again on a CQ with two rings.
 fn guarded_cases() -> Vec<Case> {
     let polls = Case::all(2).filter(Case::is_plain_poll).map(|case| Case { qps: 2, ..case });
-    Case::all(1).chain(polls).collect()
+    Case::all(1).filter(|case| !case.is_in(&[Set::Message])).chain(polls).collect()
 }
 
 fn name_of(case: &Case) -> String {
@@ -38,7 +38,7 @@ fn name_of(case: &Case) -> String {
 fn measure() -> Result<Counts> {
     let cases = guarded_cases();
     let jobs: Vec<_> = cases.iter().map(Case::job).collect();
-    let counts = Bench::new(false, &[])?.count(&jobs, Provider::Ours)?;
+    let counts = Bench::new(false, &[])?.count(&jobs, Contender::Ours)?;
     Ok(cases.iter().map(name_of).zip(counts.iter().map(|count| count.total)).collect())
 }
 

@@ -2,7 +2,8 @@
 //! Measures this provider beside rdma-core's. `docs/performance.md` gives the method.
 //!
 //! The C programs in `crates/xtask/bench/c` do the work and answer one request a line. This module
-//! starts them under `efa-sim`, alternates between providers, and turns the answers into tables.
+//! starts them under `efa-sim`, alternates between the [`Contender`]s, and turns the answers into tables.
+//! `sections.rs` says how to add a measurement, and `contender.rs` how to add a column.
 
 #![forbid(unsafe_code)]
 
@@ -10,11 +11,13 @@ mod callgrind;
 mod cases;
 mod chart;
 pub mod command;
+mod contender;
 pub mod guard;
 mod page;
 mod report;
 mod sections;
 mod statistics;
+mod summary;
 #[cfg(test)]
 mod tests;
 mod timing;
@@ -25,16 +28,19 @@ use std::path::PathBuf;
 use anyhow::Result;
 use testbed::{CProgram, RdmaCore};
 
+pub use contender::Contender;
 pub use report::{Finding, Report, Table};
 pub use sections::{ON_REQUEST, SECTIONS, Section};
 
 /// One run of the benchmark.
 pub struct Bench {
-    /// The libibverbs that both providers run under.
+    /// The libibverbs that the providers run under.
     pub rdma: RdmaCore,
     /// Whether to take few samples.
     pub quick: bool,
     filters: Vec<String>,
+    /// The library of [`Contender::Other`].
+    other_library: Option<PathBuf>,
     verbs_program: PathBuf,
 }
 
@@ -43,7 +49,7 @@ impl Bench {
     pub fn new(quick: bool, filters: &[String]) -> Result<Self> {
         let rdma = RdmaCore::latest()?;
         let verbs_program = measuring_program("bench-verbs").sources_in("crates/xtask/bench/c/verbs")?.build(&rdma)?;
-        Ok(Self { rdma, quick, filters: filters.to_vec(), verbs_program })
+        Ok(Self { rdma, quick, filters: filters.to_vec(), other_library: None, verbs_program })
     }
 
     /// Whether the filters let the case called `name` run.

@@ -1,67 +1,48 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! Writes a run's figures into the docs.
+//! Writes a run's figures to files: all of them under `target/bench`, and the chief ones into the manual.
 //!
-//! The manual page is written by hand, except between `<!-- NAME -->` and `<!-- /NAME -->`. The page of
-//! tables and the chart are generated whole.
+//! A run replaces what stands between `<!-- NAME -->` and `<!-- /NAME -->` in the manual. `NAME` is `summary`, or a
+//! section that is to be shown whole.
 
+use std::path::PathBuf;
 use std::process::Command;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use anyhow::{Context, Result};
-use testbed::{CommandExt, root};
+use testbed::{CommandExt, artefacts, root};
 
-use super::{Bench, Report, Section, Table};
+use super::{Bench, Report};
 
 const MANUAL: &str = "docs/performance.md";
-const TABLES: &str = "target/bench/tables.md";
-const CHART: &str = "target/bench/chart.svg";
 
-/// The findings of all `reports` in one table.
-pub fn summary(reports: &[(&Section, Report)]) -> Table {
-    let mut table = Table::new(["Measure", "Result", "Section"]).text_columns(3);
-    for (section, report) in reports {
-        for finding in &report.findings {
-            table.row([&finding.what, &finding.figure, &format!("`{}`", section.name)]);
-        }
+/// Saves `tables` and any chart of `reports`, and returns their folder.
+pub fn save(tables: &str, reports: &[&Report]) -> Result<PathBuf> {
+    let folder = artefacts::target_dir().join("bench");
+    fs::create_dir_all(&folder)?;
+    fs::write(folder.join("tables.md"), tables)?;
+    if let Some(chart) = reports.iter().find_map(|report| report.chart.as_ref()) {
+        fs::write(folder.join("chart.svg"), chart)?;
     }
-    table
+    Ok(folder)
 }
 
-/// Rewrites the manual's summary, the page of tables and the chart.
-pub fn write(bench: &Bench, reports: &[(&Section, Report)]) -> Result<()> {
-    let save = |path: &str, text: &str| fs::write(root().join(path), text).context(path.to_owned());
-    fs::create_dir_all(root().join("target/bench"))?;
-    let processor = processor()?;
-    let samples = if bench.quick { " This was a quick run, with few samples." } else { "" };
-    let headline: String = reports.iter().filter_map(|(_, report)| report.headline.as_deref()).collect();
-    let headline = format!("{headline}\nThese are geometric means from one run on {processor}.{samples}\n");
-
-    let mut manual = fs::read_to_string(root().join(MANUAL)).context(MANUAL)?;
-    manual = replace_block(&manual, "headline", &headline)?;
-    manual = replace_block(&manual, "summary", &summary(reports).to_string())?;
-    save(MANUAL, &manual)?;
-
-    let mut tables = format!(
-        "# Performance tables\n\n\
-         One run of `cargo xtask bench --write-docs` wrote this page, so do not edit it.{samples}\n\
-         docs/performance.md has the summary and the method. Nothing here ran on EFA hardware.\n\n{}",
-        machine(bench, &processor)?
-    );
-    for (section, report) in reports {
-        tables += &format!("\n## `{}`: {}\n\n{}\n\n{}", section.name, section.title, section.method, report.text);
-        if let Some(chart) = &report.chart {
-            save(CHART, chart)?;
-        }
+/// Puts each text into the manual's block of that name, if it has one, with a line on where it was measured.
+pub fn write_manual(bench: &Bench, blocks: &[(&str, &str)]) -> Result<()> {
+    let run = if bench.quick { "A quick run, with few samples," } else { "One run" };
+    let origin = format!("{run} on {}, with rdma-core {}.\n", processor()?, bench.rdma.release);
+    let path = root().join(MANUAL);
+    let mut manual = fs::read_to_string(&path).context(MANUAL)?;
+    for (name, text) in blocks {
+        manual = replace_block(&manual, name, &format!("{text}\n{origin}")).unwrap_or(manual);
     }
-    save(TABLES, &tables)
+    fs::write(path, manual).context(MANUAL)
 }
 
-fn replace_block(page: &str, name: &str, text: &str) -> Result<String> {
+fn replace_block(page: &str, name: &str, text: &str) -> Option<String> {
     let (open, close) = (format!("<!-- {name} -->\n"), format!("<!-- /{name} -->\n"));
-    let missing = || format!("{MANUAL} has no block named {name}");
-    let (before, rest) = page.split_once(&open).with_context(missing)?;
-    let (_, after) = rest.split_once(&close).with_context(missing)?;
-    Ok(format!("{before}{open}\n{text}\n{close}{after}"))
+    let (before, rest) = page.split_once(&open)?;
+    let (_, after) = rest.split_once(&close)?;
+    Some(format!("{before}{open}\n{text}\n{close}{after}"))
 }
 
 fn processor() -> Result<String> {
@@ -75,22 +56,6 @@ fn processor() -> Result<String> {
     Ok(processor.join(", "))
 }
 
-fn machine(bench: &Bench, processor: &str) -> Result<Table> {
-    let version = |program: &str| {
-        let text = Command::new(program).arg("--version").stdout_text()?;
-        anyhow::Ok(text.lines().next().unwrap_or_default().to_owned())
-    };
-    let stock = format!("rdma-core {}, as packaged", bench.rdma.release);
-    let compiler = env::var("CC").unwrap_or_else(|_| "cc".to_owned());
-    let mut table = Table::new(["Part", "Used"]).text_columns(2);
-    table.row(["Processor", processor]);
-    table.row(["C provider", &stock]);
-    table.row(["Rust provider", &format!("`cargo build --release`, {}", version("rustc")?)]);
-    table.row(["Benchmark", &format!("`-O2`, {}", version(&compiler)?)]);
-    table.row(["Instruction counts", &version("valgrind")?]);
-    Ok(table)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -100,13 +65,13 @@ mod tests {
         let page = "a\n<!-- x -->\nold\n<!-- /x -->\nb\n";
         let new = replace_block(page, "x", "new\n").unwrap();
         assert_eq!(new, "a\n<!-- x -->\n\nnew\n\n<!-- /x -->\nb\n");
-        assert!(replace_block(page, "y", "").is_err());
+        assert!(replace_block(page, "y", "").is_none());
     }
 
     #[test]
     fn the_manual_has_the_blocks_that_a_run_fills() {
         let manual = fs::read_to_string(root().join(MANUAL)).unwrap();
-        for name in ["headline", "summary"] {
+        for name in ["summary", "device"] {
             replace_block(&manual, name, "").unwrap();
         }
     }

@@ -1,36 +1,46 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! What a section found. Tables are Markdown, aligned so that a terminal shows them well too.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use crate::bench::timing::Timing;
+use super::Contender;
+use super::statistics::{geometric_mean, spread};
+use super::timing::Timing;
 
 /// One section's results. If the text is empty, the filters selected no case.
 #[derive(Default)]
 pub struct Report {
     /// The full tables, in Markdown.
     pub text: String,
-    /// The figures for the summary.
+    /// Its rows of the summary.
     pub findings: Vec<Finding>,
-    /// The sentences that open the summary.
-    pub headline: Option<String>,
-    /// An SVG picture for the summary.
+    /// Every case that was timed, for the summary to find the worst.
+    pub timings: Vec<Timing>,
+    /// An SVG picture.
     pub chart: Option<String>,
 }
 
 impl Report {
-    /// A report with no headline and no chart.
+    /// A report of figures that are not [`Timing`]s.
     pub fn new(text: impl ToString, findings: impl IntoIterator<Item = Finding>) -> Self {
         Self { text: text.to_string(), findings: findings.into_iter().collect(), ..Self::default() }
     }
 
-    /// Appends `table` under a heading, unless it has no rows.
-    pub fn add_table(&mut self, heading: &str, table: &Table) {
-        let table = table.to_string();
-        if !table.is_empty() {
-            let gap = if self.text.is_empty() { "" } else { "\n" };
-            self.text += &format!("{gap}### {heading}\n\n{table}");
+    /// A report with a row for each of `timings`.
+    pub fn timed(timings: Vec<Timing>) -> Self {
+        Self { text: Table::of_timings(&timings).to_string(), timings, ..Self::default() }
+    }
+
+    /// Adds to the summary the mean of the timings whose names are `chosen`, if there are any.
+    pub fn with_mean(mut self, what: &str, chosen: impl Fn(&str) -> bool) -> Self {
+        let timings: Vec<_> = self.timings.iter().filter(|timing| chosen(&timing.name)).collect();
+        if let Some(first) = timings.first() {
+            let count = if timings.len() > 1 { format!(" ({})", timings.len()) } else { String::new() };
+            let figures = first.contenders().map(|contender| (contender, mean(&timings, contender))).collect();
+            self.findings.push(Finding { what: format!("{what}{count}"), figures });
         }
+        self
     }
 }
 
@@ -38,43 +48,62 @@ impl Report {
 pub struct Finding {
     /// What was measured.
     pub what: String,
-    /// The result, with its unit.
-    pub figure: String,
+    /// The result of each contender.
+    pub figures: BTreeMap<Contender, String>,
 }
 
-impl Finding {
-    /// A row that gives `figure` for `what`.
-    pub fn new(what: impl ToString, figure: impl ToString) -> Self {
-        Self { what: what.to_string(), figure: figure.to_string() }
+/// The C provider's mean time, or another contender's mean speed-up with its noise from pass to pass.
+fn mean(timings: &[&Timing], contender: Contender) -> String {
+    if contender == Contender::Stock {
+        return format!("{:.0} ns", geometric_mean(timings.iter().map(|timing| timing.nanoseconds(contender))));
     }
+    let ratios: Vec<_> = timings.iter().map(|timing| timing.ratios(contender)).collect();
+    let by_pass: Vec<_> =
+        (0..ratios[0].len()).map(|pass| geometric_mean(ratios.iter().map(|ratios| ratios[pass]))).collect();
+    with_noise(geometric_mean(timings.iter().map(|timing| timing.speed_up(contender))), &by_pass)
+}
 
-    /// The smallest speed-up among named timings, if there are any.
-    pub(super) fn least_speed_up<'a>(
-        what: &str,
-        timings: impl IntoIterator<Item = (impl fmt::Display, &'a Timing)>,
-    ) -> Option<Self> {
-        let (name, least) = timings.into_iter().min_by(|a, b| a.1.speed_up().total_cmp(&b.1.speed_up()))?;
-        Some(Self::new(what, format!("{} (`{name}`)", least.verdict())))
-    }
+/// The speed-up of `contender` in one case, with its noise.
+pub fn verdict(timing: &Timing, contender: Contender) -> String {
+    with_noise(timing.speed_up(contender), &timing.ratios(contender))
+}
+
+fn with_noise(speed_up: f64, ratios: &[f64]) -> String {
+    format!("{speed_up:.2}× ±{:.0}%", 100.0 * spread(ratios))
 }
 
 /// A table whose first column is text and whose others are numbers.
 pub struct Table {
     rows: Vec<Vec<String>>,
-    text_columns: usize,
 }
 
 impl Table {
     /// A table with these headings and no rows.
     pub fn new(headings: impl IntoIterator<Item = impl ToString>) -> Self {
-        let mut table = Self { rows: Vec::new(), text_columns: 1 };
+        let mut table = Self { rows: Vec::new() };
         table.row(headings);
         table
     }
 
-    /// Aligns the first `count` columns to the left.
-    pub fn text_columns(self, count: usize) -> Self {
-        Self { text_columns: count, ..self }
+    /// A row for each of `timings`, with each contender's time and speed-up.
+    pub fn of_timings<'a>(timings: impl IntoIterator<Item = &'a Timing>) -> Self {
+        let timings: Vec<_> = timings.into_iter().collect();
+        let contenders: BTreeSet<_> = timings.iter().flat_map(|timing| timing.contenders()).collect();
+        // C has no speed-up over itself.
+        let columns = |contender| if contender == Contender::Stock { 1 } else { 2 };
+        let headings = |&contender: &Contender| {
+            [format!("{}, ns", contender.heading()), "Speed-up".to_owned()].into_iter().take(columns(contender))
+        };
+        let mut table = Self::new(["Case".to_owned()].into_iter().chain(contenders.iter().flat_map(headings)));
+        for timing in timings {
+            let cells = |&contender: &Contender| {
+                let figures = || [number(timing.nanoseconds(contender), 1), verdict(timing, contender)];
+                let timed = timing.samples.contains_key(&contender);
+                timed.then(figures).unwrap_or_default().into_iter().take(columns(contender))
+            };
+            table.row([timing.name.clone()].into_iter().chain(contenders.iter().flat_map(cells)));
+        }
+        table
     }
 
     /// Appends a row. Missing cells stay empty, and cells without a heading are dropped.
@@ -97,7 +126,7 @@ impl fmt::Display for Table {
         for (index, row) in self.rows.iter().enumerate() {
             for (column, &width) in widths.iter().enumerate() {
                 let cell = row.get(column).map_or("", String::as_str);
-                match column < self.text_columns {
+                match column == 0 {
                     true => write!(f, "| {cell:<width$} ")?,
                     false => write!(f, "| {cell:>width$} ")?,
                 }
@@ -105,7 +134,7 @@ impl fmt::Display for Table {
             writeln!(f, "|")?;
             if index == 0 {
                 for (column, &width) in widths.iter().enumerate() {
-                    let end = if column < self.text_columns { '-' } else { ':' };
+                    let end = if column == 0 { '-' } else { ':' };
                     write!(f, "|-{}{end}", "-".repeat(width))?;
                 }
                 writeln!(f, "|")?;

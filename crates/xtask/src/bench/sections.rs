@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The parts of the benchmark.
+//!
+//! A new section is a file here with a [`Section`], a line in [`SECTIONS`], a line in `tests.rs` and a row in
+//! `docs/performance.md`. `device.rs` shows one that runs a program of its own, and `cold.rs` ones that time cases.
 
+mod cold;
 mod device;
 mod instructions;
 mod libfabric;
@@ -18,23 +22,22 @@ pub struct Section {
     pub name: &'static str,
     /// Its line in `--help`.
     pub title: &'static str,
-    /// What it measures and how, in Markdown. This stands above its tables in the docs.
-    pub method: &'static str,
     /// Measures the cases that the filters select.
     pub measure: fn(&Bench) -> Result<Report>,
 }
 
-/// The sections that run by default, in the order of the docs.
+/// The sections that run by default, in the order of the summary.
 pub const SECTIONS: &[Section] = &[
     time::TIME,
-    instructions::INSTRUCTIONS,
-    libfabric::LIBFABRIC,
-    time::COLD,
-    sharing::SUB_CQS,
+    cold::COLD,
+    cold::FIRST,
+    cold::EVICTED,
+    sharing::SHARED_CQ,
     sharing::THREADS,
-    sharing::SCALING,
+    libfabric::TIME,
+    libfabric::INSTRUCTIONS,
     device::DEVICE,
 ];
 
-/// The sections that run only when they are named, and that the docs leave out.
-pub const ON_REQUEST: &[Section] = &[listing::LISTING];
+/// The tools for tuning, which run only when they are named.
+pub const ON_REQUEST: &[Section] = &[instructions::INSTRUCTIONS, listing::LISTING];

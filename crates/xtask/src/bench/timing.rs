@@ -1,20 +1,23 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! Times requests on both providers in turn.
+//! Times requests on each contender in turn.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::process::Command;
 
 use anyhow::{Result, ensure};
-use testbed::Provider;
 
-use crate::bench::Bench;
-use crate::bench::statistics::{median, spread};
-use crate::bench::worker::{Device, Worker};
+use super::statistics::median;
+use super::worker::{Device, Worker};
+use super::{Bench, Contender};
 
-/// Something to measure. Its requests lack their last word, the number of rounds.
-pub struct Job {
-    pub device: Device,
-    /// The request that measures a provider.
+/// Something to measure.
+pub struct Job<Setup = Device> {
+    /// What the tables call it, and what the filters see.
+    pub name: String,
+    /// Jobs with the same set-up share their processes.
+    pub setup: Setup,
+    /// The line that a program gets, but for its last word, the number of rounds.
     pub request: String,
 }
 
@@ -29,104 +32,76 @@ pub struct Effort {
     pub rounds: usize,
 }
 
-/// A job's samples, in nanoseconds per operation. Those at one index were taken back to back.
-#[derive(Clone, Default)]
+/// A job's samples.
+#[derive(Clone)]
 pub struct Timing {
-    stock: Vec<f64>,
-    ours: Vec<f64>,
+    /// The job's name.
+    pub name: String,
+    /// Nanoseconds per operation. The samples at one index were taken back to back.
+    pub samples: BTreeMap<Contender, Vec<f64>>,
 }
 
 impl Timing {
-    /// The median time on the C provider.
-    pub fn stock(&self) -> f64 {
-        median(self.stock.iter().copied())
+    /// The contenders that were timed.
+    pub fn contenders(&self) -> impl Iterator<Item = Contender> {
+        self.samples.keys().copied()
     }
 
-    /// The median time on this provider.
-    pub fn ours(&self) -> f64 {
-        median(self.ours.iter().copied())
+    /// The median time of `contender`.
+    pub fn nanoseconds(&self, contender: Contender) -> f64 {
+        median(self.samples[&contender].iter().copied())
     }
 
-    /// The C provider's time over this one's.
-    ///
-    /// A busy neighbour slows both samples of a pair alike, so the median of the pairs' ratios is steadier than
-    /// the ratio of the medians.
-    pub fn speed_up(&self) -> f64 {
-        median(self.pairs())
+    /// The C provider's time over that of `contender`, in each pass.
+    pub fn ratios(&self, contender: Contender) -> Vec<f64> {
+        self.samples[&Contender::Stock].iter().zip(&self.samples[&contender]).map(|(stock, own)| stock / own).collect()
     }
 
-    /// The speed-up in each pair of samples.
-    pub fn pairs(&self) -> Vec<f64> {
-        self.stock.iter().zip(&self.ours).map(|(stock, ours)| stock / ours).collect()
-    }
-
-    fn noise(&self) -> f64 {
-        spread(&self.pairs())
-    }
-
-    /// The speed-up and its noise, for a table.
-    pub fn verdict(&self) -> String {
-        format!("{:.2}× ±{:.0}%", self.speed_up(), 100.0 * self.noise())
+    /// The median of [`Self::ratios`]. A busy neighbour slows adjacent samples alike, so this is steadier than the
+    /// ratio of the medians.
+    pub fn speed_up(&self, contender: Contender) -> f64 {
+        median(self.ratios(contender))
     }
 }
 
 impl Bench {
-    /// The names that the filters select, each with a job for its request.
-    pub(crate) fn select_jobs(&self, requests: &[(&'static str, Device, &str)]) -> (Vec<&'static str>, Vec<Job>) {
-        let job = |device, request: &str| Job { device, request: request.to_owned() };
-        requests
-            .iter()
-            .filter(|(name, ..)| self.selects(name))
-            .map(|&(name, device, request)| (name, job(device, request)))
-            .unzip()
+    /// Samples each job of the verbs program on each provider.
+    pub(super) fn time_verbs(&self, jobs: &[Job], effort: Effort) -> Result<Vec<Timing>> {
+        self.time(jobs, &self.providers(), effort, |contender, device| self.verbs_command(contender, device, &[]))
     }
 
-    /// Samples each job on both providers. A quick run takes less than `effort`.
-    pub(crate) fn time(&self, jobs: &[Job], mut effort: Effort) -> Result<Vec<Timing>> {
+    /// Samples each job on each contender, in the program that `command` gives. A quick run takes less than `effort`.
+    pub(super) fn time<Setup: Copy + Ord>(
+        &self,
+        jobs: &[Job<Setup>],
+        contenders: &[Contender],
+        mut effort: Effort,
+        command: impl Fn(Contender, Setup) -> Result<Command>,
+    ) -> Result<Vec<Timing>> {
         if self.quick {
-            effort.launches = effort.launches.min(3);
-            effort.passes = effort.passes.min(2);
-            effort.rounds /= 2;
+            effort = Effort { launches: effort.launches.div_ceil(4), passes: effort.passes, rounds: effort.rounds / 2 };
         }
-        let mut timings = vec![Timing::default(); jobs.len()];
-        for launch in 0..effort.launches {
+        let mut timings: Vec<_> =
+            jobs.iter().map(|job| Timing { name: job.name.clone(), samples: BTreeMap::new() }).collect();
+        let mut order = contenders.to_vec();
+        for _ in 0..effort.launches {
             let mut workers = BTreeMap::new();
-            for job in jobs {
-                if let Entry::Vacant(entry) = workers.entry(job.device) {
-                    let start = |provider| Worker::start(self.verbs_command(provider, job.device, &[])?);
-                    entry.insert([start(Provider::Stock)?, start(Provider::Ours)?]);
-                }
-            }
-            for pass in 0..effort.passes {
+            for _ in 0..effort.passes {
+                order.rotate_left(1);
                 for (job, timing) in jobs.iter().zip(&mut timings) {
-                    let pair = workers.get_mut(&job.device).expect("started above");
-                    sample(pair, job, effort.rounds, (launch + pass) % 2 == 0, timing)?;
+                    for &contender in &order {
+                        let worker = match workers.entry((job.setup, contender)) {
+                            Entry::Occupied(running) => running.into_mut(),
+                            Entry::Vacant(place) => place.insert(Worker::start(command(contender, job.setup)?)?),
+                        };
+                        let nanoseconds = worker.ask(&format!("{} {}", job.request, effort.rounds))?.figure;
+                        ensure!(nanoseconds > 0.0, "the clock is too coarse to time {}", job.name);
+                        timing.samples.entry(contender).or_default().push(nanoseconds);
+                    }
                 }
             }
-            workers.into_values().flatten().try_for_each(Worker::finish)?;
+            workers.into_values().try_for_each(Worker::finish)?;
         }
         Ok(timings)
     }
-}
-
-fn sample(
-    [stock, ours]: &mut [Worker; 2],
-    job: &Job,
-    rounds: usize,
-    stock_first: bool,
-    timing: &mut Timing,
-) -> Result<()> {
-    let time = |worker: &mut Worker, request: &str| {
-        let nanoseconds = worker.ask(&format!("{request} {rounds}"))?.figure;
-        ensure!(nanoseconds > 0.0, "the clock is too coarse to time `{request}`");
-        Ok(nanoseconds)
-    };
-    let mut turns = [(stock, &mut timing.stock), (ours, &mut timing.ours)];
-    if !stock_first {
-        turns.reverse();
-    }
-    for (worker, samples) in &mut turns {
-        samples.push(time(worker, &job.request)?);
-    }
-    Ok(())
 }

@@ -4,15 +4,11 @@
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use testbed::{Profile, Provider, Sim};
+use testbed::Profile;
 
-use crate::bench::Bench;
-
-/// How long a program may live, which is far more than any needs.
-pub const TIME_LIMIT: Duration = Duration::from_secs(600);
+use crate::bench::{Bench, Contender};
 
 /// The properties of a device that choose a provider's code path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,16 +32,9 @@ impl Device {
 
 impl Bench {
     /// The command for the verbs program, after the words of `wrapper`.
-    pub(crate) fn verbs_command(&self, provider: Provider, device: Device, wrapper: &[&OsStr]) -> Result<Command> {
-        let mut words = wrapper.to_vec();
-        words.push(self.verbs_program.as_os_str());
-        let mut command = Sim::new(&self.rdma, provider)
-            .device(&device.profile())?
-            .passive()
-            .time_limit(TIME_LIMIT)
-            .command(words[0])?;
-        command.args(&words[1..]);
-        Ok(command)
+    pub(super) fn verbs_command(&self, contender: Contender, device: Device, wrapper: &[&OsStr]) -> Result<Command> {
+        let sim = contender.passive_sim(&self.rdma).device(&device.profile())?;
+        self.command(contender, &sim, &[wrapper, &[self.verbs_program.as_os_str()]].concat())
     }
 }
 

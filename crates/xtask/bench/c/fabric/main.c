@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /*
- * Messages between two libfabric endpoints of one process, for callgrind to count. The request
- * "WINDOW ROUNDS" repeats this for each round: post WINDOW receives and sends, deliver them, and
- * read the CQ once.
+ * Messages between two libfabric endpoints of one process. The request "WINDOW ROUNDS" repeats this
+ * for each round: post WINDOW receives and sends, deliver them, and read the CQ once. The answer is
+ * the nanoseconds per message, without the delivery.
  */
 #include <rdma/fabric.h>
 #include <rdma/fi_cm.h>
@@ -106,16 +106,14 @@ static void read_cq(void *unused)
 	REQUIRE(fi_cq_read(exchange.cq, exchange.entries, 2 * exchange.window) == 2 * exchange.window);
 }
 
-static void run_window(unsigned window, bool counted)
+static void run_window(unsigned window, struct sample *posts, struct sample *reads)
 {
-	struct sample untimed = { 0 };
-
 	exchange.window = window;
 	for (unsigned i = 0; i < window; i++)
 		fill_pattern(exchange.messages[i].sent, MESSAGE_BYTES, exchange.seed + i);
-	counted ? measure_round(&untimed, post_window, NULL) : post_window(NULL);
+	posts ? measure_round(posts, post_window, NULL) : post_window(NULL);
 	deliver_messages();
-	counted ? measure_round(&untimed, read_cq, NULL) : read_cq(NULL);
+	reads ? measure_round(reads, read_cq, NULL) : read_cq(NULL);
 	for (unsigned i = 0; i < window; i++)
 		CHECK(has_pattern(exchange.messages[i].received, MESSAGE_BYTES, exchange.seed++));
 }
@@ -128,18 +126,21 @@ int main(int argc, char **argv)
 		fprintf(stderr, "usage: %s efa|efa-direct < REQUESTS\n", argv[0]);
 		return EXIT_FAILURE;
 	}
+	pin_thread(0);
 	open_exchange(argv[1]);
 	check_provider();
 	/* Lets the endpoints post their own buffers, shake hands and grow their pools. */
 	CHECK_EQ(fi_cq_read(exchange.cq, exchange.entries, 1), -FI_EAGAIN);
 	for (unsigned i = 0; i < WARM_UP_WINDOWS; i++)
-		run_window(MAX_WINDOW, false);
+		run_window(MAX_WINDOW, NULL, NULL);
 
 	while (scanf("%u %u", &window, &rounds) == 2) {
+		struct sample posts = { .operations = window }, reads = posts;
+
 		CHECK(window && window <= MAX_WINDOW);
 		for (unsigned round = 0; round < rounds; round++)
-			run_window(window, true);
-		answer(0, window * rounds);
+			run_window(window, &posts, &reads);
+		answer(nanoseconds_per_operation(&posts) + nanoseconds_per_operation(&reads), window * rounds);
 	}
 	return EXIT_SUCCESS;
 }

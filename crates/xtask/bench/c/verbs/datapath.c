@@ -1,25 +1,37 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* Runs a timed loop round after round, with the NIC's work and every check between the rounds. */
+#include "evict.h"
 #include "measure.h"
 #include "requests.h"
 
-static void deliver(struct queues *queues, const struct loop *loop, unsigned count, bool cold)
+static void deliver(struct queues *queues, enum traffic traffic, unsigned count)
 {
-	post_requests(queues, loop->traffic, count);
-	complete_requests(queues, loop->traffic, count);
-	if (cold)
-		evict_completions(queues);
+	post_requests(queues, traffic, count);
+	complete_requests(queues, traffic, count);
 }
 
-static struct expected expect(const struct loop *loop, unsigned count)
+static struct expected expect(const struct loop *loop, enum traffic traffic, unsigned count)
 {
 	return (struct expected){
-		.traffic = loop->traffic,
+		.traffic = traffic,
 		.count = count,
-		.distinct_ids = loop->kind == POSTS_LISTS ? MAX_BATCH : count,
+		.distinct_ids = loop->kind == POSTS_LISTS && count > MAX_BATCH ? MAX_BATCH : count,
 		.has_qp_num = loop->reader != PLAIN_FIELDS && loop->reader != EFA_DIRECT_FIELDS,
 		.has_sender = loop->reader != EFA_DIRECT_FIELDS,
 	};
+}
+
+static bool posts(const struct loop *loop)
+{
+	return loop->kind == POSTS_SESSIONS || loop->kind == POSTS_LISTS;
+}
+
+/* Takes the completions from the `first` up to `count` into `wcs`, off the clock. */
+static void drain(struct queues *queues, unsigned first, unsigned count)
+{
+	int left = count - first;
+
+	REQUIRE(!left || ibv_poll_cq(ibv_cq_ex_to_cq(queues->cq), left, queues->wcs + first) == left);
 }
 
 static void add_counter(struct queues *queues)
@@ -33,7 +45,6 @@ static void add_counter(struct queues *queues)
 static void time_one_cq(const struct rig *rig, const struct job *job)
 {
 	const struct loop *loop = job->loop;
-	bool posts = loop->kind == POSTS_SESSIONS || loop->kind == POSTS_LISTS;
 	struct queues *queues = queues_create(rig, job->shape, loop->request);
 	struct sample sample = { .operations = ROUND };
 
@@ -42,14 +53,14 @@ static void time_one_cq(const struct rig *rig, const struct job *job)
 	while (sample.rounds < job->rounds) {
 		queues_start_round(queues, loop->batch);
 		if (loop->kind == POLLS)
-			deliver(queues, loop, ROUND, job->cold);
+			deliver(queues, loop->traffic, ROUND);
 		run_round(&sample, loop->run, queues);
-		if (posts) {
+		if (posts(loop)) {
 			complete_requests(queues, loop->traffic, ROUND);
-			REQUIRE(ibv_poll_cq(ibv_cq_ex_to_cq(queues->cq), ROUND, queues->wcs) == ROUND);
+			drain(queues, 0, ROUND);
 		}
-		if (posts || loop->kind == POLLS)
-			check_completions(queues, expect(loop, ROUND));
+		if (posts(loop) || loop->kind == POLLS)
+			check_completions(queues, expect(loop, loop->traffic, ROUND));
 	}
 	queues_destroy(queues);
 	answer_time(&sample);
@@ -77,56 +88,101 @@ static void hide_completions(struct visits *visits, struct queues *const *sets, 
 	}
 }
 
+enum { WARM_CQS = 2, COLD_CQS = 32 };
+
+/* What the ith CQ of a loop completes. A MESSAGES loop has its sender first. */
+static enum traffic traffic_of(const struct loop *loop, unsigned i)
+{
+	return loop->kind == MESSAGES && !i ? SENDS : loop->traffic;
+}
+
 /*
- * Under light load a poll finds a single completion, so that no read barrier can be shared. A warm
- * round polls two CQs in turn. Revealing an entry would bring it into the cache, so a cold round
+ * Under light load a poll finds a single completion, which shares no lock or barrier with another. A
+ * warm round polls two CQs in turn. Revealing an entry would bring it into the cache, so a cold round
  * polls many CQs, each of which holds one.
  */
-static void time_lone_completions(const struct rig *rig, const struct job *job)
+static void time_lone_completions(const struct rig *rig, const struct job *job, bool cold)
 {
-	enum { WARM_CQS = 2, COLD_CQS = 32 };
 	const struct loop *loop = job->loop;
-	unsigned cqs = job->cold ? COLD_CQS : WARM_CQS, each = job->cold ? 1 : ROUND / WARM_CQS;
-	struct sample sample = { .operations = cqs * each };
+	bool messages = loop->kind == MESSAGES;
+	unsigned cqs = cold ? COLD_CQS : WARM_CQS, each = cold ? 1 : ROUND / WARM_CQS;
+	struct sample sample = { .operations = messages ? each : cqs * each };
 	struct queues *sets[COLD_CQS];
-	struct visits visits = { 0 };
 
 	for (unsigned i = 0; i < cqs; i++) {
+		/* Rings in step would share one cache set, and rings evenly apart would be prefetched. */
+		unsigned skipped = 1 + i * (i + 1) * 37 / 2 % ROUND;
+
 		sets[i] = queues_create(rig, job->shape, loop->request);
 		queues_start_round(sets[i], 1);
-		/* Rings in step would share one cache set, and rings evenly apart would be prefetched. */
-		int skipped = 1 + i * (i + 1) * 37 / 2 % ROUND;
-
-		deliver(sets[i], loop, skipped, false);
-		REQUIRE(ibv_poll_cq(ibv_cq_ex_to_cq(sets[i]->cq), skipped, visits.wcs) == skipped);
+		deliver(sets[i], traffic_of(loop, i), skipped);
+		drain(sets[i], 0, skipped);
 	}
-	plan_visits(&visits, sets, cqs, sample.operations);
-	while (sample.rounds < job->rounds) {
+	struct visits visits = { .sender = sets[0], .receiver = sets[1] };
+
+	plan_visits(&visits, sets, cqs, cqs * each);
+	for (bool posted = false; sample.rounds < job->rounds; posted = messages) {
 		for (unsigned i = 0; i < cqs; i++) {
 			queues_start_round(sets[i], 1);
-			deliver(sets[i], loop, each, job->cold);
+			if (!posted)
+				post_requests(sets[i], traffic_of(loop, i), each);
+			complete_requests(sets[i], traffic_of(loop, i), each);
+			if (cold)
+				evict_completions(sets[i]);
 		}
-		if (!job->cold)
+		if (!cold)
 			hide_completions(&visits, sets, cqs);
 		run_round(&sample, loop->run, &visits);
 		for (unsigned i = 0; i < visits.count; i++)
 			sets[i % cqs]->wcs[i / cqs] = visits.wcs[i];
 		for (unsigned i = 0; i < cqs; i++)
-			check_completions(sets[i], expect(loop, each));
+			check_completions(sets[i], expect(loop, traffic_of(loop, i), each));
 	}
 	for (unsigned i = 0; i < cqs; i++)
 		queues_destroy(sets[i]);
 	answer_time(&sample);
 }
 
+void time_cold_cqs(const struct rig *rig, const struct job *job)
+{
+	REQUIRE(job->loop->kind == POLLS_ALONE);
+	time_lone_completions(rig, job, true);
+}
+
 void time_loop(const struct rig *rig, const struct job *job)
 {
-	/* Moves the heap about, so that no result rests on one lucky placement of the queues. */
-	void *volatile padding = malloc(rand() % 8192);
-
-	if (job->loop->kind == POLLS_ALONE)
-		time_lone_completions(rig, job);
+	if (job->loop->kind == POLLS_ALONE || job->loop->kind == MESSAGES)
+		time_lone_completions(rig, job, false);
 	else
 		time_one_cq(rig, job);
-	free(padding);
+}
+
+/* A round is one batch, since the processor would overlap the misses of several and hide their latency. */
+void time_cold_batch(const struct rig *rig, const struct job *job, unsigned backlog,
+		     void (*evict)(const struct queues *))
+{
+	const struct loop *loop = job->loop;
+	bool lone = loop->kind == POLLS_ALONE;
+	struct queues *queues = queues_create(rig, job->shape, loop->request);
+	struct sample sample = { .operations = lone ? 1 : loop->batch, .uneven = true };
+	unsigned count = backlog > sample.operations ? backlog : sample.operations;
+	struct visits visits;
+
+	REQUIRE(count <= ROUND && (posts(loop) || lone || loop->kind == POLLS));
+	plan_visits(&visits, &queues, 1, 1);
+	while (sample.rounds < job->rounds) {
+		queues_start_round(queues, loop->batch);
+		if (!posts(loop))
+			deliver(queues, loop->traffic, count);
+		evict(queues);
+		run_round(&sample, loop->run_batch, lone ? (void *)&visits : queues);
+		if (lone)
+			queues->wcs[0] = visits.wcs[0];
+		if (posts(loop))
+			complete_requests(queues, loop->traffic, count);
+		drain(queues, posts(loop) ? 0 : sample.operations, count);
+		check_completions(queues, expect(loop, loop->traffic, count));
+	}
+	queues_destroy(queues);
+	answer_time(&sample);
 }

@@ -114,14 +114,15 @@ static void complete_half(struct duplex *duplex)
 	await_move(duplex, false);
 }
 
-void time_duplex(const struct rig *rig, const struct loop *loop, unsigned rounds)
+void time_duplex(const struct rig *rig, const struct job *job)
 {
+	const struct loop *loop = job->loop;
 	static struct duplex duplex;
 	struct sample sample = { .operations = HALF };
-	struct queue_shape shape = loop_shape(loop, 1, false);
+	struct queue_shape shape = job->shape;
 	pthread_t poller;
 
-	REQUIRE(loop->kind == POSTS_SESSIONS);
+	REQUIRE(loop->kind == POSTS_SESSIONS && !shape.thread_domain);
 	shape.depth = DEPTH;
 	duplex.queues = queues_create(rig, shape, loop->request);
 	duplex.loop = loop;
@@ -129,7 +130,7 @@ void time_duplex(const struct rig *rig, const struct loop *loop, unsigned rounds
 	REQUIRE(!pthread_create(&poller, NULL, poller_main, &duplex));
 
 	post_half(&duplex);
-	while (sample.rounds < rounds) {
+	while (sample.rounds < job->rounds) {
 		complete_half(&duplex);
 		run_round(&sample, post_while_polling, &duplex);
 		hand_over(&duplex, CHECK);

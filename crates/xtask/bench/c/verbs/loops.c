@@ -6,13 +6,13 @@
 /* A call through this pointer is the same whether or not the linker makes a PLT. */
 struct efadv_cq *(*efadv_cq_of)(struct ibv_cq_ex *cq) = efadv_cq_from_ibv_cq_ex;
 
-TEMPLATE void post_lists(struct queues *queues, const struct loop *loop)
+TEMPLATE void post_lists(struct queues *queues, const struct loop *loop, unsigned count)
 {
 	struct ibv_qp *qp = &queues->qp->qp_base;
 	struct ibv_send_wr *bad_send;
 	struct ibv_recv_wr *bad_recv;
 
-	for (unsigned i = 0; i < ROUND; i += loop->batch) {
+	for (unsigned i = 0; i < count; i += loop->batch) {
 		if (loop->traffic == SENDS)
 			REQUIRE(!ibv_post_send(qp, &queues->send_wrs[i % MAX_BATCH], &bad_send));
 		else
@@ -48,52 +48,42 @@ TEMPLATE void set_buffers(struct ibv_qp_ex *qp, const struct queues *queues, con
 		ibv_wr_set_sge(qp, queues->sges[0].lkey, queues->sges[0].addr, request->lengths[0]);
 }
 
-TEMPLATE void post_sessions(struct queues *queues, const struct loop *loop)
+TEMPLATE void add_request(struct ibv_qp_ex *qp, struct ibv_ah *ah, uint64_t id, const struct queues *queues,
+			  const struct loop *loop)
+{
+	qp->wr_id = id;
+	qp->wr_flags = IBV_SEND_SIGNALED;
+	start_request(qp, &loop->request);
+	set_buffers(qp, queues, loop);
+	ibv_wr_set_ud_addr(qp, ah, PEER_QP, QKEY);
+}
+
+TEMPLATE void post_sessions(struct queues *queues, const struct loop *loop, unsigned count)
 {
 	struct ibv_qp_ex *qp = queues->qp;
 	struct ibv_ah *ah = queues->rig->ah;
 
-	for (uint64_t id = queues->first_id, end = id + ROUND; id != end;) {
+	for (uint64_t id = queues->first_id, end = id + count; id != end;) {
 		ibv_wr_start(qp);
-		for (unsigned i = 0; i < loop->batch; i++) {
-			qp->wr_id = id++;
-			qp->wr_flags = IBV_SEND_SIGNALED;
-			start_request(qp, &loop->request);
-			set_buffers(qp, queues, loop);
-			ibv_wr_set_ud_addr(qp, ah, PEER_QP, QKEY);
-		}
+		for (unsigned i = 0; i < loop->batch; i++)
+			add_request(qp, ah, id++, queues, loop);
 		REQUIRE(!ibv_wr_complete(qp));
 	}
 }
 
-TEMPLATE void poll_cq(struct queues *queues, const struct loop *loop)
+TEMPLATE void poll_cq(struct queues *queues, const struct loop *loop, unsigned count)
 {
 	struct ibv_cq *cq = ibv_cq_ex_to_cq(queues->cq);
 
-	for (struct ibv_wc *wc = queues->wcs; wc != queues->wcs + ROUND; wc += loop->batch)
+	for (struct ibv_wc *wc = queues->wcs; wc != queues->wcs + count; wc += loop->batch)
 		REQUIRE(ibv_poll_cq(cq, loop->batch, wc) == (int)loop->batch);
 }
 
-TEMPLATE struct ibv_cq_ex *start_visit(const struct visit *visit)
-{
-	*visit->reveals ^= PHASE_BIT;
-	return visit->cq;
-}
-
-TEMPLATE void poll_cq_alone(struct visits *visits, const struct loop *loop)
-{
-	for (unsigned i = 0, count = visits->count; i < count; i++) {
-		struct ibv_cq *cq = ibv_cq_ex_to_cq(start_visit(&visits->list[i]));
-
-		REQUIRE(ibv_poll_cq(cq, loop->batch, &visits->wcs[i]) == 1);
-	}
-}
-
-TEMPLATE void poll_cq_nothing(struct queues *queues, const struct loop *loop)
+TEMPLATE void poll_cq_nothing(struct queues *queues, const struct loop *loop, unsigned count)
 {
 	struct ibv_cq *cq = ibv_cq_ex_to_cq(queues->cq);
 
-	for (unsigned i = 0; i < ROUND; i++)
+	for (unsigned i = 0; i < count; i++)
 		REQUIRE(!ibv_poll_cq(cq, loop->batch, queues->wcs));
 }
 
@@ -139,12 +129,12 @@ TEMPLATE void read_completion(struct ibv_cq_ex *cq, struct ibv_wc *wc, const str
 	}
 }
 
-TEMPLATE void poll_ex(struct queues *queues, const struct loop *loop)
+TEMPLATE void poll_ex(struct queues *queues, const struct loop *loop, unsigned count)
 {
 	struct ibv_cq_ex *cq = queues->cq;
 	struct ibv_poll_cq_attr attr = { 0 };
 
-	for (struct ibv_wc *wc = queues->wcs; wc != queues->wcs + ROUND;) {
+	for (struct ibv_wc *wc = queues->wcs; wc != queues->wcs + count;) {
 		REQUIRE(!ibv_start_poll(cq, &attr));
 		read_completion(cq, wc++, loop);
 		for (unsigned i = 1; i < loop->batch; i++) {
@@ -155,35 +145,76 @@ TEMPLATE void poll_ex(struct queues *queues, const struct loop *loop)
 	}
 }
 
-TEMPLATE void poll_ex_alone(struct visits *visits, const struct loop *loop)
+/* Makes the ith poll of `visits`, which must find exactly one completion. */
+TEMPLATE void visit(struct visits *visits, unsigned i, struct ibv_poll_cq_attr *attr, const struct loop *loop)
 {
-	struct ibv_poll_cq_attr attr = { 0 };
+	*visits->list[i].reveals ^= PHASE_BIT;
+	struct ibv_cq_ex *cq = visits->list[i].cq;
 
-	for (unsigned i = 0, count = visits->count; i < count; i++) {
-		struct ibv_cq_ex *cq = start_visit(&visits->list[i]);
-
-		REQUIRE(!ibv_start_poll(cq, &attr));
+	if (loop->reader == WHOLE_WC) {
+		REQUIRE(ibv_poll_cq(ibv_cq_ex_to_cq(cq), loop->batch, &visits->wcs[i]) == 1);
+	} else {
+		REQUIRE(!ibv_start_poll(cq, attr));
 		read_completion(cq, &visits->wcs[i], loop);
 		REQUIRE(ibv_next_poll(cq) == ENOENT);
 		ibv_end_poll(cq);
 	}
 }
 
-TEMPLATE void poll_ex_nothing(struct queues *queues, const struct loop *loop)
+/* This template and the next take their count from `visits`. */
+TEMPLATE void poll_alone(struct visits *visits, const struct loop *loop, unsigned unused)
+{
+	struct ibv_poll_cq_attr attr = { 0 };
+
+	(void)unused;
+	for (unsigned i = 0, count = visits->count; i < count; i++)
+		visit(visits, i, &attr, loop);
+}
+
+/*
+ * A completion cannot be written before its request has an id, and the NIC must stay off the clock.
+ * So each step posts a message of the next round, and polls the two completions of one of this round.
+ */
+TEMPLATE void exchange_messages(struct visits *visits, const struct loop *loop, unsigned unused)
+{
+	struct queues *sender = visits->sender, *receiver = visits->receiver;
+	struct ibv_send_wr *send = &sender->send_wrs[MAX_BATCH - 1], *bad_send;
+	struct ibv_recv_wr *recv = &receiver->recv_wrs[MAX_BATCH - 1], *bad_recv;
+	struct ibv_poll_cq_attr attr = { 0 };
+	uint64_t id = sender->first_id + ROUND;
+
+	(void)unused;
+	for (unsigned i = 0, count = visits->count; i < count; i += 2, id++) {
+		recv->wr_id = id;
+		REQUIRE(!ibv_post_recv(&receiver->qp->qp_base, recv, &bad_recv));
+		if (loop->list_setters) {
+			ibv_wr_start(sender->qp);
+			add_request(sender->qp, sender->rig->ah, id, sender, loop);
+			REQUIRE(!ibv_wr_complete(sender->qp));
+		} else {
+			send->wr_id = id;
+			REQUIRE(!ibv_post_send(&sender->qp->qp_base, send, &bad_send));
+		}
+		visit(visits, i, &attr, loop);
+		visit(visits, i + 1, &attr, loop);
+	}
+}
+
+TEMPLATE void poll_ex_nothing(struct queues *queues, const struct loop *loop, unsigned count)
 {
 	struct ibv_cq_ex *cq = queues->cq;
 	struct ibv_poll_cq_attr attr = { 0 };
 
-	for (unsigned i = 0; i < ROUND; i += loop->batch)
+	for (unsigned i = 0; i < count; i += loop->batch)
 		REQUIRE(ibv_start_poll(cq, &attr) == ENOENT);
 }
 
-TEMPLATE void read_counter(struct queues *queues, const struct loop *loop)
+TEMPLATE void read_counter(struct queues *queues, const struct loop *loop, unsigned count)
 {
 	struct ibv_comp_cntr *counter = queues->counter;
 	uint64_t value;
 
-	for (unsigned i = 0; i < ROUND; i += loop->batch)
+	for (unsigned i = 0; i < count; i += loop->batch)
 		REQUIRE(!ibv_read_comp_cntr(counter, &value) && value == COUNTER_VALUE);
 }
 
@@ -194,7 +225,8 @@ TEMPLATE void read_counter(struct queues *queues, const struct loop *loop)
 #define RECV_LISTS SEND_LISTS, .traffic = RECVS
 #define POLL_CQ(what) poll_cq, .kind = POLLS, .traffic = what, ONE_BUFFER
 #define POLL_EX(what, fields) poll_ex, .kind = POLLS, .traffic = what, .reader = fields, ONE_BUFFER
-#define ALONE(template, what, fields) template, .kind = POLLS_ALONE, .traffic = what, .reader = fields, ONE_BUFFER
+#define ALONE(what, fields) poll_alone, .kind = POLLS_ALONE, .traffic = what, .reader = fields, ONE_BUFFER
+#define MESSAGE(fields) exchange_messages, .kind = MESSAGES, .traffic = RECVS, .reader = fields, ONE_BUFFER
 
 /* These describe the send requests. */
 #define BUFFERS(count, ...) .request.buffers = count, .request.lengths = { __VA_ARGS__ }
@@ -223,15 +255,15 @@ TEMPLATE void read_counter(struct queues *queues, const struct loop *loop)
 	X(poll_cq_mixed, 16, POLL_CQ(MIXED))                                          \
 	X(poll_ex_unsolicited, 16, POLL_EX(UNSOLICITED, CLIENT_FIELDS))               \
 	X(poll_cq_unsolicited, 16, POLL_CQ(UNSOLICITED))                              \
-	Y(poll_ex_lone, 1, ALONE(poll_ex_alone, RECVS, CLIENT_FIELDS))                \
-	Y(poll_cq_lone, 16, ALONE(poll_cq_alone, RECVS, WHOLE_WC))                    \
+	Y(poll_ex_lone, 1, ALONE(RECVS, CLIENT_FIELDS))                               \
+	Y(poll_cq_lone, 16, ALONE(RECVS, WHOLE_WC))                                   \
 	X(wr_send_list2, 16, LIST_SESSIONS, HEADER_AND_BUFFER)                        \
 	X(wr_inline_list2, 1, LIST_SESSIONS, INLINE(32, 2, 8, 16))                    \
 	X(wr_write_list, 1, LIST_SESSIONS, ONE_BUFFER, WRITE)                         \
 	X(poll_ex_efa_mixed, 16, POLL_EX(MIXED, EFA_FIELDS))                          \
-	Y(poll_ex_efa_lone, 1, ALONE(poll_ex_alone, RECVS, EFA_FIELDS))               \
-	Y(poll_ex_direct_lone, 1, ALONE(poll_ex_alone, RECVS, EFA_DIRECT_FIELDS))     \
-	Y(poll_cq_send_lone, 16, ALONE(poll_cq_alone, SENDS, WHOLE_WC))               \
+	Y(poll_ex_efa_lone, 1, ALONE(RECVS, EFA_FIELDS))                              \
+	Y(poll_ex_direct_lone, 1, ALONE(RECVS, EFA_DIRECT_FIELDS))                    \
+	Y(poll_cq_send_lone, 16, ALONE(SENDS, WHOLE_WC))                              \
                                                                                       \
 	X(post_send, 1, SEND_LISTS, ONE_BUFFER)                                       \
 	X(post_send, 16, SEND_LISTS, ONE_BUFFER)                                      \
@@ -252,13 +284,19 @@ TEMPLATE void read_counter(struct queues *queues, const struct loop *loop)
 	X(poll_ex_recv, 1, POLL_EX(RECVS, PLAIN_FIELDS))                              \
 	X(poll_ex_recv, 16, POLL_EX(RECVS, PLAIN_FIELDS))                             \
 	Y(poll_ex_empty, 1, poll_ex_nothing, .kind = POLLS_NOTHING)                   \
+                                                                                      \
+	Y(message_cq, 16, MESSAGE(WHOLE_WC))                                          \
+	Y(message_ex, 1, MESSAGE(EFA_FIELDS), .list_setters = true)                   \
 	Y(read_counter, 1, read_counter, .kind = READS_COUNTER)
 
 /* The description is a constant, so the compiler leaves only the loop's own calls in its function. */
-#define DEFINE(id, text, size, template, ...)                                                        \
-	static void run_##id(void *argument);                                                        \
-	static const struct loop id = { .name = text, .run = run_##id, .batch = size, __VA_ARGS__ }; \
-	static void run_##id(void *argument) { template(argument, &id); }
+#define DEFINE(id, text, size, template, ...)                                                          \
+	static void run_##id(void *argument), run_batch_##id(void *argument);                          \
+	static const struct loop id = {                                                                \
+		.name = text, .run = run_##id, .run_batch = run_batch_##id, .batch = size, __VA_ARGS__ \
+	};                                                                                             \
+	static void run_##id(void *argument) { template(argument, &id, ROUND); }                       \
+	static void run_batch_##id(void *argument) { template(argument, &id, size); }
 #define DEFINE_BATCHED(name, batch, ...) DEFINE(name##_##batch, #name "/" #batch, batch, __VA_ARGS__)
 #define DEFINE_OTHER(name, batch, ...) DEFINE(name##_##batch, #name, batch, __VA_ARGS__)
 #define ADDRESS(name, batch, ...) &name##_##batch,

@@ -12,6 +12,7 @@ enum loop_kind {
 	POLLS, /* a CQ that holds the whole round's completions */
 	POLLS_ALONE, /* CQs that show one completion at a time */
 	POLLS_NOTHING,
+	MESSAGES, /* posts a receive and a send, and then polls each one's CQ as POLLS_ALONE does */
 	READS_COUNTER,
 };
 
@@ -32,8 +33,10 @@ enum { COUNTER_VALUE = 42 };
 
 struct loop {
 	const char *name;
-	/* The argument is a `struct visits` if the kind is POLLS_ALONE, and otherwise a `struct queues`. */
+	/* The argument is a `struct visits` for POLLS_ALONE and MESSAGES, and otherwise a `struct queues`. */
 	void (*run)(void *argument);
+	/* The same for one batch in place of a round. A `struct visits` sets its own count. */
+	void (*run_batch)(void *argument);
 	enum loop_kind kind;
 	enum traffic traffic;
 	unsigned batch;
@@ -43,7 +46,7 @@ struct loop {
 	enum reader reader;
 };
 
-/* The polls of a POLLS_ALONE loop, each of which finds one completion. */
+/* The polls of a POLLS_ALONE or MESSAGES loop, each of which finds one completion. */
 struct visits {
 	unsigned count;
 	struct visit {
@@ -51,6 +54,7 @@ struct visits {
 		uint8_t *reveals; /* before this poll, the loop flips the phase bit in this byte */
 	} list[ROUND];
 	struct ibv_wc wcs[ROUND + MAX_BATCH];
+	struct queues *sender, *receiver; /* where a MESSAGES loop posts */
 };
 
 /* Returns NULL if there is no such loop. */

@@ -3,7 +3,7 @@
 
 #include "measure.h"
 
-enum { CACHE_LINE = 64, WQE_HEADER_BYTES = 32, CQE_FLAGS_OFFSET = 3 };
+enum { WQE_HEADER_BYTES = 32, CQE_FLAGS_OFFSET = 3 };
 
 static bool is_send(enum traffic traffic, unsigned nth)
 {
@@ -127,22 +127,6 @@ uint8_t *phase_byte(const struct queues *queues, unsigned back)
 
 	REQUIRE(cq->sub_cqs == 1);
 	return cq->ring + (cq->written[0] - 1 - back) % cq->depth * cq->entry_size + CQE_FLAGS_OFFSET;
-}
-
-void evict_completions(const struct queues *queues)
-{
-	const struct puppet_cq *cq = &queues->puppet;
-	const uint8_t *end = cq->ring + (size_t)cq->sub_cqs * cq->depth * cq->entry_size;
-
-#ifdef __x86_64__
-	for (const uint8_t *line = cq->ring; line < end; line += CACHE_LINE)
-		__builtin_ia32_clflush(line);
-	__builtin_ia32_mfence();
-#else
-	for (const uint8_t *line = cq->ring; line < end; line += CACHE_LINE)
-		__asm__ volatile("dc civac, %0" ::"r"(line) : "memory");
-	__asm__ volatile("dsb sy" ::: "memory");
-#endif
 }
 
 void check_completions(const struct queues *queues, struct expected expected)

@@ -27,9 +27,6 @@ enum { PHASE_BIT = 1 };
 /* The byte that holds the phase bit of the newest completion but `back`, on a CQ with one ring. */
 uint8_t *phase_byte(const struct queues *queues, unsigned back);
 
-/* Moves the CQ's rings out of every cache, to where a NIC's writes would leave them. */
-void evict_completions(const struct queues *queues);
-
 /* What check_completions() expects. */
 struct expected {
 	enum traffic traffic;

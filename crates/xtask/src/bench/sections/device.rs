@@ -8,15 +8,7 @@ use super::Section;
 use crate::bench::report::number;
 use crate::bench::{Bench, Report, Table};
 
-pub const DEVICE: Section = Section {
-    name: "device",
-    title: "The speed of efa-sim itself",
-    method: "\
-What `efa-sim` can carry over SRD between two busy-polling processes, with the device as a third. Each figure is the mean
-over two seconds, with 16 RDMA requests, 512 messages or one ping in flight. \"Idle\" is the device's processor time with
-both QPs ready and nothing sent. These figures say nothing about EFA hardware.",
-    measure: speed,
-};
+pub const DEVICE: Section = Section { name: "device", title: "The speed of efa-sim itself", measure: speed };
 
 /// The name and the decimals of each figure, in the order in which the program prints them.
 const FIGURES: [(&str, usize); 5] = [

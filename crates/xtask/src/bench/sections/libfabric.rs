@@ -1,102 +1,129 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! Instructions per message of libfabric: on each provider, and on its own direct path.
+//! A message through libfabric: on each provider, and on its own direct data path.
+//!
+//! That path is inlined into libfabric and has no entry points, so a packaged build cannot run the client cases on it.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::process::Command;
 
 use anyhow::{Result, ensure};
-use testbed::{Provider, RdmaCore, Sim, conda, debian};
+use testbed::{RdmaCore, conda, debian};
 
 use super::Section;
 use crate::bench::callgrind::{Count, Counter};
 use crate::bench::report::number;
-use crate::bench::worker::TIME_LIMIT;
-use crate::bench::{Bench, Finding, Report, Table, measuring_program};
+use crate::bench::timing::{Effort, Job};
+use crate::bench::{Bench, Contender, Finding, Report, Table, measuring_program};
 
-pub const LIBFABRIC: Section = Section {
-    name: "libfabric",
-    title: "Instructions per libfabric message, end to end",
-    method: "\
-A message is 64 bytes in libfabric 2.6: one `fi_recv`, one `fi_send`, and the `fi_cq_read` of both completions. Two
-endpoints in one process exchange a *window* of messages at a time, with shared memory turned off. The program plays the
-NIC between the posts and the one read of each window, so no empty poll is counted and every run gives the same counts.
+pub const TIME: Section =
+    Section { name: "libfabric", title: "A message through libfabric, and through its direct path", measure: time };
 
-\"On C\" and \"On Rust\" set `FI_EFA_USE_DATA_PATH_DIRECT=0`. With `=1`, libfabric drives the rings itself and calls no
-provider. The benchmark checks in the profile which of the two happened.",
-    measure: instructions,
-};
+pub const INSTRUCTIONS: Section =
+    Section { name: "libfabric-instructions", title: "The same, in instructions", measure: instructions };
 
+const FABRICS: [&str; 2] = ["efa-direct", "efa"];
 /// The numbers of messages in flight.
-pub const WINDOWS: [u32; 2] = [1, 16];
+const WINDOWS: [u32; 2] = [1, 16];
 /// Enough messages to take in the work that libfabric does only now and then.
-const MESSAGES: u32 = 512;
+const COUNTED_MESSAGES: u32 = 512;
 
-/// What drives the rings.
-#[derive(Clone, Copy, PartialEq)]
-pub enum DataPath {
-    /// A provider, which libfabric calls through libibverbs.
-    Verbs(Provider),
-    /// libfabric itself.
-    Direct,
+/// The program of `c/fabric`, and the packages that it runs on.
+pub struct Exchange<'a> {
+    bench: &'a Bench,
+    rdma: RdmaCore,
+    program: PathBuf,
+}
+
+impl<'a> Exchange<'a> {
+    /// Fetches libfabric and builds the program.
+    pub fn new(bench: &'a Bench) -> Result<Self> {
+        let rdma_core = format!("rdma-core={}", RdmaCore::LATEST);
+        let rdma = RdmaCore::at(&conda::environment(&[&rdma_core, "libfabric1=2.6"])?)?;
+        // conda-forge ships no headers. Older ones serve, as libfabric keeps its ABI.
+        debian::ensure(&["libfabric-dev"])?;
+        let program = measuring_program("bench-fabric")
+            .sources_in("crates/xtask/bench/c/fabric")?
+            .library(rdma.lib_dir.join("libfabric.so.1"))
+            .library("-ldl")
+            .build(&rdma)?;
+        Ok(Self { bench, rdma, program })
+    }
+
+    fn command(&self, contender: Contender, fabric: &str, wrapper: &[&OsStr]) -> Result<Command> {
+        let words = [wrapper, &[self.program.as_os_str(), fabric.as_ref()]].concat();
+        let mut command = self.bench.command(contender, &contender.passive_sim(&self.rdma), &words)?;
+        command
+            .env("FI_PROVIDER", "efa")
+            .env("FI_EFA_ENABLE_SHM_TRANSFER", "0")
+            .env("FI_EFA_USE_DATA_PATH_DIRECT", if contender == Contender::Direct { "1" } else { "0" });
+        Ok(command)
+    }
+
+    /// The instructions per message in each of the [`jobs`].
+    pub fn count(&self, jobs: &[Job<&str>], contender: Contender) -> Result<Vec<Count>> {
+        let mut counts = Vec::new();
+        for jobs in jobs.chunk_by(|a, b| a.setup == b.setup) {
+            let mut counter = Counter::start(|wrapper| self.command(contender, jobs[0].setup, wrapper))?;
+            for job in jobs {
+                let window: u32 = job.request.parse()?;
+                counter.ask(&format!("{window} {}", COUNTED_MESSAGES / window))?;
+            }
+            counts.extend(counter.finish(&self.bench.library(contender, &self.rdma)?)?);
+        }
+        let as_asked = |count: &Count| count.by_address.is_empty() == (contender == Contender::Direct);
+        ensure!(counts.iter().all(as_asked), "libfabric ignored FI_EFA_USE_DATA_PATH_DIRECT");
+        Ok(counts)
+    }
+}
+
+/// A job for each fabric and window that the filters select. Its request is the window.
+pub fn jobs(bench: &Bench) -> Vec<Job<&'static str>> {
+    let job = |setup, window: u32| Job { name: name(setup, window), setup, request: window.to_string() };
+    bench.select(FABRICS.into_iter().flat_map(|fabric| WINDOWS.map(|window| job(fabric, window))))
+}
+
+fn name(fabric: &str, window: u32) -> String {
+    format!("libfabric/{fabric}/window-{window:02}")
+}
+
+fn contenders(bench: &Bench) -> Vec<Contender> {
+    [bench.providers(), vec![Contender::Direct]].concat()
+}
+
+fn time(bench: &Bench) -> Result<Report> {
+    let jobs = jobs(bench);
+    if jobs.is_empty() {
+        return Ok(Report::default());
+    }
+    let exchange = Exchange::new(bench)?;
+    let effort = Effort { launches: 4, passes: 8, rounds: 128 };
+    let timings =
+        bench.time(&jobs, &contenders(bench), effort, |contender, fabric| exchange.command(contender, fabric, &[]))?;
+    Ok(FABRICS.into_iter().fold(Report::timed(timings), |report, fabric| {
+        report.with_mean(&format!("A message on libfabric's `{fabric}`, window 1"), |job| job == name(fabric, 1))
+    }))
 }
 
 fn instructions(bench: &Bench) -> Result<Report> {
-    let mut totals = Table::new(["Fabric", "Window", "On C", "On Rust", "Own direct path"]);
-    let mut report = Report::default();
-    for fabric in fabrics(bench) {
-        let stock = count_messages(fabric, DataPath::Verbs(Provider::Stock))?;
-        let ours = count_messages(fabric, DataPath::Verbs(Provider::Ours))?;
-        let direct = count_messages(fabric, DataPath::Direct)?;
-        for (i, window) in WINDOWS.iter().enumerate() {
-            let [on_stock, on_ours, bypassing] = [&stock, &ours, &direct].map(|counts| number(counts[i].total, 0));
-            let window = window.to_string();
-            totals.row([fabric, &window, &on_stock, &on_ours, &bypassing]);
-            report.findings.push(Finding::new(
-                format!("Instructions per message on libfabric's `{fabric}`, window {window}"),
-                format!("{on_ours}, against {bypassing} on its direct path and {on_stock} on C"),
-            ));
+    let jobs = jobs(bench);
+    if jobs.is_empty() {
+        return Ok(Report::default());
+    }
+    let (exchange, contenders) = (Exchange::new(bench)?, contenders(bench));
+    let columns = contenders.iter().map(|&contender| exchange.count(&jobs, contender)).collect::<Result<Vec<_>>>()?;
+
+    let mut table = Table::new(["Case"].into_iter().chain(contenders.iter().map(|contender| contender.heading())));
+    let mut findings = Vec::new();
+    for (row, job) in jobs.iter().enumerate() {
+        let counts = columns.iter().map(|counts| number(counts[row].total, 0));
+        let figures: BTreeMap<_, _> = contenders.iter().copied().zip(counts).collect();
+        table.row([&job.name].into_iter().chain(figures.values()));
+        if job.name == name(job.setup, 1) {
+            findings
+                .push(Finding { what: format!("Instructions for a message on `{}`, window 1", job.setup), figures });
         }
     }
-    report.add_table("The whole message", &totals);
-    Ok(report)
-}
-
-/// Those of libfabric's two EFA fabrics that the filters select.
-pub fn fabrics(bench: &Bench) -> impl Iterator<Item = &'static str> {
-    ["efa-direct", "efa"].into_iter().filter(|name| bench.selects(name))
-}
-
-/// The instructions per message for each of the [`WINDOWS`].
-pub fn count_messages(fabric: &str, path: DataPath) -> Result<Vec<Count>> {
-    let rdma_core = format!("rdma-core={}", RdmaCore::LATEST);
-    let rdma = RdmaCore::at(&conda::environment(&[&rdma_core, "libfabric1=2.6"])?)?;
-    // conda-forge ships no headers. Older ones serve, as libfabric keeps its ABI.
-    debian::ensure(&["libfabric-dev"])?;
-    let program = measuring_program("bench-fabric")
-        .sources_in("crates/xtask/bench/c/fabric")?
-        .library(rdma.lib_dir.join("libfabric.so.1"))
-        .library("-ldl")
-        .build(&rdma)?;
-
-    let (provider, direct) = match path {
-        DataPath::Verbs(provider) => (provider, "0"),
-        DataPath::Direct => (Provider::Stock, "1"),
-    };
-    let mut counter = Counter::start(|wrapper| {
-        let mut command = Sim::new(&rdma, provider).passive().time_limit(TIME_LIMIT).command(wrapper[0])?;
-        command
-            .args(&wrapper[1..])
-            .arg(program)
-            .arg(fabric)
-            .env("FI_PROVIDER", "efa")
-            .env("FI_EFA_ENABLE_SHM_TRANSFER", "0")
-            .env("FI_EFA_USE_DATA_PATH_DIRECT", direct);
-        Ok(command)
-    })?;
-    for window in WINDOWS {
-        counter.ask(&format!("{window} {}", MESSAGES / window))?;
-    }
-    let counts = counter.finish(&provider.path(&rdma)?)?;
-    ensure!(
-        counts.iter().all(|count| count.by_address.is_empty() == (path == DataPath::Direct)),
-        "libfabric ignored FI_EFA_USE_DATA_PATH_DIRECT={direct}"
-    );
-    Ok(counts)
+    Ok(Report::new(table, findings))
 }

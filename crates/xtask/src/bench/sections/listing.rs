@@ -8,32 +8,29 @@ use anyhow::Result;
 use testbed::{CommandExt, Provider, debian};
 
 use super::Section;
-use super::libfabric::{DataPath, WINDOWS, count_messages, fabrics};
+use super::libfabric::{self, Exchange};
 use crate::bench::callgrind::Count;
 use crate::bench::cases::Case;
-use crate::bench::{Bench, Report};
+use crate::bench::{Bench, Contender, Report};
 
 pub const LISTING: Section = Section {
     name: "listing",
     title: "Each instruction that this provider executes in the cases or fabrics that --filter selects",
-    method: "",
     measure: listing,
 };
 
 fn listing(bench: &Bench) -> Result<Report> {
-    let cases = bench.cases(1);
-    let jobs: Vec<_> = cases.iter().map(Case::job).collect();
-    let counts = bench.count(&jobs, Provider::Ours)?;
+    let jobs: Vec<_> = bench.cases().iter().map(Case::job).collect();
     let code = disassemble(bench)?;
-
     let mut report = Report::default();
-    for (case, count) in cases.iter().zip(counts) {
-        report.text += &annotate(&case.to_string(), &code, &count)?;
+    for (job, count) in jobs.iter().zip(bench.count(&jobs, Contender::Ours)?) {
+        report.text += &annotate(&job.name, &code, &count)?;
     }
     // Without a filter that names a fabric, a listing does not need libfabric.
-    for fabric in fabrics(bench).filter(|_| cases.is_empty()) {
-        for (window, count) in WINDOWS.iter().zip(count_messages(fabric, DataPath::Verbs(Provider::Ours))?) {
-            report.text += &annotate(&format!("{fabric}, window {window}"), &code, &count)?;
+    let messages = libfabric::jobs(bench);
+    if jobs.is_empty() && !messages.is_empty() {
+        for (job, count) in messages.iter().zip(Exchange::new(bench)?.count(&messages, Contender::Ours)?) {
+            report.text += &annotate(&job.name, &code, &count)?;
         }
     }
     Ok(report)
