@@ -79,7 +79,7 @@ impl Bench {
         command: impl Fn(Contender, Setup) -> Result<Command>,
     ) -> Result<Vec<Timing>> {
         if self.quick {
-            effort = Effort { launches: effort.launches.div_ceil(4), passes: effort.passes, rounds: effort.rounds / 2 };
+            effort = Effort { launches: effort.launches.div_ceil(3), rounds: effort.rounds / 2, ..effort };
         }
         let mut timings: Vec<_> =
             jobs.iter().map(|job| Timing { name: job.name.clone(), samples: BTreeMap::new() }).collect();

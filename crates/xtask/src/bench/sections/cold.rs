@@ -19,7 +19,7 @@ pub const FIRST: Section = Section {
 pub const EVICTED: Section =
     Section { name: "evicted", title: "A call with the provider's own state in no cache", measure: evicted };
 
-const EFFORT: Effort = Effort { launches: 8, passes: 3, rounds: 64 };
+const EFFORT: Effort = Effort { launches: 6, passes: 3, rounds: 64 };
 
 fn cases_of(operations: &[&str]) -> impl Iterator<Item = Case> {
     Case::all(1).filter(|case| operations.contains(&case.operation.name))
@@ -33,7 +33,7 @@ fn cold(bench: &Bench) -> Result<Report> {
     // Each sample makes its 32 CQs anew, so these get fewer variants and samples.
     let lone = Case::all(1).filter(|case| case.is_lone_poll() && case.device.id_bits == 16);
     let jobs = bench.select(lone.map(|case| case.job_in("cold-cqs", "cold/32-cqs/", 0)));
-    timings.extend(bench.time_verbs(&jobs, Effort { launches: 4, passes: 3, rounds: 16 })?);
+    timings.extend(bench.time_verbs(&jobs, Effort { launches: 3, passes: 4, rounds: 16 })?);
     Ok(Report::timed(timings)
         .with_mean("Cold completions, a lone one", |name| name.contains("_lone") && !name.contains("32-cqs"))
         .with_mean("Cold completions, one in each of 32 CQs", |name| name.contains("32-cqs"))

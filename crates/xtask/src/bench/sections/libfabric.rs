@@ -98,7 +98,7 @@ fn time(bench: &Bench) -> Result<Report> {
         return Ok(Report::default());
     }
     let exchange = Exchange::new(bench)?;
-    let effort = Effort { launches: 4, passes: 8, rounds: 128 };
+    let effort = Effort { launches: 3, passes: 8, rounds: 128 };
     let timings =
         bench.time(&jobs, &contenders(bench), effort, |contender, fabric| exchange.command(contender, fabric, &[]))?;
     Ok(FABRICS.into_iter().fold(Report::timed(timings), |report, fabric| {

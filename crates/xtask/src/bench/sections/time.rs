@@ -28,7 +28,7 @@ const MEANS: &[Mean] = &[
 fn measure(bench: &Bench) -> Result<Report> {
     let cases = bench.cases();
     let jobs: Vec<_> = cases.iter().map(Case::job).collect();
-    let mut report = Report::timed(bench.time_verbs(&jobs, Effort { launches: 12, passes: 2, rounds: 32 })?);
+    let mut report = Report::timed(bench.time_verbs(&jobs, Effort { launches: 6, passes: 3, rounds: 32 })?);
     for (what, covers) in MEANS {
         report = report.with_mean(what, |name| cases.iter().any(|case| covers(case) && case.to_string() == name));
     }
