@@ -65,17 +65,19 @@ endforeach()
 
 if(LIBEFA_TOOLS)
   install(PROGRAMS "${LIBEFA_CARGO_OUTPUT}/efa-doctor" DESTINATION "${CMAKE_INSTALL_BINDIR}")
-  install(FILES man/efa-doctor.1 man/efa-sim.1 DESTINATION "${CMAKE_INSTALL_MANDIR}/man1")
+  install(FILES man/efa-doctor.1 man/efa-sim.1 man/libefa-run.1 DESTINATION "${CMAKE_INSTALL_MANDIR}/man1")
 
-  # efa-sim finds its libraries beside itself, whatever the libdir is called, so the command is a link to it.
-  # The libefa.so there is what `--provider bundled` loads.
-  install(PROGRAMS "${LIBEFA_CARGO_OUTPUT}/efa-sim" DESTINATION "${libdir}/efa-sim")
-  install(FILES "${LIBEFA_CARGO_OUTPUT}/libefa_sim.so" "${LIBEFA_CARGO_OUTPUT}/libefa_sim_audit.so"
-                "${LIBEFA_CARGO_OUTPUT}/libefa.so"
-          DESTINATION "${libdir}/efa-sim")
-  file(RELATIVE_PATH sim "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}/efa-sim/efa-sim")
-  file(CREATE_LINK "${sim}" "${generated}/efa-sim" SYMBOLIC)
-  install(FILES "${generated}/efa-sim" DESTINATION "${CMAKE_INSTALL_BINDIR}")
+  # These two find their libraries beside themselves, whatever the libdir is called, so each command is a link.
+  # The libefa.so there is the provider of libefa-run and of `efa-sim run --provider bundled`.
+  foreach(library libefa.so libefa_require.so libefa_run.so libefa_sim.so libefa_sim_audit.so)
+    install(FILES "${LIBEFA_CARGO_OUTPUT}/${library}" DESTINATION "${libdir}/efa-sim")
+  endforeach()
+  foreach(program efa-sim libefa-run)
+    install(PROGRAMS "${LIBEFA_CARGO_OUTPUT}/${program}" DESTINATION "${libdir}/efa-sim")
+    file(RELATIVE_PATH target "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}/efa-sim/${program}")
+    file(CREATE_LINK "${target}" "${generated}/${program}" SYMBOLIC)
+    install(FILES "${generated}/${program}" DESTINATION "${CMAKE_INSTALL_BINDIR}")
+  endforeach()
 endif()
 
 install(CODE "libefa_record_checksums()")

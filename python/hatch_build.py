@@ -19,7 +19,8 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-BINARIES = ("efa-doctor", "efa-sim", "libefa.so", "libefa_sim.so", "libefa_sim_audit.so")
+PROGRAMS = ("efa-doctor", "efa-sim", "libefa-run")
+LIBRARIES = ("libefa.so", "libefa_require.so", "libefa_run.so", "libefa_sim.so", "libefa_sim_audit.so")
 
 
 def build_with_cargo(root: str) -> Path:
@@ -42,7 +43,7 @@ class BinariesHook(BuildHookInterface):  # type: ignore[type-arg]
             raise SystemExit("libefa-rs has no editable install, because its binaries must be in the package's folder")
         prebuilt = os.environ.get("LIBEFA_WHEEL_BINARIES")
         folder = Path(prebuilt) if prebuilt else build_with_cargo(self.root)
-        for name in BINARIES:
+        for name in PROGRAMS + LIBRARIES:
             build_data["force_include"][str(folder / name)] = f"libefa_rs/bin/{name}"
         if notices := os.environ.get("LIBEFA_WHEEL_NOTICES"):
             build_data["extra_metadata"][notices] = Path(notices).name

@@ -41,20 +41,20 @@ The Elastic Fabric Adapter (EFA) is the RDMA network device of Amazon EC2.
 libefa-rs is a drop-in replacement for its userspace driver in rdma-core.
 
 Installing this package makes libibverbs, and programs linked with -lefa, use
-libefa-rs. It changes no file of another package, and removing it brings the
-stock EFA provider back. It also has efa-sim, which runs a program as if the
-host had an EFA device, and efa-doctor, which checks a host.
+libefa-rs. Removing it brings the stock EFA provider back. It also has efa-sim,
+which runs a program as if the host had an EFA device, efa-doctor, which checks
+a host, and libefa-run, which chooses the provider of one job.
 
 %prep
 %setup -q -n libefa-rs-%{version}-%{_target_cpu}-linux
 
 %install
 for folder in %{home} /usr/bin /usr/share/man %{docdir}; do mkdir -p %{buildroot}$folder; done
-cp -a lib/libefa.so.1* %{buildroot}%{home}
+cp -a lib/libefa.so* %{buildroot}%{home}
 install -m 755 %{SOURCE1} %{buildroot}%{home}
 install -m 644 %{SOURCE2} %{buildroot}%{home}
 cp -a lib/efa-sim %{buildroot}%{libdir}
-ln -s ../lib64/efa-sim/efa-sim %{buildroot}/usr/bin
+ln -s ../lib64/efa-sim/efa-sim ../lib64/efa-sim/libefa-run %{buildroot}/usr/bin
 cp -a bin/efa-doctor %{buildroot}/usr/bin
 cp -a share/man/man1 %{buildroot}/usr/share/man
 cp -a share/doc/libefa-rs/. %{buildroot}%{docdir}
@@ -81,5 +81,6 @@ fi
 %{libdir}/efa-sim
 /usr/bin/efa-doctor
 /usr/bin/efa-sim
+/usr/bin/libefa-run
 %doc /usr/share/man/man1/*
 %doc %{docdir}

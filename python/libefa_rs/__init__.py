@@ -5,12 +5,13 @@ Under pytest, ask for the `efa_fabric` fixture. Elsewhere, use `Fabric` as a con
 """
 
 from ._fabric import CommandError, Fabric, FabricError, RuleBroken
-from ._files import EFA_DOCTOR, EFA_SIM, PROVIDER
+from ._files import EFA_DOCTOR, EFA_SIM, LIBEFA_RUN, PROVIDER
 from ._stats import Stats, Traffic
 
 __all__ = [
     "EFA_DOCTOR",
     "EFA_SIM",
+    "LIBEFA_RUN",
     "PROVIDER",
     "CommandError",
     "Fabric",

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-"""`python -m libefa_rs` prints the provider's path, for `LD_PRELOAD`."""
+"""`python -m libefa_rs` prints the provider's path."""
 
 import argparse
 

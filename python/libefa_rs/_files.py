@@ -11,5 +11,8 @@ EFA_SIM = _FOLDER / "efa-sim"
 EFA_DOCTOR = _FOLDER / "efa-doctor"
 """The program that checks a host and tests its devices."""
 
+LIBEFA_RUN = _FOLDER / "libefa-run"
+"""The program that runs a job on the provider."""
+
 PROVIDER = _FOLDER / "libefa.so"
-"""The provider, for `LD_PRELOAD`."""
+"""The provider's library."""

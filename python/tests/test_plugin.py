@@ -47,6 +47,7 @@ def test_the_package_is_the_installed_one_and_is_typed():
 def test_the_commands_run_on_the_bundled_provider():
     assert output("efa-sim", "--version").split() == ["efa-sim", importlib.metadata.version("libefa-rs")]
     assert str(PROVIDER) in output("efa-sim", "run", "--provider", "bundled", "--", "efa-doctor", "--json")
+    assert str(PROVIDER) in output("efa-sim", "run", "--", "libefa-run", "--require", "efa-doctor", "--json")
 
 
 def test_the_commands_pass_on_statuses_and_signals():

@@ -34,6 +34,11 @@ pub fn efa_doctor() -> Result<PathBuf> {
     locate("LIBEFA_DOCTOR", "efa-doctor")
 }
 
+/// Finds `libefa-run`: the release build, or the file that `$LIBEFA_RUN` names. It runs a job on the `libefa.so` beside it.
+pub fn libefa_run() -> Result<PathBuf> {
+    locate("LIBEFA_RUN", "libefa-run")
+}
+
 /// Returns a file under `target` that is called `name` and holds `text`. The same text always has the same path.
 pub fn generated_file(name: &str, text: &str) -> Result<PathBuf> {
     let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(text);

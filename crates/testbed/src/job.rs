@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::{CommandExt, Missing, Provider, RdmaCore, Sim, conda, debian, describe, isolated_pair, or_skip};
+use crate::{CommandExt, Missing, Provider, RdmaCore, Sim, artefacts, conda, debian, describe, isolated_pair, or_skip};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
@@ -62,6 +62,8 @@ pub fn with(stack: Result<RdmaCore>, test: impl FnOnce(&RdmaCore) -> Result<()>)
 pub struct Job {
     words: Vec<OsString>,
     paired: bool,
+    /// The place of `libefa-run` among the words.
+    launcher_at: Option<usize>,
     environment: Vec<(String, OsString)>,
     options: Vec<String>,
 }
@@ -83,6 +85,12 @@ impl Job {
         self
     }
 
+    /// Adds `libefa-run` as the next word. It then chooses the provider, in place of `efa-sim --provider`.
+    pub fn launcher(mut self) -> Self {
+        self.launcher_at = Some(self.words.len());
+        self
+    }
+
     /// Sets an environment variable.
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.environment.push((name.to_owned(), value.as_ref().to_owned()));
@@ -95,7 +103,7 @@ impl Job {
         self
     }
 
-    /// Runs on one provider. The command must succeed, and must have loaded that provider alone.
+    /// Runs on one provider. The command must succeed, and no other provider may have opened a device.
     pub fn run(&self, rdma: &RdmaCore, provider: Provider) -> Result<Outcome> {
         // These programs spin, so running several at once only makes each one slower.
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
@@ -104,8 +112,19 @@ impl Job {
         let scratch = tempfile::tempdir()?;
         let stats_path = scratch.path().join("stats.json");
         let sim = self.options.iter().fold(Sim::new(rdma, provider), Sim::option);
-        let sim = sim.option(format!("--stats={}", stats_path.display())).time_limit(Duration::from_secs(180));
-        let words = if self.paired { isolated_pair(&self.words) } else { self.words.clone() };
+        let mut sim = sim.option(format!("--stats={}", stats_path.display())).time_limit(Duration::from_secs(180));
+        let (mut words, mut expected) = (self.words.clone(), vec![provider.path(rdma)?]);
+        if let Some(place) = self.launcher_at {
+            let (launcher, is_ours) = (artefacts::libefa_run()?, provider == Provider::Ours);
+            if is_ours {
+                // libibverbs loads the stock plugin too, but `--require` ends a process in which that opens a device.
+                expected = vec![launcher.with_file_name("libefa.so"), rdma.stock_provider()?];
+                expected.sort();
+            }
+            words.splice(place..place, [launcher.into(), if is_ours { "--require" } else { "--stock" }.into()]);
+            sim = sim.unforced();
+        }
+        let words = if self.paired { isolated_pair(&words) } else { words };
         let mut command = isolated(sim.command(&words[0])?.args(&words[1..]));
         // conda's activation script would pin libfabric to TCP.
         command.env_remove("FI_PROVIDER").envs(self.environment.iter().cloned());
@@ -115,7 +134,7 @@ impl Job {
         let stats: Value = serde_json::from_slice(&std::fs::read(stats_path)?)?;
         let outcome =
             Outcome { text: String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(), stats };
-        let expected = serde_json::json!([provider.path(rdma)?]);
+        let expected = serde_json::json!(expected);
         let processes = outcome.list("processes");
         ensure!(!processes.is_empty(), "nothing opened the device:\n{}", outcome.text);
         ensure!(

@@ -48,6 +48,7 @@ impl fmt::Display for Provider {
 pub struct Sim {
     rdma: RdmaCore,
     provider: Provider,
+    is_forced: bool,
     options: Vec<OsString>,
     /// What `setting()` in `rig.h` reads.
     settings: Vec<(String, String)>,
@@ -60,6 +61,7 @@ impl Sim {
         Self {
             rdma: rdma.clone(),
             provider,
+            is_forced: true,
             options: Vec::new(),
             settings: Vec::new(),
             time_limit: Duration::from_secs(60),
@@ -88,6 +90,12 @@ impl Sim {
         self.option("--passive").setting("passive", "true")
     }
 
+    /// Leaves it to the command to load the provider, as `libefa-run` does.
+    pub fn unforced(mut self) -> Self {
+        self.is_forced = false;
+        self
+    }
+
     /// Adds any other argument of `efa-sim run`.
     pub fn option(mut self, option: impl AsRef<OsStr>) -> Self {
         self.options.push(option.as_ref().to_owned());
@@ -110,8 +118,7 @@ impl Sim {
             .arg("run")
             .args(&self.options)
             .args(aarch64::sim_options(&self.rdma))
-            .arg("--provider")
-            .arg(&provider)
+            .args(["--provider".as_ref(), provider.as_os_str()].iter().filter(|_| self.is_forced))
             .arg("--")
             .args(aarch64::command_line(&self.rdma, program.as_ref()))
             .envs(self.settings.iter().map(|(key, value)| (format!("EFA_TEST_{key}"), value)))

@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! Open MPI from conda-forge on one host, and MPICH and Open MPI from PyPI across two.
+//! Open MPI from conda-forge on one host, under `libefa-run`, and MPICH and Open MPI from PyPI across two.
 
+use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use testbed::{CProgram, RdmaCore, artefacts, python};
+use testbed::{CProgram, RdmaCore, artefacts, debian, python};
 
 use crate::MIB;
-use crate::job::{Job, conda_stack, with};
+use crate::job::{Job, conda_stack, debian_stack, with};
 
 const RANKS: u64 = 4;
 /// The ring alone moves this much from each rank, in messages of 1 byte to 16 MiB.
@@ -26,12 +27,13 @@ fn program(rdma: &RdmaCore, prefix: &Path) -> Result<PathBuf> {
         .build(rdma)
 }
 
+/// The ranks load libfabric or UCX from conda's prefix, by a `DT_RPATH`, on a host that has its own libibverbs.
 fn exchange(transport_options: &str, prepare: impl Fn(Job) -> Job) -> Result<()> {
-    with(conda_stack(), |rdma| {
+    with(RdmaCore::system().and_then(|_| conda_stack()), |rdma| {
         let program = program(rdma, &rdma.prefix)?;
         // Inside the test's user namespace everybody is root.
         let options = format!("--allow-run-as-root --oversubscribe -n {RANKS} --mca btl self {transport_options}");
-        prepare(Job::new(rdma.program("mpirun"), &options).arg(program)).check(rdma, |outcome| {
+        prepare(Job::new(rdma.program("mpirun"), &options).launcher().arg(program)).check(rdma, |outcome| {
             outcome.printed("4 ranks checked every byte")?;
             outcome.carried("srd", &["recv", "read", "write"], RANKS * BYTES_PER_RANK)
         })
@@ -46,8 +48,13 @@ fn through_libfabric(job: Job) -> Job {
 }
 
 #[test]
-fn over_libfabric() -> Result<()> {
-    exchange(LIBFABRIC, through_libfabric)
+fn over_libfabric_on_tcmalloc() -> Result<()> {
+    with(debian_stack(&["libtcmalloc-minimal4"]), |_| {
+        let tcmalloc = debian::path(format!("/usr/lib/{}-linux-gnu/libtcmalloc_minimal.so.4", env::consts::ARCH));
+        // The dynamic loader would only warn of a missing file.
+        let tcmalloc = tcmalloc.canonicalize()?;
+        exchange(LIBFABRIC, |job| through_libfabric(job).env("LD_PRELOAD", &tcmalloc))
+    })
 }
 
 #[test]

@@ -42,7 +42,7 @@ fn get_over_srd() -> Result<()> {
 #[test]
 fn info_lists_the_device_with_no_error() -> Result<()> {
     with(conda_stack(), |rdma| {
-        Job::new(rdma.program("ucx_info"), "-d").check(rdma, |outcome| {
+        Job::default().launcher().arg(rdma.program("ucx_info")).arg("-d").check(rdma, |outcome| {
             anyhow::ensure!(!outcome.text.contains("netlink"), "UCX complains of netlink");
             outcome.printed("Transport: srd")
         })

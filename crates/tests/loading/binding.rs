@@ -9,10 +9,10 @@ use std::slice;
 use anyhow::Result;
 use testbed::rebuilt::VENDORS_ABI;
 
-use crate::host::Setup::{self, Installed, Preloaded, Stock};
+use crate::host::Setup::{self, Installed, Launched, Preloaded, Stock};
 use crate::host::{Host, Printed, client, listed_by, served_by};
 
-const EACH: [Setup; 3] = [Stock, Preloaded, Installed];
+const EACH: [Setup; 4] = [Stock, Launched, Preloaded, Installed];
 
 fn installed_libibverbs() -> &'static Path {
     Path::new("libibverbs.so.1")
@@ -32,6 +32,26 @@ fn linked_or_loaded_in_any_scope() -> Result<()> {
                 [(scope, installed_libibverbs()), ("list", installed_libibverbs()), ("exercise", &client)];
             assert_eq!(host.load(&by_libibverbs)?, Printed::only(&[listed.clone(), served.clone()]));
         }
+    }
+    Ok(())
+}
+
+/// UCCL opens the development link, `libefa.so`.
+#[test]
+fn every_name_leads_to_the_provider_that_has_the_device() -> Result<()> {
+    let mut forced = Host::new(65, "65", Stock)?;
+    forced.sim_options = vec!["--provider".into(), forced.ours.clone().into()];
+    let hosts = [Stock, Launched, Installed].map(|setup| Host::new(65, "65", setup)).into_iter();
+    for host in hosts.chain([Ok(forced)]) {
+        let host = host?;
+        let provider = if host.sim_options.is_empty() { host.provider() } else { &host.ours };
+        let [link, soname] = ["libefa.so", "libefa.so.1"].map(Path::new);
+        let printed =
+            host.load(&[("local", link), ("list", installed_libibverbs()), ("query", link), ("query", soname)])?;
+        assert_eq!(
+            printed,
+            Printed::only(&[listed_by(provider), "queried: Success".into(), "queried: Success".into()])
+        );
     }
     Ok(())
 }

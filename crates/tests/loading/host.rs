@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! A host's library folder, in which the provider is preloaded or installed, and runs of programs there.
+//! A host's library folder, in which the provider is launched, preloaded or installed, and runs of programs there.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Output};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -14,13 +14,15 @@ use testbed::rebuilt::replace_string;
 use testbed::{CProgram, RdmaCore, artefacts, cache, describe, time_limited};
 
 /// The SONAMEs of a bundle, which are as long as the real ones so that they can be patched in place.
-const BUNDLED_NAMES: [(&str, &str); 2] = [("libibverbs.so.1", "libibverbs-x.so"), ("libefa.so.1", "libe-x.so.1")];
+const BUNDLED_NAMES: [(&str, &str); 2] = [("libibverbs.so.1", "libibverbs-x.so"), ("libefa.so.1", "libefa-x.so")];
 
 /// How a program comes to have our provider.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Setup {
     /// It does not: the host is as rdma-core left it.
     Stock,
+    /// `libefa-run` starts it.
+    Launched,
     /// `LD_PRELOAD` names it.
     Preloaded,
     /// `libefa.so.1` and the plugin are links to it, as the packages make them.
@@ -37,6 +39,11 @@ pub struct Host {
     pub stock: PathBuf,
     /// The file of ours.
     pub ours: PathBuf,
+    /// The words between `efa-sim` and a program.
+    launcher: Vec<OsString>,
+    /// The options of `efa-sim run`.
+    pub sim_options: Vec<OsString>,
+    preloads: Vec<PathBuf>,
     variables: Vec<(&'static str, &'static str)>,
     folder: TempDir,
 }
@@ -47,7 +54,11 @@ impl Host {
         let folder = cache::scratch_dir()?;
         let rdma = RdmaCore::conda(release)?.with_abi(abi)?.copy_to(&folder.path().canonicalize()?)?;
         let (stock, mut ours) = (rdma.stock_provider()?, artefacts::provider()?);
-        if matches!(setup, Setup::Installed | Setup::Upgraded) {
+        symlink("libefa.so.1", rdma.lib_dir.join("libefa.so"))?;
+        let mut launcher = Vec::new();
+        if setup == Setup::Launched {
+            (ours, launcher) = (beside_launcher("libefa.so")?, vec![artefacts::libefa_run()?.into()]);
+        } else if matches!(setup, Setup::Installed | Setup::Upgraded) {
             let (file, displaced) = (rdma.lib_dir.join("libefa.so.1.999.0"), rdma.lib_dir.join("libefa-rs-stock"));
             fs::copy(&ours, &file)?;
             fs::create_dir(&displaced)?;
@@ -58,7 +69,30 @@ impl Host {
             }
             ours = file;
         }
-        Ok(Self { rdma, setup, stock, ours, variables: Vec::new(), folder })
+        let preloads = Vec::from_iter((setup == Setup::Preloaded).then(|| ours.clone()));
+        Ok(Self {
+            rdma,
+            setup,
+            stock,
+            ours,
+            launcher,
+            sim_options: Vec::new(),
+            preloads,
+            variables: Vec::new(),
+            folder,
+        })
+    }
+
+    /// Starts its programs through one more `libefa-run`, with this option.
+    pub fn launch(mut self, option: &str) -> Result<Self> {
+        self.launcher.extend([artefacts::libefa_run()?.into(), option.into()]);
+        Ok(self)
+    }
+
+    /// Preloads a library into its programs.
+    pub fn preload(mut self, library: PathBuf) -> Self {
+        self.preloads.push(library);
+        self
     }
 
     /// Sets an environment variable for its programs.
@@ -83,17 +117,20 @@ impl Host {
             replace_string(file, verbs_names.0, verbs_names.1)?;
         }
         replace_string(&stock, efa_names.0, efa_names.1)?;
+        let own_client = rdma.lib_dir.join("own_client.so");
+        fs::copy(&client, &own_client)?;
+        replace_string(&own_client, efa_names.0, efa_names.1)?;
         symlink(&libibverbs, rdma.lib_dir.join(verbs_names.1))?;
-        Ok(Bundle { plugin: rdma.plugin(&rdma.abi()?), libibverbs, stock, client })
+        Ok(Bundle { plugin: rdma.plugin(&rdma.abi()?), libibverbs, stock, client, own_client })
     }
 
-    /// The command that runs `program` here, under `efa-sim` with these options. Nothing forces a provider on it.
-    pub fn command(&self, sim_options: &[&OsStr], program: &Path) -> Result<Command> {
+    /// The command that runs `program` here, under `efa-sim`.
+    pub fn command(&self, program: &Path) -> Result<Command> {
         const WITH_PRELOAD: &str = r#"export LD_PRELOAD="$LD_PRELOAD $1" LD_LIBRARY_PATH="$2"; shift 2; exec "$@""#;
-        let preload = if self.setup == Setup::Preloaded { self.ours.as_os_str() } else { OsStr::new("") };
+        let preload = self.preloads.iter().map(|library| library.as_os_str()).collect::<Vec<_>>().join(OsStr::new(" "));
         let mut command = time_limited(artefacts::efa_sim()?, Duration::from_secs(90));
-        command.arg("run").args(sim_options).args(["--", "sh", "-c", WITH_PRELOAD, "sh"]);
-        command.arg(preload).arg(&self.rdma.lib_dir).arg(program);
+        command.arg("run").args(&self.sim_options).args(["--", "sh", "-c", WITH_PRELOAD, "sh"]);
+        command.arg(preload).arg(&self.rdma.lib_dir).args(&self.launcher).arg(program);
         command.env_remove("LD_LIBRARY_PATH").env_remove("LIBEFA_DISABLE").envs(self.variables.iter().copied());
         Ok(command)
     }
@@ -101,6 +138,11 @@ impl Host {
     /// Runs `host.c` with these steps.
     pub fn load(&self, steps: &[(&str, &Path)]) -> Result<Printed> {
         self.run(&host_program().build(&RdmaCore::latest()?)?, steps)
+    }
+
+    /// The same, for a run that may fail.
+    pub fn try_load(&self, steps: &[(&str, &Path)]) -> Result<Output> {
+        self.output(&host_program().build(&RdmaCore::latest()?)?, steps)
     }
 
     /// Runs the client in a program that is linked with it, and so with libibverbs and libefa.
@@ -115,15 +157,19 @@ impl Host {
     }
 
     /// The client is the last of `libraries`.
-    fn run_linked_with(&self, libraries: &[&Path]) -> Result<Printed> {
+    pub fn run_linked_with(&self, libraries: &[&Path]) -> Result<Printed> {
         let program = host_program().library("-Wl,--no-as-needed,--allow-shlib-undefined");
         let program = libraries.iter().fold(program, CProgram::library).build(&RdmaCore::latest()?)?;
         self.run(&program, &[("exercise", libraries[libraries.len() - 1])])
     }
 
+    fn output(&self, program: &Path, steps: &[(&str, &Path)]) -> Result<Output> {
+        let steps = steps.iter().map(|(step, library)| format!("{step}={}", library.display()));
+        Ok(self.command(program)?.args(steps).output()?)
+    }
+
     fn run(&self, program: &Path, steps: &[(&str, &Path)]) -> Result<Printed> {
-        let steps: Vec<_> = steps.iter().map(|(step, library)| format!("{step}={}", library.display())).collect();
-        let output = self.command(&[], program)?.args(&steps).output()?;
+        let output = self.output(program, steps)?;
         ensure!(output.status.success(), "{:?}, {steps:?}: {}", self.setup, describe(&output));
         let lines = |bytes: &[u8]| String::from_utf8_lossy(bytes).lines().map(str::to_owned).collect();
         Ok(Printed { stdout: lines(&output.stdout), stderr: lines(&output.stderr) })
@@ -139,6 +185,8 @@ pub struct Bundle {
     pub plugin: PathBuf,
     /// The client, linked with its libibverbs and the host's `libefa.so.1`.
     pub client: PathBuf,
+    /// The client, linked with its libibverbs and `stock`.
+    pub own_client: PathBuf,
 }
 
 /// The lines that a successful run printed.
@@ -165,6 +213,11 @@ pub fn listed_by(provider: &Path) -> String {
     format!("listed by {}", provider.display())
 }
 
+/// One of the libraries that `libefa-run` uses.
+pub fn beside_launcher(name: &str) -> Result<PathBuf> {
+    Ok(artefacts::libefa_run()?.with_file_name(name))
+}
+
 /// `client.c`, which needs `libibverbs.so.1` and `libefa.so.1` and has no search path of its own.
 pub fn client() -> Result<PathBuf> {
     let rdma = RdmaCore::latest()?;
@@ -176,6 +229,6 @@ fn client_without_libefa(rdma: &RdmaCore) -> Result<CProgram> {
     Ok(client.flag("-O0").flag("-fPIC").library("-shared").library("-ldl").library(rdma.libibverbs()?))
 }
 
-fn host_program() -> CProgram {
+pub fn host_program() -> CProgram {
     CProgram::new("host").standalone().source("crates/tests/loading/c/host.c").library("-ldl")
 }

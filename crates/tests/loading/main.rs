@@ -4,7 +4,9 @@
 mod binding;
 mod cases;
 mod host;
+mod launcher;
 mod library;
 mod nixl;
 mod standing_aside;
+mod surroundings;
 mod unknown_layout;

@@ -15,9 +15,13 @@ const BYTES: u64 = 1 << 20;
 
 fn moves_data(setup: Setup) -> Result<()> {
     job::with(testbed::RdmaCore::latest(), |_| {
-        let (host, stats) = (Host::new(65, "65", setup)?, tempfile::NamedTempFile::new()?);
+        let (mut host, stats) = (Host::new(65, "65", setup)?, tempfile::NamedTempFile::new()?);
+        if setup == Setup::Launched {
+            host = host.launch("--require")?;
+        }
+        host.sim_options.push(format!("--stats={}", stats.path().display()).into());
         let python = python::environment(&WHEELS)?.join("bin/python");
-        let mut command = host.command(&[format!("--stats={}", stats.path().display()).as_ref()], &python)?;
+        let mut command = host.command(&python)?;
         command.arg(root().join("crates/tests/loading/nixl_transfer.py")).arg(BYTES.to_string()).env("UCX_TLS", "srd");
         let output = isolated(&command).output()?;
         let printed = |text| String::from_utf8_lossy(&output.stdout).contains(text);
@@ -46,6 +50,6 @@ fn with_the_provider_installed() -> Result<()> {
 }
 
 #[test]
-fn with_the_provider_preloaded() -> Result<()> {
-    moves_data(Setup::Preloaded)
+fn under_libefa_run() -> Result<()> {
+    moves_data(Setup::Launched)
 }

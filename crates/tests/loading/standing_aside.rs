@@ -7,10 +7,10 @@ use std::slice;
 
 use anyhow::Result;
 
-use crate::host::Setup::{self, Installed, Preloaded, Stock, Upgraded};
+use crate::host::Setup::{self, Installed, Launched, Preloaded, Stock, Upgraded};
 use crate::host::{Host, Printed, client, listed_by, served_by};
 
-const WITH_OURS: [Setup; 3] = [Preloaded, Installed, Upgraded];
+const WITH_OURS: [Setup; 4] = [Launched, Preloaded, Installed, Upgraded];
 const UNKNOWN_ABI: &str =
     "libibverbs has the unknown ABI IBVERBS_PRIVATE_66, and libefa-rs supports rdma-core 39 to 65";
 
@@ -70,7 +70,7 @@ fn efa_is_disabled_only_if_there_is_no_stock_provider() -> Result<()> {
 
 #[test]
 fn quietly_on_request() -> Result<()> {
-    for setup in [Preloaded, Installed] {
+    for setup in [Launched, Preloaded, Installed] {
         let host = Host::new(65, "65", setup)?.env("LIBEFA_DISABLE", "1");
         assert_eq!(host.run_linked()?, Printed::only(&[served_by(&host.stock)]));
         assert_eq!(host.load(&[("list", Path::new("libibverbs.so.1"))])?, Printed::only(&[listed_by(&host.stock)]));
@@ -83,7 +83,7 @@ fn quietly_on_request() -> Result<()> {
 /// A preloaded library's constructor runs last, by when libibverbs has loaded its own plugin.
 #[test]
 fn when_another_constructor_has_listed_the_devices_first() -> Result<()> {
-    for setup in [Stock, Preloaded, Installed] {
+    for setup in [Stock, Launched, Preloaded, Installed] {
         let host = Host::new(65, "65", setup)?;
         let twice = |provider| [served_by(provider), served_by(provider)];
         match setup {

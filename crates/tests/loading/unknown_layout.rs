@@ -5,20 +5,20 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
-use testbed::{CProgram, CommandExt, RdmaCore, artefacts, describe, or_skip, time_limited};
+use testbed::{CProgram, RdmaCore, artefacts, describe, or_skip, time_limited};
 use tests::Suite;
+use tests::elf::Elf;
 
 /// Builds `altered_libibverbs.c` with the real library's symbols, under private ABI number `abi`.
 fn build_library(rdma: &RdmaCore, real: &Path, abi: u32) -> Result<PathBuf> {
-    let symbols = Command::new("nm").args(["--dynamic", "--defined-only"]).arg(real).stdout_text()?;
-    let symbols = symbols.replace(&format!("_{}", rdma.release), &format!("_{abi}"));
-    let mut versions = BTreeMap::<&str, String>::new();
+    let renamed = |name: &str| name.replace(&format!("_{}", rdma.release), &format!("_{abi}"));
+    let mut versions = BTreeMap::<String, String>::new();
     let mut stubs = String::from("#include <stdio.h>\n#include <stdlib.h>\n");
-    for (name, version) in symbols.lines().filter_map(|l| l.split_once(" T ")?.1.split_once("@@")) {
+    for export in Elf::read(real)?.exports.iter().filter(|export| export.is_function && export.is_default) {
+        let (name, version) = (renamed(&export.name), renamed(&export.version));
         write!(versions.entry(version).or_default(), "{name}; ")?;
         writeln!(stubs, "__attribute__((weak)) void {name}(void) {{ perror(__func__); abort(); }}")?;
     }

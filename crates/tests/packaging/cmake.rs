@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use dist::{ABIS, entries, library_name, loaded_providers, tarball};
+use object::{Object, ObjectSection};
 use testbed::{CommandExt, Port, RdmaCore, artefacts, debian, describe, or_skip, root, time_limited};
 
 use crate::stand_in::{StandIn, build_probes};
@@ -156,12 +157,16 @@ fn destdir_gets_exactly_these_files() -> Result<()> {
             "etc/libibverbs.d/efa.driver",
             "usr/bin/efa-doctor",
             "usr/bin/efa-sim -> ../lib64/efa-sim/efa-sim",
+            "usr/bin/libefa-run -> ../lib64/efa-sim/libefa-run",
             "usr/include/infiniband/efadv.h",
             "usr/lib64/cmake/libefa/libefa-config-version.cmake",
             "usr/lib64/cmake/libefa/libefa-config.cmake",
             "usr/lib64/cmake/libefa/libefa-target.cmake",
             "usr/lib64/efa-sim/efa-sim",
+            "usr/lib64/efa-sim/libefa-run",
             "usr/lib64/efa-sim/libefa.so",
+            "usr/lib64/efa-sim/libefa_require.so",
+            "usr/lib64/efa-sim/libefa_run.so",
             "usr/lib64/efa-sim/libefa_sim.so",
             "usr/lib64/efa-sim/libefa_sim_audit.so",
             "usr/lib64/libefa.so -> libefa.so.1",
@@ -367,7 +372,9 @@ fn a_git_url_builds_with_tracepoints() -> Result<()> {
     run_example(&consumer.0.join("example"), &prefix, &built)?;
     use_installation(&prefix, "lib", &rdma)?;
 
-    let notes = Command::new("readelf").arg("--notes").arg(built).stdout_text()?;
-    assert!(notes.contains("Provider: rdma_core_efa"), "{notes}");
+    let library = fs::read(built)?;
+    let library = object::File::parse(&*library)?;
+    let probes = library.section_by_name(".note.stapsdt").context("no tracepoints")?.data()?;
+    assert!(probes.windows(14).any(|name| name == b"rdma_core_efa\0"));
     Ok(())
 }

@@ -4,6 +4,7 @@
 mod cmake;
 mod debian;
 mod header;
+mod later_host;
 mod man;
 mod names;
 mod portable;

@@ -97,7 +97,8 @@ fn they_cover_the_header() -> Result<()> {
 
 #[test]
 fn the_tools_pages_have_every_option() -> Result<()> {
-    let tools: [(_, &[&[_]]); 2] = [
+    let tools: [(_, &[&[_]]); 3] = [
+        ("libefa-run", &[&[]]),
         ("efa-sim", &[&[], &["run"], &["serve"], &["ctl", "fault"], &["pci"], &["profiles"]]),
         ("efa-doctor", &[&[], &["explain"], &["inspect"], &["peer"]]),
     ];

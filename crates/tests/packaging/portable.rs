@@ -15,6 +15,7 @@ use dist::portable::{Architecture, Binaries, CHECKSUMS, OLDEST_GLIBC, Packages, 
 use dist::{entries, library_name};
 use tempfile::TempDir;
 use testbed::{CommandExt, RdmaCore, artefacts, cargo, debian, or_skip, root};
+use tests::elf::Elf;
 
 use crate::cmake::use_with_pkg_config;
 use crate::stand_in::build_probes;
@@ -80,14 +81,15 @@ fn elf_files(folder: &Path) -> Result<Vec<PathBuf>> {
 /// relocations, is later than all of that glibc's.
 fn needs_beyond_oldest_glibc(file: &Path) -> Result<BTreeSet<String>> {
     let numbers = |version: &str| version.split('.').map(|part| part.parse().ok()).collect::<Option<Vec<u32>>>();
-    let versions = Command::new("readelf").args(["--version-info", "--wide"]).arg(file).stdout_text()?;
-    let needed = versions.split_whitespace().filter_map(|word| word.strip_prefix("GLIBC_"));
+    let versions = Elf::read(file)?.needed_versions;
+    let needed = versions.iter().filter_map(|word| word.strip_prefix("GLIBC_"));
     let is_later = |version: &&str| numbers(version).is_none() || numbers(version) > numbers(OLDEST_GLIBC);
     Ok(needed.filter(is_later).map(Into::into).collect())
 }
 
 fn assert_portable(packages: Packages, architecture: Architecture) -> Result<()> {
-    let machine = if architecture == Architecture::X86_64 { "X86-64" } else { "AArch64" };
+    let machine =
+        if architecture == Architecture::X86_64 { object::Architecture::X86_64 } else { object::Architecture::Aarch64 };
     let everywhere = ["libc.so", "libdl.so", "libm.so", "libpthread.so", "librt.so", "libgcc_s.so", "ld-linux-"];
     let mut providers = BTreeSet::new();
     for package in packages.into_files() {
@@ -99,18 +101,23 @@ fn assert_portable(packages: Packages, architecture: Architecture) -> Result<()>
 
             let name = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
             let is_provider = name.starts_with("libefa.so");
-            let headers = Command::new("readelf").args(["--file-header", "--dynamic"]).arg(&file).stdout_text()?;
-            assert!(headers.contains(machine) && !headers.contains("PATH)"), "{place}: {headers}");
-            for library in headers.lines().filter_map(|line| Some(line.split_once("Shared library: [")?.1)) {
+            let elf = Elf::read(&file)?;
+            assert_eq!(elf.architecture, machine, "{place}");
+            assert_eq!(elf.search_paths, Vec::from_iter((name == "libefa_run.so").then_some("$ORIGIN")), "{place}");
+            for library in &elf.needed {
                 let is_allowed = everywhere.iter().any(|start| library.starts_with(start));
-                assert!(is_allowed || is_provider && library == "libibverbs.so.1]", "{place} needs {library}");
+                assert!(is_allowed || is_provider && library == "libibverbs.so.1", "{place} needs {library}");
             }
             if is_provider {
                 providers.insert(fs::read(&file)?);
             }
             names.insert(name);
         }
-        let is_complete = Binaries::SIM.iter().chain(&["efa-doctor", "libefa.so"]).all(|&name| names.contains(name));
+        let is_complete = Binaries::LAUNCHERS
+            .iter()
+            .chain(&Binaries::LIBRARIES)
+            .chain(&["efa-doctor", "libefa.so"])
+            .all(|&name| names.contains(name));
         assert!(is_complete, "{} has only {names:?}", package.display());
     }
     // So a test of one of them is a test of all.
@@ -134,10 +141,12 @@ fn run_on_oldest_glibc(prefix: &Path, rdma: &RdmaCore) -> Result<()> {
     let report = sim.args(on_oldest("bin/efa-doctor")).args(["explain", "14"]).stdout_text()?;
     assert!(report.contains("14"), "{report}");
 
-    let [loader, arguments @ .., _] = on_oldest("");
+    let ([loader, arguments @ .., _], cache) = (on_oldest(""), tempfile::tempdir()?);
     let devices = Command::new(prefix.join("bin/efa-sim"))
-        .args(["run", "--provider", "bundled", "--"])
-        .arg(loader)
+        .arg("run")
+        .arg(prefix.join("bin/libefa-run"))
+        .args(["--require".as_ref(), loader.as_os_str()])
+        .env("XDG_CACHE_HOME", cache.path())
         .args(arguments)
         .arg(rdma.program("ibv_devinfo"))
         .stdout_text()?;
@@ -150,12 +159,12 @@ fn use_tarball(tarball: &Path) -> Result<()> {
     let prefix = unpacked.path();
     let probes = tempfile::tempdir()?;
     build_probes(probes.path())?;
-    let served = Command::new(prefix.join("bin/efa-sim"))
-        .args(["run", "--provider", "bundled", "--"])
-        .arg(probes.path().join("linked"))
-        .env("LD_LIBRARY_PATH", &rdma.lib_dir)
-        .stdout_text()?;
-    assert_eq!(Path::new(served.trim_end()), prefix.canonicalize()?.join("lib/efa-sim/libefa.so"));
+    for way in [PathBuf::from("--provider=bundled"), prefix.join("bin/libefa-run")] {
+        let mut sim = Command::new(prefix.join("bin/efa-sim"));
+        sim.arg("run").arg(way).arg(probes.path().join("linked")).env("XDG_CACHE_HOME", probes.path());
+        let served = sim.env("LD_LIBRARY_PATH", &rdma.lib_dir).stdout_text()?;
+        assert_eq!(Path::new(served.trim_end()), prefix.canonicalize()?.join("lib/efa-sim/libefa.so"));
+    }
     run_on_oldest_glibc(prefix, &rdma)?;
 
     for page in entries(&root().join("man"))? {

@@ -128,10 +128,12 @@ impl System {
         Ok(())
     }
 
-    /// Requires that the installed tools work, and that `--provider bundled` is the copy beside `efa-sim`.
+    /// Requires that the installed tools work, and that their provider is the copy beside `efa-sim`.
     pub fn assert_tools(&self) -> Result<()> {
-        let provider = self.run("efa-sim run --provider bundled -- /probes/linked")?;
-        assert!(provider.ends_with("/efa-sim/libefa.so\n"), "{provider}");
+        for way in ["--provider bundled", "libefa-run --require"] {
+            let provider = self.run(&format!("efa-sim run {way} /probes/linked"))?;
+            assert!(provider.ends_with("/efa-sim/libefa.so\n"), "{provider}");
+        }
         self.run("efa-sim run -- efa-doctor").map(drop)
     }
 }

@@ -3,6 +3,7 @@
 //! `docs/testing.md` explains the tags of a case.
 
 mod case;
+pub mod elf;
 mod figures;
 mod runs;
 

@@ -74,7 +74,9 @@ unsafe extern "C" fn la_objsearch(path: *const u8, _cookie: *mut usize, stage: c
     // SAFETY: the dynamic linker passes a C string.
     let is_provider = unsafe {
         let name = file_name(path);
-        after(name, b"libefa.so.1\0").is_some() || after(name, b"libefa-rdmav").is_some()
+        after(name, b"libefa.so.1\0").is_some()
+            || after(name, b"libefa.so\0").is_some()
+            || after(name, b"libefa-rdmav").is_some()
     };
     if stage == AS_REQUESTED && is_provider && !provider.is_null() { provider } else { path }
 }

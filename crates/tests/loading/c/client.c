@@ -91,7 +91,7 @@ void exercise(void)
 	ready_qp(qp);
 	send_to_self(qp, cq, mr, ah);
 	query_everything(qp, mr, ah);
-	CHECK(dladdr(context->ops.poll_cq, &provider));
+	CHECK(dladdr(context->ops.req_notify_cq, &provider));
 	printf("served by %s%s\n", MUST(realpath(provider.dli_fname, NULL)),
 	       has_counters(context) ? "" : " without counters");
 }

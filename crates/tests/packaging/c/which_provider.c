@@ -28,7 +28,7 @@ int main(void)
 
 	TRY(!(errno = efadv_query_device(context, &attr, sizeof(attr))) && attr.max_sq_wr);
 #endif
-	TRY(dladdr((void *)context->ops.poll_cq, &provider) && (file = realpath(provider.dli_fname, NULL)));
+	TRY(dladdr((void *)context->ops.req_notify_cq, &provider) && (file = realpath(provider.dli_fname, NULL)));
 	puts(file);
 	free(file);
 	return 0;

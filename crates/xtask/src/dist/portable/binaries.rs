@@ -79,7 +79,7 @@ impl fmt::Display for Architecture {
     }
 }
 
-/// How `efa-sim` and `efa-doctor` are compiled. The provider is always a release build.
+/// How the tools are compiled. The provider is always a release build.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tools {
     /// As users get them.
@@ -96,8 +96,10 @@ pub struct Binaries {
 }
 
 impl Binaries {
-    /// `efa-sim` and the libraries that it finds beside itself, but for the provider.
-    pub const SIM: [&str; 3] = ["efa-sim", "libefa_sim.so", "libefa_sim_audit.so"];
+    /// The programs that find their libraries beside themselves. Packages keep them in `efa-sim`, and link to them.
+    pub const LAUNCHERS: [&str; 2] = ["efa-sim", "libefa-run"];
+    /// Those libraries, but for the provider.
+    pub const LIBRARIES: [&str; 4] = ["libefa_require.so", "libefa_run.so", "libefa_sim.so", "libefa_sim_audit.so"];
 
     /// Builds them so that they need no glibc later than [`OLDEST_GLIBC`].
     pub fn build(architecture: Architecture, tools: Tools) -> Result<Self> {
@@ -125,7 +127,8 @@ impl Binaries {
         };
 
         let binaries = Self { architecture, folder: tempfile::tempdir()? };
-        let tools = Self::SIM.into_iter().chain(["efa-doctor"]).map(|name| (tools_profile, name));
+        let tools =
+            Self::LAUNCHERS.into_iter().chain(Self::LIBRARIES).chain(["efa-doctor"]).map(|name| (tools_profile, name));
         for (profile, name) in tools.chain([("release", "libefa.so")]) {
             std::fs::copy(target_dir.join(&target).join(profile).join(name), binaries.folder().join(name))?;
         }

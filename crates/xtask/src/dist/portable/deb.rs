@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use testbed::{CommandExt, root};
 
 use super::tree::{DOCS, Tree};
-use super::{Architecture, OLDEST_GLIBC};
+use super::{Architecture, Binaries, OLDEST_GLIBC};
 use crate::staging::Staging;
 use crate::{VERSION, entries, library_name};
 
@@ -46,7 +46,9 @@ fn data(tree: &Tree, libdir: &str) -> Result<Staging> {
         data.copy(&tree.path(path), &format!("usr/{path}"))?;
     }
     Command::new("gzip").arg("-9n").args(entries(&data.path("usr/share/man/man1"))?).run()?;
-    data.link(&format!("{}/efa-sim/efa-sim", libdir.replacen("/usr", "..", 1)), "usr/bin/efa-sim")?;
+    for name in Binaries::LAUNCHERS {
+        data.link(&format!("{}/efa-sim/{name}", libdir.replacen("/usr", "..", 1)), &format!("usr/bin/{name}"))?;
+    }
     data.copy_into(&root().join("scripts/rdma-core.sh"), "usr/share/libefa-rs")?;
     data.copy_into(&root().join("debian/copyright"), &format!("usr/{DOCS}"))?;
     Ok(data)

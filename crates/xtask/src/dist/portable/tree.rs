@@ -38,17 +38,19 @@ impl Tree {
         staging.write("lib/pkgconfig/libefa.pc", &pkg_config_file()?)?;
 
         staging.copy_into(&built("efa-doctor"), "bin")?;
-        for name in Binaries::SIM.into_iter().chain(["libefa.so"]) {
+        for name in Binaries::LAUNCHERS.into_iter().chain(Binaries::LIBRARIES).chain(["libefa.so"]) {
             staging.copy_into(&built(name), "lib/efa-sim")?;
         }
-        staging.link("../lib/efa-sim/efa-sim", "bin/efa-sim")?;
+        for name in Binaries::LAUNCHERS {
+            staging.link(&format!("../lib/efa-sim/{name}"), &format!("bin/{name}"))?;
+        }
 
         staging.copy(&root().join("include/infiniband"), "include/infiniband")?;
         for page in entries(&root().join("man"))? {
             let section = page.extension().unwrap_or_default().to_string_lossy();
             staging.copy_into(&page, &format!("share/man/man{section}"))?;
         }
-        for name in ["README.md", "LICENSE", "LICENSE-BSD-2-Clause", "LICENSE-GPL-2.0", "docs"] {
+        for name in ["README.md", "CHANGELOG.md", "LICENSE", "LICENSE-BSD-2-Clause", "LICENSE-GPL-2.0", "docs"] {
             staging.copy_into(&root().join(name), DOCS)?;
         }
         // Running an example leaves cache folders beside it.
