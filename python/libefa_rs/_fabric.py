@@ -47,8 +47,11 @@ class Fabric:
 
     Args:
         hosts: The hosts' names. `name@zone` puts a host in another availability zone.
-        devices: How many NICs each host has.
-        profile: The device's limits and capabilities: `full`, `efa1`, `efa0`, or the path of a profile.
+        instance: An EC2 instance type, such as `p5.48xlarge`. Each host gets its NICs and its PCI tree.
+        namespaces: Whether hosts of an instance type each have a name, an IP address and shared memory of their own.
+        devices: How many NICs each host has: by default as many as the instance type, or one.
+        profile: The device's limits and capabilities: `full`, `efa1`, `efa0`, or the path of a profile. The default is
+            the instance type's, or `full`.
         provider: The provider that commands must load: `bundled`, a path, or None for the system's.
         reorder: Whether SRD requests arrive out of order.
         seed: The seed for `reorder`, and for faults that hit a share of the requests.
@@ -58,8 +61,10 @@ class Fabric:
         self,
         hosts: Sequence[str] = ("a", "b"),
         *,
-        devices: int = 1,
-        profile: Word = "full",
+        instance: str | None = None,
+        namespaces: bool = True,
+        devices: int | None = None,
+        profile: Word | None = None,
         provider: Word | None = "bundled",
         reorder: bool = False,
         seed: int = 0,
@@ -76,7 +81,10 @@ class Fabric:
         self._final_stats = self.folder.with_name("stats.json")
         self._log = self.folder.with_name("log")
 
-        options = [f"--hosts={','.join(hosts)}", f"--devices={devices}", f"--profile={os.fspath(profile)}"]
+        options = [f"--hosts={','.join(hosts)}"]
+        given = {"instance": instance, "devices": devices, "profile": None if profile is None else os.fspath(profile)}
+        options += [f"--{name}={value}" for name, value in given.items() if value is not None]
+        options += ["--no-namespaces"] if instance is not None and not namespaces else []
         options += [f"--seed={seed}", f"--stats={self._final_stats}", *(["--reorder"] if reorder else [])]
         with self._log.open("w") as log:
             self._server = subprocess.Popen(

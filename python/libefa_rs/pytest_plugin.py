@@ -15,7 +15,8 @@ def pytest_configure(config: pytest.Config) -> None:
     """Declare the marker."""
     config.addinivalue_line(
         "markers",
-        "efa_fabric(hosts=['a', 'b'], devices=1, profile='full', provider='bundled', reorder=False, seed=0): "
+        "efa_fabric(hosts=['a', 'b'], instance=None, namespaces=True, devices=None, profile=None, "
+        "provider='bundled', reorder=False, seed=0): "
         "the settings of the efa_fabric fixture",
     )
 

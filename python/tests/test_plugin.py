@@ -55,6 +55,12 @@ def test_the_commands_pass_on_statuses_and_signals():
     assert subprocess.run(["efa-sim", "run", "--", "sh", "-c", "kill -PIPE $$"]).returncode == -signal.SIGPIPE
 
 
+@pytest.mark.efa_fabric(instance="p4d.24xlarge", namespaces=False)
+def test_hosts_can_be_of_an_instance_type(efa_fabric):
+    assert efa_fabric.run("b", ["cat", "/sys/class/dmi/id/product_name"]).stdout == "p4d.24xlarge\n"
+    assert len(efa_fabric.run("b", GIDS).stdout.split()) == 4
+
+
 def test_traffic_is_counted_by_host(efa_fabric):
     assert efa_fabric.hosts == ("a", "b")
     efa_fabric.run("a", [EFA_DOCTOR])

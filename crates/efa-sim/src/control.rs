@@ -3,21 +3,25 @@
 //! Each message is one line of JSON.
 
 use std::ffi::CString;
-use std::io::{self, BufRead, BufReader, ErrorKind, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::io::{self, BufRead, BufReader, ErrorKind, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use efa_sim_kernel::protocol::socket_address;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
 use crate::provider::Forced;
 
 /// The socket's name in a cluster's folder. Each host's folder has a link to it.
 pub const CONTROL_FILE: &str = "control";
+
+/// The most descriptors that can come with a notice.
+pub const MAX_DESCRIPTORS: usize = 8;
 
 /// A change to a running cluster, or a question about it.
 #[derive(clap::Subcommand, Serialize, Deserialize)]
@@ -69,8 +73,9 @@ pub enum Action {
 pub enum Order {
     /// From `ctl`. The answer is `Done` or `Refused`.
     Act(Action),
-    /// Starts a job on a host, which lasts as long as the connection. The answer is `Joined` or `Refused`.
-    Join { host: String, provider: Option<Forced> },
+    /// Starts a job on a host, which lasts as long as the connection, or for a login as long as
+    /// the cluster. The answer is `Joined` or `Refused`.
+    Join { host: String, provider: Option<Forced>, is_login: bool },
     /// The job's command has ended, and whether it failed. The answer is `Done`, with any hint for the user.
     Leave { failed: bool },
 }
@@ -82,8 +87,8 @@ pub enum Notice {
     Done(String),
     /// Why the order was not carried out.
     Refused(String),
-    /// The number of the new job.
-    Joined(u64),
+    /// The number of the new job, and its host's name. The host's namespaces, if it has any, come with it.
+    Joined { number: u64, host: String },
     /// One of the job's processes has broken a rule.
     Violation(String),
     /// Why the job must end now.
@@ -97,9 +102,34 @@ pub fn encode(message: &impl Serialize) -> Vec<u8> {
     line
 }
 
+/// A socket, and the descriptors that have come with what was read from it.
+struct Receiver {
+    socket: UnixStream,
+    descriptors: Vec<OwnedFd>,
+}
+
+impl Read for Receiver {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let received =
+            net::recvmsg(&self.socket, &mut [IoSliceMut::new(bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+        if received.flags.contains(net::ReturnFlags::CTRUNC) {
+            // A command must not run outside its host for want of a free descriptor.
+            return Err(io::Error::from_raw_os_error(libc::EMFILE));
+        }
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(descriptors) = message {
+                self.descriptors.extend(descriptors);
+            }
+        }
+        Ok(received.bytes)
+    }
+}
+
 /// A client's connection.
 pub struct Client {
-    reader: BufReader<UnixStream>,
+    reader: BufReader<Receiver>,
     /// The real path of the cluster's folder.
     pub root: PathBuf,
 }
@@ -113,7 +143,7 @@ impl Client {
             let (address, _folder) = socket_address(&CString::new(root.as_os_str().as_bytes())?, CONTROL_FILE)?;
             let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
             net::connect(&socket, &address)?;
-            Ok(Self { reader: BufReader::new(socket.into()), root })
+            Ok(Self { reader: BufReader::new(Receiver { socket: socket.into(), descriptors: Vec::new() }), root })
         };
         match attempt() {
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
@@ -125,7 +155,7 @@ impl Client {
 
     /// Sends an order. If the cluster has gone, the next `receive` says so.
     pub fn send(&mut self, order: &Order) {
-        let _ = self.reader.get_mut().write_all(&encode(order));
+        let _ = self.reader.get_mut().socket.write_all(&encode(order));
     }
 
     /// Waits for the next notice. A refusal is an error, and so is the end of the cluster.
@@ -140,6 +170,11 @@ impl Client {
         }
     }
 
+    /// The descriptors that have come with notices so far.
+    pub fn take_descriptors(&mut self) -> Vec<OwnedFd> {
+        std::mem::take(&mut self.reader.get_mut().descriptors)
+    }
+
     /// Whether a notice has already been read from the socket, so that polling would not show it.
     pub fn has_buffered(&self) -> bool {
         !self.reader.buffer().is_empty()
@@ -148,6 +183,6 @@ impl Client {
 
 impl AsFd for Client {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.reader.get_ref().as_fd()
+        self.reader.get_ref().socket.as_fd()
     }
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! `efa-sim run --join`: runs a command on one host of a cluster that another process serves.
+//! `efa-sim run --join` and `efa-sim ssh`: running a command on one host of a cluster that another process serves.
 
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -13,6 +13,7 @@ use crate::child::{Child, Grace};
 use crate::control::{Client, Notice, Order};
 use crate::folder::host_folder;
 use crate::launch::{Launch, Placement};
+use crate::namespaces::{Namespaces, programs_folder};
 use crate::output::say;
 use crate::signals::Signals;
 use crate::status::Ending;
@@ -23,17 +24,40 @@ struct Job {
     violations: usize,
 }
 
+/// How a command comes to its host.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Manner {
+    /// By `run --join`, which boots a host that is down. What the command leaves running loses its devices.
+    Run { keep_going: bool },
+    /// By `ssh`, which needs the host to be up. What the command leaves running keeps its devices.
+    Login,
+}
+
 /// Runs the command, and tells how it ended.
-pub fn run(folder: &Path, host: &str, mut launch: Launch, keep_going: bool) -> Result<Ending> {
+pub fn run(folder: &Path, host: &str, mut launch: Launch, manner: Manner) -> Result<Ending> {
     let mut client = Client::connect(folder)?;
-    client.send(&Order::Join { host: host.into(), provider: launch.provider.clone() });
-    let Notice::Joined(number) = client.receive()? else { bail!("the cluster's answer makes no sense") };
+    client.send(&Order::Join {
+        host: host.into(),
+        provider: launch.provider.clone(),
+        is_login: manner == Manner::Login,
+    });
+    let Notice::Joined { number, host } = client.receive()? else { bail!("the cluster's answer makes no sense") };
     let signals = Signals::catch()?;
-    let folder = host_folder(&client.root, host);
-    let child = match launch.spawn(&Placement { folder: &folder, host, job: number, in_process: None }, signals)? {
-        Ok(child) => child,
-        Err(ending) => return Ok(ending),
-    };
+    let namespaces = Namespaces::from_descriptors(client.take_descriptors());
+    if let Some(namespaces) = &namespaces {
+        namespaces.enter()?;
+        launch.programs = Some(programs_folder(&client.root));
+    }
+    let folder = host_folder(&client.root, &host);
+    let child =
+        match launch.spawn(&Placement { folder: &folder, host: &host, job: number, in_process: None }, signals)? {
+            Ok(child) => child,
+            Err(ending) => return Ok(ending),
+        };
+    if namespaces.is_some() {
+        Namespaces::step_aside();
+    }
+    let keep_going = manner == Manner::Run { keep_going: true };
     let mut job = Job { client, violations: 0 };
     let status = job.watch(&child, keep_going).inspect_err(|_| _ = child.kill_all())?;
     job.leave(status);

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use efa_sim_kernel::protocol::{FOLDER_VARIABLE, IN_PROCESS_VARIABLE, JOB_VARIABLE, PROVIDER_VARIABLE};
@@ -23,7 +23,7 @@ const AUDITOR: &str = "libefa_sim_audit.so";
 /// The provider that is installed beside the two libraries.
 const BUNDLED_PROVIDER: &str = "libefa.so";
 /// Tells the command which host it runs on.
-const HOST_VARIABLE: &str = "EFA_SIM_HOST";
+pub const HOST_VARIABLE: &str = "EFA_SIM_HOST";
 
 /// Where in a cluster a command runs.
 pub struct Placement<'a> {
@@ -43,6 +43,10 @@ pub struct Launch {
     library: PathBuf,
     /// The provider that the command must use.
     pub provider: Option<Forced>,
+    /// Its standard input, if that is not ours.
+    pub input: Option<Stdio>,
+    /// A folder to put at the front of its `PATH`.
+    pub programs: Option<PathBuf>,
     /// Holds other names for libraries whose own the dynamic linker would misread.
     links: Option<TempDir>,
 }
@@ -66,7 +70,7 @@ impl Launch {
         };
         let auditor = library.with_file_name(AUDITOR);
         ensure!(provider.is_none() || auditor.is_file(), "--provider needs {}", auditor.display());
-        Ok(Self { words, library, provider, links: None })
+        Ok(Self { words, library, provider, input: None, programs: None, links: None })
     }
 
     /// Starts the command. If it cannot be run, says why, and tells how `efa-sim` is to end.
@@ -88,6 +92,13 @@ impl Launch {
         command.env(JOB_VARIABLE, placement.job.to_string());
         command.env_remove("SYSFS_PATH").env_remove(IN_PROCESS_VARIABLE).env_remove(PROVIDER_VARIABLE);
         append(&mut command, "LD_PRELOAD", self.loadable_name(self.library.clone())?.as_os_str());
+        command.stdin(self.input.take().unwrap_or_else(Stdio::inherit));
+        if let Some(programs) = self.programs.take() {
+            let (first, path) =
+                (self.loadable_name(programs)?, std::env::var_os("PATH").unwrap_or("/usr/bin:/bin".into()));
+            let others = std::env::split_paths(&path).filter(|folder| *folder != first);
+            command.env("PATH", std::env::join_paths([first.clone()].into_iter().chain(others))?);
+        }
         if let Some(devices) = placement.in_process {
             command.env(IN_PROCESS_VARIABLE, devices.to_string());
         }
@@ -101,7 +112,7 @@ impl Launch {
         Ok(command)
     }
 
-    /// A name for a library that can go in one of the dynamic linker's lists.
+    /// A name for a library or a folder that can go in one of the dynamic linker's lists, or in `PATH`.
     fn loadable_name(&mut self, library: PathBuf) -> Result<PathBuf> {
         if is_loadable(&library) {
             return Ok(library);

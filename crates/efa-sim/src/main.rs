@@ -5,8 +5,10 @@ mod child;
 mod control;
 mod ctl;
 mod folder;
+mod instance;
 mod join;
 mod launch;
+mod namespaces;
 mod options;
 mod output;
 mod pci;
@@ -17,10 +19,12 @@ mod run;
 mod serve;
 mod server;
 mod signals;
+mod ssh;
 mod status;
 mod sysfs;
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -46,19 +50,28 @@ enum Action {
     Serve(Box<serve::Options>),
     /// Break, mend or inspect a running cluster
     Ctl(ctl::Options),
-    /// List the built-in profiles, or print one profile in full
+    /// Run a command on another host, as ssh would
+    Ssh(ssh::Options),
+    /// List the built-in profiles and instance types, or print one profile in full
     Profiles {
-        #[arg(value_name = "NAME|FILE")]
+        #[arg(value_name = "NAME|TYPE|FILE")]
         profile: Option<PathBuf>,
     },
 }
 
 fn main() -> ExitCode {
-    let result = match Arguments::try_parse() {
+    let mut words: Vec<OsString> = std::env::args_os().collect();
+    // Hosts with namespaces have a link to this program on their `PATH`, by the name `ssh`.
+    if words.first().is_some_and(|program| Path::new(program).ends_with("ssh")) {
+        words.insert(0, "efa-sim".into());
+        words[1] = "ssh".into();
+    }
+    let result = match Arguments::try_parse_from(words) {
         Ok(Arguments { action: Action::Run(options) }) => run::run(*options),
         Ok(Arguments { action: Action::Pci(options) }) => pci::run(*options),
         Ok(Arguments { action: Action::Serve(options) }) => serve::run(*options),
         Ok(Arguments { action: Action::Ctl(options) }) => ctl::run(options),
+        Ok(Arguments { action: Action::Ssh(options) }) => Ok(ssh::run(options)),
         Ok(Arguments { action: Action::Profiles { profile } }) => profiles::print(profile.as_deref()),
         Err(error) => {
             let _ = error.print();

@@ -10,8 +10,9 @@ use efa_sim_model::Config;
 use efa_sim_model::fabric::{Host, MAX_DEVICES, MAX_HOSTS};
 use efa_sim_model::fault::Fault;
 
-use crate::profiles;
+use crate::instance::Instance;
 use crate::reports::Reports;
+use crate::{namespaces, profiles};
 
 /// Without `--stats`, how many ended QPs and processes are remembered for `efa-sim ctl stats`.
 const SHORT_HISTORY: usize = 10_000;
@@ -32,12 +33,12 @@ Faults (without nth or share, a fault hits every time):
 #[derive(clap::Args)]
 #[group(id = "device_options")]
 pub struct DeviceOptions {
-    /// The device's shape: efa0, efa1, full, or a TOML file
-    #[arg(long, value_name = "NAME|FILE", default_value = "full")]
-    profile: PathBuf,
-    /// How many NICs each host has
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=MAX_DEVICES as i64))]
-    pub devices: u8,
+    /// The device's shape: efa0, efa1, full, or a TOML file [default: the instance type's, or full]
+    #[arg(long, value_name = "NAME|FILE")]
+    profile: Option<PathBuf>,
+    /// How many NICs each host has [default: as many as the instance type, or 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=MAX_DEVICES as i64))]
+    pub devices: Option<u8>,
     /// Deliver SRD requests out of order
     #[arg(long)]
     reorder: bool,
@@ -60,7 +61,13 @@ pub struct DeviceOptions {
 
 impl DeviceOptions {
     /// The settings of a cluster of one host. `commands` are the names that a `command` fault may use.
-    pub fn config(&self, commands: &[&str]) -> Result<Config> {
+    pub fn config(&self, instance: Option<&Instance>, commands: &[&str]) -> Result<Config> {
+        let profile = match (&self.profile, instance) {
+            (None, Some(instance)) => instance.profile(),
+            (source, _) => profiles::load(source.as_deref().unwrap_or("full".as_ref()))?,
+        };
+        let identities = instance.map(Instance::identities).unwrap_or_default();
+        let devices = self.devices.map_or(identities.len().max(1), usize::from);
         let config = Config {
             reorder: self.reorder,
             strict_cq: self.strict_cq,
@@ -68,7 +75,8 @@ impl DeviceOptions {
             seed: self.seed,
             faults: self.faults.clone(),
             history: if self.stats.is_some() { usize::MAX } else { SHORT_HISTORY },
-            ..Config::new(profiles::load(&self.profile)?, self.devices.into())
+            identities,
+            ..Config::new(profile, devices)
         };
         check_faults(&config, commands)?;
         Ok(config)
@@ -97,20 +105,41 @@ pub struct ClusterOptions {
     /// The hosts; those in different zones cannot address each other [default: local]
     #[arg(long, value_name = "NAME[@ZONE],...", value_delimiter = ',')]
     hosts: Vec<Host>,
+    /// Make each host an EC2 instance of this type, with a name, IP address and shared memory of its own
+    #[arg(long, value_name = "TYPE")]
+    instance: Option<Instance>,
+    /// With --instance, let the hosts share this machine's name, network and shared memory
+    #[arg(long, requires = "instance")]
+    no_namespaces: bool,
     #[command(flatten)]
     pub device: DeviceOptions,
 }
 
 impl ClusterOptions {
+    /// The hosts' instance type, with as many NICs as `--devices` asks for.
+    pub fn instance(&self) -> Option<Instance> {
+        let instance = self.instance.clone()?;
+        let count = self.device.devices.map_or(instance.buses().len(), usize::from);
+        Some(instance.with_nics(count))
+    }
+
+    /// Whether each host is to have namespaces of its own.
+    pub fn has_namespaces(&self) -> bool {
+        self.instance.is_some() && !self.no_namespaces
+    }
+
     /// The cluster's settings.
     pub fn config(&self, passive: bool) -> Result<Config> {
-        let mut config = Config { passive, ..self.device.config(&command_names())? };
+        let mut config = Config { passive, ..self.device.config(self.instance().as_ref(), &command_names())? };
         check_faults(&config, &command_names())?;
         ensure!(self.hosts.len() <= MAX_HOSTS, "--hosts: there can be {MAX_HOSTS} at most");
         for (place, host) in self.hosts.iter().enumerate() {
             if self.hosts[..place].iter().any(|earlier| earlier.name == host.name) {
                 bail!("--hosts: `{}` is given twice", host.name);
             }
+        }
+        if self.has_namespaces() {
+            namespaces::check_hosts(&self.hosts)?;
         }
         if !self.hosts.is_empty() {
             config.hosts.clone_from(&self.hosts);

@@ -12,8 +12,9 @@ use efa_sim_model::fabric::HostId;
 
 use crate::child::Grace;
 use crate::folder::{Folder, host_folder};
-use crate::join;
+use crate::join::{self, Manner};
 use crate::launch::{Launch, Placement};
+use crate::namespaces::programs_folder;
 use crate::options::{ClusterOptions, FAULT_HELP};
 use crate::output::say;
 use crate::server::{STOPPED, Server, tune_this_process};
@@ -30,7 +31,7 @@ pub struct Options {
     #[command(flatten)]
     cluster: ClusterOptions,
     /// Run on a host of the cluster that is served in this folder
-    #[arg(long, value_name = "FOLDER", requires = "host", conflicts_with_all = ["device_options", "hosts", "passive"])]
+    #[arg(long, value_name = "FOLDER", requires = "host", conflicts_with_all = ["device_options", "hosts", "instance", "passive"])]
     join: Option<PathBuf>,
     /// The host to run on, with --join
     #[arg(long, value_name = "NAME", requires = "join")]
@@ -56,7 +57,7 @@ pub fn run(options: Options) -> Result<ExitCode> {
     let provider = options.provider.as_deref().or(inherited.as_deref());
     let launch = Launch::new(options.command.clone(), options.library.as_deref(), provider)?;
     let ending = match (&options.join, &options.host) {
-        (Some(folder), Some(host)) => join::run(folder, host, launch, options.keep_going)?,
+        (Some(folder), Some(host)) => join::run(folder, host, launch, Manner::Run { keep_going: options.keep_going })?,
         _ => on_own_cluster(&options, launch)?,
     };
     Ok(ending.exit())
@@ -65,8 +66,9 @@ pub fn run(options: Options) -> Result<ExitCode> {
 /// Serves a cluster for as long as the command runs, on its first host.
 fn on_own_cluster(options: &Options, mut launch: Launch) -> Result<Ending> {
     let config = options.cluster.config(options.passive)?;
-    // Where nothing needs a view of all processes, each can run a kernel of its own.
-    let in_process = (options.passive && !options.cluster.device.observes()).then_some(config.devices);
+    // Where nothing needs a view of all processes, each can run a kernel of its own, which knows no instance type.
+    let is_plain = config.identities.is_empty() && !options.cluster.device.observes();
+    let in_process = (options.passive && is_plain).then_some(config.devices);
     let host = config.hosts[0].name.clone();
     let (reports, trace) = options.cluster.device.open_reports()?;
 
@@ -74,9 +76,11 @@ fn on_own_cluster(options: &Options, mut launch: Launch) -> Result<Ending> {
     let signals = Signals::catch()?;
     let root = Folder::temporary()?;
     let folder = host_folder(root.path(), &host);
-    let mut server = Server::new(Cluster::new(config, trace), root, reports, &signals)?;
+    launch.programs = options.cluster.has_namespaces().then(|| programs_folder(root.path()));
+    let mut server = Server::new(Cluster::new(config, trace), &options.cluster, root, reports, &signals)?;
     let job = server.start_own_job(HostId(0), launch.provider.clone(), in_process.is_some());
-    let child = match launch.spawn(&Placement { folder: &folder, host: &host, job, in_process }, signals)? {
+    let placement = Placement { folder: &folder, host: &host, job, in_process };
+    let child = match server.visit(HostId(0), || launch.spawn(&placement, signals))? {
         Ok(child) => child,
         Err(ending) => return Ok(ending),
     };

@@ -33,7 +33,7 @@ pub fn run(options: Options) -> Result<ExitCode> {
     let folder = Folder::claim(&options.folder)?;
     let (reports, trace) = options.cluster.device.open_reports()?;
     tune_this_process();
-    let mut server = Server::new(Cluster::new(config, trace), folder, reports, &signals)?;
+    let mut server = Server::new(Cluster::new(config, trace), &options.cluster, folder, reports, &signals)?;
     output::print("ready\n")?;
     while !server.is_stopping() {
         if server.turn(None)? && std::iter::from_fn(|| signals.next()).any(|caught| caught.is_ending) {

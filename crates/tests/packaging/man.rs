@@ -99,7 +99,7 @@ fn they_cover_the_header() -> Result<()> {
 fn the_tools_pages_have_every_option() -> Result<()> {
     let tools: [(_, &[&[_]]); 3] = [
         ("libefa-run", &[&[]]),
-        ("efa-sim", &[&[], &["run"], &["serve"], &["ctl", "fault"], &["pci"], &["profiles"]]),
+        ("efa-sim", &[&[], &["run"], &["serve"], &["ctl", "fault"], &["ssh"], &["pci"], &["profiles"]]),
         ("efa-doctor", &[&[], &["explain"], &["inspect"], &["peer"]]),
     ];
     for (tool, subcommands) in tools {

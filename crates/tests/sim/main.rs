@@ -7,6 +7,8 @@ mod circles;
 mod cluster;
 mod command;
 mod endings;
+mod hosts;
+mod instances;
 mod profiles;
 mod provider;
 mod reports;

@@ -19,7 +19,8 @@ fn print(bytes: impl AsRef<[u8]>) -> Result<(Option<i32>, String)> {
 #[test]
 fn built_in_profiles_are_listed_and_print_as_profiles() -> Result<()> {
     let list = efa_sim(&["profiles"])?.stdout_text()?;
-    let names: Vec<_> = list.lines().filter_map(|line| line.split(' ').next()).collect();
+    let names: Vec<_> =
+        list.lines().take_while(|line| !line.is_empty()).filter_map(|line| line.split(' ').next()).collect();
     assert_eq!(names, ["efa0", "efa1", "full"]);
     assert!(list.contains("full  Synthetic"));
     for name in names {

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! How a host's devices are named and numbered in `/sys` and `/dev`.
 
-use efa_sim_model::fabric::{self, FIRST_BUS, MAX_DEVICES};
+use efa_sim_model::fabric::MAX_DEVICES;
 
 /// Amazon's PCI vendor id.
 pub const VENDOR_ID: u16 = 0x1d0f;
@@ -13,8 +13,6 @@ pub const DRIVER_ABI: u32 = 1;
 pub const NODE_TYPE: u8 = 7;
 /// The major number of uverbs nodes.
 pub const CHAR_MAJOR: u32 = 231;
-/// A PCI domain of their own keeps the devices clear of the machine's.
-pub const PCI_DOMAIN: &str = "0efa";
 
 const FIRST_MINOR: u32 = 192;
 /// Large enough for every ring, and odd enough to mark a file as ours. The file is sparse.
@@ -25,11 +23,6 @@ const CONTEXT_FILE_SIZE: u64 = (1 << 36) + 0xefa_5100;
 pub struct DeviceIndex(pub usize);
 
 impl DeviceIndex {
-    /// The name by which the verbs know the device.
-    pub fn name(self) -> String {
-        fabric::device_name(self.0)
-    }
-
     /// The name of its node in `/dev/infiniband`.
     pub fn node_name(self) -> String {
         format!("uverbs{}", self.0)
@@ -38,11 +31,6 @@ impl DeviceIndex {
     /// The minor number of its node.
     pub fn char_minor(self) -> u32 {
         FIRST_MINOR + self.0 as u32
-    }
-
-    /// Its PCI domain and bus.
-    pub fn pci_bus(self) -> String {
-        format!("{PCI_DOMAIN}:{:02x}", FIRST_BUS + self.0)
     }
 
     /// The size of the memfd that stands for an open device. The size says which device it is, so a

@@ -203,7 +203,9 @@ impl Host<'_> {
     /// The attributes that start every message about a device.
     fn heading(&self, nic: NicId) -> Attributes {
         let index = self.index(nic);
-        Attributes::default().number(id::DEVICE_INDEX, index.0 as u32).text(id::DEVICE_NAME, &index.name())
+        Attributes::default()
+            .number(id::DEVICE_INDEX, index.0 as u32)
+            .text(id::DEVICE_NAME, &self.cluster.fabric().name(nic))
     }
 
     /// The heading and a 1, which is both the number of ports and the index of the only one.

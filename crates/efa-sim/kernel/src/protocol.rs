@@ -24,6 +24,8 @@ pub const IN_PROCESS_VARIABLE: &str = "EFA_SIM_IN_PROCESS";
 pub const SOCKET_FILE: &str = "socket";
 /// The name of the devices' profile in a host's folder.
 pub const PROFILE_FILE: &str = "profile.toml";
+/// The name, in a host's folder, of the stand-in for a cgroup's list of NUMA nodes. It exists if the nodes are made up.
+pub const ALLOWED_NODES_FILE: &str = "cpuset.mems";
 /// The longest path of a host's folder to which the library can still add a path in `/sys`.
 pub const LONGEST_FOLDER: usize = 768;
 /// The largest request or reply, in bytes.

@@ -52,7 +52,7 @@ pub struct Cluster {
 impl Cluster {
     /// A cluster with no objects. Each command, WQE and CQE is written to `trace` as a line.
     pub fn new(config: Config, trace: Option<Box<dyn Write>>) -> Self {
-        let fabric = Fabric::new(config.hosts.clone(), config.devices, config.fabric_id);
+        let fabric = Fabric::new(config.hosts.clone(), config.devices, config.identities.clone(), config.fabric_id);
         Self {
             nics: fabric.nics().map(|_| Nic::new(&config.profile)).collect(),
             fabric,

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The settings of a cluster.
 
-use crate::fabric::Host;
+use crate::fabric::{Host, NicIdentity};
 use crate::fault::Fault;
 use crate::profile::Profile;
 
@@ -14,6 +14,8 @@ pub struct Config {
     pub hosts: Vec<Host>,
     /// How many NICs each host has.
     pub devices: usize,
+    /// Their names and GUIDs, if the hosts are of an instance type.
+    pub identities: Vec<NicIdentity>,
     /// Part of every address, so that one cluster's addresses mean nothing in another.
     pub fabric_id: u32,
     /// The NICs answer admin commands, but never read a doorbell or write a ring.
@@ -37,6 +39,7 @@ impl Config {
             profile,
             hosts: vec![Host::default()],
             devices,
+            identities: Vec::new(),
             fabric_id: 0,
             passive: false,
             reorder: false,

@@ -10,7 +10,7 @@ use std::time::Duration;
 pub const MAX_DEVICES: usize = 32;
 /// The most hosts that a fabric can have.
 pub const MAX_HOSTS: usize = 1024;
-/// The PCI bus of a host's first NIC. Linux names a NIC after its bus.
+/// The PCI bus of a host's first NIC, unless an instance type says otherwise. udev names a NIC after its bus.
 pub const FIRST_BUS: usize = 0x4f;
 
 /// The address of a NIC.
@@ -24,9 +24,13 @@ pub struct NicId(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct HostId(pub usize);
 
-/// The name of the NIC with this index. It is the same on every host.
-pub fn device_name(index: usize) -> String {
-    format!("rdmap{}s0", FIRST_BUS + index)
+/// How an instance type presents one of its NICs. It is the same on every host.
+#[derive(Clone, Debug)]
+pub struct NicIdentity {
+    /// The name by which the verbs know it.
+    pub name: String,
+    /// The bus of its Nitro card and its function on that card, for its GUID. Without them, the GUID is zero.
+    pub card: Option<(u8, u8)>,
 }
 
 /// A host, written `NAME` or `NAME@ZONE`.
@@ -91,15 +95,16 @@ pub struct Link {
 pub struct Fabric {
     hosts: Vec<Host>,
     nics_per_host: usize,
+    identities: Vec<NicIdentity>,
     id: u32,
     /// The links that have been cut or slowed, by their two ends, the lower first.
     impaired: BTreeMap<(NicId, NicId), Link>,
 }
 
 impl Fabric {
-    /// A fabric on which every link works. `id` goes into every address.
-    pub fn new(hosts: Vec<Host>, nics_per_host: usize, id: u32) -> Self {
-        Self { hosts, nics_per_host, id, impaired: BTreeMap::new() }
+    /// A fabric on which every link works. `id` goes into every address. `identities` may be empty.
+    pub fn new(hosts: Vec<Host>, nics_per_host: usize, identities: Vec<NicIdentity>, id: u32) -> Self {
+        Self { hosts, nics_per_host, identities, id, impaired: BTreeMap::new() }
     }
 
     /// Every host.
@@ -139,7 +144,8 @@ impl Fabric {
 
     /// The NIC's name on its host.
     pub fn name(&self, nic: NicId) -> String {
-        device_name(self.index(nic))
+        let index = self.index(nic);
+        self.identities.get(index).map_or_else(|| format!("rdmap{}s0", FIRST_BUS + index), |given| given.name.clone())
     }
 
     /// The NIC's name in messages, which has the host's in front if there are several hosts.
@@ -150,16 +156,23 @@ impl Fabric {
         }
     }
 
-    /// The NIC's node GUID: a locally administered prefix, the fabric's id, the host and the index.
+    /// The NIC's node GUID. On an instance, its upper half stands for the low bytes of a MAC address.
     pub fn guid(&self, nic: NicId) -> [u8; 8] {
+        let Some(identity) = self.identities.get(self.index(nic)) else { return self.interface_id(nic) };
+        let [a, b, c, d] = (self.id ^ nic.0 as u32).to_be_bytes();
+        identity.card.map_or([0; 8], |(bus, function)| [a, b, c, d, 0, 0, bus, function])
+    }
+
+    /// A locally administered prefix, the fabric's id, the host and the index.
+    fn interface_id(&self, nic: NicId) -> [u8; 8] {
         let fabric = u64::from(0xefa0_fffe ^ self.id);
         let place = ((self.host_of(nic).0 as u64) << 8) | (self.index(nic) as u64 + 1);
         ((0x02 << 56) | (fabric << 24) | place).to_be_bytes()
     }
 
-    /// The NIC's address, which is the link-local one for its GUID.
+    /// The NIC's address, which is link-local.
     pub fn gid(&self, nic: NicId) -> Gid {
-        ((0xfe80 << 112) | u128::from(u64::from_be_bytes(self.guid(nic)))).to_be_bytes()
+        ((0xfe80 << 112) | u128::from(u64::from_be_bytes(self.interface_id(nic)))).to_be_bytes()
     }
 
     /// The NIC that has this address.
@@ -190,7 +203,7 @@ impl Fabric {
         let mut nics = self.nics_of(self.find_host(host)?).iter();
         let found = nics.find(|&nic| self.name(nic) == device || self.index(nic).to_string() == device);
         found.map(|nic| NicSet(nic.0..nic.0 + 1)).ok_or_else(|| {
-            let names: Vec<_> = (0..self.nics_per_host).map(device_name).collect();
+            let names: Vec<_> = self.nics_of(HostId(0)).iter().map(|nic| self.name(nic)).collect();
             format!("host `{host}` has no NIC `{device}`: give an index from 0, or one of {}", names.join(", "))
         })
     }

@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
 
 use efa_sim_kernel::identity::DeviceIndex;
-use efa_sim_kernel::protocol::{Call, LONGEST_FOLDER};
+use efa_sim_kernel::protocol::{ALLOWED_NODES_FILE, Call, LONGEST_FOLDER};
 use efa_sim_model::fabric::MAX_DEVICES;
 
 use crate::client::ask;
@@ -17,11 +17,42 @@ const PREFIXES: [&[u8]; 4] =
 
 /// The stand-in for this folder lists the machine's own devices too.
 const PCI_DEVICES: &[u8] = b"/sys/bus/pci/devices";
+
+/// The paths that start with one of these have stand-ins only on an instance type. Beside each is a
+/// folder that the host has if they do.
+const INSTANCE_PREFIXES: [(&[u8], &[u8]); 7] = [
+    (b"/sys/bus/pci/", DMI),
+    (b"/sys/class/pci_bus", DMI),
+    (b"/sys/devices/pci", DMI),
+    (b"/sys/class/dmi", DMI),
+    (DMI, DMI),
+    (b"/sys/bus/node", NODES),
+    (NODES, NODES),
+];
+const DMI: &[u8] = b"/sys/devices/virtual/dmi";
+const NODES: &[u8] = b"/sys/devices/system/node";
+
 const COUNTERS: &[u8] = b"hw_counters";
 const ROOM: usize = LONGEST_FOLDER + 256;
 
 fn has_stand_in(path: &[u8]) -> bool {
-    PREFIXES.iter().any(|prefix| path.starts_with(prefix)) || matches!(path.strip_prefix(PCI_DEVICES), Some(b"" | b"/"))
+    PREFIXES.iter().any(|prefix| path.starts_with(prefix))
+        || matches!(path.strip_prefix(PCI_DEVICES), Some(b"" | b"/"))
+        || INSTANCE_PREFIXES.iter().any(|&(prefix, sign)| path.starts_with(prefix) && host_has(sign))
+}
+
+/// Whether this is a cgroup's list of NUMA nodes, and the nodes are made up. hwloc drops those that the list lacks.
+fn lists_made_up_nodes(path: &[u8]) -> bool {
+    let is_list = path.ends_with(b"/cpuset.mems") || path.ends_with(b"/cpuset.mems.effective");
+    is_list && path.starts_with(b"/sys/fs/cgroup/") && host_has(NODES)
+}
+
+/// Whether a path exists in the host's folder. It is kept out of line so that only its own callers pay for the buffer.
+#[inline(never)]
+fn host_has(path: &[u8]) -> bool {
+    let mut buffer = PathBuffer::new();
+    let path = settings().folder.and_then(|folder| buffer.join(&[folder.to_bytes(), path]));
+    path.is_some_and(|path| rustix::fs::access(path, rustix::fs::Access::EXISTS).is_ok())
 }
 
 /// A path built on the stack, since `open` may be called where `malloc` may not.
@@ -53,10 +84,14 @@ impl PathBuffer {
         if bytes.split(|&byte| byte == b'/').any(|part| part == COUNTERS) {
             let _ = ask(Call::ReadCounters, 0, [0; 2]);
         }
-        if !has_stand_in(bytes) {
+        let [slash, stand_in] = if has_stand_in(bytes) {
+            [b"", bytes]
+        } else if lists_made_up_nodes(bytes) {
+            [b"/", ALLOWED_NODES_FILE.as_bytes()]
+        } else {
             return path;
-        }
-        let moved = settings().folder.and_then(|folder| self.join(&[folder.to_bytes(), bytes]));
+        };
+        let moved = settings().folder.and_then(|folder| self.join(&[folder.to_bytes(), slash, stand_in]));
         moved.map_or(path, CStr::as_ptr)
     }
 }

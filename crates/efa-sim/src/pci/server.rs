@@ -95,7 +95,7 @@ struct Server {
 /// Serves the devices until their guests have gone, or until a signal comes.
 pub fn run(options: Options) -> Result<ExitCode> {
     let faultable = Opcode::ALL.iter().filter(|opcode| opcode.is_for_a_program());
-    let config = options.device.config(&faultable.map(|opcode| opcode.name()).collect::<Vec<_>>())?;
+    let config = options.device.config(None, &faultable.map(|opcode| opcode.name()).collect::<Vec<_>>())?;
     for fault in &config.faults {
         let is_possible = |errno| [Errno::NOMEM, Errno::OPNOTSUPP, Errno::INVAL].contains(errno);
         ensure!(
@@ -110,7 +110,11 @@ pub fn run(options: Options) -> Result<ExitCode> {
     let signals = Signals::catch()?;
     let (mut devices, mut announcement) = (Vec::new(), String::new());
     for nic in cluster.fabric().nics() {
-        let path = if options.device.devices == 1 { options.socket.clone() } else { numbered(&options.socket, nic.0) };
+        let path = if options.device.devices.unwrap_or(1) == 1 {
+            options.socket.clone()
+        } else {
+            numbered(&options.socket, nic.0)
+        };
         announcement += &format!("{}\n", path.display());
         let function = Function::new(&cluster, nic, options.admin_api, options.trap_send_rings)?;
         devices.push((Link::Waiting(Listener::bind(path)?), function));

@@ -1,12 +1,14 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The server's end of a control connection. It never blocks, so a client that stalls holds up nobody.
 
-use std::os::fd::OwnedFd;
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendFlags};
+use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
-use crate::control::{self, Notice, Order};
+use crate::control::{self, MAX_DESCRIPTORS, Notice, Order};
 
 /// No order is nearly this long.
 const LONGEST_ORDER: usize = 1 << 20;
@@ -47,6 +49,15 @@ impl Connection {
     pub fn send(&mut self, notice: &Notice) {
         self.outgoing.extend(control::encode(notice));
         self.flush();
+    }
+
+    /// Sends the connection's first notice, for which the socket has room, with descriptors.
+    pub fn send_first(&mut self, notice: &Notice, descriptors: &[BorrowedFd<'_>]) -> Result<(), Errno> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(descriptors));
+        net::sendmsg(&self.socket, &[IoSlice::new(&control::encode(notice))], &mut control, SendFlags::NOSIGNAL)
+            .map(drop)
     }
 
     /// Sends what it can, and returns whether anything still waits.

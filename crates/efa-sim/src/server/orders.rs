@@ -4,6 +4,7 @@
 use std::time::{Duration, Instant};
 
 use efa_sim_kernel::command_names;
+use efa_sim_model::Health;
 use efa_sim_model::fabric::Link;
 use efa_sim_model::fault::{Fault, TIME_SYNTAX, parse_time};
 use rustix::net::{self, SocketFlags};
@@ -13,6 +14,8 @@ use super::poller::Source;
 use super::requests::peer_of;
 use super::state::{Killing, Server};
 use crate::control::{Action, Notice, Order};
+use crate::namespaces::Namespaces;
+use crate::provider::Forced;
 use crate::reports;
 
 /// How long killed processes get to end before the server goes on without them.
@@ -56,18 +59,34 @@ impl Server {
                 Ok(Some(Notice::Done(self.end_job(client).filter(|_| failed).unwrap_or_default())))
             }
             Order::Join { .. } if self.stopping => Err("the cluster is stopping".into()),
-            Order::Join { host, provider } => {
-                let host = self.kernel.cluster().fabric().find_host(&host)?;
-                if peer_of(&self.clients[&client].socket).is_none() {
-                    return Err("the cluster cannot see this process: the two must share a PID namespace".into());
-                }
-                if self.killings.iter().any(|killing| killing.host == host) {
-                    return Err("the host is being killed".into());
-                }
-                self.start_job(client, host, provider, false);
-                Ok(Some(Notice::Joined(client)))
-            }
+            Order::Join { host, provider, is_login } => self.join(client, &host, provider, is_login).map(|()| None),
         }
+    }
+
+    /// Starts a client's job, and answers the client.
+    fn join(&mut self, client: u64, place: &str, provider: Option<Forced>, is_login: bool) -> Result<(), String> {
+        let (cluster, by_address) = (self.kernel.cluster(), self.namespaces.as_ref().and_then(|all| all.at(place)));
+        let host = by_address.map_or_else(|| cluster.fabric().find_host(place), Ok)?;
+        let name = cluster.fabric().host_name(host).to_owned();
+        if peer_of(&self.clients[&client].socket).is_none() {
+            return Err("the cluster cannot see this process: the two must share a PID namespace".into());
+        }
+        if self.killings.iter().any(|killing| killing.host == host) {
+            return Err("the host is being killed".into());
+        }
+        if is_login && cluster.fabric().nics_of(host).iter().all(|nic| cluster.health(nic) == Health::Off) {
+            return Err(format!("host {name} is down; `efa-sim run --join` boots it"));
+        }
+        if let Some(all) = &mut self.namespaces {
+            all.boot(host, &name).map_err(|error| format!("{error:#}"))?;
+        }
+        let descriptors = self.namespaces.as_ref().and_then(|all| all.of(host)).map(Namespaces::descriptors);
+        let connection = self.clients.get_mut(&client).ok_or("the client has gone")?;
+        let sent =
+            connection.send_first(&Notice::Joined { number: client, host: name }, &descriptors.unwrap_or_default());
+        sent.map_err(|errno| format!("cannot lend the host's namespaces: {errno}"))?;
+        self.start_job(client, host, provider, false).is_login = is_login;
+        Ok(())
     }
 
     /// Returns what `ctl` is to print, unless the action has yet to take effect.
@@ -86,7 +105,9 @@ impl Server {
             Action::ClearFaults => self.kernel.cluster_mut().clear_faults(),
             Action::KillHost { host: name } => {
                 let host = self.kernel.cluster().fabric().find_host(&name)?;
+                self.namespaces.iter().for_each(|all| all.unplug(host));
                 self.kill(Some(host), &format!("host {name} was killed"));
+                self.namespaces.iter_mut().for_each(|all| all.halt(host));
                 self.kernel.switch_off(host);
                 self.killings.push(Killing { client, host, deadline: Instant::now() + DYING_TIME });
                 return Ok(None);

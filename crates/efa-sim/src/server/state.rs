@@ -17,6 +17,8 @@ use super::poller::{Poller, Source};
 use super::user::User;
 use crate::control::Notice;
 use crate::folder::Folder;
+use crate::namespaces::HostNamespaces;
+use crate::options::ClusterOptions;
 use crate::provider::Forced;
 use crate::reports::Reports;
 use crate::signals::Signals;
@@ -28,6 +30,8 @@ pub(super) struct Job {
     pub provider: Option<Forced>,
     /// Whether its processes run kernels of their own, so that we need not reach their memory.
     pub in_process: bool,
+    /// Whether it came by `ssh`, and so lasts after its command has ended.
+    pub is_login: bool,
     /// Whether any of its processes has asked for a device.
     pub reached: bool,
     /// One of its processes that loaded a libibverbs and never asked.
@@ -55,6 +59,7 @@ pub struct Server {
     pub(super) reports: Reports,
     pub(super) poller: Poller,
     pub(super) hosts: Vec<Host>,
+    pub(super) namespaces: Option<HostNamespaces>,
     /// The programs' connections whose requests have yet to arrive.
     pub(super) waiting: BTreeMap<RawFd, (OwnedFd, HostId)>,
     /// By pid.
@@ -78,14 +83,23 @@ const OWN_JOB: u64 = 0;
 
 impl Server {
     /// Fills the folder, and listens there. `signals` must stay open for as long as this serves.
-    pub fn new(cluster: Cluster, folder: Folder, reports: Reports, signals: &Signals) -> Result<Self> {
+    pub fn new(
+        cluster: Cluster,
+        options: &ClusterOptions,
+        folder: Folder,
+        reports: Reports,
+        signals: &Signals,
+    ) -> Result<Self> {
         let largest = DeviceIndex(MAX_DEVICES).context_file_size();
         ensure!(
             getrlimit(Resource::Fsize).current.is_none_or(|limit| limit >= largest),
             "an open device is a sparse file of over 64 GiB, which the limit on file sizes forbids: \
              run `ulimit -f unlimited` first"
         );
-        let (mut poller, machine, mut hosts) = (Poller::new()?, Machine::survey(), Vec::<Host>::new());
+        let machine = options
+            .instance()
+            .map_or_else(|| Machine::real(cluster.config().devices), |instance| Machine::of_type(&instance));
+        let (mut poller, mut hosts) = (Poller::new()?, Vec::<Host>::new());
         poller.add(signals, Source::Signals)?;
         poller.add(&folder.control, Source::Control)?;
         let add_host = |id| -> std::io::Result<()> {
@@ -99,6 +113,10 @@ impl Server {
         added.with_context(|| format!("cannot write the hosts' files in {}", folder.path().display()))?;
         Ok(Self {
             hosts,
+            namespaces: options
+                .has_namespaces()
+                .then(|| HostNamespaces::create(folder.path(), cluster.fabric()))
+                .transpose()?,
             kernel: Kernel::new(cluster),
             reports,
             poller,
@@ -132,17 +150,35 @@ impl Server {
         OWN_JOB
     }
 
-    /// Starts a job, and boots its host if that was killed.
-    pub(super) fn start_job(&mut self, number: u64, host: HostId, provider: Option<Forced>, in_process: bool) {
-        self.kernel.switch_on(host);
-        self.jobs.insert(number, Job { host, provider, in_process, reached: false, unreached: None, violations: 0 });
+    /// Runs `start` in a host's namespaces, if it has any.
+    pub fn visit<T>(&self, host: HostId, start: impl FnOnce() -> Result<T>) -> Result<T> {
+        match &self.namespaces {
+            Some(all) => all.visit(host, start),
+            None => start(),
+        }
     }
 
-    /// Ends a job, and kills the processes of it that have used a device and are still there.
+    /// Starts a job, and boots its host if that was killed.
+    pub(super) fn start_job(
+        &mut self,
+        number: u64,
+        host: HostId,
+        provider: Option<Forced>,
+        in_process: bool,
+    ) -> &mut Job {
+        self.kernel.switch_on(host);
+        let job = Job { host, provider, in_process, is_login: false, reached: false, unreached: None, violations: 0 };
+        self.jobs.entry(number).or_insert(job)
+    }
+
+    /// Ends a job that is no login, and kills the processes of it that have used a device and are still there.
     /// Returns a hint that is worth giving if its command has failed.
     pub fn end_job(&mut self, number: u64) -> Option<String> {
         self.kernel.poll();
         self.handle_events();
+        if self.jobs.get(&number)?.is_login {
+            return None;
+        }
         let job = self.jobs.remove(&number)?;
         self.users.values().filter(|user| user.job == number).for_each(User::kill);
         let pid = job.unreached.filter(|_| !job.reached)?;
@@ -162,7 +198,7 @@ impl Server {
 
     /// Whether a joined command or a user of a device is still there, on one host or on any.
     pub(super) fn is_inhabited(&self, host: Option<HostId>) -> bool {
-        let joined = self.jobs.iter().filter(|&(&number, _)| number != OWN_JOB).map(|(_, job)| job.host);
+        let joined = self.jobs.iter().filter(|(number, _)| self.clients.contains_key(number)).map(|(_, job)| job.host);
         joined.chain(self.users.values().map(|user| user.host)).any(|other| host.is_none_or(|host| host == other))
     }
 
