@@ -11,7 +11,9 @@
 //! | [`gather`] | Step 1: collect facts |
 //! | [`judge`] | Step 2: turn the facts into findings, each with its fix |
 //! | [`render`] | Step 3: write both as text |
+//! | [`arguments`] | The command line |
 
+mod arguments;
 mod failure;
 mod gather;
 #[forbid(unsafe_code)]
@@ -21,141 +23,105 @@ mod render;
 mod verbs;
 mod words;
 
-use std::ffi::OsString;
+use std::env;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::Instant;
 
-use anyhow::{Context, Result};
-use clap::{Parser, Subcommand};
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Parser;
 use serde::Serialize;
+use serde_json::json;
 
-use crate::gather::peer::coordinator;
+use crate::arguments::{Arguments, Command, Hosts};
+use crate::gather::fleet::survey;
+use crate::gather::peer::coordinator::{self, Clock, progress};
 use crate::gather::peer::facts::Both;
 use crate::gather::process::look::{self, Watcher};
 use crate::judge::finding::Report;
-use crate::judge::status::{self, Glossary};
-use crate::render::text::Text;
+use crate::judge::host::Expected;
+use crate::judge::status::Glossary;
+use crate::render::text::{Text, printable};
 
 /// The `version` of every JSON document. Adding a member does not change it.
 const JSON_VERSION: u32 = 1;
 
 const EXIT_PROBLEM: u8 = 1;
-/// Also what clap gives for a bad command line.
-const EXIT_ERROR: u8 = 2;
-
-/// Checks the EFA libraries, devices and limits, and runs a loopback self-test on each device.
-#[derive(Parser)]
-#[command(version, after_help = "Exit status: 0 if all is well, 1 on a problem, 2 if the check could not be made.")]
-struct Arguments {
-    /// Print one JSON document instead of text
-    #[arg(long, global = true)]
-    json: bool,
-
-    /// Examine only this device; may be repeated [default: all]
-    #[arg(short, long = "device", global = true, value_name = "NAME")]
-    devices: Vec<String>,
-
-    /// How long to wait for each completion, event or counter update
-    #[arg(long, global = true, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
-    timeout: Duration,
-
-    /// Show everything, where the text would be cut down to about a screen
-    #[arg(short, long, global = true)]
-    verbose: bool,
-
-    #[command(subcommand)]
-    command: Option<Command>,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Decode a completion's status, which is its vendor_err
-    Explain {
-        /// A number such as 14 or 0xe, or a name [default: list all]
-        #[arg(value_parser = status::parse)]
-        status: Option<u8>,
-    },
-    /// Show what a running process is waiting for, without stopping it
-    Inspect {
-        /// The process's id
-        #[arg(value_parser = clap::value_parser!(i32).range(1..))]
-        pid: i32,
-
-        /// Report again after each interval, until the process ends
-        #[arg(long)]
-        watch: bool,
-
-        /// The time between two looks at the process
-        #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = seconds)]
-        interval: Duration,
-    },
-    /// Test the traffic between each NIC of this host and each NIC of another
-    #[command(after_help = "Example: efa-doctor peer -- ssh node2")]
-    Peer {
-        /// Test only this NIC of the other host; may be repeated [default: all]
-        #[arg(long = "remote-device", value_name = "NAME")]
-        remote_devices: Vec<String>,
-
-        /// How long the whole run may take
-        #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
-        time_limit: Duration,
-
-        /// A command that runs its last arguments on the other host, with standard input and output connected
-        #[arg(required = true, trailing_var_arg = true)]
-        command: Vec<OsString>,
-    },
-    #[command(hide = true)]
-    Agent,
-    #[command(hide = true)]
-    Worker { job: String },
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|&seconds| seconds > 0.0 && seconds <= 3600.0)
-        .map(Duration::from_secs_f64)
-        .ok_or("expected a number of seconds above 0, up to 3600")
-}
+/// The check could not be made, or its evidence does not decide.
+const EXIT_UNKNOWN: u8 = 2;
 
 fn main() -> ExitCode {
-    match run(Arguments::parse()) {
-        Ok(true) => ExitCode::SUCCESS,
-        Ok(false) => ExitCode::from(EXIT_PROBLEM),
+    let (json, outcome) = match Arguments::try_parse() {
+        Ok(arguments) => (arguments.json, run(arguments)),
+        Err(mistake) if !mistake.use_stderr() => mistake.exit(),
+        Err(mistake) => {
+            let json = env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
+            (json, Err(anyhow!("{}", mistake.to_string().trim_start_matches("error: ").trim_end())))
+        }
+    };
+    match outcome {
+        Ok(Some(true)) => ExitCode::SUCCESS,
+        Ok(Some(false)) => ExitCode::from(EXIT_PROBLEM),
+        Ok(None) => ExitCode::from(EXIT_UNKNOWN),
         Err(error) => {
-            eprintln!("efa-doctor: {error:#}");
-            ExitCode::from(EXIT_ERROR)
+            let error = format!("{error:#}");
+            progress(format_args!("efa-doctor: {}", error.lines().map(printable).collect::<Vec<_>>().join("\n")));
+            if json {
+                let output = Output { json, verbose: false, is_stream: true };
+                let _ = output.print(json!({ "healthy": null, "error": error, "findings": [] }), "");
+            }
+            ExitCode::from(EXIT_UNKNOWN)
         }
     }
 }
 
-/// Returns whether all is well.
-fn run(arguments: Arguments) -> Result<bool> {
-    let Arguments { json, devices, timeout, verbose, command } = arguments;
+/// Returns whether all is well, if that is known.
+fn run(arguments: Arguments) -> Result<Option<bool>> {
+    let Arguments { json, devices, timeout, verbose, passive, expect_devices, expect_provider, command } = arguments;
     let output = Output { json, verbose, is_stream: false };
+    let Some(command) = command else {
+        let expected = Expected { devices: expect_devices, provider: expect_provider };
+        return output.conclude(&judge::host::judge(gather::host::examine(&devices, timeout, passive)?, &expected));
+    };
+    ensure!(
+        !passive && expect_devices.is_none() && expect_provider.is_none(),
+        "--passive, --expect-devices and --expect-provider are for the check of a host, which takes no command"
+    );
+    let clock = |way: &Hosts| Clock { timeout, time_limit: way.time_limit, start: Instant::now() };
     match command {
-        None => output.conclude(&judge::host::judge(gather::host::examine(&devices, timeout)?)),
-        Some(Command::Inspect { pid, watch: is_stream, interval }) => {
+        Command::Inspect { pid, watch: is_stream, interval } => {
             inspect(look::Options { pid, only: devices, interval, timeout }, &Output { is_stream, ..output })
         }
-        Some(Command::Peer { remote_devices, time_limit, command }) => {
-            let only = Both { local: devices, remote: remote_devices };
-            let peers = coordinator::run(&coordinator::Options { command, only, timeout, time_limit })?;
-            output.conclude(&judge::peer::judge(peers))
-        }
-        Some(Command::Explain { status }) => {
+        Command::Peer { remote_devices, way } => match way.targets()? {
+            Some(targets) => {
+                ensure!(
+                    targets.len() > 1,
+                    "name at least two hosts, or test this one against another with `peer -- ssh HOST`"
+                );
+                output.conclude(&judge::fleet::judge(survey::run(&targets, &devices, clock(&way))?))
+            }
+            None => {
+                ensure!(
+                    !way.command.is_empty(),
+                    "give a command that leads to the other host, as in `peer -- ssh node2`"
+                );
+                let only = Both { local: devices, remote: remote_devices };
+                let options = coordinator::Options { clock: clock(&way), command: way.command, only };
+                output.conclude(&judge::peer::judge(coordinator::run(&options)?))
+            }
+        },
+        Command::Explain { status } => {
             let glossary = Glossary::of(status)?;
-            output.print(&glossary, &glossary).map(|_| true)
+            output.print(&glossary, &glossary).map(|_| Some(true))
         }
-        Some(Command::Agent) => gather::peer::agent::serve().map(|()| true),
-        Some(Command::Worker { job }) => gather::worker::serve(&job).map(|()| true),
+        Command::Agent => gather::peer::agent::serve().map(|()| Some(true)),
+        Command::Worker { job } => gather::worker::serve(&job).map(|()| Some(true)),
     }
 }
 
 /// Returns whether the last report was healthy.
-fn inspect(options: look::Options, output: &Output) -> Result<bool> {
+fn inspect(options: look::Options, output: &Output) -> Result<Option<bool>> {
     let (pid, mut watcher, mut healthy) = (options.pid, Watcher::new(options)?, None);
     while let Some(process) = watcher.look_again()? {
         let report = judge::process::judge(process);
@@ -186,7 +152,7 @@ struct Document<T> {
 
 impl Output {
     /// Prints a command's one report, and returns whether it is healthy.
-    fn conclude<Facts: Serialize>(&self, report: &Report<Facts>) -> Result<bool>
+    fn conclude<Facts: Serialize>(&self, report: &Report<Facts>) -> Result<Option<bool>>
     where
         for<'a> Text<'a, Facts>: Display,
     {

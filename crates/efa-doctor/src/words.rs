@@ -2,6 +2,7 @@
 
 //! How sizes, counts and names are written in text for people.
 
+use std::ffi::OsStr;
 use std::fmt::{self, Display, Formatter};
 
 use serde::Serialize;
@@ -52,6 +53,12 @@ pub fn name(variant: impl Serialize) -> String {
 /// A number with its noun, such as "1 send" or "2 sends".
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// One word of a command that a user may copy into a shell.
+pub fn quoted(word: impl AsRef<OsStr>) -> String {
+    // Only a zero byte cannot be quoted, and no argument or path holds one.
+    shlex::try_quote(&word.as_ref().to_string_lossy()).unwrap_or_default().into_owned()
 }
 
 /// Lists the first few items, and says how many more there are.

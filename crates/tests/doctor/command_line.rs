@@ -10,7 +10,7 @@ use testbed::CommandExt;
 use testbed::artefacts::efa_doctor;
 
 use crate::host::Host;
-use crate::report::{assert_refused, list};
+use crate::report::{assert_refused, list, text};
 
 fn explain(arguments: &[&str]) -> Result<String> {
     Command::new(efa_doctor()?).arg("explain").args(arguments).stdout_text()
@@ -42,11 +42,26 @@ fn mistakes_are_refused() -> Result<()> {
         (["explain", "16"], "status 16 is not known"),
         (["explain", "256"], "from 0 to 255"),
         (["explain", "%s"], "from 0 to 255"),
+        (["peer", "node2"], "give a command that leads there: `-- ssh node2`"),
+        (["peer", "--hosts=a,a"], "at least two hosts"),
+        (["peer", "--hosts=a,-b"], "would be taken for an option"),
+        (["peer", "--hostfile=/nonexistent"], "the host file /nonexistent: No such file"),
+        (["peer", "{}"], "name the hosts with --hosts"),
+        (["--passive", "explain"], "for the check of a host"),
+        (["--expect-provider", "mlx5"], "libefa-rs, rdma-core"),
         (["--timeout", "0"], "seconds above 0"),
         (["--timeout", "nan"], "seconds above 0"),
         (["--timeout", "1e99"], "up to 3600"),
     ] {
         assert_refused(&Command::new(efa_doctor()?).args(arguments).output()?, expected);
+
+        let output = Command::new(efa_doctor()?).arg("--json").args(arguments).output()?;
+        let json: Value = serde_json::from_slice(&output.stdout)?;
+        assert_eq!(
+            (output.status.code(), &json["version"], json.get("healthy")),
+            (Some(2), &1.into(), Some(&Value::Null))
+        );
+        assert!(text(&json["error"]).contains(expected), "{json}");
     }
     let output = Host::new()?.output(&["--device", "mlx5_0"])?;
     assert_refused(&output, "no EFA device is named mlx5_0 (found: rdmap79s0)");

@@ -59,9 +59,18 @@ fn a_completion_that_never_comes() -> Result<()> {
     assert_eq!(silent.tests(0, "failed"), "send-ud send-srd");
     assert_eq!(silent.tests(0, "passed"), "");
 
-    let lossy = Host::new()?.fault("ud-loss").argument("--timeout=3").examine()?;
+    let lossy = Host::new()?.fault("ud-loss").argument("--timeout=1").examine()?;
     lossy.assert_finds("completion-missing", "a receive did not complete", "security group");
     assert_eq!(lossy.tests(0, "failed"), "send-ud");
+    Ok(())
+}
+
+#[test]
+fn one_lost_datagram_is_no_problem() -> Result<()> {
+    let report = Host::new()?.fault("ud-loss:nth=5").examine()?;
+    report.assert_healthy();
+    let datagrams = list(&report.stats["qps"]).iter().filter(|qp| qp["transport"] == "ud");
+    assert!(report.tests(0, "passed").starts_with("send-ud") && datagrams.count() > 2, "{:#}", report.stats);
     Ok(())
 }
 

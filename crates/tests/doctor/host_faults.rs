@@ -59,20 +59,57 @@ fn the_node_of_another_device() -> Result<()> {
     Ok(())
 }
 
+/// A host of three devices, of which only the second has a node that opens.
+fn with_one_good_node(fault: &str) -> Result<Host> {
+    Ok(Host::new()?.sim("--devices=3").preload_fault(fault)?.after("export SPARED_NODE=/dev/infiniband/uverbs1"))
+}
+
 #[test]
 fn a_container_with_some_of_the_host_s_devices() -> Result<()> {
-    for (fault, id) in [("no-node", "node-missing"), ("node-cgroup", "node-denied")] {
-        let host = Host::new()?.sim("--devices=3").preload_fault(fault)?;
-        let host = host.after("export SPARED_NODE=/dev/infiniband/uverbs1");
-        let report = host.examine()?;
-        report.assert_warns("nodes-withheld", "1 of the host's 3 devices", "--device NAME");
-        let accessible: Vec<_> = list(&report.json["devices"]).iter().map(|device| &device["accessible"]).collect();
-        assert_eq!(accessible, [false, true, false]);
-        assert!(report.tests(1, "passed").starts_with("send-ud send-srd"));
+    let host = with_one_good_node("no-node")?;
+    let report = host.examine()?;
+    report.assert_warns("nodes-withheld", "1 of the host's 3 devices", "--device NAME");
+    let accessible: Vec<_> = list(&report.json["devices"]).iter().map(|device| &device["accessible"]).collect();
+    assert_eq!(accessible, [false, true, false]);
+    assert!(report.tests(1, "passed").starts_with("send-ud send-srd"));
 
-        let named = host.argument("--device=rdmap79s0").argument("--device=rdmap80s0").examine()?;
-        assert_eq!(named.assert_finds(id, "uverbs0", "Docker")["device"], "rdmap79s0");
-    }
+    let named = host.argument("--device=rdmap79s0").argument("--device=rdmap80s0").examine()?;
+    assert_eq!(named.assert_finds("node-missing", "uverbs0", "Docker")["device"], "rdmap79s0");
+    Ok(())
+}
+
+#[test]
+fn a_forbidden_node_is_a_problem_though_another_opens() -> Result<()> {
+    let report = with_one_good_node("node-cgroup")?.examine()?;
+    report.assert_finds("node-denied", "uverbs0", "libfabric drops every device");
+    report.assert_has("node-denied", "uverbs0", "leave its node out");
+    Ok(())
+}
+
+#[test]
+fn a_kernel_on_which_fork_is_unsafe() -> Result<()> {
+    let host = Host::new()?.profile("netlink = false")?.argument("--passive");
+    host.examine()?.assert_warns("fork-unsafe", "a program that forks", "FI_EFA_FORK_SAFE=1");
+    host.after("export RDMAV_FORK_SAFE=1").examine()?.assert_healthy();
+    Ok(())
+}
+
+#[test]
+fn a_passive_check_creates_no_qp_and_holds_the_host_to_what_is_expected() -> Result<()> {
+    let rdma = RdmaCore::latest_or_system()?;
+    let check = |provider, devices| {
+        let host = Host::on(&rdma, Some(provider))?.sim("--devices=2").argument("--passive");
+        host.argument("--expect-provider=libefa-rs").argument(devices).examine()
+    };
+    let report = check(Provider::Ours, "--expect-devices=2")?;
+    report.assert_healthy();
+    assert_eq!((&report.stats["qps"], &*report.tests(1, "passed")), (&json!([]), ""));
+    check(Provider::Ours, "--expect-devices=4")?.assert_finds("device-count", "2 devices can be used", "attached");
+    let stock = check(Provider::Stock, "--expect-devices=2")?;
+    stock.assert_finds("provider-unexpected", "rdma-core serves the devices", "libefa-run COMMAND");
+
+    let hung = Host::new()?.fault("firmware-hang").argument("--passive").examine()?;
+    assert_eq!(hung.problem_ids(), ["device-gone"]);
     Ok(())
 }
 

@@ -142,3 +142,17 @@ fn our_provider_stands_aside() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_newline_in_a_library_s_path_makes_no_second_library() -> Result<()> {
+    let host = Host::unforced()?.argument("--passive");
+    let copy = host.folder().join("one\ntwo/libefa.so.1");
+    fs::create_dir(host.folder().join("one\ntwo"))?;
+    fs::copy(artefacts::provider()?, &copy)?;
+    symlink(&copy, host.folder().join("libefa.so.1"))?;
+    let host = host.preloading("libefa.so.1");
+    let report = Report::of(&host.output(&["--json"])?)?;
+    let ours = list(&report.json["providers"]).iter().filter(|found| text(&found["path"]).contains("two"));
+    assert_eq!(ours.map(|found| &found["path"]).collect::<Vec<_>>(), [&json!(copy)]);
+    Ok(())
+}

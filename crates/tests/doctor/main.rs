@@ -4,6 +4,7 @@
 
 mod command_line;
 mod device_faults;
+mod fleet;
 mod healthy;
 mod host;
 mod host_faults;

@@ -2,6 +2,7 @@
 
 //! `efa-doctor peer`, between the hosts of a simulated cluster. Every far end is started by a local command.
 
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, Output};
 use std::time::{Duration, Instant};
@@ -116,6 +117,18 @@ fn another_zone() -> Result<()> {
 }
 
 #[test]
+fn a_p4d_and_another_type() -> Result<()> {
+    let name_types = r#"for type in a/p4d.24xlarge b/p5.48xlarge; do
+        host=$(dirname $type); mkdir $host; cp -a "$EFA_SIM_FOLDER/../$host/sys" $host
+        mkdir -p $host/sys/devices/virtual/dmi/id; basename $type >$host/sys/devices/virtual/dmi/id/product_name
+    done; export SYSFS_PATH="$PWD/a/sys"; "$SIM" ctl partition a b"#;
+    let far_end = format!(r#"exec {JOIN} env SYSFS_PATH="$PWD/b/sys" "$@""#);
+    let report = Report::of(&run(&cluster()?.after(name_types), &["--json"], &far_end)?)?;
+    report.assert_finds("instance-mismatch", "p4d.24xlarge and p5.48xlarge", "on one type");
+    Ok(())
+}
+
+#[test]
 fn mismatched_features() -> Result<()> {
     let host = cluster()?.with_preload_library()?;
     let output = run(&host, &["--json"], &format!(r#"exec {JOIN} env PRELOAD_FAULT=no-rdma-write "$@""#))?;
@@ -170,7 +183,7 @@ fn a_far_end_without_a_usable_nic() -> Result<()> {
     let host = cluster()?.with_preload_library()?;
     for (setting, id, summary) in [
         ("SYSFS_PATH=/nonexistent", "no-device", "the remote host has no EFA device"),
-        ("PRELOAD_FAULT=node-mode", "nic-unusable", "the remote host cannot use rdmap79s0"),
+        ("PRELOAD_FAULT=node-mode", "nic-unusable", "the remote host cannot use NIC rdmap79s0"),
     ] {
         let report = Report::of(&run(&host, &["--json"], &format!(r#"exec {JOIN} env {setting} "$@""#))?)?;
         report.assert_finds(id, summary, "Run `efa-doctor` on the remote host");
@@ -228,5 +241,27 @@ fn a_far_end_that_dies_or_hangs_on_the_way() -> Result<()> {
     let report = Report::of(&run(&host, &["--json", "--time-limit=6"], &far_end("hang-on-register"))?)?;
     report.assert_finds("out-of-time", "time limit of 6s", "--time-limit");
     assert_eq!(results(&report), ["skipped"]);
+    assert_ended(&host.folder().join("pid"))
+}
+
+#[test]
+fn a_far_end_that_lists_many_nics_and_stops_reading() -> Result<()> {
+    let host = Host::new()?;
+    let mut description = Report::of(&run(&host, &["--json"], r#"exec "$@""#)?)?.json["remote"].clone();
+    description["devices"] = vec![description["devices"][0].clone(); 1200].into();
+    fs::write(host.folder().join("reply"), format!("efa-doctor reply: {}\n", json!({ "Ok": description })))?;
+    // The real agent greets. The request that follows the description is more than a pipe holds.
+    let far_end = r#""$DOCTOR" agent </dev/null; cat reply; echo $$ >pid; exec sleep 600"#;
+    let report = Report::of(&run(&host, &["--json", "--time-limit=5"], far_end)?)?;
+    report.assert_has("out-of-time", "1200 of 1200 pairs untested", "--time-limit");
+    assert_ended(&host.folder().join("pid"))?;
+
+    let host = host.after("rm pid; (until [ -s pid ]; do sleep 0.05; done; sleep 0.5; kill $$) &");
+    let output = run(&host, &["--timeout=3600", "--time-limit=3600"], far_end)?;
+    assert!(
+        output.status.signal() == Some(libc::SIGTERM) || output.status.code() == Some(143),
+        "{}",
+        describe(&output)
+    );
     assert_ended(&host.folder().join("pid"))
 }

@@ -22,9 +22,13 @@ impl Report {
     pub fn of(output: &Output) -> Result<Self> {
         let json: Value = serde_json::from_slice(&output.stdout).with_context(|| describe(output))?;
         let findings = list(&json["findings"]);
-        let healthy = findings.iter().all(|finding| finding["severity"] == "warning");
+        let (healthy, status) = match findings.iter().any(|finding| finding["severity"] == "problem") {
+            true => (Some(false), 1),
+            false if findings.iter().any(|finding| finding["id"] == "cannot-tell") => (None, 2),
+            false => (Some(true), 0),
+        };
         assert_eq!((&json["version"], &json["healthy"]), (&1.into(), &healthy.into()), "{json:#}");
-        assert_eq!(output.status.code(), Some(i32::from(!healthy)), "{}", describe(output));
+        assert_eq!(output.status.code(), Some(status), "{}", describe(output));
         for finding in findings {
             assert!(text(&finding["fix"]).ends_with('.'), "no fix: {finding:#}");
             let id = text(&finding["id"]).replace('-', r"\-");

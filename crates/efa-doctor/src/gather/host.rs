@@ -14,8 +14,12 @@ use super::libraries::{Libraries, Style, Survey, Surveys};
 use super::memlock::Memlock;
 use super::selftest::Test;
 use super::sysfs::{self, Adapter, HwCounters, IdleFunction, NodeAccess, Sysfs};
-use super::worker::{Job, Supervisor};
+use super::worker::{Job, Outcome, Supervisor};
 use crate::failure::{Failure, Incident};
+
+/// A device may lose a datagram, so `send-ud` gets this many more attempts. All but the last wait only briefly.
+const DATAGRAM_RETRIES: usize = 3;
+const BRIEF_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// All that the examination found out.
 #[derive(Serialize)]
@@ -73,7 +77,8 @@ pub enum Verdict {
 }
 
 /// Examines the devices named in `only`, or all if it is empty. `timeout` is how long to wait for each completion.
-pub fn examine(only: &[String], timeout: Duration) -> Result<Host> {
+/// A `passive` examination runs no self-test, and so creates no QP.
+pub fn examine(only: &[String], timeout: Duration, passive: bool) -> Result<Host> {
     let sysfs = Sysfs::locate();
     let adapters = sysfs.adapters();
     let idle_functions = sysfs.idle_functions(&adapters);
@@ -93,7 +98,7 @@ pub fn examine(only: &[String], timeout: Duration) -> Result<Host> {
     let listed = libraries.surveys.as_ref().map_or(&[][..], |surveys| &surveys.linked.devices);
     for device in devices.iter_mut().filter(|device| device.access.is_usable()) {
         if listed.contains(&device.adapter.name) {
-            examine_device(&workers, device, timeout)?;
+            examine_device(&workers, device, timeout, passive)?;
         }
     }
     let is_selection = !only.is_empty();
@@ -115,7 +120,7 @@ fn survey_libraries(workers: &Supervisor, devices: &[DeviceReport]) -> Result<Li
     })
 }
 
-fn examine_device(workers: &Supervisor, report: &mut DeviceReport, timeout: Duration) -> Result<()> {
+fn examine_device(workers: &Supervisor, report: &mut DeviceReport, timeout: Duration, passive: bool) -> Result<()> {
     let device = &report.adapter.name;
     // With many devices that time out, the report is minutes away.
     if io::stderr().is_terminal() {
@@ -128,11 +133,11 @@ fn examine_device(workers: &Supervisor, report: &mut DeviceReport, timeout: Dura
             return Ok(());
         }
     };
-    let mut reason_to_stop = None;
+    let mut reason_to_stop = passive.then_some("--passive creates no QP");
     for test in Test::ALL {
         let (result, detail) = match test.obstacle(description).or(reason_to_stop) {
             Some(reason) => (Verdict::Skipped, reason.to_owned()),
-            None => match workers.run(&Job::Test { device: device.clone(), test, timeout })? {
+            None => match run_test(workers, device, test, timeout)? {
                 Ok((checked, _)) => (Verdict::Passed, checked),
                 Err(incident) => {
                     reason_to_stop = why_later_tests_would_fail(test, &incident.failure);
@@ -145,6 +150,17 @@ fn examine_device(workers: &Supervisor, report: &mut DeviceReport, timeout: Dura
         report.tests.push(TestReport { name: test, result, detail });
     }
     Ok(())
+}
+
+fn run_test(workers: &Supervisor, device: &str, test: Test, timeout: Duration) -> Result<Outcome<String>> {
+    let attempt = |timeout| workers.run(&Job::Test { device: device.to_owned(), test, timeout });
+    for _ in 0..if test == Test::SendUd { DATAGRAM_RETRIES } else { 0 } {
+        match attempt(timeout.min(BRIEF_TIMEOUT))? {
+            Err(Incident { failure: Failure::NoCompletion { .. }, .. }) => {}
+            outcome => return Ok(outcome),
+        }
+    }
+    attempt(timeout)
 }
 
 fn why_later_tests_would_fail(test: Test, failure: &Failure) -> Option<&'static str> {

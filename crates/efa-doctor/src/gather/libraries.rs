@@ -41,6 +41,8 @@ pub struct Survey {
     pub refuses_efadv: bool,
     /// Whether `LIBEFA_DISABLE` asks libefa-rs to stand aside.
     pub disabled: bool,
+    /// Whether a program may `fork` while it has memory registered.
+    pub is_fork_safe: Option<bool>,
     /// What the libraries said meanwhile.
     #[serde(skip)]
     pub log: Vec<String>,
@@ -124,6 +126,7 @@ pub fn survey(style: Style, efa_devices: &[String]) -> Result<Survey> {
         link_error,
         refuses_efadv: server.is_some_and(|server| server.refuses_efadv),
         disabled: env::var_os("LIBEFA_DISABLE").is_some_and(|value| !value.is_empty() && value != "0"),
+        is_fork_safe: verbs::is_fork_safe(),
         log: Vec::new(),
     })
 }

@@ -23,7 +23,7 @@ pub enum Kind {
 }
 
 /// Whose EFA provider a library is.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Implementation {
     LibefaRs,

@@ -37,9 +37,20 @@ fn parse(line: &[u8]) -> Option<Mapping> {
         start,
         length: end.checked_sub(start)?,
         permissions: fields.next()?.to_owned(),
-        path: OsStr::from_bytes(former_path.unwrap_or(path)).into(),
+        path: with_newlines(former_path.unwrap_or(path)),
         deleted: former_path.is_some(),
     })
+}
+
+/// The kernel writes a newline in a path as `\012`. It leaves a backslash alone, so a file of that very name wins.
+fn with_newlines(written: &[u8]) -> PathBuf {
+    let (mut path, mut rest) = (Vec::new(), written);
+    while let Some(at) = rest.windows(4).position(|bytes| bytes == br"\012") {
+        path.extend([&rest[..at], b"\n"].concat());
+        rest = &rest[at + 4..];
+    }
+    let literal = Path::new(OsStr::from_bytes(written));
+    if path.is_empty() || literal.exists() { literal.into() } else { OsStr::from_bytes(&[&path, rest].concat()).into() }
 }
 
 #[cfg(test)]
@@ -48,8 +59,8 @@ mod tests {
 
     #[test]
     fn a_path_may_hold_any_bytes() {
-        let found = parse(b"7f00-8f00 r--s 00000000 08:01 42     /a b/\xff.so (deleted)");
-        let path = OsStr::from_bytes(b"/a b/\xff.so").into();
+        let found = parse(b"7f00-8f00 r--s 00000000 08:01 42     /a b\\012/\xff.so (deleted)");
+        let path = OsStr::from_bytes(b"/a b\n/\xff.so").into();
         let expected = Mapping { start: 0x7f00, length: 0x1000, permissions: "r--s".into(), path, deleted: true };
         assert_eq!(found, Some(expected));
         assert_eq!(parse(b"7f00-8f00 rw-p 00000000 00:00 0     [heap]"), None);

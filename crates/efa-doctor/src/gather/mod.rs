@@ -4,6 +4,7 @@
 
 mod child;
 pub mod device;
+pub mod fleet;
 pub mod host;
 pub mod libraries;
 pub mod library_file;

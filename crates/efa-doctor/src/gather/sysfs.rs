@@ -91,6 +91,11 @@ impl Sysfs {
             .collect()
     }
 
+    /// The EC2 instance type, such as `p5.48xlarge`.
+    pub fn instance_type(&self) -> Option<String> {
+        read(&self.0.join("devices/virtual/dmi/id"), "product_name").filter(|name| name.contains('.'))
+    }
+
     /// Reads every statistic that this kernel has for the device.
     pub fn hw_counters(&self, adapter: &Adapter) -> HwCounters {
         let device = self.0.join("class/infiniband").join(&adapter.name);
@@ -133,10 +138,10 @@ impl NodeAccess {
         matches!(self, Self::Usable)
     }
 
-    /// Whether this is what a container or a batch job meets on a device that it was not given: the node is absent, or
-    /// the device cgroup forbids it.
+    /// Whether the node is absent, as is that of a device which a container was not given. libibverbs then leaves the
+    /// device out of its list.
     pub fn is_withheld(&self) -> bool {
-        matches!(self, Self::Refused(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EPERM)))
+        matches!(self, Self::Refused(error) if error.kind() == io::ErrorKind::NotFound)
     }
 }
 

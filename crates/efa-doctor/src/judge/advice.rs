@@ -22,3 +22,11 @@ pub const SECURITY_GROUP: &str = "Give the interface a security group that allow
 pub const RAISE_MEMLOCK: &str = "Raise the limit on locked memory: `ulimit -l unlimited` in a shell, \
     `* - memlock unlimited` in /etc/security/limits.conf, `LimitMEMLOCK=infinity` in a systemd unit, or \
     `--ulimit memlock=-1` for Docker.";
+
+/// For NICs that differ in what they can do.
+pub const SAME_FEATURES: &str = "Use the same instance type, kernel driver and rdma-core on both hosts. Otherwise keep \
+    programs from using the feature; for RDMA in libfabric, set FI_EFA_USE_DEVICE_RDMA=0.";
+
+/// For a NIC that is slower than others.
+pub const SLOW_NIC: &str = "Run the test again while no job uses the NIC or keeps the processors busy. If the same NIC \
+    is still slow, look at its hw_counters and in dmesg, and replace the instance or report it to AWS.";

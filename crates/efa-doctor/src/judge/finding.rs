@@ -6,8 +6,6 @@ use std::collections::HashSet;
 
 use serde::Serialize;
 
-use crate::gather::peer::facts::Side;
-
 /// How much a finding matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -52,11 +50,17 @@ pub enum Id {
     CounterWrong,
     Crash,
     Hang,
+    ForkUnsafe,
+    DeviceCount,
+    ProviderUnexpected,
+    /// The evidence does not show whether all is well. It is a warning that makes `healthy` unknown.
+    CannotTell,
     // Those of `efa-doctor peer`.
     NicUnusable,
     SameHost,
     PeerUnreachable,
     OtherZone,
+    InstanceMismatch,
     FeatureMismatch,
     SlowNic,
     OutOfTime,
@@ -77,9 +81,9 @@ pub enum Id {
 pub struct Finding {
     pub id: Id,
     pub severity: Severity,
-    /// Which of two hosts it is about, if it is about one.
+    /// A host's name, or `local` or `remote` in a test of two hosts.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub host: Option<Side>,
+    pub host: Option<String>,
     pub device: Option<String>,
     pub summary: String,
     pub fix: String,
@@ -99,14 +103,19 @@ impl Finding {
         Self { severity: Severity::Warning, ..Self::problem(id, summary, fix) }
     }
 
+    /// Whether it makes the report unhealthy.
+    pub fn is_problem(&self) -> bool {
+        self.severity == Severity::Problem
+    }
+
     /// Names the device that the finding is about.
     pub fn on(self, device: &str) -> Self {
         Self { device: Some(device.to_owned()), ..self }
     }
 
     /// Names the host that the finding is about.
-    pub fn at(self, host: Side) -> Self {
-        Self { host: Some(host), ..self }
+    pub fn at(self, host: &str) -> Self {
+        Self { host: Some(host.to_owned()), ..self }
     }
 
     /// Adds what the libraries said.
@@ -118,8 +127,8 @@ impl Finding {
 /// The facts that a command gathered, and the judgement on them.
 #[derive(Serialize)]
 pub struct Report<Facts> {
-    /// Whether no finding is a problem.
-    pub healthy: bool,
+    /// False if a finding is a problem, and otherwise unknown if one is [`Id::CannotTell`].
+    pub healthy: Option<bool>,
     #[serde(flatten)]
     pub facts: Facts,
     pub findings: Vec<Finding>,
@@ -130,7 +139,15 @@ impl<Facts> Report<Facts> {
     pub fn new(facts: Facts, all_findings: Vec<Finding>) -> Self {
         let mut said = HashSet::new();
         let mut findings = all_findings;
-        findings.retain(|finding| said.insert((finding.device.clone(), finding.summary.clone())));
-        Self { healthy: findings.iter().all(|finding| finding.severity != Severity::Problem), facts, findings }
+        findings.retain(|finding| said.insert((finding.host.clone(), finding.device.clone(), finding.summary.clone())));
+        Self { healthy: health(&findings), facts, findings }
+    }
+}
+
+/// The [`Report::healthy`] that these findings give.
+pub fn health(findings: &[Finding]) -> Option<bool> {
+    match findings.iter().any(Finding::is_problem) {
+        true => Some(false),
+        false => findings.iter().all(|finding| finding.id != Id::CannotTell).then_some(true),
     }
 }

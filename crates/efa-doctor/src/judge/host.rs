@@ -6,11 +6,20 @@ use super::finding::{Finding, Id, Report};
 use super::{failure, hw_counters, libraries, memlock};
 use crate::failure::Incident;
 use crate::gather::host::{DeviceReport, Host};
+use crate::gather::library_file::Implementation;
 use crate::gather::sysfs::{Adapter, IdleFunction, NodeAccess};
-use crate::words::first_few;
+use crate::words::{count, first_few, name};
+
+/// What the user says that the host must have.
+pub struct Expected {
+    /// The number of usable devices.
+    pub devices: Option<usize>,
+    /// The provider that serves them.
+    pub provider: Option<Implementation>,
+}
 
 /// Adds the findings to the facts.
-pub fn judge(host: Host) -> Report<Host> {
+pub fn judge(host: Host, expected: &Expected) -> Report<Host> {
     let mut findings = match &host.libraries.surveys {
         Ok(surveys) => libraries::judge(&host.libraries, surveys),
         Err(incident) => vec![of_incident(incident, &host)],
@@ -35,7 +44,48 @@ pub fn judge(host: Host) -> Report<Host> {
     }
     let counters: Vec<_> = given.iter().map(|device| (device.adapter.name.as_str(), &device.hw_counters)).collect();
     findings.extend(hw_counters::judge(&counters, "since the driver was loaded"));
+    findings.extend(unsafe_fork(&host));
+    findings.extend(expected.devices.and_then(|wanted| other_count(&host, wanted)));
+    findings.extend(expected.provider.and_then(|wanted| other_provider(&host, wanted)));
     Report::new(host, findings)
+}
+
+fn unsafe_fork(host: &Host) -> Option<Finding> {
+    let survey = &host.libraries.surveys.as_ref().ok()?.linked;
+    (survey.is_fork_safe == Some(false) && !survey.devices.is_empty()).then(|| {
+        Finding::warning(
+            Id::ForkUnsafe,
+            "the kernel does not say that it copies registered pages at a fork, so a program that forks may lose \
+             data, and libfabric aborts it",
+            "Use Linux 5.13 or later, with RDMA netlink allowed. Until then set FI_EFA_FORK_SAFE=1 for libfabric, \
+             and RDMAV_FORK_SAFE=1 for other programs.",
+        )
+    })
+}
+
+fn other_count(host: &Host, wanted: usize) -> Option<Finding> {
+    let usable = host.devices.iter().filter(|device| device.attributes.is_some()).count();
+    (usable != wanted).then(|| {
+        Finding::problem(
+            Id::DeviceCount,
+            format!("{} can be used here, and --expect-devices asks for {wanted}", count(usable as u64, "device")),
+            "Check how many EFA interfaces the instance has attached, and how many the container was given.",
+        )
+    })
+}
+
+fn other_provider(host: &Host, wanted: Implementation) -> Option<Finding> {
+    let mut servers = host.libraries.providers.iter().filter(|provider| provider.serves == Some(true)).peekable();
+    let found = match servers.peek() {
+        None => "no provider".to_owned(),
+        Some(_) => servers.find(|server| server.implementation != wanted).map(|server| name(server.implementation))?,
+    };
+    let fix = match wanted {
+        Implementation::LibefaRs => "Install libefa-rs, or start programs with `libefa-run COMMAND`.",
+        Implementation::RdmaCore => "Remove libefa-rs, or start programs with `libefa-run --stock COMMAND`.",
+    };
+    let summary = format!("{found} serves the devices, and --expect-provider asks for {}", name(wanted));
+    Some(Finding::problem(Id::ProviderUnexpected, summary, fix))
 }
 
 fn of_incident(incident: &Incident, host: &Host) -> Finding {
@@ -85,7 +135,15 @@ fn of_node(adapter: &Adapter, access: &NodeAccess) -> Option<Finding> {
                 Some(libc::EACCES) => {
                     (Id::NodeDenied, summary, format!("Install rdma-core's udev rules, or run `chmod 666 {path}`."))
                 }
-                Some(libc::EPERM) => (Id::NodeDenied, summary, format!("The device cgroup forbids it. {pass_it}")),
+                Some(libc::EPERM) => (
+                    Id::NodeDenied,
+                    summary,
+                    format!(
+                        "The device cgroup forbids it, and libfabric drops every device when one does not open, \
+                         whatever FI_EFA_IFACE says. {pass_it} If the device is meant for others, leave its node out \
+                         of this /dev/infiniband."
+                    ),
+                ),
                 _ => (Id::NodeWrong, summary, format!("Look in dmesg for the cause. {pass_it}")),
             }
         }

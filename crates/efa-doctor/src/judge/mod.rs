@@ -3,11 +3,14 @@
 //! Says what the gathered facts mean, and what to do about them. Nothing here reads a file or uses a device.
 
 mod advice;
+mod blame;
 mod failure;
 pub mod finding;
+pub mod fleet;
 pub mod host;
 mod hw_counters;
 mod libraries;
+mod link;
 mod memlock;
 pub mod peer;
 pub mod process;

@@ -2,23 +2,21 @@
 
 //! Judges the traffic between two hosts.
 
+use super::advice::{SAME_FEATURES, SLOW_NIC};
 use super::failure;
 use super::finding::{Finding, Id, Report};
-use crate::failure::Failure;
+use super::link::{self, ALL_TRAFFIC};
 use crate::gather::device::Capability;
 use crate::gather::host::Verdict;
 use crate::gather::peer::facts::{Direction, Interruption, Nic, Pair, PeerHost, Peers, Side};
 use crate::words::{Rate, Time, count, first_few, name};
 
-/// How many times slower than the typical NIC of its host a NIC must be to get a warning.
-const FAR_SLOWER: f64 = 3.0;
-
-const SAME_FEATURES: &str = "Use the same instance type, kernel driver and rdma-core on both hosts. Otherwise keep \
-    programs from using the feature; for RDMA in libfabric, set FI_EFA_USE_DEVICE_RDMA=0.";
+/// How many times slower than the typical NIC a NIC must be to get a warning.
+pub const FAR_SLOWER: f64 = 3.0;
 
 /// Adds the findings to the facts.
 pub fn judge(peers: Peers) -> Report<Peers> {
-    let mut findings: Vec<_> = Side::BOTH.into_iter().flat_map(|side| of_host(side, &peers.hosts[side])).collect();
+    let mut findings: Vec<_> = Side::BOTH.into_iter().flat_map(|side| of_side(side, &peers.hosts[side])).collect();
     findings.extend(same_host(&peers));
     findings.extend(merge(&peers));
     for side in Side::BOTH {
@@ -28,23 +26,24 @@ pub fn judge(peers: Peers) -> Report<Peers> {
     Report::new(peers, findings)
 }
 
-fn of_host(side: Side, host: &PeerHost) -> Vec<Finding> {
-    let fix = format!("Run `efa-doctor` on the {} host, which says what is wrong and how to fix it.", name(side));
-    let finding = match &host.unusable[..] {
-        [] if host.devices.is_empty() => {
-            Finding::problem(Id::NoDevice, format!("the {} host has no EFA device", name(side)), fix)
+fn of_side(side: Side, host: &PeerHost) -> Option<Finding> {
+    Some(without_nics(&format!("the {} host", name(side)), host)?.at(&name(side)))
+}
+
+/// The finding for a host that has no NIC, or one that it cannot use. `label` is what to call the host.
+pub fn without_nics(label: &str, host: &PeerHost) -> Option<Finding> {
+    let fix = format!("Run `efa-doctor` on {label}, which says what is wrong and how to fix it.");
+    match &host.unusable[..] {
+        [] => {
+            host.devices.is_empty().then(|| Finding::problem(Id::NoDevice, format!("{label} has no EFA device"), fix))
         }
-        [] => return Vec::new(),
-        [first, ..] => {
-            let names = first_few(host.unusable.iter().map(|nic| &nic.name));
-            Finding::problem(
-                Id::NicUnusable,
-                format!("the {} host cannot use {names}: {}", name(side), first.reason),
-                fix,
-            )
+        all @ [first, ..] => {
+            let names = first_few(all.iter().map(|nic| &nic.name));
+            let finding =
+                Finding::problem(Id::NicUnusable, format!("{label} cannot use NIC {names}: {}", first.reason), fix);
+            Some(finding.on(&first.name))
         }
-    };
-    vec![finding.at(side)]
+    }
 }
 
 fn same_host(peers: &Peers) -> Option<Finding> {
@@ -96,23 +95,14 @@ fn name_pairs(peers: &Peers, pairs: &[&Pair]) -> String {
 fn of_pair(peers: &Peers, pair: &Pair) -> Vec<Finding> {
     let mut findings = mismatches(peers, pair);
     for (side, failure) in &pair.failures {
-        let finding = match failure {
-            Failure::Call { verb, errno: libc::EINVAL } if verb == "ibv_create_ah" => Finding::problem(
-                Id::OtherZone,
-                "ibv_create_ah refuses the other NIC's address with EINVAL, so the hosts are probably in different \
-                 Availability Zones",
-                "EFA traffic cannot cross Availability Zones or VPCs. Start both instances in one zone, best in one \
-                 cluster placement group.",
-            ),
-            _ if is_silence(failure) => unreachable(pair),
-            Failure::Status { status: 3 | 18, .. } => {
-                Finding::problem(Id::FeatureMismatch, failure.to_string(), SAME_FEATURES)
-            }
-            _ => {
-                let finding = failure::judge(failure, &peers.hosts[*side].memlock).at(*side);
+        let instance_types = Side::BOTH.map(|side| peers.hosts[side].instance_type.as_deref());
+        let finding = link::mismatch(failure, instance_types).unwrap_or_else(|| match link::is_silence(failure) {
+            true => unreachable(pair),
+            false => {
+                let finding = failure::judge(failure, &peers.hosts[*side].memlock).at(&name(side));
                 Finding { summary: format!("on the {} host, {failure}", name(side)), ..finding }
             }
-        };
+        });
         if !findings.contains(&finding) {
             findings.push(finding);
         }
@@ -120,14 +110,8 @@ fn of_pair(peers: &Peers, pair: &Pair) -> Vec<Finding> {
     findings
 }
 
-fn is_silence(failure: &Failure) -> bool {
-    matches!(failure, Failure::Status { status: 13 | 15, .. } | Failure::NoCompletion { .. })
-}
-
 /// A send also fails when only its acknowledgement is lost, so it is the arrivals that show which way is blocked.
 fn unreachable(pair: &Pair) -> Finding {
-    const ALL_TRAFFIC: &str = "must allow all traffic, with the security group itself as its source or destination. \
-        A rule for an address range, even 0.0.0.0/0, does not cover EFA.";
     let (summary, fix) = match Side::BOTH.map(|side| pair.from[side].arrived) {
         [false, false] => (
             "no message arrives in either direction".to_owned(),
@@ -199,9 +183,7 @@ fn slowness(peers: &Peers, side: Side, nic: &Nic) -> Option<Finding> {
     let symptoms: Vec<_> = symptoms.collect();
     (!symptoms.is_empty()).then(|| {
         let summary = format!("this {} NIC is far slower than its fellows: it {}", name(side), symptoms.join(", "));
-        let fix = "Run the test again while no job uses the NIC or keeps the processors busy. If the same NIC is still \
-            slow, look at its hw_counters and in dmesg, and replace the instance or report it to AWS.";
-        Finding::warning(Id::SlowNic, summary, fix).on(&nic.name).at(side)
+        Finding::warning(Id::SlowNic, summary, SLOW_NIC).on(&nic.name).at(&name(side))
     })
 }
 
@@ -219,7 +201,7 @@ fn interrupted(interruption: &Interruption, pairs: &[Pair]) -> Finding {
             let summary = format!("with {untested}, efa-doctor on the {side_name} host {how}");
             let fix =
                 format!("Check that the {side_name} host and the connection are up, then run `efa-doctor` there.");
-            Finding::problem(Id::AgentLost, summary, fix).at(*side)
+            Finding::problem(Id::AgentLost, summary, fix).at(&side_name)
         }
     }
 }

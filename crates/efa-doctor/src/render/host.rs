@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
-use super::text::{Text, findings, row};
+use super::text::{Text, row};
 use crate::gather::device::{Capability, Description};
 use crate::gather::host::{DeviceReport, Host, Verdict};
 use crate::gather::libraries::{Libraries, Provider};
@@ -23,7 +23,7 @@ impl Display for Text<'_, Host> {
             writeln!(f)?;
             devices(f, &group)?;
         }
-        findings(f, &self.report.findings)
+        self.ending(f)
     }
 }
 

@@ -4,7 +4,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::text::{Text, findings, row, table};
+use super::text::{Text, row, table};
 use crate::gather::host::Verdict;
 use crate::gather::peer::facts::{Direction, Pair, Peers, Side};
 use crate::judge::finding::{Finding, Id};
@@ -42,19 +42,24 @@ impl Display for Text<'_, Peers> {
                 )?;
             }
         }
-        findings(f, &self.report.findings)
+        self.ending(f)
     }
 }
 
-fn cells(pair: &Pair, findings: &[Finding]) -> [String; 8] {
+/// A pair's round trip out and in, and its bandwidth out and in.
+pub fn figures(pair: &Pair) -> [String; 4] {
     let both =
         |cell: fn(&Direction) -> Option<String>| Side::BOTH.map(|side| cell(&pair.from[side]).unwrap_or("-".into()));
     let [trip_out, trip_in] = both(|direction| Some(Time(direction.round_trip_us?).to_string()));
     let [rate_out, rate_in] = both(|direction| Some(Rate(direction.bytes_per_second?).to_string()));
+    [trip_out, trip_in, rate_out, rate_in]
+}
 
+fn cells(pair: &Pair, findings: &[Finding]) -> [String; 8] {
+    let [trip_out, trip_in, rate_out, rate_in] = figures(pair);
     let is_slow = |&side: &Side| {
         let is_about_it =
-            |finding: &Finding| finding.host == Some(side) && finding.device.as_ref() == Some(&pair.nics[side]);
+            |finding: &Finding| finding.host == Some(name(side)) && finding.device.as_ref() == Some(&pair.nics[side]);
         findings.iter().any(|finding| finding.id == Id::SlowNic && is_about_it(finding))
     };
     let slow = Side::BOTH.into_iter().filter(is_slow).map(|side| format!("{} NIC is SLOW", name(side)));

@@ -5,10 +5,10 @@
 use std::fmt::{self, Display, Formatter};
 use std::path::Path;
 
-use super::text::{Text, findings, row, table};
+use super::text::{Text, row, table};
 use crate::gather::process::facts::{Cq, Device, Library, Look, Process, Qp, WorkQueue};
 use crate::gather::process::ring::{Completion, Queue};
-use crate::words::{count, name};
+use crate::words::{count, name, quoted};
 
 /// Without `--verbose`, no more objects of one kind are shown for a device.
 const MOST_OBJECTS: usize = 16;
@@ -28,7 +28,7 @@ impl Display for Text<'_, Process> {
             row(f, "Unknown", out_of_sight(folder, look.pid))?;
         }
         look.devices.iter().try_for_each(|device| self.device(f, device))?;
-        findings(f, &self.report.findings)
+        self.ending(f)
     }
 }
 
@@ -125,7 +125,7 @@ fn activity(process: &Process) -> String {
 }
 
 fn out_of_sight(host_folder: &Path, pid: i32) -> String {
-    let (folder, host) = (host_folder.display(), host_folder.file_name().unwrap_or_default().to_string_lossy());
+    let [folder, host] = [host_folder.as_os_str(), host_folder.file_name().unwrap_or_default()].map(quoted);
     format!(
         "It runs on a host of efa-sim, outside which its hw_counters and the stock provider's devices cannot be seen. \
          Run `efa-sim run --join {folder} --host {host} -- efa-doctor inspect {pid}`."

@@ -135,6 +135,14 @@ pub fn libefa_file() -> Option<PathBuf> {
     loaded_file(LIBEFA, "efadv_create_driver_qp")
 }
 
+/// Whether the loaded libibverbs knows that the kernel copies registered pages at `fork`, or protects them itself.
+pub fn is_fork_safe() -> Option<bool> {
+    const IBV_FORK_DISABLED: c_int = 0;
+    // SAFETY: the function has this type, and takes no arguments.
+    let status = unsafe { Library::this().get::<extern "C" fn() -> c_int>(b"ibv_is_fork_initialized").ok()?() };
+    Some(status != IBV_FORK_DISABLED)
+}
+
 /// The provider that libibverbs gave a device to.
 pub struct Server {
     pub file: PathBuf,

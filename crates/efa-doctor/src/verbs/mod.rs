@@ -13,7 +13,7 @@ mod device;
 mod domain;
 mod qp;
 
-pub use api::{Ibverbs, libefa_file, libibverbs_file, load_libefa};
+pub use api::{Ibverbs, is_fork_safe, libefa_file, libibverbs_file, load_libefa};
 pub use cq::{Channel, Completion, Cq};
 pub use device::Device;
 pub use domain::{Ah, Operation, Pd, Region, RemoteRegion};

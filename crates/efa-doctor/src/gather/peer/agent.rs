@@ -5,9 +5,10 @@
 use std::io::{self, BufRead, Write};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::{env, thread};
 
 use anyhow::{Context, Result};
+use rustix::system::uname;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -114,8 +115,20 @@ fn describe_host(only: &[String]) -> Result<PeerHost> {
             Err(reason) => unusable.push(UnusableNic { name: adapter.name, reason }),
         }
     }
-    let name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned();
-    Ok(PeerHost { name, version: VERSION.to_owned(), memlock: Memlock::read(), devices, unusable })
+    let instance_type = Sysfs::locate().instance_type();
+    Ok(PeerHost {
+        name: host_name(),
+        instance_type,
+        version: VERSION.to_owned(),
+        memlock: Memlock::read(),
+        devices,
+        unusable,
+    })
+}
+
+/// The hosts of `efa-sim` share the machine's name, and have their own in a variable.
+fn host_name() -> String {
+    env::var("EFA_SIM_HOST").unwrap_or_else(|_| uname().nodename().to_string_lossy().into_owned())
 }
 
 /// Creates a QP in RTS.
@@ -148,8 +161,8 @@ fn serve_probe(requests: &Requests, setups: &[Setup], peers: usize) -> Result<()
     reply(addresses)?;
 
     let Probe(peers) = requests.next()?;
-    for (index, prober) in (0..).zip(&mut probers) {
-        prober.iter_mut().for_each(|prober| prober.send(index, &peers));
+    for ((index, prober), peers) in (0..).zip(&mut probers).zip(&peers) {
+        prober.iter_mut().for_each(|prober| prober.send(index, peers));
     }
     let start = Instant::now();
     let results = probers.iter_mut().map(|prober| prober.as_mut().map_or(Vec::new(), |prober| prober.results(start)));

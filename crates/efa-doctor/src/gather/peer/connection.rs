@@ -8,8 +8,8 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
@@ -21,10 +21,11 @@ use serde::de::DeserializeOwned;
 
 use super::protocol::{Greeting, PROTOCOL, REPLY, REQUEST};
 use crate::gather::child;
+use crate::words::quoted;
 
 const PROGRAM: &str = "efa-doctor";
 /// Far longer than any reply. A longer line is read in pieces, so that it cannot fill the memory.
-const LONGEST_LINE: u64 = 1 << 20;
+const LONGEST_LINE: u64 = 4 << 20;
 /// How much of the other output is kept, to explain a failure.
 const CHATTER_LINES: usize = 6;
 const CHATTER_WIDTH: usize = 200;
@@ -34,6 +35,8 @@ const TIME_TO_END: Duration = Duration::from_secs(2);
 /// A running agent. Dropping this ends it.
 pub struct Connection {
     process: Child,
+    /// Leads to the thread that writes to the agent, which may block. Dropping it ends the agent's input.
+    requests: Option<Sender<String>>,
     replies: Receiver<String>,
     chatter: Chatter,
 }
@@ -109,8 +112,18 @@ impl Connection {
         };
         // SAFETY: `prepare` makes two system calls, and neither allocates nor locks.
         unsafe { command.pre_exec(prepare) };
-        let mut process = command.spawn().with_context(|| format!("cannot run {}", Path::new(&words[0]).display()))?;
+        let mut process = spawn_for_good(command)?.map_err(|error| {
+            let hint = match error.kind() {
+                io::ErrorKind::NotFound if words.len() == 2 && !words[0].as_encoded_bytes().contains(&b'/') => {
+                    format!(". If that is a host, give a command that leads there: `-- ssh {}`", quoted(&words[0]))
+                }
+                _ => String::new(),
+            };
+            anyhow!("cannot run {}: {error}{hint}", quoted(&words[0]))
+        })?;
 
+        let (mut stdin, (requests, unwritten)) = (process.stdin.take().context("no pipes")?, mpsc::channel::<String>());
+        thread::spawn(move || unwritten.iter().try_for_each(|line| stdin.write_all(line.as_bytes())));
         let (chatter, (sender, replies)) = (Chatter::default(), mpsc::sync_channel(1));
         let (stdout, stderr) = process.stdout.take().zip(process.stderr.take()).context("no pipes")?;
         let (from_stdout, from_stderr) = (chatter.clone(), chatter.clone());
@@ -124,13 +137,13 @@ impl Connection {
             }
         });
         thread::spawn(move || lines(stderr).for_each(|line| from_stderr.add(&line)));
-        Ok(Self { process, replies, chatter })
+        Ok(Self { process, requests: Some(requests), replies, chatter })
     }
 
     /// Sends a request. If the agent is gone, the next [`Self::receive`] says how it ended.
     pub fn send(&mut self, request: &impl Serialize) {
-        if let (Some(input), Ok(request)) = (&mut self.process.stdin, serde_json::to_string(request)) {
-            let _ = input.write_all(format!("{REQUEST}{request}\n").as_bytes());
+        if let (Some(requests), Ok(request)) = (&self.requests, serde_json::to_string(request)) {
+            let _ = requests.send(format!("{REQUEST}{request}\n"));
         }
     }
 
@@ -165,18 +178,31 @@ impl Connection {
             }
             _ => "The command must run its last arguments on the other host, as `ssh HOST` does",
         };
-        let words: Vec<_> = words.iter().map(|word| word.to_string_lossy()).collect();
+        let words: Vec<_> = words.iter().map(quoted).collect();
         anyhow!("`{} agent` {what}. {advice}", words.join(" "))
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        drop(self.process.stdin.take());
+        self.requests = None;
         if !matches!(child::wait(&mut self.process, TIME_TO_END), Ok(Some(_))) {
             child::end_with_descendants(vec![Pid::from_child(&self.process)]);
         }
     }
+}
+
+/// Starts a command from a thread that never ends, because a child's parent-death signal comes when that thread does.
+fn spawn_for_good(command: Command) -> Result<io::Result<Child>> {
+    type Order = (Command, Sender<io::Result<Child>>);
+    static SPAWNER: LazyLock<Sender<Order>> = LazyLock::new(|| {
+        let (spawner, orders) = mpsc::channel::<Order>();
+        thread::spawn(move || orders.iter().for_each(|(mut command, result)| _ = result.send(command.spawn())));
+        spawner
+    });
+    let (sender, result) = mpsc::channel();
+    SPAWNER.send((command, sender)).ok().context("no thread can start commands")?;
+    Ok(result.recv()?)
 }
 
 /// Shells give 126 or 127 for a program that they cannot run. srun gives 2.

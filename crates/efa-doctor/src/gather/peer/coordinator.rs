@@ -28,7 +28,8 @@ const TESTS: [(Test, Operation); 3] =
     [(Test::SendSrd, Operation::Send), (Test::RdmaRead, Operation::Read), (Test::RdmaWrite, Operation::Write)];
 /// The depth of each queue, unless a NIC allows less.
 const DEPTH: u32 = 256;
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
+/// The least time between two lines on one step's progress.
+pub const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
 /// What the user asked for.
 pub struct Options {
@@ -36,10 +37,29 @@ pub struct Options {
     pub command: Vec<OsString>,
     /// The NICs to test on each host, or none for all.
     pub only: Both<Vec<String>>,
+    pub clock: Clock,
+}
+
+/// The time limits of a run on several hosts.
+#[derive(Clone, Copy)]
+pub struct Clock {
     /// How long to wait for each completion.
     pub timeout: Duration,
     /// How long the whole run may take.
     pub time_limit: Duration,
+    pub start: Instant,
+}
+
+impl Clock {
+    /// What is left of the time limit.
+    pub fn remaining(&self) -> Duration {
+        self.time_limit.saturating_sub(self.start.elapsed())
+    }
+
+    /// How long an agent may now take to start, or to answer a request.
+    pub fn time_to_answer(&self) -> Duration {
+        child::time_to_answer(self.timeout).min(self.remaining())
+    }
 }
 
 /// Tests every pair of NICs. An error means that the two hosts could not even be described.
@@ -48,21 +68,16 @@ pub fn run(options: &Options) -> anyhow::Result<Peers> {
 }
 
 fn start_and_test(options: &Options) -> anyhow::Result<Peers> {
-    let deadline = Instant::now() + options.time_limit;
-    let time_to_start = child::time_to_answer(options.timeout).min(options.time_limit);
+    let clock = options.clock;
+    let time_to_start = clock.time_to_answer();
     progress("Starting efa-doctor on the other host...");
-    let remote = Connection::remote(&options.command, time_to_start)?;
-    let mut agents =
-        Agents { connections: Both { remote, local: Connection::local(time_to_start)? }, options, deadline };
-    let hosts = Both::try_from_fn(|side| agents.describe(side))?;
+    let mut remote = Connection::remote(&options.command, time_to_start)?;
+    let connections = Both { remote: &mut remote, local: &mut Connection::local(time_to_start)? };
+    let mut agents = Agents { connections, clock };
+    let hosts = Both::try_from_fn(|side| agents.describe(side, &options.only[side]))?;
 
     let places = places(hosts.local.devices.len(), hosts.remote.devices.len());
-    let untested = |place: &Both<usize>| Pair {
-        nics: Both::from_fn(|side| hosts[side].devices[place[side]].name.clone()),
-        result: Verdict::Skipped,
-        from: Both::default(),
-        failures: Vec::new(),
-    };
+    let untested = |place: &Both<usize>| Pair::untested(Both::from_fn(|side| &hosts[side].devices[place[side]]));
     let mut pairs: Vec<_> = places.iter().map(untested).collect();
     let interruption = agents.test_all(&hosts, &places, &mut pairs).err();
     Ok(Peers { hosts, pairs, interruption })
@@ -78,7 +93,8 @@ fn places(local: usize, remote: usize) -> Vec<Both<usize>> {
     (0..fewer).flat_map(|shift| (0..more).map(move |index| place(index, shift))).collect()
 }
 
-fn progress(text: impl Display) {
+/// Tells the user what is going on.
+pub fn progress(text: impl Display) {
     // The report matters even if nobody reads this.
     let _ = writeln!(io::stderr(), "{text}");
 }
@@ -95,18 +111,17 @@ impl From<Interruption> for Stop {
     }
 }
 
-struct Agents<'a> {
-    connections: Both<Connection>,
-    options: &'a Options,
-    deadline: Instant,
+/// The agents of two hosts.
+pub struct Agents<'a> {
+    pub connections: Both<&'a mut Connection>,
+    pub clock: Clock,
 }
 
 impl Agents<'_> {
     fn receive<T: DeserializeOwned>(&mut self, side: Side) -> Result<T, Interruption> {
-        let remaining = self.deadline.saturating_duration_since(Instant::now());
         let connection = &mut self.connections[side];
-        connection.receive(child::time_to_answer(self.options.timeout).min(remaining)).map_err(|reason| match reason {
-            NoReply::Silent(waited) if waited == remaining => Interruption::OutOfTime(self.options.time_limit),
+        connection.receive(self.clock.time_to_answer()).map_err(|reason| match reason {
+            NoReply::Silent(_) if self.clock.remaining().is_zero() => Interruption::OutOfTime(self.clock.time_limit),
             reason => Interruption::Lost(side, connection.explain(&reason)),
         })
     }
@@ -130,8 +145,8 @@ impl Agents<'_> {
         self.ask::<failure::Result<T>>(side, &step)?.map_err(|failure| Stop::Failed(side, failure))
     }
 
-    fn describe(&mut self, side: Side) -> anyhow::Result<PeerHost> {
-        let request = Request::Describe { only: self.options.only[side].clone(), time_limit: self.options.time_limit };
+    fn describe(&mut self, side: Side, only: &[String]) -> anyhow::Result<PeerHost> {
+        let request = Request::Describe { only: only.to_vec(), time_limit: self.clock.time_limit };
         match self.ask::<Result<PeerHost, String>>(side, &request) {
             Ok(host) => host.map_err(|error| anyhow!("on the {} host, {}", name(side), error.escape_debug())),
             Err(Interruption::OutOfTime(limit)) => bail!("the time limit of {limit:?} was reached before any test"),
@@ -146,7 +161,7 @@ impl Agents<'_> {
     fn setup(&self, nic: &Nic, partners: &[&Nic], operations: Vec<Operation>) -> Setup {
         let limits = partners.iter().chain([&nic]).map(|nic| &nic.attributes.limits);
         let depth = limits.map(|max| max.send_depth.min(max.receive_depth).min(max.cq_depth / 2)).fold(DEPTH, u32::min);
-        Setup { nic: nic.name.clone(), operations, depth, timeout: self.options.timeout }
+        Setup { nic: nic.name.clone(), operations, depth, timeout: self.clock.timeout }
     }
 
     fn test_all(
@@ -187,8 +202,9 @@ impl Agents<'_> {
         });
         let opened: Both<Vec<failure::Result<Address>>> =
             self.ask_both(|side| Request::OpenAll { nics: setups[side].clone(), peers: setups[side.other()].len() })?;
-        let sends: Both<Vec<Vec<failure::Result<()>>>> =
-            self.ask_both(|side| Probe(opened[side.other()].iter().map(|address| address.clone().ok()).collect()))?;
+        let sends: Both<Vec<Vec<failure::Result<()>>>> = self.ask_both(|side| {
+            Probe(vec![opened[side.other()].iter().map(|address| address.clone().ok()).collect(); setups[side].len()])
+        })?;
         let arrivals: Both<Vec<Vec<usize>>> = self.ask_both(|_| Arrivals)?;
 
         for (place, pair) in places.iter().zip(pairs) {
@@ -211,8 +227,9 @@ impl Agents<'_> {
         Ok(())
     }
 
-    /// Each pair gets new QPs, so that no request left over from a failure can disturb the next one.
-    fn test_pair(&mut self, nics: Both<&Nic>, pair: &mut Pair) -> Result<(), Interruption> {
+    /// Checks the data and measures the speed between two NICs. Each pair gets new QPs, so that no request left over
+    /// from a failure can disturb the next one.
+    pub fn test_pair(&mut self, nics: Both<&Nic>, pair: &mut Pair) -> Result<(), Interruption> {
         let is_shared = |test: &Test| Side::BOTH.iter().all(|&side| test.obstacle(&nics[side].attributes).is_none());
         let operations: Vec<_> = TESTS.iter().filter(|(test, _)| is_shared(test)).map(|&(_, shared)| shared).collect();
         let setups = Both::from_fn(|side| self.setup(nics[side], &[nics[side.other()]], operations.clone()));

@@ -90,6 +90,7 @@ pub struct Peers {
 #[derive(Serialize, Deserialize)]
 pub struct PeerHost {
     pub name: String,
+    pub instance_type: Option<String>,
     /// The version of its efa-doctor.
     pub version: String,
     pub memlock: Memlock,
@@ -124,6 +125,14 @@ pub struct Pair {
     /// What went wrong, and on which side it showed.
     #[serde(skip)]
     pub failures: Vec<(Side, Failure)>,
+}
+
+impl Pair {
+    /// A pair that has yet to be tested.
+    pub fn untested(nics: Both<&Nic>) -> Self {
+        let nics = Both::from_fn(|side| nics[side].name.clone());
+        Self { nics, result: Verdict::Skipped, from: Both::default(), failures: Vec::new() }
+    }
 }
 
 /// The traffic that one NIC of a pair starts.

@@ -12,10 +12,10 @@
 //! outlives whatever happens to them.
 
 pub mod agent;
-mod connection;
+pub(super) mod connection;
 pub mod coordinator;
 pub mod facts;
-mod interrupt;
+pub(super) mod interrupt;
 mod measure;
 mod probe;
-mod protocol;
+pub(super) mod protocol;

@@ -14,7 +14,7 @@ use crate::gather::transfer::Plan;
 use crate::verbs::{Operation, RemoteRegion};
 
 /// Raise it on any change to a message other than the [`Greeting`], which must never change.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 /// Precedes each of the coordinator's messages.
 pub const REQUEST: &str = "efa-doctor request: ";
 /// Precedes each of an agent's messages.
@@ -40,9 +40,10 @@ pub enum Request {
     Open(Setup),
 }
 
-/// Send one message from each open NIC to each of these, and say how each send ended. A NIC that did not open is `None`.
+/// Send one message from each open NIC to each address in its list, and say how each send ended. A peer that did not
+/// open is `None`.
 #[derive(Serialize, Deserialize)]
-pub struct Probe(pub Vec<Option<Address>>);
+pub struct Probe(pub Vec<Vec<Option<Address>>>);
 
 /// Say whose messages reached each NIC, and close them all.
 #[derive(Serialize, Deserialize)]
