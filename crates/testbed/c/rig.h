@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /*
  * The fixture of the C tests. A rig is a context with one of each object that traffic needs, and
- * helpers that post to it and poll it. docs/testing.md explains the tags of a case.
+ * helpers that post to it and poll it. cases.h explains the tags of a case.
  */
 #ifndef RIG_H
 #define RIG_H
