@@ -4,6 +4,7 @@
 //! records that describe a running provider.
 
 #![no_std]
+#![allow(missing_docs, reason = "fields and constants have the names and meanings of their C headers")]
 #![forbid(unsafe_code)]
 #![allow(non_camel_case_types)]
 

@@ -1,4 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! Links the library without libc.
+
 fn main() {
     // No libc, and a link error rather than a silent failure to load should anything need one.
     for argument in ["-nostdlib", "-Wl,-z,defs"] {

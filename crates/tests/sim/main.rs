@@ -3,7 +3,6 @@
 //! written to suit.
 
 mod cases;
-mod circles;
 mod cluster;
 mod command;
 mod endings;

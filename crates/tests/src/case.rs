@@ -13,6 +13,7 @@ use crate::Suite;
 /// Every case starts from a device with no batch limit and no offsets.
 const PLAIN: &str =
     "min_sq_wr=0 max_tx_batch=0 llq_offset=0 sq_doorbell_offset=0 rq_doorbell_offset=0 cq_doorbell_offset=0";
+const MEMORY_FOLDER: &str = "/dev/shm";
 /// `EXIT_CHECK_FAILED` in `harness.h`.
 const CHECK_FAILED: i32 = 3;
 /// The line that `trigger_fault` prints.
@@ -70,6 +71,8 @@ pub struct Case {
     pub profile: Profile,
     /// Its `with_` tags, which the device does not see.
     pub settings: Vec<(String, String)>,
+    /// Its place among the values of its `shape` tag, and their number.
+    shape: (usize, usize),
     /// Whether it plays the NIC itself.
     pub passive: bool,
     /// The argument of `efa-sim run --fault`, if it needs one.
@@ -86,6 +89,7 @@ impl Case {
             choices: Vec::new(),
             profile: Profile::default().with(PLAIN),
             settings: Vec::new(),
+            shape: (0, 1),
             passive: false,
             fault: None,
             on_stock: StockOutcome::Passes,
@@ -106,7 +110,11 @@ impl Case {
             "passive" => run.passive = true,
             "stock" => run.on_stock = StockOutcome::parse(value)?,
             "fault" => run.fault = Some(value.to_owned()),
-            "shape" => run.profile = shape::named(value)?.applied_to(run.profile),
+            "shape" => {
+                run.profile = shape::named(value)?.applied_to(run.profile);
+                run.shape =
+                    (all_values.split(',').take_while(|&other| other != value).count(), all_values.split(',').count());
+            }
             _ if key.starts_with("with_") => run.settings.push((key.to_owned(), value.to_owned())),
             _ => run.profile = run.profile.with(&format!("{key}={value}")),
         }
@@ -114,6 +122,12 @@ impl Case {
             run.choices.push(if key == "shape" { value.into() } else { format!("{key}={value}") });
         }
         Ok(run)
+    }
+
+    /// Chooses one of a case's shapes for each `turn`. Successive turns take them all, and cases differ in their first.
+    pub fn has_shape_of_turn(&self, turn: usize) -> bool {
+        let (place, shapes) = self.shape;
+        (turn + self.name.len()) % shapes == place
     }
 
     /// How the run must end on `provider`.
@@ -132,6 +146,10 @@ impl Case {
             sim = sim.option("--fault").option(fault);
         }
         let mut command = if self.passive { sim.passive() } else { sim }.command(&suite.program)?;
+        // Most of a case's time would go on making efa-sim's folder on a disk.
+        if rustix::fs::access(MEMORY_FOLDER, rustix::fs::Access::WRITE_OK).is_ok() {
+            command.env("TMPDIR", MEMORY_FOLDER);
+        }
         let output = command.arg(&self.name).output()?;
         let expected = self.expected_on(provider);
         ensure!(

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! What the subjects share: turning C cases into named tests, adding up figures, and starting a short or a long run.
-//! `docs/testing.md` explains the tags of a case.
+//! `crates/testbed/c/cases.h` explains the tags of a case.
 
 mod case;
 pub mod elf;
@@ -70,11 +70,13 @@ impl Suite {
 
     /// A test for each case on each of its devices, named `prefix::file::case[settings]`.
     pub fn trials(&self, provider: Provider, prefix: &str) -> Result<Vec<Trial>> {
-        let as_trial = |case: Case| {
-            let suite = self.clone();
-            trial(format!("{prefix}::{case}"), move || case.run(&suite, provider))
-        };
-        Ok(self.cases(provider)?.into_iter().map(as_trial).collect())
+        Ok(self.cases(provider)?.into_iter().map(|case| self.trial(case, provider, prefix)).collect())
+    }
+
+    /// The test of one run of a case.
+    pub fn trial(&self, case: Case, provider: Provider, prefix: &str) -> Trial {
+        let suite = self.clone();
+        trial(format!("{prefix}::{case}"), move || case.run(&suite, provider))
     }
 }
 

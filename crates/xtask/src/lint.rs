@@ -1,12 +1,15 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Checks of the source text.
 
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use testbed::{CommandExt, cargo, debian, root};
+use testbed::{CommandExt, artefacts, cargo, conda, debian, root};
+use walkdir::WalkDir;
 
-use crate::{oldest_rust, sources};
+use crate::oldest_rust;
 
 /// Returns the user's cargo if it has `subcommand`, which a minimal Rust lacks, and otherwise conda-forge's.
 fn cargo_with(subcommand: &str) -> Result<Command> {
@@ -21,23 +24,14 @@ pub fn rustfmt() -> Result<()> {
     cargo_with("fmt")?.args(["fmt", "--all", "--check"]).run()
 }
 
-/// Checks what users build. In the whole workspace, test tools would add features to its crates.
-pub fn check() -> Result<()> {
-    cargo().args(["check", "--locked"]).run()
-}
-
 /// Runs clippy on all targets, with warnings denied.
 pub fn clippy() -> Result<()> {
-    clippy_with(|| cargo_with("clippy"))
+    clippy_with(cargo_with("clippy")?)
 }
 
-/// The same, with the toolchain whose command `cargo` returns.
-pub fn clippy_with(cargo: impl Fn() -> Result<Command>) -> Result<()> {
-    // The provider is alone, since another member may turn on `std` in a crate that it uses.
-    let selections: [&[&str]; 2] = [&["--package=libefa"], &["--workspace", "--exclude=libefa"]];
-    selections.into_iter().try_for_each(|packages| {
-        cargo()?.args(["clippy", "--locked", "--all-targets"]).args(packages).args(["--", "-D", "warnings"]).run()
-    })
+/// The same, with another toolchain's `cargo`.
+pub fn clippy_with(mut cargo: Command) -> Result<()> {
+    cargo.args(["clippy", "--locked", "--workspace", "--all-targets", "--", "-D", "warnings"]).run()
 }
 
 /// Lints all Python, and checks the types of the wheel's. `pyproject.toml` has the settings.
@@ -53,8 +47,66 @@ pub fn python() -> Result<()> {
 /// Runs shellcheck on every shell script in the checkout.
 pub fn shellcheck() -> Result<()> {
     debian::ensure_program("shellcheck", "shellcheck")?;
-    let files = sources::read(root())?.into_iter();
-    let scripts: Vec<_> = files.filter(sources::File::is_shell_script).map(|file| file.path).collect();
+    let has_shell_line = |text: &str| {
+        let interpreter = text.strip_prefix("#!").and_then(|rest| rest.lines().next()).unwrap_or_default();
+        interpreter.split(['/', ' ']).any(|word| word == "sh" || word == "bash")
+    };
+    let mut scripts = text_files()?;
+    scripts.retain(|(path, text)| has_extension(path, "sh") || has_shell_line(text));
     ensure!(!scripts.is_empty(), "found no shell script, not even .ci/run");
-    Command::new("shellcheck").args(scripts).run()
+    Command::new("shellcheck").args(scripts.iter().map(|(path, _)| path)).run()
+}
+
+/// Checks the GitHub workflows.
+pub fn actionlint() -> Result<()> {
+    let workflows = testbed::files_in(&root().join(".github/workflows"), "yml")?;
+    Command::new(conda::environment(&["actionlint=1.7"])?.join("bin/actionlint")).args(workflows).run()
+}
+
+/// Checks that `efa-sim` shares no code with the provider, since a shared mistake would pass every test, and that plain
+/// `cargo test` leaves out nothing but the test tools.
+pub fn crates() -> Result<()> {
+    let sim = root().join("crates/efa-sim");
+    for (path, text) in text_files()?.iter().filter(|(path, _)| has_extension(path, "rs") && path.starts_with(&sim)) {
+        ensure!(!text.contains("#[path") && !text.contains("include!("), "{} borrows a source file", path.display());
+    }
+    let metadata = cargo().args(["metadata", "--locked", "--no-deps", "--format-version=1"]).stdout_text()?;
+    let metadata: serde_json::Value = serde_json::from_str(&metadata)?;
+    let list = |value: &serde_json::Value| value.as_array().cloned().unwrap_or_default();
+    let is_outside_sim =
+        |path: &serde_json::Value| path.as_str().is_some_and(|path| !Path::new(path).starts_with(&sim));
+    let mut left_out = Vec::new();
+    for package in list(&metadata["packages"]) {
+        let name = package["name"].as_str().unwrap_or_default();
+        let borrows = list(&package["dependencies"]).iter().any(|dependency| is_outside_sim(&dependency["path"]));
+        ensure!(is_outside_sim(&package["manifest_path"]) || !borrows, "{name} depends on a crate outside efa-sim");
+        if !list(&metadata["workspace_default_members"]).contains(&package["id"]) {
+            left_out.push(name.to_owned());
+        }
+    }
+    left_out.sort();
+    ensure!(left_out == ["testbed", "tests", "xtask"], "default-members leaves out {left_out:?}");
+    Ok(())
+}
+
+/// A template, such as `stock.cmake.in`, counts as what is made from it.
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.to_string_lossy().trim_end_matches(".in").ends_with(&format!(".{extension}"))
+}
+
+/// Reads the checkout's text files, except for what was built or vendored. A tarball has no git to list them.
+fn text_files() -> Result<Vec<(PathBuf, String)>> {
+    let is_generated = |path: &Path| {
+        path == artefacts::target_dir()
+            || ["target", ".git", "vendor"].iter().any(|name| path == root().join(name))
+            || ["CMakeCache.txt", "CACHEDIR.TAG", "pyvenv.cfg"].iter().any(|mark| path.join(mark).exists())
+    };
+    let mut files = Vec::new();
+    for entry in WalkDir::new(root()).min_depth(1).into_iter().filter_entry(|entry| !is_generated(entry.path())) {
+        let entry = entry?;
+        if entry.file_type().is_file() {
+            files.extend(String::from_utf8(fs::read(entry.path())?).map(|text| (entry.into_path(), text)));
+        }
+    }
+    Ok(files)
 }

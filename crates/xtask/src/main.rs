@@ -8,7 +8,6 @@ mod mutants;
 mod oldest_rust;
 mod packages;
 mod runner;
-mod sources;
 mod subject;
 mod test;
 mod vm;

@@ -25,7 +25,12 @@ pub fn cargo() -> Result<Command> {
     Ok(cargo)
 }
 
-/// Builds the library with the oldest Rust, runs that Rust's clippy, and tests what was built.
+/// Runs the clippy that a user of Debian 12 gets, whose lints differ. It also shows that every crate compiles there.
+pub fn clippy() -> Result<()> {
+    lint::clippy_with(cargo()?)
+}
+
+/// Builds the library with the oldest Rust, and tests what was built.
 pub fn check() -> Result<()> {
     let bin = prefix()?.join("bin");
     // conda's compiler has a sysroot of its own, which stands for a machine without rdma-core.
@@ -38,9 +43,6 @@ pub fn check() -> Result<()> {
         .args(["build", "--release", "--locked", "--package=libefa"])
         .env(format!("CARGO_TARGET_{triple}_LINKER"), cc)
         .run()?;
-
-    // This is the clippy that a user of Debian 12 gets, and its lints differ.
-    lint::clippy_with(cargo)?;
 
     // The library must behave the same when another compiler and linker have made it.
     let built = target_dir().join("release/libefa.so");

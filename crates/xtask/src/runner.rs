@@ -5,12 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufRead, BufReader};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::process::{Command, Stdio};
+use std::process::{self, Child, Command, Stdio};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Result, ensure};
+use rustix::process::{Pid, WaitId, WaitIdOptions, nice, waitid};
 use testbed::{SKIP_LOG_VARIABLE, artefacts, progress};
 
 /// A step to run.
@@ -19,8 +20,19 @@ pub struct Planned {
     pub name: &'static str,
     /// What it checks.
     pub help: &'static str,
-    /// Whether no other step may run at the same time.
-    pub alone: bool,
+    /// When it runs.
+    pub turn: Turn,
+}
+
+/// When a step runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Turn {
+    /// Beside others of its kind.
+    Together,
+    /// After those, and by itself.
+    Alone,
+    /// Beside the steps that run alone, at the lowest priority.
+    Background,
 }
 
 /// How a step went.
@@ -28,6 +40,8 @@ struct Finished {
     name: &'static str,
     passed: bool,
     time: Duration,
+    /// The processor time of all its processes, which other work on the machine hardly changes.
+    cpu: Duration,
     /// What it skipped, each with the reason.
     skips: Vec<(String, String)>,
 }
@@ -37,28 +51,49 @@ pub fn run(steps: &[Planned], jobs: usize) -> Result<()> {
     let start = Instant::now();
     progress("== build: The release build");
     artefacts::build()?;
-    let mut finished = vec![Finished { name: "build", passed: true, time: start.elapsed(), skips: Vec::new() }];
+    let mut finished = vec![Finished {
+        name: "build",
+        passed: true,
+        time: start.elapsed(),
+        cpu: children_cpu_time(process::id())?,
+        skips: Vec::new(),
+    }];
 
-    let (alone, together): (Vec<_>, Vec<_>) = steps.iter().partition(|step| step.alone);
-    finished.extend(run_all(&together, jobs.min(together.len()))?);
-    finished.extend(run_all(&alone, 1)?);
+    let with_turn = |turn| steps.iter().filter(|step| step.turn == turn).collect::<Vec<_>>();
+    let [mut together, alone, mut background] = [Turn::Together, Turn::Alone, Turn::Background].map(with_turn);
+    if alone.is_empty() || jobs == 1 {
+        together.append(&mut background);
+    }
+    finished.extend(run_all(&together, jobs, jobs.min(together.len()) > 1)?);
+    thread::scope(|scope| {
+        // On Linux, `nice` changes one thread, and whatever that starts.
+        let in_background = scope.spawn(|| nice(19).map_err(Into::into).and_then(|_| run_all(&background, jobs, true)));
+        finished.extend(run_all(&alone, 1, !background.is_empty())?);
+        finished.extend(in_background.join().expect("a worker panicked")?);
+        anyhow::Ok(())
+    })?;
     finished.sort_by_key(|done| steps.iter().position(|step| step.name == done.name));
 
     let failed: Vec<_> = finished.iter().filter(|step| !step.passed).map(|step| step.name).collect();
     eprintln!();
     for step in &finished {
-        print_row(step.name, step.outcome(), step.time);
+        print_row(step.name, step.outcome(), step.time, step.cpu);
     }
-    print_row("total", if failed.is_empty() { "ok" } else { "FAILED" }, start.elapsed());
+    print_row(
+        "total",
+        if failed.is_empty() { "ok" } else { "FAILED" },
+        start.elapsed(),
+        children_cpu_time(process::id())?,
+    );
     eprint!("{}", list_skips(&finished));
     ensure!(failed.is_empty(), "to repeat what failed: cargo xtask test {}", failed.join(" "));
     Ok(())
 }
 
-fn run_all(steps: &[&Planned], jobs: usize) -> Result<Vec<Finished>> {
+fn run_all(steps: &[&Planned], jobs: usize, has_company: bool) -> Result<Vec<Finished>> {
     let waiting = Mutex::new(steps.iter());
     let next = || waiting.lock().expect("taking a step cannot panic").next();
-    let work = || std::iter::from_fn(next).map(|step| run_one(step, jobs > 1)).collect::<Vec<_>>();
+    let work = || std::iter::from_fn(next).map(|step| run_one(step, has_company)).collect::<Vec<_>>();
     thread::scope(|scope| {
         let workers: Vec<_> = (0..jobs).map(|_| scope.spawn(work)).collect();
         workers.into_iter().flat_map(|worker| worker.join().expect("a worker panicked")).collect()
@@ -71,18 +106,22 @@ fn run_one(step: &Planned, has_company: bool) -> Result<Finished> {
     // Not `current_exe()`, because a step's cargo may replace that file.
     let mut command = Command::new("/proc/self/exe");
     command.args(["step", step.name]).env(SKIP_LOG_VARIABLE, skip_log.path()).stdin(Stdio::null());
-    let passed = if has_company { run_labelled(command, step.name)? } else { command.status()?.success() };
+    let mut child = if has_company { run_labelled(command, step.name)? } else { command.spawn()? };
+    // The step's times can be read until it is reaped.
+    waitid(WaitId::Pid(Pid::from_child(&child)), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)?;
+    let cpu = children_cpu_time(child.id())?;
+    let passed = child.wait()?.success();
 
     let log = fs::read_to_string(skip_log)?;
     let skips = log.lines().filter_map(|line| line.split_once('\t'));
     let skips = skips.map(|(what, why)| (what.to_owned(), why.to_owned())).collect();
-    Ok(Finished { name: step.name, passed, time: start.elapsed(), skips })
+    Ok(Finished { name: step.name, passed, time: start.elapsed(), cpu, skips })
 }
 
-/// Shows each line that `command` prints after `label`, and returns whether the command succeeded.
-fn run_labelled(mut command: Command, label: &str) -> Result<bool> {
+/// Shows each line that `command` prints after `label`, until its output ends.
+fn run_labelled(mut command: Command, label: &str) -> Result<Child> {
     let (reader, writer) = UnixStream::pair()?;
-    let mut child = command.stdout(OwnedFd::from(writer.try_clone()?)).stderr(OwnedFd::from(writer)).spawn()?;
+    let child = command.stdout(OwnedFd::from(writer.try_clone()?)).stderr(OwnedFd::from(writer)).spawn()?;
     // The command holds the writing end, and the output does not end while that is open.
     drop(command);
     for line in BufReader::new(reader).split(b'\n') {
@@ -91,7 +130,14 @@ fn run_labelled(mut command: Command, label: &str) -> Result<bool> {
             progress(&format!("[{label}] {}", String::from_utf8_lossy(&line)));
         }
     }
-    Ok(child.wait()?.success())
+    Ok(child)
+}
+
+/// Reads `cutime` and `cstime` of proc_pid_stat(5), which are in hundredths of a second.
+fn children_cpu_time(process: u32) -> Result<Duration> {
+    let stat = fs::read_to_string(format!("/proc/{process}/stat"))?;
+    let fields = stat.rsplit(") ").next().unwrap_or_default().split(' ').skip(13).take(2);
+    Ok(Duration::from_millis(10 * fields.map(str::parse::<u64>).sum::<Result<u64, _>>()?))
 }
 
 impl Finished {
@@ -108,8 +154,8 @@ impl Finished {
     }
 }
 
-fn print_row(name: &str, outcome: &str, time: Duration) {
-    eprintln!("{name:<16} {outcome:<8} {:>6.1} s", time.as_secs_f64());
+fn print_row(name: &str, outcome: &str, time: Duration, cpu: Duration) {
+    eprintln!("{name:<16} {outcome:<8} {:>6.1} s {:>7.1} s of CPU", time.as_secs_f64(), cpu.as_secs_f64());
 }
 
 /// Gives each reason once, and under it each thing that was skipped for it.
@@ -132,7 +178,7 @@ mod tests {
 
     fn passed(name: &'static str, skips: &[(&str, &str)]) -> Finished {
         let skips = skips.iter().map(|&(what, why)| (what.into(), why.into())).collect();
-        Finished { name, passed: true, time: Duration::ZERO, skips }
+        Finished { name, passed: true, time: Duration::ZERO, cpu: Duration::ZERO, skips }
     }
 
     #[test]

@@ -20,7 +20,8 @@ const OWN_FAILURE: u8 = 125;
 /// The command line of `cargo xtask vm`.
 #[derive(clap::Args)]
 #[command(after_help = "The exit status is the command's, or 128 plus the signal that ended it. It is 123 if the \
-                        guest broke a rule of the device, and 125 if the machine failed.")]
+                        guest broke a rule of the device, 125 if the machine failed, and 126 or 127 if the \
+                        command could not be started.")]
 pub struct Args {
     /// Debian 12's kernel, or the newest backport to Debian 13
     #[arg(long, default_value = "new", value_parser = kernel_names())]

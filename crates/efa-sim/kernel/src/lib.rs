@@ -6,8 +6,6 @@
 //! [`Kernel`] answers them, with admin commands to the model's NICs.
 
 #![deny(unsafe_code)]
-#![warn(missing_docs)]
-
 mod arena;
 mod channel;
 mod context;

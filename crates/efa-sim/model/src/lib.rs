@@ -13,8 +13,6 @@
 //! move data. Nothing here knows of uverbs or of processes.
 
 #![forbid(unsafe_code)]
-#![warn(missing_docs)]
-
 pub mod admin;
 mod cluster;
 mod config;

@@ -2,12 +2,14 @@
 //! Debian's kernels, with the EFA driver that Debian does not ship built from their source package.
 
 use std::path::{Path, PathBuf};
-use std::{fmt, fs};
+use std::process::Command;
+use std::{fmt, fs, iter};
 
 use anyhow::{Context, Result, bail};
+use walkdir::{DirEntry, WalkDir};
 
 use super::tools::Tools;
-use crate::debian::Archive;
+use crate::debian::{self, Archive};
 use crate::{CommandExt, Missing, cache, progress, root};
 
 /// What a guest needs. A module that has no file is built into the kernel.
@@ -65,14 +67,15 @@ impl Kernel {
             .context("the kernel's packages hold no headers")?;
 
         let scratch = cache::scratch_dir()?;
-        let driver = self.driver_source(tools, &system, &release, scratch.path())?;
+        let driver = self.driver_source(&system, &release, scratch.path())?;
         progress(&format!("Building efa.ko for Linux {release}"));
         let script = root().join("crates/testbed/vm/build-efa.sh");
         in_namespaces(tools).arg(script).arg(&system).arg(&release).arg(&driver).stdout_text()?;
 
         let installed = system.join("lib/modules").join(&release);
-        let mut modules = Modules { tools, files: vec![driver.join("efa.ko")], loaded: Vec::new() };
-        list_files(&installed.join("kernel"), &mut modules.files)?;
+        let shipped = WalkDir::new(installed.join("kernel")).into_iter().map(|entry| entry.map(DirEntry::into_path));
+        let files = iter::once(Ok(driver.join("efa.ko"))).chain(shipped).collect::<Result<_, _>>()?;
+        let mut modules = Modules { tools, files, loaded: Vec::new() };
         MODULES.iter().try_for_each(|name| modules.add(name))?;
         fs::create_dir_all(folder.join("modules"))?;
         for (index, (name, image)) in modules.loaded.iter().enumerate() {
@@ -85,7 +88,7 @@ impl Kernel {
     }
 
     /// Unpacks the driver's folder of the kernel's source under `scratch`, and returns its path.
-    fn driver_source(self, tools: &Tools, system: &Path, release: &str, scratch: &Path) -> Result<PathBuf> {
+    fn driver_source(self, system: &Path, release: &str, scratch: &Path) -> Result<PathBuf> {
         let series: Vec<_> = release.split(|c: char| !c.is_ascii_digit()).take(2).collect();
         let package = format!("linux-source-{}", series.join("."));
         // The archive may hold the source of a later kernel too. The kernel's banner names its own.
@@ -99,13 +102,20 @@ impl Kernel {
         progress(&format!("Taking the driver's source out of {package}"));
         let driver = format!("{package}/drivers/infiniband/hw/efa");
         let tarball = source.join(format!("usr/src/{package}.tar.xz"));
-        tools.busybox("tar").arg("-xJof").arg(tarball).arg(&driver).current_dir(scratch).stdout_text()?;
+        debian::ensure_program("xz", "xz-utils")?;
+        // `--occurrence` stops after the driver, which spares decompressing the rest of the kernel.
+        Command::new("tar")
+            .args(["--occurrence", "-xJof"])
+            .arg(tarball)
+            .arg(&driver)
+            .current_dir(scratch)
+            .stdout_text()?;
         Ok(scratch.join(driver))
     }
 }
 
 /// A shell that may mount and chroot.
-fn in_namespaces(tools: &Tools) -> std::process::Command {
+fn in_namespaces(tools: &Tools) -> Command {
     let mut command = tools.busybox("unshare");
     command.args(["--map-root-user", "--mount"]).arg(tools.busybox_file()).arg("sh");
     command
@@ -137,16 +147,4 @@ impl Modules<'_> {
         self.loaded.push((name.to_owned(), image));
         Ok(())
     }
-}
-
-fn list_files(folder: &Path, files: &mut Vec<PathBuf>) -> Result<()> {
-    for entry in fs::read_dir(folder).with_context(|| format!("no {}", folder.display()))? {
-        let path = entry?.path();
-        if path.is_dir() {
-            list_files(&path, files)?;
-        } else {
-            files.push(path);
-        }
-    }
-    Ok(())
 }

@@ -103,26 +103,28 @@ impl Binaries {
 
     /// Builds them so that they need no glibc later than [`OLDEST_GLIBC`].
     pub fn build(architecture: Architecture, tools: Tools) -> Result<Self> {
-        let target_dir = artefacts::target_dir().join("portable");
         let target = architecture.rust_target();
-        let build = |arguments: &[&str]| {
-            let linker_variable = format!("CARGO_TARGET_{}_LINKER", target.to_uppercase().replace('-', "_"));
+        // An unoptimised build finds its procedural macros already compiled for the tests.
+        let target_dir = |profile| artefacts::target_dir().join(if profile == "debug" { "" } else { "portable" });
+        let build = |profile, arguments: &[&str]| {
+            let mut flags = rustflags(&architecture.sysroot()?);
+            flags.push(format!("-Clinker={}", architecture.linker()?));
             (architecture.cargo()?)
                 .args(["build", "--locked", "--target", &target, "--target-dir"])
-                .arg(&target_dir)
+                .arg(target_dir(profile))
                 .args(arguments)
-                .env(linker_variable, architecture.linker()?)
                 // This also overrides the user's own flags, which may tune the code for this machine's processor.
-                .env("CARGO_ENCODED_RUSTFLAGS", rustflags(&architecture.sysroot()?).join("\x1f"))
+                .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
                 .env("CARGO_PROFILE_DEV_DEBUG", "false")
                 .env("CARGO_PROFILE_DEV_INCREMENTAL", "false")
                 .run()
+                .map(|()| profile)
         };
         let tools_profile = match tools {
-            Tools::Optimised => build(&["--release"]).map(|()| "release")?,
+            Tools::Optimised => build("release", &["--release"])?,
             Tools::Unoptimised => {
-                build(&["--release", "--package=libefa"])?;
-                build(&[]).map(|()| "debug")?
+                build("release", &["--release", "--package=libefa"])?;
+                build("debug", &[])?
             }
         };
 
@@ -130,7 +132,7 @@ impl Binaries {
         let tools =
             Self::LAUNCHERS.into_iter().chain(Self::LIBRARIES).chain(["efa-doctor"]).map(|name| (tools_profile, name));
         for (profile, name) in tools.chain([("release", "libefa.so")]) {
-            std::fs::copy(target_dir.join(&target).join(profile).join(name), binaries.folder().join(name))?;
+            std::fs::copy(target_dir(profile).join(&target).join(profile).join(name), binaries.folder().join(name))?;
         }
         Ok(binaries)
     }

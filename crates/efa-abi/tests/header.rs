@@ -16,7 +16,7 @@ const SOURCES: [&str; 6] = [
 
 #[test]
 fn the_header_has_not_drifted() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
     let config = cbindgen::Config::from_file(root.join("include/cbindgen.toml")).unwrap();
     let builder = cbindgen::Builder::new().with_config(config);
     let builder = SOURCES.iter().fold(builder, |builder, source| builder.with_src(root.join(source)));
