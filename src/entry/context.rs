@@ -20,7 +20,7 @@ pub(super) unsafe extern "C" fn query_device(
 ) -> c_int {
     // SAFETY: libibverbs passes a context of ours, and `size` writable bytes. Success shows that those cover `attr`.
     unsafe {
-        Call::new(context, "ibv_query_device").writing().status(|| {
+        Call::new(context, "ibv_query_device").status(|| {
             let context = Context::from_c(context);
             let reply = context.kernel().query_device_into(context.queries_driver, input, attr, size);
             let [major, minor, patch, build, ..] = reply.map_err(refusals::query_device)?.core.fw_ver;
@@ -35,7 +35,7 @@ pub(super) unsafe extern "C" fn query_device(
 pub(super) unsafe extern "C" fn query_port(context: *mut ibv_context, port: u8, attr: *mut c_void) -> c_int {
     // SAFETY: libibverbs passes a context of ours, and an `ibv_port_attr` of its own size.
     unsafe {
-        Call::new(context, "ibv_query_port").writing().status(|| {
+        Call::new(context, "ibv_query_port").status(|| {
             let queried = Context::from_c(context).kernel().query_port(port, attr);
             queried.map_err(|error| refusals::query_port(error, port.into()))
         })

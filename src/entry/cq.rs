@@ -3,13 +3,13 @@
 //! Creating, arming and destroying completion queues.
 
 use core::ffi::{c_int, c_void};
-use core::{mem, ptr};
+use core::mem;
+use core::ptr::{self, NonNull};
 
 use super::sized::{Versioned, through};
 use super::{Call, efadv_call, efadv_member, poll};
 use crate::error::Result;
-use crate::hw::CompletionMemory;
-use crate::ibverbs::{CqAttr, CqStruct, Created, Dmabuf, Lent};
+use crate::ibverbs::{CqAttr, CqStruct, Created, Dmabuf, Kept, Lent};
 use crate::sys::efadv::CqFlags::EFADV_CQ_INIT_FLAGS_EXT_MEM_DMABUF;
 use crate::sys::efadv::{efadv_cq, efadv_cq_attr, efadv_cq_init_attr};
 use crate::sys::verbs::*;
@@ -17,6 +17,15 @@ use crate::verbs::context::Context;
 use crate::verbs::cq::{self, Cq, CqRequest};
 use crate::verbs::domain::Pd;
 use crate::verbs::{cq_rules, refusals};
+use efa_core::hw::DeviceMemory;
+use efa_core::queue::{CompletionQueue, CqRef};
+
+// SAFETY: a kept CQ always leads to the same body, and that to the same queue.
+unsafe impl CqRef for Kept<Cq> {
+    fn get(&self) -> &CompletionQueue {
+        &self.queue
+    }
+}
 
 /// A copy of the application's attributes.
 ///
@@ -57,13 +66,14 @@ unsafe fn create<'a>(
     // CQ. With a thread domain or the flag, it promises that its polls do not overlap.
     unsafe {
         let attr = CqAttr::new(read_attr(caller), dmabuf);
-        let (domain, wc_flags) = (Lent::<Pd>::optional(attr.parent_domain), attr.wc_flags);
+        let (domain, wc_flags) = (Lent::<Pd>::argument(attr.parent_domain)?, attr.wc_flags);
         let single_threaded = attr.flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0;
         let one_thread = single_threaded || domain.is_some_and(|domain| domain.has_thread_domain());
-        let external = dmabuf.and_then(|_| CompletionMemory::borrow(ring.buffer, ring.length));
+        let view = NonNull::new(ring.buffer).filter(|view| dmabuf.is_some() && view.cast::<u64>().is_aligned());
+        let external = view.map(|view| DeviceMemory::new(view, ring.length as usize, None));
         let (mut cq, depth) = cq::create(context, CqRequest { attr, efa, domain, external })?;
-        cq.body_mut().queue.state_mut().set_elided(one_thread);
-        poll::install(cq.c_struct(), &context.limits, wc_flags, efa.wc_flags);
+        cq.body_mut().queue.set_elided(one_thread);
+        poll::install(&cq, &context.limits, wc_flags, efa.wc_flags);
         (*caller).cqe = depth;
         Ok(cq)
     }
@@ -78,7 +88,7 @@ pub(super) unsafe extern "C" fn create_cq(
     // SAFETY: libibverbs passes a context of ours, and a channel that is null or live. Zeroes ask for nothing.
     unsafe {
         let mut attr = ibv_cq_init_attr_ex { cqe: cqe as u32, channel, comp_vector: vector as u32, ..mem::zeroed() };
-        let call = Call::new(context, "ibv_create_cq").writing();
+        let call = Call::new(context, "ibv_create_cq");
         call.object(|| create(Context::from_c(context), &mut attr, &mem::zeroed()))
     }
 }
@@ -88,11 +98,7 @@ pub(super) unsafe extern "C" fn create_cq_ex(
     attr: *mut ibv_cq_init_attr_ex,
 ) -> *mut ibv_cq_ex {
     // SAFETY: libibverbs passes a context of ours and the application's attributes. Zeroed EFA ones ask for nothing.
-    unsafe {
-        Call::new(context, "ibv_create_cq_ex")
-            .writing()
-            .object(|| create(Context::from_c(context), attr, &mem::zeroed()))
-    }
+    unsafe { Call::new(context, "ibv_create_cq_ex").object(|| create(Context::from_c(context), attr, &mem::zeroed())) }
 }
 
 /// Creates an extended CQ with the EFA features that `efa_attr`, of size `inlen`, asks for.
@@ -107,7 +113,7 @@ pub unsafe extern "C" fn efadv_create_cq(
 ) -> *mut ibv_cq_ex {
     // SAFETY: the application passes a live context of some provider, and lends the memory that it names.
     unsafe {
-        let call = efadv_call!(ibvctx, efadv_create_cq(ibvctx, attr_ex, efa_attr, inlen)).writing();
+        let call = efadv_call!(ibvctx, efadv_create_cq(ibvctx, attr_ex, efa_attr, inlen));
         call.object(|| {
             let context = call.ours()?;
             let efa = Versioned::new(efa_attr, inlen, through!(efadv_cq_init_attr, wc_flags))?.read_all()?;
@@ -159,7 +165,7 @@ pub(super) unsafe extern "C" fn cq_event(cq: *mut ibv_cq) {
 pub(super) unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
     // SAFETY: libibverbs passes a CQ of ours, which the application gives up. These frames own nothing.
     unsafe {
-        let call = Call::on(cq, "ibv_destroy_cq").writing();
+        let call = Call::on(cq, "ibv_destroy_cq");
         call.status(|| Cq::destroy(cq).map_err(|error| refusals::destroy(error, Some("a QP still uses the CQ"))))
     }
 }

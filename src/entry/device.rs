@@ -93,13 +93,9 @@ unsafe extern "C" fn alloc_context(device: *mut ibv_device, fd: c_int, _private_
     })
 }
 
-/// Closing the descriptors is a cancellation point in C. Here the thread ends once all is closed and freed.
 unsafe extern "C" fn free_context(context: *mut ibv_context) {
-    // SAFETY: the application is done with the context and its objects, and afterwards this frame holds nothing.
-    unsafe {
-        ContextBox::<ContextBody>::close(context);
-        cancel::point();
-    }
+    // SAFETY: the application is done with the context and its objects.
+    unsafe { ContextBox::<ContextBody>::close(context) }
 }
 
 /// The operations of a context. Posting and polling are chosen to suit the device.
@@ -129,7 +125,7 @@ fn context_operations(limits: &Limits) -> [(Op, *const ()); 38] {
         DestroyCq: cq::destroy_cq,
         ReqNotifyCq: cq::req_notify_cq,
         CqEvent: cq::cq_event,
-        PollCq: poll::Functions::for_device(limits).poll_cq,
+        PollCq: poll::Functions::new(limits.sub_cqs == 1, limits.id64()).poll_cq,
 
         CreateQp: qp::create_qp,
         CreateQpEx: qp::create_qp_ex,

@@ -18,28 +18,25 @@ use crate::verbs::refusals::{self, Destination, Region};
 
 pub(super) unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
     // SAFETY: libibverbs passes a context of ours.
-    unsafe {
-        Call::new(context, "ibv_alloc_pd").writing().object::<Pd, _>(|| domain::alloc_pd(Context::from_c(context)))
-    }
+    unsafe { Call::new(context, "ibv_alloc_pd").object::<Pd, _>(|| domain::alloc_pd(Context::from_c(context))) }
 }
 
 pub(super) unsafe extern "C" fn alloc_parent_domain(
     context: *mut ibv_context,
     attr: *mut ibv_parent_domain_init_attr,
 ) -> *mut ibv_pd {
-    // SAFETY: libibverbs passes a context of ours, and each domain in `attr` is null or one of that context's.
+    // SAFETY: libibverbs passes a context of ours, and each domain in `attr` is null or live.
     unsafe {
-        let (pd, td) = (Lent::optional((*attr).pd), Lent::optional((*attr).td));
-        Call::new(context, "ibv_alloc_parent_domain")
-            .object::<Pd, _>(|| domain::alloc_parent(pd.as_ref(), td, (*attr).comp_mask))
+        Call::new(context, "ibv_alloc_parent_domain").object::<Pd, _>(|| {
+            domain::alloc_parent(Lent::argument((*attr).pd)?, Lent::argument((*attr).td)?, (*attr).comp_mask)
+        })
     }
 }
 
 pub(super) unsafe extern "C" fn dealloc_pd(pd: *mut ibv_pd) -> c_int {
     // SAFETY: libibverbs passes a domain of ours, which the application gives up.
     unsafe {
-        let call = Call::on(pd, "ibv_dealloc_pd");
-        if Pd::from_c(pd).is_parent() { call } else { call.writing() }.status(|| {
+        Call::on(pd, "ibv_dealloc_pd").status(|| {
             Pd::from_c(pd).release()?;
             Pd::destroy(pd).map_err(|error| refusals::destroy(error, Some("QPs, MRs or AHs still use the PD")))
         })
@@ -75,7 +72,7 @@ pub(super) unsafe extern "C" fn reg_mr(
     // SAFETY: libibverbs passes a domain of ours, and the application lends the memory to the device.
     unsafe {
         let (call, context, pd) = (Call::on(pd, "ibv_reg_mr"), Context::from_c((*pd).context), Lent::<Pd>::of(pd));
-        call.writing().object::<Mr, _>(|| {
+        call.object::<Mr, _>(|| {
             let mr = pd.register_memory(address, length, iova, access);
             Ok(mr.map_err(|error| refusals::register_memory(error, context, region))?.finish(ParentMemory::of(pd)))
         })
@@ -104,11 +101,7 @@ pub(super) unsafe extern "C" fn reg_dmabuf_mr(
 
 pub(super) unsafe extern "C" fn dereg_mr(mr: *mut verbs_mr) -> c_int {
     // SAFETY: libibverbs passes an MR of ours, which the application gives up.
-    unsafe {
-        Call::on(mr, "ibv_dereg_mr")
-            .writing()
-            .status(|| Mr::destroy(mr).map_err(|error| refusals::destroy(error, None)))
-    }
+    unsafe { Call::on(mr, "ibv_dereg_mr").status(|| Mr::destroy(mr).map_err(|error| refusals::destroy(error, None))) }
 }
 
 /// Fills `attr`, whose size is `inlen`, with the interconnects over which the device reaches the region.
@@ -138,7 +131,7 @@ pub(super) unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_att
                 if (*attr).is_global != 0 { (Some((*attr).dgid), (*attr).sgid_index) } else { (None, 0) };
             Destination { gid, sgid_index, port: (*attr).port_num }
         };
-        call.writing().object::<Ah, _>(|| {
+        call.object::<Ah, _>(|| {
             let ah = pd.create_ah(attr).map_err(|error| refusals::create_ah(error, context, destination()))?;
             Ok(ah.finish(ParentMemory::of(pd)))
         })
@@ -147,11 +140,7 @@ pub(super) unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_att
 
 pub(super) unsafe extern "C" fn destroy_ah(ah: *mut ibv_ah) -> c_int {
     // SAFETY: libibverbs passes an AH of ours, which the application gives up.
-    unsafe {
-        Call::on(ah, "ibv_destroy_ah")
-            .writing()
-            .status(|| Ah::destroy(ah).map_err(|error| refusals::destroy(error, None)))
-    }
+    unsafe { Call::on(ah, "ibv_destroy_ah").status(|| Ah::destroy(ah).map_err(|error| refusals::destroy(error, None))) }
 }
 
 /// Fills `attr`, whose size is `inlen`, with the device's number for the address handle.

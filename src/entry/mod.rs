@@ -19,18 +19,14 @@ mod poll;
 mod post;
 mod qp;
 mod sized;
-#[cfg(test)]
-pub mod tests;
 
 use core::arch::asm;
 use core::ffi::{CStr, c_int};
 use core::ptr;
 
-use log::{Level, log_enabled};
-
 use crate::error::{Error, Result};
 use crate::ibverbs::{Created, Driver};
-use crate::os::{cancel, set_errno};
+use crate::os::set_errno;
 use crate::sys::verbs::{ibv_context, ibv_device};
 use crate::verbs::context::Context;
 use crate::verbs::diagnostics;
@@ -45,13 +41,8 @@ fn starts_a_cache_line() {
 
 /// A call in progress: where its failure is logged, and the three ways in which C reports one.
 ///
-/// The C provider's threads can be cancelled where it writes, which is to the log and, on an old kernel, to the
-/// device. Ours can be cancelled in the same calls, but only before anything is done or after everything is. The
-/// wait in `ibv_destroy_cq` is the one cancellation point within a `body`.
-///
 /// # Invariants
-/// `context` is a live context of some provider. The entry point holds no lock and no value that needs to be dropped,
-/// except within the `body` that it passes.
+/// `context` is a live context of some provider.
 #[derive(Clone, Copy)]
 struct Call {
     context: *mut ibv_context,
@@ -72,18 +63,7 @@ impl Call {
         unsafe { Self::new(*object.cast(), verb) }
     }
 
-    /// Marks a call whose command is a `write` on an old kernel. There, a cancelled thread ends now.
-    #[inline(never)]
-    fn writing(self) -> Self {
-        if self.ours().is_ok_and(|context| context.kernel().commands_are_writes()) {
-            // SAFETY: the entry point holds nothing.
-            unsafe { cancel::point() };
-        }
-        self
-    }
-
     /// The call's context, unless it is another provider's.
-    #[inline(never)]
     fn ours(&self) -> Result<&Context> {
         // SAFETY: the context is live and holds its device. That of a device that we drive is ours.
         unsafe { Driver::owns((*self.context).device).then(|| Context::from_c(self.context)) }
@@ -99,24 +79,12 @@ impl Call {
         error.errno()
     }
 
-    /// As [`Self::refuse`], after which a cancelled thread ends if the log is on.
-    #[cold]
-    #[inline(never)]
-    fn fail(self, error: &Error) -> c_int {
-        let errno = self.refuse(error);
-        if log_enabled!(Level::Error) {
-            // SAFETY: the entry point holds nothing, and its body has returned.
-            unsafe { cancel::point() };
-        }
-        errno
-    }
-
     /// Gives 0 or an errno.
     #[inline(always)]
     fn status(self, body: impl FnOnce() -> Result<()>) -> c_int {
         match body() {
             Ok(()) => 0,
-            Err(error) => self.fail(&error),
+            Err(error) => self.refuse(&error),
         }
     }
 
@@ -125,7 +93,7 @@ impl Call {
     fn count(self, body: impl FnOnce() -> Result<u32>) -> c_int {
         match body() {
             Ok(count) => count as c_int,
-            Err(error) => -self.fail(&error),
+            Err(error) => -self.refuse(&error),
         }
     }
 
@@ -136,7 +104,7 @@ impl Call {
             Ok(object) => object.into_c().cast(),
             Err(error) => {
                 // This comes last, so that neither clean-up nor logging can change errno.
-                set_errno(self.fail(&error));
+                set_errno(self.refuse(&error));
                 ptr::null_mut()
             }
         }

@@ -10,19 +10,18 @@ use memoffset::offset_of;
 
 use super::starts_a_cache_line;
 use crate::error::reserved;
-use crate::hw::Polling;
 use crate::ibverbs::{CqStruct, CurrentCompletion, WcArray};
-use crate::queue::{PollSession, Poller};
-use crate::rarely;
 use crate::sys::efadv::WcFlags::*;
 use crate::sys::efadv::efadv_cq;
 use crate::sys::verbs::*;
 use crate::verbs::cq::Cq;
 use crate::verbs::limits::Limits;
 use crate::verbs::{poll, work_completion};
-use crate::wire::cqe::Cqe;
+use efa_core::queue::Poller;
+use efa_core::rarely;
+use efa_core::wire::cqe::Cqe;
 
-/// The instances of the polling functions for one kind of device.
+/// The instances of the polling functions for one kind of CQ.
 pub(super) struct Functions {
     pub poll_cq: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
     start: unsafe extern "C" fn(*mut ibv_cq_ex, *mut ibv_poll_cq_attr) -> c_int,
@@ -31,9 +30,9 @@ pub(super) struct Functions {
 }
 
 impl Functions {
-    /// Chooses the instances for a device with these limits.
-    pub fn for_device(limits: &Limits) -> Self {
-        match (limits.sub_cqs == 1, limits.id64()) {
+    /// Chooses the instances with these constants.
+    pub fn new(one_ring: bool, id64: bool) -> Self {
+        match (one_ring, id64) {
             (true, true) => Self::of::<true, true>(),
             (true, false) => Self::of::<true, false>(),
             (false, true) => Self::of::<false, true>(),
@@ -54,12 +53,12 @@ impl Functions {
 /// Fills in the functions of an extended CQ. The readers that were not asked for stay NULL.
 ///
 /// # Safety
-/// The CQ is live, and the application does not have it yet.
-pub(super) unsafe fn install(c_struct: *mut CqStruct, limits: &Limits, readers: u64, efa_readers: u64) {
+/// The application does not have the CQ yet.
+pub(super) unsafe fn install(this: &Cq, limits: &Limits, readers: u64, efa_readers: u64) {
     // SAFETY: nothing else can reach the C struct until the application has the CQ.
-    let CqStruct { cq, efadv, .. } = unsafe { &mut *c_struct };
+    let CqStruct { cq, efadv, .. } = unsafe { &mut *this.c_struct() };
     let wanted = |reader: u32| readers & u64::from(reader) != 0;
-    let Functions { start, next, end, .. } = Functions::for_device(limits);
+    let Functions { start, next, end, .. } = Functions::new(this.queue.rings().is_one_ring(), limits.id64());
     (cq.start_poll, cq.next_poll, cq.end_poll) = (Some(start), Some(next), Some(end));
     cq.read_opcode = Some(read_opcode);
     cq.read_vendor_err = Some(read_vendor_err);
@@ -75,6 +74,8 @@ pub(super) unsafe fn install(c_struct: *mut CqStruct, limits: &Limits, readers: 
     efadv.wc_is_unsolicited = (efa_readers & EFADV_WC_EX_WITH_IS_UNSOLICITED as u64 != 0).then_some(is_unsolicited);
 }
 
+/// One function serves all the CQs of a context, so the instance for one ring passes a CQ in a dmabuf on.
+#[inline(never)]
 unsafe extern "C" fn poll_cq<const ONE_RING: bool, const ID64: bool>(
     cq: *mut ibv_cq,
     room: c_int,
@@ -89,27 +90,39 @@ unsafe extern "C" fn poll_cq<const ONE_RING: bool, const ID64: bool>(
         out: *mut ibv_wc,
     ) -> c_int {
         starts_a_cache_line();
-        // SAFETY: these are the arguments of `ibv_poll_cq`, and this is the call's only guard. The C provider locks
+        // SAFETY: these are the arguments of `ibv_poll_cq`, and this is the call's only poller. The C provider locks
         // here even on a single-threaded CQ, so programs that call it from two threads work there, and must here.
         unsafe {
-            if JUST_ONE && room != 1 && (room < 1 || cq.queue.has_several(Polling::now())) {
+            if JUST_ONE && !cq.queue.rings().is_one_ring() {
+                rarely();
+                return poll_cq::<false, ID64>(cq.c_struct().cast(), room, out);
+            }
+            if JUST_ONE && room != 1 && (room < 1 || cq.queue.has_several()) {
                 rarely();
                 return found::<ONE_RING, ID64, false>(cq, room, out);
             }
-            let Some(out) = WcArray::new(out, if JUST_ONE { 1 } else { room }) else { return 0 };
-            let poller = Poller::new(&cq.queue, cq.queue.state().lock_unelided(), Polling::now());
-            poll::poll_cq::<ONE_RING, ID64>(cq, poller, out)
+            let Some(array) = WcArray::new(out, if JUST_ONE { 1 } else { room }) else { return 0 };
+            let Some(poller) = Poller::try_lock(&cq.queue) else { return wait::<ONE_RING, ID64>(cq, array) };
+            poll::poll_cq::<ONE_RING, ID64>(cq, poller, array)
         }
     }
-    starts_a_cache_line();
-    // SAFETY: libibverbs calls this only to poll a live CQ of ours.
-    let (cq, polling) = unsafe { (Cq::from_c(cq), Polling::now()) };
-    if cq.queue.is_empty::<ONE_RING>(polling) {
-        return 0;
+    #[cold]
+    #[inline(never)]
+    unsafe fn wait<const ONE_RING: bool, const ID64: bool>(cq: &Cq, out: WcArray) -> c_int {
+        let room = out.room();
+        // SAFETY: this continues an `ibv_poll_cq` call that has no poller yet.
+        unsafe { Poller::with_lock(&cq.queue, |poller| poll::poll_cq_slow::<ONE_RING, ID64>(cq, poller, out, room)) }
     }
-    rarely();
-    // SAFETY: these are the arguments of `ibv_poll_cq`.
-    unsafe { found::<ONE_RING, ID64, ONE_RING>(cq, room, out) }
+    starts_a_cache_line();
+    // SAFETY: libibverbs calls this only to poll a live CQ of ours, with the arguments of `ibv_poll_cq`.
+    unsafe {
+        let cq = Cq::from_c(cq);
+        if cq.queue.is_empty::<ONE_RING>() {
+            return 0;
+        }
+        rarely();
+        found::<ONE_RING, ID64, ONE_RING>(cq, room, out)
+    }
 }
 
 unsafe extern "C" fn start_poll<const ONE_RING: bool, const ID64: bool>(
@@ -124,13 +137,8 @@ unsafe extern "C" fn start_poll<const ONE_RING: bool, const ID64: bool>(
     #[inline(never)]
     unsafe fn found<const ONE_RING: bool, const ID64: bool>(cq: &Cq) -> c_int {
         starts_a_cache_line();
-        // SAFETY: this is the only guard of an `ibv_start_poll` call, and the lock makes the step this thread's.
-        let (poller, out) = unsafe {
-            let elided = cq.queue.state().is_elided();
-            let poller = Poller::new(&cq.queue, cq.queue.state().lock(), Polling::now());
-            (poller.starting(elided), CurrentCompletion::of(cq.c_struct()))
-        };
-        poll::start::<ONE_RING, ID64>(cq, poller, out)
+        // SAFETY: this is the only poller of an `ibv_start_poll` call, and the lock makes the step this thread's.
+        unsafe { poll::start::<ONE_RING, ID64>(cq, Poller::start(&cq.queue), CurrentCompletion::of(cq.c_struct())) }
     }
     starts_a_cache_line();
     // SAFETY: only a CQ of ours has this function, and `ibv_start_poll` requires its attributes.
@@ -139,37 +147,26 @@ unsafe extern "C" fn start_poll<const ONE_RING: bool, const ID64: bool>(
         return refuse_mask(cq, comp_mask);
     }
     // SAFETY: this is an `ibv_start_poll` call.
-    unsafe { if cq.queue.is_idle::<ONE_RING>(Polling::now()) { libc::ENOENT } else { found::<ONE_RING, ID64>(cq) } }
+    unsafe { if cq.queue.is_idle::<ONE_RING>() { libc::ENOENT } else { found::<ONE_RING, ID64>(cq) } }
 }
 
-/// Takes up the open session, if there is one. Applications also go on with, and end, a session that failed to start.
-///
-/// # Safety
-/// The caller is serving `ibv_next_poll` or `ibv_end_poll`, once. The application calls those only on a session of its own,
-/// or when none is open: ending another thread's session corrupts the C provider too.
-#[inline(always)]
-unsafe fn resume(cq: &Cq) -> Option<(Poller<'_>, PollSession)> {
-    // SAFETY: an open session is the caller's, and this is the call's only guard.
-    let ((state, session), polling) = unsafe { (cq.queue.state().resume()?, Polling::now()) };
-    Some((Poller::new(&cq.queue, state, polling), PollSession::decode(session)))
-}
+// The application calls the next two only on a session of its own, or when none is open: ending another thread's session
+// corrupts the C provider too.
 
 unsafe extern "C" fn next_poll<const ONE_RING: bool, const ID64: bool>(cq: *mut ibv_cq_ex) -> c_int {
     starts_a_cache_line();
-    // SAFETY: only a CQ of ours has this function, which is `ibv_next_poll`. With a session open, it takes a step.
+    // SAFETY: only a CQ of ours has this function. An open session is the caller's, and this takes a step of it.
     unsafe {
         let cq = Cq::from_c(cq);
-        let Some((poller, session)) = resume(cq) else { return libc::ENOENT };
-        poll::next::<ONE_RING, ID64>(cq, poller, session, CurrentCompletion::of(cq.c_struct()))
+        let Some(poller) = Poller::resume(&cq.queue) else { return libc::ENOENT };
+        poll::next::<ONE_RING, ID64>(cq, poller, CurrentCompletion::of(cq.c_struct()))
     }
 }
 
 unsafe extern "C" fn end_poll<const ONE_RING: bool>(cq: *mut ibv_cq_ex) {
     starts_a_cache_line();
-    // SAFETY: only a CQ of ours has this function, which is `ibv_end_poll`.
-    if let Some((poller, session)) = unsafe { resume(Cq::from_c(cq)) } {
-        poller.end::<ONE_RING>(session);
-    }
+    // SAFETY: only a CQ of ours has this function, and an open session is the caller's.
+    unsafe { Poller::end::<ONE_RING>(&Cq::from_c(cq).queue) }
 }
 
 /// Gives the copy of the entry that the CQ's last session step delivered.

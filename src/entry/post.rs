@@ -11,9 +11,6 @@ use memoffset::offset_of;
 
 use super::starts_a_cache_line;
 use crate::ibverbs::{BadWr, Buffers, InlineData, QpStruct, RecvWr, SendWr, address_number};
-use crate::mem::Guard;
-use crate::queue::SendState;
-use crate::rarely;
 use crate::sys::efadv::WrFlags::EFADV_WR_EX_WITH_PROCESSING_HINTS;
 use crate::sys::efadv::efadv_qp;
 use crate::sys::efadv::efadv_wr_processing_hint::EFADV_WR_PROCESSING_HINT_BURST_PPS_SENSITIVE;
@@ -23,7 +20,10 @@ use crate::verbs::post;
 use crate::verbs::post_rules::Violation;
 use crate::verbs::qp::Qp;
 use crate::verbs::session::{self, Opening, SendSession};
-use crate::wire::wqe::Operation;
+use efa_core::queue::SendGuard;
+use efa_core::rarely;
+use efa_core::wire::Buffer;
+use efa_core::wire::wqe::Operation;
 
 type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
 
@@ -47,8 +47,13 @@ unsafe extern "C" fn post_send<const ID64: bool, const BLOCKS: usize>(
             rarely();
             return post_send::<ID64, 2>(qp, list, bad);
         }
-        let elided = this.send.state().is_elided();
-        post::send::<ID64, BLOCKS>(this, first, BadWr::new(bad), (this.send.state().lock(), elided))
+        let elided = this.queues.send().state().is_elided();
+        post::send::<ID64, BLOCKS>(
+            this,
+            first,
+            BadWr::new(bad),
+            (this.queues.send().state().lock_unless_elided(), elided),
+        )
     }
 }
 
@@ -61,7 +66,7 @@ pub(super) unsafe extern "C" fn post_recv(
     // SAFETY: these are the arguments of `ibv_post_recv`, so the QP is live and ours. This is the call's only guard.
     unsafe {
         let (Some(first), qp) = (RecvWr::new(list), Qp::from_c(qp)) else { return 0 };
-        post::receive(qp, first, BadWr::new(bad), qp.receive.state().lock())
+        post::receive(qp, first, BadWr::new(bad), qp.queues.receive().state().lock_unless_elided())
     }
 }
 
@@ -77,7 +82,7 @@ pub(super) unsafe fn install(qp: &Qp, limits: &Limits, operations: u64, efa_sett
         (true, true) => install_for::<true, 2>,
     };
     // SAFETY: nothing else can reach the C struct until the application has the QP.
-    install(unsafe { &mut *qp.c_struct() }, qp.send.state().is_elided(), operations, efa_setters);
+    install(unsafe { &mut *qp.c_struct() }, qp.queues.send().state().is_elided(), operations, efa_setters);
 }
 
 fn install_for<const ID64: bool, const BLOCKS: usize>(
@@ -107,7 +112,7 @@ fn install_for<const ID64: bool, const BLOCKS: usize>(
 unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
     starts_a_cache_line();
     // SAFETY: only a QP of ours has this function, and this is the call's only guard.
-    unsafe { Qp::from_c(qp).send.state().lock_unelided() }.keep_locked();
+    unsafe { Qp::from_c(qp).queues.send().state().lock_unless_elided() }.keep_locked();
 }
 
 /// In a thread domain there is no lock to take.
@@ -119,11 +124,11 @@ unsafe extern "C" fn wr_start_elided(_: *mut ibv_qp_ex) {}
 /// The application has passed `qp` to an `ibv_wr_*` call, which the verbs API allows only inside a session. No other
 /// result of this function is in use.
 #[inline(always)]
-unsafe fn resume<'a>(qp: *mut ibv_qp_ex) -> (&'a Qp, Guard<'a, SendState>) {
+unsafe fn resume<'a>(qp: *mut ibv_qp_ex) -> (&'a Qp, SendGuard<'a>) {
     // SAFETY: only a QP of ours has these functions, and `wr_start` has kept the lock unless it is elided.
     unsafe {
         let qp = Qp::from_c(qp);
-        (qp, qp.send.state().resume())
+        (qp, qp.queues.send().state().resume())
     }
 }
 
@@ -168,7 +173,6 @@ macro_rules! builder {
             #[cold]
             #[inline(never)]
             unsafe extern "C" fn slow<const BLOCKS: usize>(qp: *mut ibv_qp_ex $(, $argument: $type)*) {
-                crate::on_slow_path();
                 // SAFETY: this continues an `ibv_wr_*` call whose first step is over.
                 unsafe { checked_step::<BLOCKS>(qp, |session| session.begin_slow(opening($($argument),*))) }
             }
@@ -198,13 +202,13 @@ unsafe extern "C" fn wr_set_ud_addr<const BLOCKS: usize>(qp: *mut ibv_qp_ex, ah:
 unsafe extern "C" fn wr_set_sge<const BLOCKS: usize>(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
     starts_a_cache_line();
     // SAFETY: this is an `ibv_wr_*` call.
-    unsafe { step::<BLOCKS, _>(qp, |session| session.set_buffer(&ibv_sge { addr, length, lkey })) }
+    unsafe { step::<BLOCKS, _>(qp, |session| session.set_buffer(&Buffer { addr, length, lkey })) }
 }
 
 unsafe extern "C" fn wr_set_sge_list<const BLOCKS: usize>(qp: *mut ibv_qp_ex, count: usize, list: *const ibv_sge) {
     starts_a_cache_line();
     // SAFETY: this is an `ibv_wr_*` call, and these are its array and that array's length.
-    unsafe { checked_step::<BLOCKS>(qp, |session| session.set_buffers(&Buffers::new(list, count))) }
+    unsafe { checked_step::<BLOCKS>(qp, |session| session.set_buffers(&Buffers::new(list.cast(), count))) }
 }
 
 unsafe extern "C" fn wr_set_inline_data<const BLOCKS: usize>(qp: *mut ibv_qp_ex, addr: *mut c_void, length: usize) {

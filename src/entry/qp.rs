@@ -79,13 +79,12 @@ unsafe fn create<'a>(
             unsupported,
             send_ops_flags,
         });
-        let (pd, send_cq, receive_cq) = (Lent::<Pd>::optional(pd), Lent::optional(send_cq), Lent::optional(recv_cq));
+        let (pd, send_cq, receive_cq) = (Lent::<Pd>::argument(pd)?, Lent::argument(send_cq)?, Lent::argument(recv_cq)?);
         let (mut qp, granted) = qp::create(context, QpRequest { attr, efa, pd, send_cq, receive_cq })?;
         // A queue needs no lock only if its poller is in the same thread domain.
         let one_thread =
             |cq: Option<Lent<Cq>>| pd.zip(cq).is_some_and(|(pd, cq)| pd.has_thread_domain() && cq.domain.is_on(pd));
-        qp.body_mut().send.state_mut().set_elided(one_thread(send_cq));
-        qp.body_mut().receive.state_mut().set_elided(one_thread(receive_cq));
+        qp.body_mut().queues.set_elided([send_cq, receive_cq].map(one_thread));
         if comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0 {
             post::install(&qp, &context.limits, send_ops_flags, efa.wr_flags);
         }
@@ -111,7 +110,7 @@ fn require_driver_type(qp_type: c_uint) -> Result<()> {
 pub(super) unsafe extern "C" fn create_qp(pd: *mut ibv_pd, attr: *mut ibv_qp_init_attr) -> *mut ibv_qp {
     // SAFETY: libibverbs passes a domain of ours, and the application's attributes.
     unsafe {
-        Call::on(pd, "ibv_create_qp").writing().object(|| {
+        Call::on(pd, "ibv_create_qp").object(|| {
             require_ud((*attr).qp_type)?;
             create(Context::from_c((*pd).context), attr, Extension::only(pd), &efadv_qp_init_attr::default())
         })
@@ -121,7 +120,7 @@ pub(super) unsafe extern "C" fn create_qp(pd: *mut ibv_pd, attr: *mut ibv_qp_ini
 pub(super) unsafe extern "C" fn create_qp_ex(context: *mut ibv_context, attr: *mut ibv_qp_init_attr_ex) -> *mut ibv_qp {
     // SAFETY: libibverbs passes a context of ours, and the application's attributes, which start as the plain ones do.
     unsafe {
-        Call::new(context, "ibv_create_qp_ex").writing().object(|| {
+        Call::new(context, "ibv_create_qp_ex").object(|| {
             require_ud((*attr).qp_type)?;
             create(Context::from_c(context), attr.cast(), Extension::of(attr), &efadv_qp_init_attr::default())
         })
@@ -139,7 +138,7 @@ pub unsafe extern "C" fn efadv_create_driver_qp(
 ) -> *mut ibv_qp {
     // SAFETY: the application passes a live domain of some provider, and its attributes.
     unsafe {
-        let call = efadv_call!((*ibvpd).context, efadv_create_driver_qp(ibvpd, attr, driver_qp_type)).writing();
+        let call = efadv_call!((*ibvpd).context, efadv_create_driver_qp(ibvpd, attr, driver_qp_type));
         call.object(|| {
             let context = call.ours()?;
             require_driver_type((*attr).qp_type)?;
@@ -161,7 +160,7 @@ pub unsafe extern "C" fn efadv_create_qp_ex(
 ) -> *mut ibv_qp {
     // SAFETY: the application passes a live context of some provider, and attributes that start as the plain ones do.
     unsafe {
-        let call = efadv_call!(ibvctx, efadv_create_qp_ex(ibvctx, attr_ex, efa_attr, inlen)).writing();
+        let call = efadv_call!(ibvctx, efadv_create_qp_ex(ibvctx, attr_ex, efa_attr, inlen));
         call.object(|| {
             let context = call.ours()?;
             require_driver_type((*attr_ex).qp_type)?;
@@ -226,11 +225,11 @@ unsafe fn read_change(attr: *mut ibv_qp_attr, mask: c_int) -> Change {
 pub(super) unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> c_int {
     // SAFETY: libibverbs passes a QP of ours, and the application sets the members of `attr` that `mask` names.
     unsafe {
-        let (call, context, qp) = (Call::on(qp, "ibv_modify_qp"), Context::from_c((*qp).context), Qp::from_c(qp));
+        let (call, qp) = (Call::on(qp, "ibv_modify_qp"), Qp::from_c(qp));
         let change = read_change(attr, mask);
         let modify = || qp.modify(attr, mask).map_err(|error| change.explain(error, qp.state(), qp.qp_type()));
-        call.writing().status(|| match change.state {
-            Some(IBV_QPS_RESET) => qp::reset(context, qp, modify),
+        call.status(|| match change.state {
+            Some(IBV_QPS_RESET) => qp::reset(qp, modify),
             _ => modify(),
         })
     }
@@ -244,7 +243,7 @@ pub(super) unsafe extern "C" fn query_qp(
 ) -> c_int {
     // SAFETY: libibverbs passes a QP of ours, and the application's two structs to fill.
     unsafe {
-        Call::on(qp, "ibv_query_qp").writing().status(|| {
+        Call::on(qp, "ibv_query_qp").status(|| {
             Qp::from_c(qp).query(attr, mask, init_attr).map_err(|error| qp_states::explain_query(error, mask))
         })
     }
@@ -257,9 +256,5 @@ pub(super) unsafe extern "C" fn query_data_in_order(qp: *mut ibv_qp, _opcode: c_
 
 pub(super) unsafe extern "C" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
     // SAFETY: libibverbs passes a QP of ours, which the application gives up.
-    unsafe {
-        Call::on(qp, "ibv_destroy_qp")
-            .writing()
-            .status(|| Qp::destroy(qp).map_err(|error| refusals::destroy(error, None)))
-    }
+    unsafe { Call::on(qp, "ibv_destroy_qp").status(|| Qp::destroy(qp).map_err(|error| refusals::destroy(error, None))) }
 }

@@ -141,7 +141,6 @@ impl Error {
         rules(self.errno).map_or_else(|broken| Self { errno: self.errno, ..broken }, |()| self)
     }
 
-    #[inline(never)]
     fn needs_explaining(&self) -> bool {
         matches!(self.detail, Detail::Failed) && self.fault_of_device().is_empty() && log_enabled!(Level::Error)
     }
@@ -196,6 +195,16 @@ pub fn reserved(field: &'static str, value: impl Into<u64>) -> Result<()> {
     match value.into() {
         0 => Ok(()),
         value => Err(Error::new(EINVAL, field, Detail::NotZero(value))),
+    }
+}
+
+impl From<efa_core::Error> for Error {
+    fn from(error: efa_core::Error) -> Self {
+        match error {
+            efa_core::Error::OutOfMemory => Self::OUT_OF_MEMORY,
+            // The sizes and offsets of the device's memory all come from the kernel.
+            efa_core::Error::BadMemory(why) => Self::new(EPROTO, why, Detail::None),
+        }
     }
 }
 
@@ -272,7 +281,7 @@ mod tests {
 
     #[test]
     fn an_explanation_keeps_the_kernels_errno() {
-        crate::entry::tests::logged();
+        crate::test_log::logged();
         let explained = |error: Error| told(Err(error.explained(|_| Err(Error::invalid("why")))));
         let refusal = Error::failed("the command", libc::EPERM);
         assert_eq!(told(Err(refusal.explained(|_| Ok(())))), (libc::EPERM, "the command failed".into()));

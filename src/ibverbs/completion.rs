@@ -6,8 +6,8 @@ use core::marker::PhantomData;
 use core::mem::offset_of;
 
 use super::CqStruct;
-use crate::hw::Entry;
 use crate::sys::verbs::{IBV_WC_WITH_IMM, ibv_wc};
+use efa_core::wire::cqe::Cqe;
 
 /// The part of `ibv_poll_cq`'s array that is still to be filled.
 ///
@@ -117,7 +117,7 @@ impl Wc<'_> {
 /// The members of an extended CQ through which a poll session shows the application its completion.
 ///
 /// # Invariants
-/// The CQ is live, during `'a`, and this thread has those members to itself for as long as it holds the CQ's lock.
+/// The CQ is live, during `'a`, and this thread is taking a step of its poll session, which gives it those members.
 #[derive(Clone, Copy)]
 pub struct CurrentCompletion<'a>(*mut CqStruct, PhantomData<&'a CqStruct>);
 
@@ -131,10 +131,18 @@ impl CurrentCompletion<'_> {
         Self(cq, PhantomData)
     }
 
-    /// Shows a completion. The readers take their answers from the copy of its entry.
+    /// Shows a completion.
     #[inline(always)]
-    pub fn set(self, wr_id: u64, status: c_uint, entry: Entry) {
-        // SAFETY: an `Entry` borrows a cursor behind the CQ's lock, so by the invariant the members are ours to write.
-        unsafe { ((*self.0).current, (*self.0).cq.wr_id, (*self.0).cq.status) = (entry.copy(), wr_id, status) }
+    pub fn set(self, wr_id: u64, status: c_uint, entry: Cqe) {
+        self.set_entry(entry);
+        // SAFETY: by the invariant, the members are this thread's to write.
+        unsafe { ((*self.0).cq.wr_id, (*self.0).cq.status) = (wr_id, status) }
+    }
+
+    /// Sets the entry from which the readers take their answers.
+    #[inline(always)]
+    pub fn set_entry(self, entry: Cqe) {
+        // SAFETY: by the invariant, the member is this thread's to write.
+        unsafe { (*self.0).current = entry }
     }
 }

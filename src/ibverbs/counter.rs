@@ -7,12 +7,12 @@ use core::ffi::{c_int, c_void};
 use efa_abi::records;
 
 use super::ioctl::{self, Attribute};
-use super::{CStruct, Dmabuf, Object, Pending, Uverbs, buffer, command, registry};
+use super::{CStruct, Dmabuf, Object, Pending, Uverbs, buffer, command};
 use crate::error::{Error, Result};
-use crate::hw::CounterWord;
 use crate::sys::attr::ibv_comp_cntr_caps;
 use crate::sys::kernel::*;
 use crate::sys::verbs::ibv_comp_cntr;
+use efa_core::hw::CounterWord;
 
 /// The C struct of a completion counter. Its arrays are indexed by [`CounterValue`].
 ///
@@ -63,7 +63,7 @@ unsafe impl CStruct for CounterStruct {
         // SAFETY: the caller says that the counter is live, and its record is on no list but its context's.
         unsafe {
             command("the destroy-counter command", || destroy(this.cast()))?;
-            registry::remove(&uverbs.record().counters, &(*this).record.link);
+            uverbs.registry().remove(&uverbs.registry().record.counters, &(*this).record.link);
         }
         Ok(())
     }
@@ -113,7 +113,7 @@ impl Uverbs {
                     [first, second].map(|word| if word.is_aligned() { word.addr() as u64 } else { 0 });
                 let handle = (*counter).counter.handle;
                 (*counter).record = records::Counter { completions, errors, handle, ..Default::default() };
-                registry::insert(&self.record().counters, &(*counter).record.link);
+                self.registry().insert(&self.registry().record.counters, &(*counter).record.link);
             }
             Ok(())
         })

@@ -11,7 +11,8 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use efa_abi::records;
 
-use super::{CStruct, CqStruct, Created, Dmabuf, Kept, Object, Pending, Uverbs, buffer, checked, command, registry};
+use super::registry::next_serial;
+use super::{CStruct, CqStruct, Created, Dmabuf, Kept, Object, Pending, Uverbs, buffer, checked, command};
 use crate::error::{Error, Result};
 use crate::loader::imports::Any;
 use crate::os::cancel;
@@ -73,7 +74,7 @@ unsafe impl CStruct for CqStruct {
         }
         // SAFETY: the record is on no list but its context's, and once it is off that nothing refers to the array.
         unsafe {
-            registry::remove(&uverbs.record().cqs, &(*this).record.link);
+            uverbs.registry().remove(&uverbs.registry().record.cqs, &(*this).record.link);
             (*this).sub_cq_records = None;
         }
         Ok(())
@@ -129,12 +130,13 @@ impl Uverbs {
 impl<T> Created<'_, Object<CqStruct, T>> {
     /// Shows the CQ to `efa-doctor inspect`, with its `sub_cqs` of `depth` entries.
     pub fn publish(&mut self, depth: u32, sub_cqs: Box<[records::SubCq]>) {
-        let (this, list) = (self.c_struct(), &self.uverbs().record().cqs);
+        let (this, registry) = (self.c_struct(), self.uverbs().registry());
         // SAFETY: nothing else refers to a `Created` object, and the record is off the list while it is written. The
         // CQ is freed only after the destroy command, which removes the record.
         unsafe {
-            registry::remove(list, &(*this).record.link);
+            registry.remove(&registry.record.cqs, &(*this).record.link);
             (*this).record = records::Cq {
+                serial: next_serial(),
                 handle: self.handle(),
                 depth,
                 sub_cqs: sub_cqs.as_ptr().addr() as u64,
@@ -142,7 +144,7 @@ impl<T> Created<'_, Object<CqStruct, T>> {
                 ..Default::default()
             };
             (*this).sub_cq_records = Some(sub_cqs);
-            registry::insert(list, &(*this).record.link);
+            registry.insert(&registry.record.cqs, &(*this).record.link);
         }
     }
 }

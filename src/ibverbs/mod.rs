@@ -10,24 +10,25 @@
 
 mod completion;
 mod context;
+mod context_box;
 mod counter;
 mod cq;
 mod domain;
-#[cfg(test)]
-pub mod fake;
 mod ioctl;
 mod object;
+mod opaque;
 mod qp;
 mod registry;
 mod request;
 mod structs;
 
 pub use completion::{CurrentCompletion, VacantWc, WcArray};
-pub use context::{ContextBox, ContextStruct, Uverbs};
+pub use context::{ContextStruct, Uverbs};
+pub use context_box::ContextBox;
 pub use counter::{CounterPlace, CounterStruct, CounterValue};
 pub use cq::CqAttr;
 pub use domain::{AhStruct, Dmabuf, PdStruct};
-pub use object::{CStruct, Created, Kept, Lent, Object, Opaque, Pending};
+pub use object::{CStruct, Created, Kept, Lent, Object, Pending};
 pub use qp::QpAttr;
 pub use request::{BadWr, Buffers, InlineData, Message, Piece, RecvWr, SendWr, address_number};
 pub use structs::{CqStruct, QpStruct};

@@ -2,37 +2,18 @@
 
 //! The provider's objects. Each starts with a C struct, and C holds it by a pointer to that struct.
 
-use core::cell::UnsafeCell;
-use core::marker::{PhantomData, PhantomPinned};
-use core::mem::{ManuallyDrop, MaybeUninit};
+use core::marker::PhantomData;
+use core::mem::ManuallyDrop;
 use core::ops::Deref;
 use core::ptr::NonNull;
 
-use super::Uverbs;
-use crate::error::Result;
-use crate::mem::{Reserved, Shared};
+use super::context::{ContextStruct, Uverbs};
+use super::opaque::Opaque;
+use crate::error::{Error, Result};
+use crate::loader::Driver;
 use crate::os::cancel;
 use crate::sys::verbs::ibv_context;
-
-/// A C struct that libibverbs and the application write whenever they like.
-///
-/// # Invariants
-/// It is reached only through raw pointers: no reference to the whole struct is ever made.
-#[repr(transparent)]
-pub struct Opaque<C>(UnsafeCell<MaybeUninit<C>>, PhantomPinned);
-
-// SAFETY: safe code can only take its address.
-unsafe impl<C> Send for Opaque<C> {}
-// SAFETY: safe code can only take its address.
-unsafe impl<C> Sync for Opaque<C> {}
-
-impl<C> Opaque<C> {
-    /// The struct's address.
-    #[inline(always)]
-    pub fn get(&self) -> *mut C {
-        self.0.get().cast()
-    }
-}
+use efa_core::mem::{Reserved, Shared};
 
 /// The C struct at the start of an object other than a context.
 ///
@@ -103,6 +84,15 @@ impl<C: CStruct, T> Object<C, T> {
     }
 }
 
+impl<T> Object<ContextStruct, T> {
+    /// The way to the kernel.
+    #[inline(always)]
+    pub fn kernel(&self) -> &Uverbs {
+        // SAFETY: the C struct is the context, which is open while the object lives.
+        unsafe { Uverbs::from_c(self.c_struct().cast()) }
+    }
+}
+
 impl<C, T> Deref for Object<C, T> {
     type Target = T;
 
@@ -128,18 +118,32 @@ impl<C: CStruct, T> Lent<'_, Object<C, T>> {
         Self(unsafe { NonNull::new_unchecked(c_struct.cast()) }, PhantomData)
     }
 
-    /// As [`Self::of`], for a pointer that may be null.
+    /// As [`Self::of`], for an object that the application has named in an argument. libibverbs does not check that
+    /// such an object is this provider's, so that is EINVAL here.
     ///
     /// # Safety
-    /// As for [`Self::of`], unless the pointer is null.
-    pub unsafe fn optional<P>(c_struct: *mut P) -> Option<Self> {
-        NonNull::new(c_struct.cast()).map(|object| Self(object, PhantomData))
+    /// `c_struct` is null, or points at an object of this kind, of any provider, that stays live while the result does.
+    pub unsafe fn argument<P>(c_struct: *mut P) -> Result<Option<Self>> {
+        let Some(object) = NonNull::new(c_struct.cast()) else { return Ok(None) };
+        // SAFETY: every provider's object starts with its context, which holds its device.
+        if !unsafe { Driver::owns((**c_struct.cast::<*mut ibv_context>()).device) } {
+            return Err(Error::invalid("a CQ or a domain in the attributes belongs to another provider's device"));
+        }
+        Ok(Some(Self(object, PhantomData)))
     }
 
     /// Takes a reference that outlasts the call.
     pub fn keep(self) -> Kept<Object<C, T>> {
         // SAFETY: by the invariant the pointer is a counted reference. C keeps it, because this copy is not dropped.
         Kept(Shared::clone(&ManuallyDrop::new(unsafe { Shared::from_raw(self.0.as_ptr()) })))
+    }
+}
+
+impl<'a, O> Lent<'a, O> {
+    /// The object, for as long as it is lent.
+    pub fn get(self) -> &'a O {
+        // SAFETY: by the invariant, the object is live.
+        unsafe { self.0.as_ref() }
     }
 }
 
@@ -155,8 +159,7 @@ impl<O> Deref for Lent<'_, O> {
     type Target = O;
 
     fn deref(&self) -> &O {
-        // SAFETY: by the invariant, the object is live.
-        unsafe { self.0.as_ref() }
+        self.get()
     }
 }
 

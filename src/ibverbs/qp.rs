@@ -10,7 +10,8 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use efa_abi::records;
 
-use super::{CStruct, Created, Object, Pending, QpStruct, Uverbs, buffer, command, registry};
+use super::registry::next_serial;
+use super::{CStruct, Created, Object, Pending, QpStruct, Uverbs, buffer, command};
 use crate::error::{Error, Result};
 use crate::sys::attr::ibv_qp_attach_comp_cntr_attr;
 use crate::sys::driver::VERBS_QP_EX;
@@ -64,7 +65,7 @@ unsafe impl CStruct for QpStruct {
         // SAFETY: the caller says that the QP is live, and its record is on no list but its context's.
         unsafe {
             command("the destroy-QP command", || (uverbs.library().commands.ibv_cmd_destroy_qp)(this.cast()))?;
-            registry::remove(&uverbs.record().qps, &(*this).record.link);
+            uverbs.registry().remove(&uverbs.registry().record.qps, &(*this).record.link);
         }
         Ok(())
     }
@@ -102,35 +103,36 @@ impl Uverbs {
 }
 
 impl<T> Created<'_, Object<QpStruct, T>> {
-    /// Shows the QP to `efa-doctor inspect`, with its two `queues` and its receive ring of so many `descriptors`.
-    pub fn publish(&mut self, [send, receive]: [records::WorkQueue; 2], receive_ring: usize, descriptors: u32) {
-        let (this, list) = (self.c_struct(), &self.uverbs().record().qps);
+    /// Shows the QP to `efa-doctor inspect`. `record` describes its queues, and this adds what libibverbs knows.
+    pub fn publish(&mut self, record: records::Qp) {
+        let (this, registry) = (self.c_struct(), self.uverbs().registry());
         // SAFETY: nothing else refers to a `Created` object, and the record is off the list while it is written. The
         // QP is freed only after the destroy command, which removes the record.
         unsafe {
-            registry::remove(list, &(*this).record.link);
+            registry.remove(&registry.record.qps, &(*this).record.link);
             (*this).record = records::Qp {
+                serial: next_serial(),
                 number: self.number(),
                 qp_type: self.qp_type(),
                 state: (&raw const (*this).qp.qp_base.state).addr() as u64,
-                send,
-                receive,
-                receive_ring: receive_ring as u64,
-                receive_descriptors: descriptors,
-                ..Default::default()
+                ..record
             };
-            registry::insert(list, &(*this).record.link);
+            registry.insert(&registry.record.qps, &(*this).record.link);
         }
     }
 }
 
 impl<T> Object<QpStruct, T> {
-    /// Shows `efa-doctor inspect` the queues that take the place of the old ones at a reset.
-    pub fn republish(&self, [send, receive]: [records::WorkQueue; 2]) {
-        let this = self.c_struct();
-        // SAFETY: in this process the two members are only written, and only under the registry's lock.
-        let write = || unsafe { ((*this).record.send, (*this).record.receive) = (send, receive) };
-        registry::changing(&self.uverbs().record().qps, write);
+    /// Shows `efa-doctor inspect` the send queue and the receive queue as they are after a reset.
+    pub fn republish(&self, queues: impl FnOnce() -> [records::WorkQueue; 2]) {
+        let (this, registry) = (self.c_struct(), self.uverbs().registry());
+        registry.changing(&registry.record.qps, || {
+            let [send, receive] = queues();
+            // SAFETY: in this process these members are only written, and only under the registry's lock.
+            unsafe {
+                ((*this).record.send, (*this).record.receive, (*this).record.serial) = (send, receive, next_serial())
+            }
+        });
     }
 
     /// Tells `efa-doctor inspect` that the application may post to the rings by itself.

@@ -1,114 +1,148 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-
-//! The lists of records by which `efa-doctor inspect` finds the provider's objects from another process.
+//! The records by which `efa-doctor inspect` finds the provider's objects from another process.
 //!
 //! [`efa_abi::records`] has the format. Each record lies inside its object, so listing one cannot fail. Only opening,
-//! creating, resetting and destroying come here; the data path never does.
+//! creating, resetting and destroying come here; the data path never does. No lock is shared between contexts, so a
+//! child of `fork` can open a device whatever its parent's threads were doing.
 
+use core::cell::UnsafeCell;
 use core::ptr;
+use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use efa_abi::records::{Link, List, Root};
+use efa_abi::records::{self, Link, List, Root};
 
 /// A reader finds this in the library's data by its first bytes, so it needs no symbol.
 #[used]
-pub static ROOT: Root = Root::new(env!("CARGO_PKG_VERSION"));
+static ROOT: Root = Root::new(env!("CARGO_PKG_VERSION"));
 
-/// Guards every list. It is held for a few stores at a time, with no cancellation point among them.
-static mut LOCK: libc::pthread_mutex_t = libc::PTHREAD_MUTEX_INITIALIZER;
-
-extern "C" fn lock() {
-    // SAFETY: the mutex is initialised, and is reached only through the C library.
-    unsafe { libc::pthread_mutex_lock(&raw mut LOCK) };
+/// Gives a number for a record that no other in this process has had.
+pub(super) fn next_serial() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    LAST.fetch_add(1, Relaxed) + 1
 }
 
-extern "C" fn unlock() {
-    // SAFETY: each call follows `lock` on the same thread, or on its copy in a child.
-    unsafe { libc::pthread_mutex_unlock(&raw mut LOCK) };
+/// The record of a context, and the lock of its lists. All zeroes are an empty one.
+#[repr(C)]
+pub(super) struct Registry {
+    pub record: records::Context,
+    /// It is held for a few stores at a time, with no cancellation point among them.
+    lock: UnsafeCell<libc::pthread_mutex_t>,
 }
 
-/// Has `fork` wait for the lock, so that a child inherits whole lists and a lock that is free.
-pub(super) fn prepare_for_forks() {
-    extern "C" fn install() {
-        // SAFETY: the handlers stay valid, because the library is never unloaded.
-        unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock)) };
+impl Registry {
+    /// Shows the context in a free place of the root. It must stay where it is until [`Self::hide`].
+    pub fn show(&self) {
+        if !self.exchange_in_root(0, self.address()) {
+            ROOT.unlisted.fetch_add(1, SeqCst);
+        }
     }
-    static mut ONCE: libc::pthread_once_t = libc::PTHREAD_ONCE_INIT;
-    // SAFETY: the control is initialised, and is reached only through the C library.
-    unsafe { libc::pthread_once(&raw mut ONCE, install) };
-}
 
-/// Runs `change` under the lock, and lets a reader of `list` see that it happened.
-pub(super) fn changing(list: &List, change: impl FnOnce()) {
-    lock();
-    list.changes.fetch_add(1, SeqCst);
-    change();
-    list.changes.fetch_add(1, SeqCst);
-    unlock();
+    /// Undoes [`Self::show`].
+    pub fn hide(&self) {
+        if !self.exchange_in_root(self.address(), 0) {
+            ROOT.unlisted.fetch_sub(1, SeqCst);
+        }
+    }
+
+    fn address(&self) -> u64 {
+        ptr::from_ref(&self.record).addr() as u64
+    }
+
+    fn exchange_in_root(&self, old: u64, new: u64) -> bool {
+        let mut places = ROOT.contexts.iter().filter(|place| place.load(Relaxed) == old);
+        places.any(|place| place.compare_exchange(old, new, SeqCst, Relaxed).is_ok())
+    }
+
+    /// Runs `change` under the lock, and lets a reader of `list` see that it happened.
+    pub fn changing(&self, list: &List, change: impl FnOnce()) {
+        // SAFETY: zeroes are an initialised mutex, which is reached only through the C library.
+        unsafe { libc::pthread_mutex_lock(self.lock.get()) };
+        list.changes.fetch_add(1, SeqCst);
+        change();
+        list.changes.fetch_add(1, SeqCst);
+        // SAFETY: this thread has just locked it.
+        unsafe { libc::pthread_mutex_unlock(self.lock.get()) };
+    }
+
+    /// Puts the record that starts with `link` on `list`.
+    ///
+    /// # Safety
+    /// `list` is one of this context's, and the record is on no list. It stays where it is until it is given to
+    /// [`Self::remove`], or `list` is never used again.
+    pub unsafe fn insert(&self, list: &List, link: &Link) {
+        let address = ptr::from_ref(link).expose_provenance() as u64;
+        self.changing(list, || {
+            let next = list.first.load(Relaxed);
+            link.previous.store(0, Relaxed);
+            link.next.store(next, Relaxed);
+            // SAFETY: the address is from the list, under its lock.
+            unsafe { link_at(next) }.into_iter().for_each(|next| next.previous.store(address, Relaxed));
+            list.first.store(address, Relaxed);
+        });
+    }
+
+    /// Takes the record that starts with `link` off `list`, if it is on it.
+    ///
+    /// # Safety
+    /// `list` is one of this context's. The record is on it, or its link is zeroes.
+    pub unsafe fn remove(&self, list: &List, link: &Link) {
+        let address = ptr::from_ref(link).addr() as u64;
+        self.changing(list, || {
+            let (previous, next) = (link.previous.swap(0, Relaxed), link.next.swap(0, Relaxed));
+            // SAFETY: both addresses are from the list, under its lock.
+            let (before, after) = unsafe { (link_at(previous), link_at(next)) };
+            let leads_here = before.map_or(&list.first, |before| &before.next);
+            if leads_here.load(Relaxed) == address {
+                leads_here.store(next, Relaxed);
+                after.into_iter().for_each(|after| after.previous.store(previous, Relaxed));
+            }
+        });
+    }
 }
 
 /// # Safety
-/// `address` is 0 or that of a listed record, and the lock is held during `'a`.
+/// `address` is 0 or that of a listed record, and the list's lock is held during `'a`.
 unsafe fn link_at<'a>(address: u64) -> Option<&'a Link> {
     // SAFETY: a record starts with its link, and is removed, under the lock, before it is freed.
     unsafe { ptr::with_exposed_provenance::<Link>(address as usize).as_ref() }
-}
-
-/// Puts the record that starts with `link` on `list`.
-///
-/// # Safety
-/// The record is on no list. It stays where it is until it is given to [`remove`], or `list` is never used again.
-#[inline(never)]
-pub(super) unsafe fn insert(list: &List, link: &Link) {
-    let address = ptr::from_ref(link).expose_provenance() as u64;
-    changing(list, || {
-        let next = list.first.load(Relaxed);
-        link.previous.store(0, Relaxed);
-        link.next.store(next, Relaxed);
-        // SAFETY: the address is from the list, under its lock.
-        unsafe { link_at(next) }.into_iter().for_each(|next| next.previous.store(address, Relaxed));
-        list.first.store(address, Relaxed);
-    });
-}
-
-/// Takes the record that starts with `link` off `list`, if it is on it.
-///
-/// # Safety
-/// The record is on `list`, or its link is zeroes.
-#[inline(never)]
-pub(super) unsafe fn remove(list: &List, link: &Link) {
-    let address = ptr::from_ref(link).addr() as u64;
-    changing(list, || {
-        let (previous, next) = (link.previous.swap(0, Relaxed), link.next.swap(0, Relaxed));
-        // SAFETY: both addresses are from the list, under its lock.
-        let (before, after) = unsafe { (link_at(previous), link_at(next)) };
-        let leads_here = before.map_or(&list.first, |before| &before.next);
-        if leads_here.load(Relaxed) == address {
-            leads_here.store(next, Relaxed);
-            after.into_iter().for_each(|after| after.previous.store(previous, Relaxed));
-        }
-    });
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn registry() -> Registry {
+        Registry { record: Default::default(), lock: libc::PTHREAD_MUTEX_INITIALIZER.into() }
+    }
+
     #[test]
     fn records_leave_from_any_place_and_strangers_change_nothing() {
-        let (list, links) = (List::default(), <[Link; 5]>::default());
+        let (registry, links) = (registry(), <[Link; 5]>::default());
+        let list = &registry.record.qps;
         let listed = || {
             let index_of = |address| links.iter().position(|link| ptr::from_ref(link).addr() as u64 == address);
             let first = index_of(list.first.load(Relaxed));
             core::iter::successors(first, |&index| index_of(links[index].next.load(Relaxed))).collect::<Vec<_>>()
         };
         // SAFETY: the links outlive the list's last use.
-        links[..4].iter().for_each(|link| unsafe { insert(&list, link) });
+        links[..4].iter().for_each(|link| unsafe { registry.insert(list, link) });
         for (index, left) in [(4, &[3, 2, 1, 0][..]), (2, &[3, 1, 0]), (0, &[3, 1]), (3, &[1]), (3, &[1]), (1, &[])] {
             // SAFETY: each link is on the list, or is zeroes.
-            unsafe { remove(&list, &links[index]) };
+            unsafe { registry.remove(list, &links[index]) };
             assert_eq!(listed(), left);
         }
         assert_eq!(list.changes.load(Relaxed), 20);
+    }
+
+    #[test]
+    fn contexts_that_find_no_place_in_the_root_are_counted() {
+        let contexts: Vec<_> = (0..ROOT.contexts.len() + 2).map(|_| registry()).collect();
+        let shown =
+            || (ROOT.contexts.iter().filter(|place| place.load(Relaxed) != 0).count(), ROOT.unlisted.load(Relaxed));
+        contexts.iter().for_each(Registry::show);
+        assert_eq!(shown(), (ROOT.contexts.len(), 2));
+        contexts.iter().for_each(Registry::hide);
+        assert_eq!(shown(), (0, 0));
     }
 }

@@ -9,8 +9,18 @@ use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
 use core::slice;
 
+use efa_core::wire::Buffer;
+use memoffset::offset_of;
+use static_assertions::{assert_eq_align, assert_eq_size, const_assert_eq};
+
 use super::AhStruct;
 use crate::sys::verbs::*;
+
+// The application's array of `ibv_sge` is read as one of `Buffer`.
+assert_eq_size!(Buffer, ibv_sge);
+assert_eq_align!(Buffer, ibv_sge);
+const_assert_eq!(offset_of!(Buffer, length), offset_of!(ibv_sge, length));
+const_assert_eq!(offset_of!(Buffer, lkey), offset_of!(ibv_sge, lkey));
 
 /// Gives the device's number for an address handle, unless the pointer is null.
 ///
@@ -37,7 +47,7 @@ unsafe fn items<'a, T>(first: *const T, len: usize) -> &'a [T] {
 /// # Invariants
 /// The array is readable during `'a`, unless its length came from a negative `int`. That is what the verbs API asks of
 /// the application. To be no stricter than C, the callers still read it only after all their other checks.
-pub struct Buffers<'a, B = ibv_sge> {
+pub struct Buffers<'a, B = Buffer> {
     first: *const B,
     len: usize,
     application: PhantomData<&'a [B]>,
@@ -86,7 +96,7 @@ pub unsafe trait Piece {
 }
 
 // SAFETY: the methods return the struct's own members.
-unsafe impl Piece for ibv_sge {
+unsafe impl Piece for Buffer {
     #[inline(always)]
     fn address(&self) -> *const u8 {
         ptr::with_exposed_provenance(self.addr as usize)
@@ -228,7 +238,7 @@ macro_rules! request {
             #[inline(always)]
             pub fn buffers(self) -> Buffers<'a> {
                 // SAFETY: by the invariant the request is readable, and these members name the application's array.
-                unsafe { Buffers::new((*self.as_ptr()).sg_list, (*self.as_ptr()).num_sge as u32 as usize) }
+                unsafe { Buffers::new((*self.as_ptr()).sg_list.cast(), (*self.as_ptr()).num_sge as u32 as usize) }
             }
 
             $(
@@ -298,7 +308,7 @@ impl<'a> Message<'a> {
 
     /// Gives the buffers as data to copy, if the flags ask for that.
     #[inline(always)]
-    pub fn inline_data(self) -> Option<InlineData<'a, ibv_sge>> {
+    pub fn inline_data(self) -> Option<InlineData<'a, Buffer>> {
         (self.0.send_flags() & IBV_SEND_INLINE != 0).then(|| InlineData(self.0.buffers()))
     }
 }

@@ -12,7 +12,7 @@ use super::Object;
 use crate::loader::release::QP_TAIL_WORDS;
 use crate::sys::efadv::{efadv_cq, efadv_qp};
 use crate::sys::verbs::{ibv_cq_ex, ibv_qp_ex};
-use crate::wire::cqe::Cqe;
+use efa_core::wire::cqe::Cqe;
 
 /// The C struct of a completion queue.
 #[repr(C)]

@@ -12,10 +12,10 @@ use core::{iter, ptr};
 
 use super::library::Library;
 use crate::error::Result;
-use crate::mem::Shared;
 use crate::os::log;
 use crate::sys::driver::{verbs_device, verbs_device_ops};
 use crate::sys::verbs::ibv_device;
+use efa_core::mem::Shared;
 
 /// The provider, as one libibverbs knows it.
 ///

@@ -13,10 +13,10 @@ use core::sync::atomic::{AtomicPtr, AtomicU8};
 
 use super::aside::{Reason, announce};
 use super::dynamic::{self, SharedObject};
-use crate::mem::Shared;
 use crate::os::{cancel, keeping_errno};
 use crate::sys::driver::verbs_device;
 use crate::sys::verbs::ibv_context;
+use efa_core::mem::Shared;
 
 /// What the provider has done so far: one of the three values below.
 static ROLE: AtomicU8 = AtomicU8::new(IDLE);

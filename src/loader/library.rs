@@ -34,8 +34,6 @@ pub struct Library {
     pub port_speed: Option<PortSpeed>,
     /// From release 65.
     pub counters: Option<Counters>,
-    /// Where a context's private part keeps `use_ioctl_write`, in bytes, if the probe found that.
-    pub ioctl_flag_offset: Option<usize>,
     /// See [`Self::understands_ordering_caps`].
     pub understands_ordering_caps: bool,
 }
@@ -91,7 +89,6 @@ impl Library {
             log,
             port_speed: PortSpeed::resolve(libibverbs, abi),
             counters: release.slot(Op::CreateCompCntr).and_then(|_| Counters::resolve(libibverbs, abi)),
-            ioctl_flag_offset: layout.ioctl_flag_offset,
             understands_ordering_caps,
         };
         libibverbs.keep_loaded();

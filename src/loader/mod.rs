@@ -20,4 +20,3 @@ mod stock;
 pub use attach::attach;
 pub use driver::Driver;
 pub use library::Library;
-pub use probe::PRIVATE_PART;

@@ -12,10 +12,10 @@ use memoffset::offset_of;
 use super::dynamic::SharedObject;
 use super::imports::{Contexts, resolve};
 use super::release::{Op, Release};
-use crate::mem::try_slice;
 use crate::sys::driver::{VERBS_QP_EX, verbs_device};
 use crate::sys::kernel::RDMA_DRIVER_EFA;
 use crate::sys::verbs::{IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES, ibv_context, ibv_qp_ex};
+use efa_core::mem::try_slice;
 
 /// Words given to each struct that libibverbs is to write or read: several times what any release needs.
 const ROOM: usize = 512;
@@ -33,7 +33,7 @@ const LANDMARKS: [(Op, isize); 22] = [
 ];
 
 /// The place of `verbs_context.priv`, in words from the `ibv_context`. It leads to a copy of the whole table.
-pub const PRIVATE_PART: isize = -14;
+const PRIVATE_PART: isize = -14;
 
 /// The words of the private part among which that copy starts. Only a bitmap and two small members come before it.
 const TABLE_WINDOW: usize = 16;
@@ -49,7 +49,6 @@ pub struct Layout {
     slots: usize,
     landmark_slots: [u8; LANDMARKS.len()],
     later_qp_ops: Option<usize>,
-    pub(super) ioctl_flag_offset: Option<usize>,
 }
 
 impl Layout {
@@ -124,15 +123,12 @@ impl<'a> Scratch<'a> {
         let private_word = |index| if private_part.is_null() { 0 } else { unsafe { private_part.add(index).read() } };
         let table = (0..TABLE_WINDOW).find(|&index| private_word(index) == MARKER).unwrap_or(0);
         let slots = (0..ROOM).take_while(|slot| private_word(table + slot) == MARKER + slot).count();
-        // The word before the table holds the driver's id and then `use_ioctl_write`.
-        let before_table = table.checked_sub(1).filter(|&index| private_word(index) as u32 == RDMA_DRIVER_EFA);
         Layout {
             context_front: context * WORD,
             slots,
             landmark_slots: LANDMARKS
                 .map(|(_, place)| u8::try_from(word(place).wrapping_sub(MARKER)).unwrap_or(u8::MAX)),
             later_qp_ops: None,
-            ioctl_flag_offset: before_table.map(|index| index * WORD + size_of::<u32>()),
         }
     }
 

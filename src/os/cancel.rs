@@ -3,8 +3,8 @@
 //! Thread cancellation.
 //!
 //! A cancelled thread leaves its stack frames without running any Rust destructor. So the provider holds
-//! cancellation off around each call that could act on it, and lets a thread end only at chosen points, where it
-//! holds no lock and owns nothing.
+//! cancellation off around each call that could act on it, and lets a thread end only in the wait of
+//! `ibv_destroy_cq`, where it holds no lock of ours and owns nothing.
 
 use core::ffi::{c_int, c_void};
 use core::mem::MaybeUninit;
@@ -26,11 +26,6 @@ unsafe extern "C" {
     fn pthread_setcancelstate(state: c_int, old_state: *mut c_int) -> c_int;
 }
 
-// It unwinds the stack when it ends the thread.
-unsafe extern "C-unwind" {
-    fn pthread_testcancel();
-}
-
 /// Runs `body` with cancellation disabled. A request stays pending until the thread's next cancellation point.
 #[inline]
 pub fn held_off<R>(body: impl FnOnce() -> R) -> R {
@@ -41,21 +36,10 @@ pub fn held_off<R>(body: impl FnOnce() -> R) -> R {
 }
 
 /// With deferred cancellation, enabling it is not itself a cancellation point.
-#[inline(never)]
 fn swap_state(mut state: c_int) -> c_int {
     // SAFETY: the old state goes to a local variable.
     unsafe { pthread_setcancelstate(state, &mut state) };
     state
-}
-
-/// Ends the thread if it has been cancelled.
-///
-/// # Safety
-/// No Rust frame on the stack holds a lock or a value that needs to be dropped.
-#[inline(always)]
-pub unsafe fn point() {
-    // SAFETY: the caller says that the frames may be abandoned.
-    unsafe { pthread_testcancel() }
 }
 
 /// Runs `body`, in which the thread may end. If it does, `clean_up` is called with `argument` on the way out.

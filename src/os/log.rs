@@ -51,7 +51,6 @@ pub unsafe fn fall_back_on(function: VerbsLog) {
 }
 
 /// Prints a line that the user must see whether or not logging is on.
-#[inline(never)]
 pub fn to_stderr(text: fmt::Arguments) {
     write_line(libc::STDERR_FILENO, format_args!("libefa: {text}"));
 }
@@ -87,17 +86,9 @@ impl Log for Logger {
 }
 
 /// Seconds on a clock that only goes forward.
-#[cfg(not(test))]
 pub fn seconds() -> u32 {
     let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the result goes to a local variable.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
     now.tv_sec as u32
-}
-
-/// Tests share the log's allowances, so for them a long time passes between any two messages.
-#[cfg(test)]
-pub fn seconds() -> u32 {
-    static NOW: core::sync::atomic::AtomicU32 = core::sync::atomic::AtomicU32::new(0);
-    NOW.fetch_add(100, Relaxed)
 }

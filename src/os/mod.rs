@@ -4,11 +4,14 @@
 
 pub mod cancel;
 pub mod log;
+mod mapping;
 pub mod memlock;
 mod text;
+pub mod tracepoint;
 
 use core::ffi::{CStr, c_char, c_int};
 
+pub use mapping::DeviceFile;
 pub use text::{Line, Lossy, joined};
 
 /// This thread's `errno`.

@@ -2,14 +2,12 @@
 
 //! An open device.
 
-use alloc::boxed::Box;
-use core::sync::atomic::AtomicU32;
-use core::sync::atomic::Ordering::Relaxed;
+use efa_core::mem::Shared;
+use efa_core::queue::Directory;
 
 use super::limits::Limits;
 use crate::error::{Error, Result};
 use crate::ibverbs::{ContextStruct, Library, Object, Uverbs};
-use crate::mem::try_slice;
 use crate::sys::kernel::*;
 use crate::sys::verbs::{IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES, ibv_device_attr};
 
@@ -24,8 +22,8 @@ pub struct ContextBody {
     pub queries_driver: bool,
     /// The limits that the kernel enforces. They are kept to explain its refusals.
     pub(super) attr: ibv_device_attr,
-    /// How many times each QP number has been created or reset, indexed by the number's unique bits.
-    generations: Box<[AtomicU32]>,
+    /// The QPs, by which a poll finds the queue of each entry.
+    pub(super) directory: Shared<Directory>,
 }
 
 impl ContextBody {
@@ -39,14 +37,8 @@ impl ContextBody {
         let mut limits = Limits::new(greeting, &device, attr.max_qp, attr.max_sge_rd)?;
 
         limits.caps &= !uncarried_caps(kernel.library());
-        let generations = try_slice(usize::from(limits.qp_mask) + 1, |_| AtomicU32::new(0))?;
-        Ok(Self { limits, queries_driver, attr, generations })
-    }
-
-    /// Counts a creation or reset of a QP: gives 1 for the first use of its number, and one more each time after.
-    pub fn next_generation(&self, qp_number: u16) -> u32 {
-        let lives = self.generations.get(usize::from(qp_number & self.limits.qp_mask));
-        lives.map_or(0, |lives| lives.fetch_add(1, Relaxed).wrapping_add(1))
+        let directory = Directory::try_new(limits.qp_mask)?;
+        Ok(Self { limits, queries_driver, attr, directory })
     }
 
     /// The answer to `ibv_query_qp_data_in_order`, which is the same for every QP.
@@ -67,16 +59,4 @@ fn uncarried_caps(library: &Library) -> u32 {
         (EFA_QUERY_DEVICE_CAPS_DATA_POLLING_128, library.understands_ordering_caps()),
     ];
     caps.into_iter().filter_map(|(cap, carried)| (!carried).then_some(cap)).sum()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::ibverbs::fake;
-
-    #[test]
-    fn old_releases_lose_what_they_cannot_carry() {
-        let caps = fake::releases().map(|library| 0x3ff & !uncarried_caps(&library));
-        assert_eq!(caps, [0x26f, 0x26f, 0x27f, 0x27f, 0x2ff, 0x2ff, 0x2ff, 0x3ff]);
-    }
 }

@@ -11,20 +11,21 @@ use super::domain::{ParentHold, Pd};
 use super::limits::Limits;
 use super::{cq_rules, refusals};
 use crate::error::{Error, Result};
-use crate::hw::{CompletionMemory, CompletionRing, Doorbell};
 use crate::ibverbs::{CqAttr, CqStruct, Created, Lent, Object};
-use crate::mem::try_slice;
-use crate::queue::CompletionQueue;
 use crate::sys::efadv::WcFlags::*;
 use crate::sys::efadv::{efadv_cq_attr, efadv_cq_init_attr};
 use crate::sys::kernel::*;
 use crate::sys::verbs::*;
-use crate::wire::cqe::CQE_BYTES;
+use efa_core::hw::{CompletionRings, DeviceMemory, Doorbell, InDmabuf};
+use efa_core::mem::try_slice;
+use efa_core::queue::CompletionQueue;
+use efa_core::wire::cqe::CQE_BYTES;
 
 /// A completion queue.
 pub type Cq = Object<CqStruct, CqBody>;
 
 /// The provider's part of a [`Cq`].
+#[repr(C)]
 pub struct CqBody {
     /// The rings, and the state of polling them.
     pub queue: CompletionQueue,
@@ -45,7 +46,7 @@ pub struct CqRequest<'a> {
     /// The object that `attr.parent_domain` points to.
     pub domain: Option<Lent<'a, Pd>>,
     /// The CPU's view of a ring in a dmabuf, if there is one that can be read.
-    pub external: Option<CompletionMemory>,
+    pub external: Option<DeviceMemory<InDmabuf>>,
 }
 
 /// Creates a CQ. Also returns the depth that was asked of the kernel.
@@ -67,28 +68,28 @@ pub fn create<'a>(context: &'a Context, request: CqRequest) -> Result<(Created<'
     let (pending, reply, depth) =
         created.map_err(|error| refusals::create_cq(error, context, asked, vector, dmabuf))?;
 
-    let (ring_address, memory) = match dmabuf {
-        Some(_) => (efa.ext_mem_dmabuf.buffer.expose_provenance(), external),
-        None => {
-            let memory = CompletionMemory::map(kernel.file(), reply.q_mmap_key, reply.q_mmap_size)?;
-            (memory.address().expose_provenance(), Some(memory))
+    let (sub_cqs, lent_address) = (limits.sub_cqs, efa.ext_mem_dmabuf.buffer);
+    let (ring_address, rings) = match (dmabuf, external) {
+        (Some(_), Some(memory)) => (lent_address, CompletionRings::in_dmabuf(memory, sub_cqs, depth)?),
+        (Some(_), None) => (lent_address, CompletionRings::unmapped(sub_cqs)?),
+        (None, _) => {
+            let memory = kernel.file().map_readable(reply.q_mmap_key, reply.q_mmap_size)?;
+            (memory.address(), CompletionRings::new(memory, sub_cqs, depth)?)
         }
     };
-    let rings = match memory {
-        Some(memory) => memory.into_rings(limits.sub_cqs, depth)?,
-        None => try_slice(limits.sub_cqs.into(), |_| CompletionRing::absent())?,
-    };
     let doorbell = (reply.comp_mask & EFA_CREATE_CQ_RESP_DB_OFF != 0)
-        .then(|| Doorbell::map(kernel.file(), reply.db_mmap_key, reply.db_off))
+        .then(|| kernel.file().map_doorbell(reply.db_mmap_key, reply.db_off))
         .transpose()?;
-    let mut records = try_slice(rings.len(), |_| SubCq::default())?;
-    let queue = CompletionQueue::try_new(rings, doorbell, limits.qp_mask)?;
+    let mut records = try_slice(sub_cqs.into(), |_| SubCq::default())?;
+    // The stock providers before release 59 do not look at a sub-CQ that no QP uses, and libfabric 2.1 takes a stale
+    // entry's EINVAL for a failure.
+    let drops_orphans = kernel.library().release.number < 59;
+    let queue = CompletionQueue::new(rings, doorbell, &context.directory).dropping_orphans(drops_orphans);
 
     // The rings have their final addresses only once the CQ is whole.
-    let mut cq = pending.finish(CqBody { queue, domain, ring_address, depth });
-    for (index, (record, ring)) in (0..).zip(records.iter_mut().zip(cq.queue.rings())) {
-        let start = (ring_address as u64).wrapping_add(index * u64::from(depth) * u64::from(CQE_BYTES));
-        *record = SubCq { ring: if ring.is_absent() { 0 } else { start }, consumed: ring.position_address() as u64 };
+    let mut cq = pending.finish(CqBody { queue, domain, ring_address: ring_address.expose_provenance(), depth });
+    for (record, (ring, consumed)) in records.iter_mut().zip(cq.queue.rings().addresses()) {
+        *record = SubCq { ring: ring.addr() as u64, consumed: consumed.addr() as u64 };
     }
     cq.publish(depth, records);
     Ok((cq, rounded))

@@ -5,8 +5,8 @@
 //! None of these functions locks, allocates or is a cancellation point, so the data path may call them under its locks.
 
 use core::fmt;
-use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU32};
 
 use log::{Level, log, log_enabled};
 
@@ -15,8 +15,8 @@ use crate::error::Error;
 use crate::error::names::Errno;
 use crate::ibverbs::Uverbs;
 use crate::os::log::seconds;
-use crate::wire::cqe::Cqe;
-use crate::wire::status;
+use efa_abi::status;
+use efa_core::wire::cqe::Cqe;
 
 // Each kind has its own allowance, so that a storm of one does not hide the others.
 static REFUSALS: Throttle = Throttle::new();
@@ -38,6 +38,20 @@ pub fn refused_on_qp(qp: &Qp, verb: &str, error: &Error) {
     if log_enabled!(level) {
         let (number, errno) = (qp.number(), Errno(error.errno()));
         say(throttle, level, qp.uverbs().name(), format_args!("{verb} on QP {number}: {error} [{errno}]"));
+    }
+}
+
+/// Logs, once for the process, that a receive has no buffers.
+#[cold]
+pub fn receive_without_buffers(qp: &Qp) {
+    static SAID: AtomicBool = AtomicBool::new(false);
+    if log_enabled!(Level::Error) && !SAID.swap(true, Relaxed) {
+        let (device, number) = (qp.uverbs().name(), qp.number());
+        log!(
+            Level::Error,
+            "{device}: ibv_post_recv on QP {number}: a receive with no SGEs is posted as an empty buffer; \
+             on rdma-core's provider it never completes"
+        );
     }
 }
 
@@ -112,7 +126,7 @@ impl Throttle {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::entry::tests::logged;
+    use crate::test_log::logged;
 
     #[test]
     fn a_storm_is_cut_short_and_then_counted() {

@@ -64,13 +64,13 @@ pub fn alloc_td(context: &Context, comp_mask: u32) -> Result<Created<'_, Td>> {
 }
 
 /// `ibv_alloc_parent_domain`.
-pub fn alloc_parent<'a>(pd: Option<&'a Lent<Pd>>, td: Option<Lent<Td>>, comp_mask: u32) -> Result<Created<'a, Pd>> {
+pub fn alloc_parent<'a>(pd: Option<Lent<'a, Pd>>, td: Option<Lent<Td>>, comp_mask: u32) -> Result<Created<'a, Pd>> {
     let pd = pd.ok_or(Error::invalid("a parent domain needs a PD"))?;
     supported_flags(names::PARENT_DOMAIN_MASK, comp_mask, IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT)?;
     if pd.is_parent() {
         return Err(Error::invalid("parent domains cannot be nested"));
     }
-    let (alias, parent) = (pd.alias()?, Parent { pd: pd.keep(), td: td.map(Lent::keep) });
+    let (alias, parent) = (pd.get().alias()?, Parent { pd: pd.keep(), td: td.map(Lent::keep) });
     parent.paired().for_each(Users::add);
     Ok(alias.finish(PdBody { users: Users::default(), parent: Some(parent) }))
 }

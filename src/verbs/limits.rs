@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::sys::efadv::DeviceCaps::*;
 use crate::sys::efadv::efadv_device_attr;
 use crate::sys::kernel::*;
-use crate::wire::wqe::{SEND_BUFFERS, WQE64_INLINE_BYTES, WQE128_INLINE_BYTES};
+use efa_core::wire::wqe::{SEND_BUFFERS, WQE64_INLINE_BYTES, WQE128_INLINE_BYTES};
 
 /// The most entries in any ring. A doorbell counts in 16 bits, so it could not tell a full ring of twice as many from
 /// an empty one.

@@ -6,17 +6,22 @@
 
 use core::ffi::{c_int, c_uint};
 
+use efa_core::queue::{Completion, Credit, Halt, Miss, Poller};
+
 use super::cq::Cq;
 use super::{diagnostics, trace, work_completion};
 use crate::error::Error;
 use crate::ibverbs::{CurrentCompletion, WcArray};
-use crate::queue::{Completion, Credit, Halt, Miss, PollSession, Poller};
 use crate::sys::verbs::IBV_WC_SUCCESS;
 
 /// Fills `out` with as many completions as there are. Returns their number, or a negated errno.
 #[inline(always)]
 pub fn poll_cq<const ONE_RING: bool, const ID64: bool>(cq: &Cq, mut poller: Poller, mut out: WcArray) -> c_int {
-    poller.interrupt_session();
+    #[cold]
+    #[inline(never)]
+    fn slow<const ONE_RING: bool, const ID64: bool>(cq: &Cq, mut poller: Poller, out: WcArray, room: c_int) -> c_int {
+        poll_cq_slow::<ONE_RING, ID64>(cq, &mut poller, out, room)
+    }
     let room = out.room();
     while let Some(wc) = out.vacancy() {
         let taken = poller.take_fast::<ONE_RING, ID64>(
@@ -30,7 +35,7 @@ pub fn poll_cq<const ONE_RING: bool, const ID64: bool>(cq: &Cq, mut poller: Poll
         match taken {
             Ok(()) => {}
             Err(Halt::Empty) if out.room() != room => break,
-            Err(_) => return poll_cq_slow(cq, poller, out, room),
+            Err(_) => return slow::<ONE_RING, ID64>(cq, poller, out, room),
         }
     }
     poller.acknowledge::<ONE_RING>();
@@ -39,13 +44,17 @@ pub fn poll_cq<const ONE_RING: bool, const ID64: bool>(cq: &Cq, mut poller: Poll
 
 /// Continues [`poll_cq`], whose array had `room` at first. A stale entry ends the batch, and is an error only if it
 /// comes first.
-#[cold]
-#[inline(never)]
-fn poll_cq_slow(cq: &Cq, mut poller: Poller, mut out: WcArray, room: c_int) -> c_int {
-    crate::on_slow_path();
-    while let Some(wc) = out.vacancy() {
-        let taken = poller.take_slow(Credit::AtOnce, |completion| {
-            work_completion::fill(wc, completion, status(cq, completion), completion.entry.copy().status());
+pub fn poll_cq_slow<const ONE_RING: bool, const ID64: bool>(
+    cq: &Cq,
+    poller: &mut Poller,
+    mut out: WcArray,
+    room: c_int,
+) -> c_int {
+    while out.room() != 0 {
+        let taken = poller.take::<ONE_RING, ID64>(Credit::AtOnce, |completion| {
+            if let Some(wc) = out.vacancy() {
+                work_completion::fill(wc, completion, status(cq, completion), completion.entry.copy().status());
+            }
         });
         match taken.map_err(|miss| errno(cq, miss)) {
             Ok(()) => {}
@@ -64,13 +73,7 @@ pub fn start<const ONE_RING: bool, const ID64: bool>(cq: &Cq, mut poller: Poller
     #[cold]
     #[inline(never)]
     fn slow(cq: &Cq, mut poller: Poller, out: CurrentCompletion) -> c_int {
-        step_slow(cq, &mut poller, out).map_or_else(
-            |miss| errno(cq, miss),
-            |()| {
-                poller.pause();
-                0
-            },
-        )
+        step_slow(cq, &mut poller, out).map(|()| poller.pause()).map_or_else(|miss| errno(cq, miss), |()| 0)
     }
     if step_fast::<ONE_RING, ID64>(cq, &mut poller, out).is_err() {
         return slow(cq, poller, out);
@@ -79,32 +82,30 @@ pub fn start<const ONE_RING: bool, const ID64: bool>(cq: &Cq, mut poller: Poller
     0
 }
 
-/// Takes the next step of `session`, and returns 0 or an errno. The session stays open.
+/// Takes a session's next step, and returns 0 or an errno. The session stays open.
 #[inline(always)]
-pub fn next<const ONE_RING: bool, const ID64: bool>(
-    cq: &Cq,
-    mut poller: Poller,
-    session: PollSession,
-    out: CurrentCompletion,
-) -> c_int {
+pub fn next<const ONE_RING: bool, const ID64: bool>(cq: &Cq, mut poller: Poller, out: CurrentCompletion) -> c_int {
     #[cold]
     #[inline(never)]
     fn slow(cq: &Cq, mut poller: Poller, out: CurrentCompletion) -> c_int {
-        let step = step_slow(cq, &mut poller, out).inspect_err(|&miss| poller.note_miss(miss));
-        poller.pause();
-        step.map_or_else(|miss| errno(cq, miss), |()| 0)
+        let Err(miss) = step_slow(cq, &mut poller, out) else {
+            poller.pause();
+            return 0;
+        };
+        poller.pause_after(miss == Miss::Empty);
+        errno(cq, miss)
     }
-    poller.move_on_from(session);
-    let errno = match step_fast::<ONE_RING, ID64>(cq, &mut poller, out) {
-        Ok(()) => 0,
+    match step_fast::<ONE_RING, ID64>(cq, &mut poller, out) {
+        Ok(()) => {
+            poller.pause();
+            0
+        }
         Err(Halt::Empty) => {
-            poller.note_miss(Miss::Empty);
+            poller.pause_after(true);
             libc::ENOENT
         }
-        Err(Halt::Unusual) => return slow(cq, poller, out),
-    };
-    poller.pause();
-    errno
+        Err(Halt::Unusual) => slow(cq, poller, out),
+    }
 }
 
 #[inline(always)]
@@ -114,23 +115,28 @@ fn step_fast<const ONE_RING: bool, const ID64: bool>(
     out: CurrentCompletion,
 ) -> Result<(), Halt> {
     poller.take_fast::<ONE_RING, ID64>(
-        Credit::AfterSessionStep,
+        Credit::OnResuming,
         #[inline(always)]
         |completion| {
             trace::completion(cq, completion);
-            out.set(completion.wr_id, IBV_WC_SUCCESS, completion.entry);
+            out.set(completion.wr_id, IBV_WC_SUCCESS, completion.entry.copy());
         },
     )
 }
 
 fn step_slow(cq: &Cq, poller: &mut Poller, out: CurrentCompletion) -> Result<(), Miss> {
-    crate::on_slow_path();
-    poller.take_slow(Credit::AfterSessionStep, |completion| {
-        out.set(completion.wr_id, status(cq, completion), completion.entry);
-    })
+    let step = poller.take_slow(Credit::OnResuming, |completion| {
+        out.set(completion.wr_id, status(cq, completion), completion.entry.copy());
+    });
+    // libfabric reads the `vendor_err` of a stale entry, to tell whether it was only flushed.
+    if let Err(Miss::Stale(cqe)) = step {
+        out.set_entry(cqe);
+    }
+    step
 }
 
 /// Gives the verbs status of any completion. It also traces the completion, and logs a failure.
+#[inline(always)]
 fn status(cq: &Cq, completion: &Completion) -> c_uint {
     let cqe = completion.entry.copy();
     let status = work_completion::status(cqe.status());
@@ -145,8 +151,8 @@ fn status(cq: &Cq, completion: &Completion) -> c_uint {
 fn errno(cq: &Cq, miss: Miss) -> c_int {
     match miss {
         Miss::Empty => libc::ENOENT,
-        Miss::Stale { qp_number } => {
-            diagnostics::stale_completion(cq.uverbs(), qp_number);
+        Miss::Stale(cqe) => {
+            diagnostics::stale_completion(cq.uverbs(), cqe.qp_number());
             libc::EINVAL
         }
         Miss::Unmapped => {

@@ -12,20 +12,21 @@ use super::post_rules::*;
 use super::qp::Qp;
 use super::{diagnostics, trace};
 use crate::ibverbs::{BadWr, InlineData, Message, RecvWr, SendWr};
-use crate::mem::Guard;
-use crate::queue::{ReceiveBatch, ReceiveState, SendBatch, SendState};
-use crate::rarely;
 use crate::sys::verbs::*;
-use crate::wire::wqe::{Draft, Operation, Wqe};
+use efa_core::queue::{ReceiveBatch, ReceiveGuard, SendBatch, SendGuard};
+use efa_core::rarely;
+use efa_core::wire::Buffer;
+use efa_core::wire::wqe::{Draft, Operation, Wqe};
 
 /// Posts a list of receives, and returns 0 or an errno.
 #[inline(always)]
-pub fn receive(qp: &Qp, wr: RecvWr, bad: BadWr<ibv_recv_wr>, mut queue: Guard<ReceiveState>) -> c_int {
+pub fn receive(qp: &Qp, wr: RecvWr, bad: BadWr<ibv_recv_wr>, mut queue: ReceiveGuard) -> c_int {
     if let (None, Some(buffer)) = (wr.next(), wr.buffers().only()) {
-        if is_ready(qp) && !qp.receive.was_reset() {
-            let mut batch = queue.batch();
-            // Every QP allows one buffer.
-            if receive_one::<true>(qp, &mut batch, wr, slice::from_ref(buffer)).is_ok() {
+        if is_ready(qp) {
+            let mut batch = qp.queues.receive().batch(&mut queue);
+            if batch.has_credit_fast() {
+                // Every QP allows one buffer.
+                post_receive(qp, &mut batch, wr, slice::from_ref(buffer));
                 batch.publish();
                 return 0;
             }
@@ -36,16 +37,15 @@ pub fn receive(qp: &Qp, wr: RecvWr, bad: BadWr<ibv_recv_wr>, mut queue: Guard<Re
 }
 
 #[inline(never)]
-fn receive_slow(qp: &Qp, mut wr: RecvWr, bad: BadWr<ibv_recv_wr>, mut queue: Guard<ReceiveState>) -> c_int {
-    qp.receive.catch_up(&mut queue);
-    let mut batch = queue.batch();
+fn receive_slow(qp: &Qp, mut wr: RecvWr, bad: BadWr<ibv_recv_wr>, mut queue: ReceiveGuard) -> c_int {
+    let mut batch = qp.queues.receive().batch(&mut queue);
     let outcome = check_receive_state(qp).and_then(|()| {
         loop {
             if let Some(buffer) = wr.buffers().only() {
-                receive_one::<false>(qp, &mut batch, wr, slice::from_ref(buffer))?;
+                receive_one(qp, &mut batch, wr, slice::from_ref(buffer))?;
             } else {
                 rarely();
-                receive_one::<false>(qp, &mut batch, wr, check_receive_buffers(qp, &wr.buffers())?)?;
+                receive_one(qp, &mut batch, wr, check_receive_buffers(qp, &wr.buffers())?)?;
             }
             let Some(next) = wr.next() else { return Ok(()) };
             wr = next;
@@ -59,18 +59,21 @@ fn receive_slow(qp: &Qp, mut wr: RecvWr, bad: BadWr<ibv_recv_wr>, mut queue: Gua
 }
 
 #[inline(always)]
-fn receive_one<const LONE: bool>(
-    qp: &Qp,
-    batch: &mut ReceiveBatch,
-    wr: RecvWr,
-    buffers: &[ibv_sge],
-) -> Result<(), Violation> {
+fn receive_one(qp: &Qp, batch: &mut ReceiveBatch, wr: RecvWr, buffers: &[Buffer]) -> Result<(), Violation> {
     if !batch.has_credit() {
         return Err(violation(Rule::ReceiveQueueFull, 0));
     }
-    batch.post::<LONE>(wr.wr_id(), buffers);
-    trace::post_recv(qp, wr.wr_id(), buffers.len());
+    if buffers.is_empty() {
+        diagnostics::receive_without_buffers(qp);
+    }
+    post_receive(qp, batch, wr, buffers);
     Ok(())
+}
+
+#[inline(always)]
+fn post_receive(qp: &Qp, batch: &mut ReceiveBatch, wr: RecvWr, buffers: &[Buffer]) {
+    batch.post(wr.wr_id(), buffers);
+    trace::post_recv(qp, wr.wr_id(), buffers.len());
 }
 
 /// Posts a list of sends, and returns 0 or an errno. `elided` says whether the queue's lock is.
@@ -79,7 +82,7 @@ pub fn send<const ID64: bool, const BLOCKS: usize>(
     qp: &Qp,
     wr: SendWr,
     bad: BadWr<ibv_send_wr>,
-    (queue, elided): (Guard<SendState>, bool),
+    (queue, elided): (SendGuard, bool),
 ) -> c_int {
     /// Gathering inline data takes more registers, which other requests should not have to save.
     #[inline(never)]
@@ -87,7 +90,7 @@ pub fn send<const ID64: bool, const BLOCKS: usize>(
         qp: &Qp,
         wr: SendWr,
         bad: BadWr<ibv_send_wr>,
-        queue: Guard<SendState>,
+        queue: SendGuard,
     ) -> c_int {
         send_fast::<ID64, BLOCKS>(
             qp,
@@ -102,7 +105,7 @@ pub fn send<const ID64: bool, const BLOCKS: usize>(
         )
     }
     SendBatch::first_barrier(!elided);
-    if wr.next().is_some() || !is_ready(qp) || qp.send.was_reset() {
+    if wr.next().is_some() || !is_ready(qp) {
         rarely();
         return send_slow::<ID64, BLOCKS>(qp, wr, bad, queue);
     }
@@ -118,8 +121,8 @@ pub fn send<const ID64: bool, const BLOCKS: usize>(
         #[inline(always)]
         |batch, message| match (message.wr().opcode(), message.wr().buffers().len()) {
             // The two arms are alike, so that each is compiled for its own count and has no branch.
-            (IBV_WR_SEND, 1) => post_buffers::<ID64, BLOCKS, true>(qp, batch, message, None).ok(),
-            (IBV_WR_SEND, 2) => post_buffers::<ID64, BLOCKS, true>(qp, batch, message, None).ok(),
+            (IBV_WR_SEND, 1) => post_buffers::<ID64, BLOCKS>(qp, batch, message, None).ok(),
+            (IBV_WR_SEND, 2) => post_buffers::<ID64, BLOCKS>(qp, batch, message, None).ok(),
             _ => None,
         },
     )
@@ -131,11 +134,11 @@ fn send_fast<const ID64: bool, const BLOCKS: usize>(
     qp: &Qp,
     wr: SendWr,
     bad: BadWr<ibv_send_wr>,
-    mut queue: Guard<SendState>,
+    mut queue: SendGuard,
     post: impl FnOnce(&mut SendBatch, Message) -> Option<()>,
 ) -> c_int {
-    let mut batch = queue.batch();
-    if check_send(qp, &mut batch, wr).ok().and_then(|message| post(&mut batch, message)).is_none() {
+    let mut batch = qp.queues.send().batch(&mut queue);
+    if check_send(qp, wr, || batch.has_credit_fast()).ok().and_then(|message| post(&mut batch, message)).is_none() {
         rarely();
         return send_slow::<ID64, BLOCKS>(qp, wr, bad, queue);
     }
@@ -148,20 +151,19 @@ fn send_slow<const ID64: bool, const BLOCKS: usize>(
     qp: &Qp,
     mut wr: SendWr,
     bad: BadWr<ibv_send_wr>,
-    mut queue: Guard<SendState>,
+    mut queue: SendGuard,
 ) -> c_int {
-    qp.send.catch_up(&mut queue);
-    let mut batch = queue.batch();
+    let mut batch = qp.queues.send().batch(&mut queue);
     let outcome = check_send_state(qp).and_then(|()| {
         loop {
-            let message = check_send(qp, &mut batch, wr)?;
+            let message = check_send(qp, wr, || batch.has_credit())?;
             if let Some(data) = message.inline_data() {
                 post_inline::<ID64, BLOCKS, false>(qp, &mut batch, message, &data)?;
             } else if BLOCKS == 1 && (message.wr().opcode(), message.wr().buffers().len()) == (IBV_WR_SEND, 1) {
                 // This is the next arm again, compiled for the commonest request.
-                post_buffers::<ID64, BLOCKS, false>(qp, &mut batch, message, None)?;
+                post_buffers::<ID64, BLOCKS>(qp, &mut batch, message, None)?;
             } else {
-                post_buffers::<ID64, BLOCKS, false>(qp, &mut batch, message, message.immediate())?;
+                post_buffers::<ID64, BLOCKS>(qp, &mut batch, message, message.immediate())?;
             }
             let Some(next) = wr.next() else { return Ok(()) };
             wr = next;
@@ -177,39 +179,37 @@ fn send_slow<const ID64: bool, const BLOCKS: usize>(
 
 /// The order of the checks decides the errno of a request that breaks several rules, and is the C provider's.
 #[inline(always)]
-fn check_send<'a>(qp: &Qp, batch: &mut SendBatch, wr: SendWr<'a>) -> Result<Message<'a>, Violation> {
+fn check_send<'a>(qp: &Qp, wr: SendWr<'a>, has_credit: impl FnOnce() -> bool) -> Result<Message<'a>, Violation> {
     check_flags(qp, wr.send_flags())?;
-    if !batch.has_credit() {
+    if !has_credit() {
         return Err(violation(Rule::SendQueueFull, 0));
     }
     wr.as_message().ok_or_else(|| violation(Rule::Opcode, wr.opcode()))
 }
 
 #[inline(always)]
-fn post_inline<const ID64: bool, const BLOCKS: usize, const LONE: bool>(
+fn post_inline<const ID64: bool, const BLOCKS: usize, const FEW: bool>(
     qp: &Qp,
     batch: &mut SendBatch,
     message: Message,
-    data: &InlineData<ibv_sge>,
+    data: &InlineData<Buffer>,
 ) -> Result<(), Violation> {
     let mut gathered = Wqe::<BLOCKS>::ZEROED;
-    let (length, immediate) = (copy_inline::<LONE>(qp, &mut gathered.draft(), false, data)?, message.immediate());
-    post_message::<ID64, BLOCKS, LONE>(qp, batch, message, immediate, &gathered, |draft| {
+    let (length, immediate) = (copy_inline::<FEW>(qp, &mut gathered.draft(), false, data)?, message.immediate());
+    post_message::<ID64, BLOCKS>(qp, batch, message, immediate, &gathered, |draft| {
         draft.set_inline_length(false, length)
     })
 }
 
 #[inline(always)]
-fn post_buffers<const ID64: bool, const BLOCKS: usize, const LONE: bool>(
+fn post_buffers<const ID64: bool, const BLOCKS: usize>(
     qp: &Qp,
     batch: &mut SendBatch,
     message: Message,
     immediate: Option<u32>,
 ) -> Result<(), Violation> {
     let buffers = check_send_buffers(qp, &message.wr().buffers())?;
-    post_message::<ID64, BLOCKS, LONE>(qp, batch, message, immediate, &Wqe::ZEROED, |draft| {
-        draft.set_send_buffers(buffers)
-    })
+    post_message::<ID64, BLOCKS>(qp, batch, message, immediate, &Wqe::ZEROED, |draft| draft.set_send_buffers(buffers))
 }
 
 /// Builds the WQE around the data of `base`, and posts it.
@@ -217,7 +217,7 @@ fn post_buffers<const ID64: bool, const BLOCKS: usize, const LONE: bool>(
 /// The WQE is built again for each word that is stored, and the optimiser keeps only what that word needs. Each field
 /// then goes straight from the request to the ring.
 #[inline(always)]
-fn post_message<const ID64: bool, const BLOCKS: usize, const LONE: bool>(
+fn post_message<const ID64: bool, const BLOCKS: usize>(
     qp: &Qp,
     batch: &mut SendBatch,
     message: Message,
@@ -226,7 +226,7 @@ fn post_message<const ID64: bool, const BLOCKS: usize, const LONE: bool>(
     set_data: impl Fn(&mut Draft),
 ) -> Result<(), Violation> {
     let (wr, ah) = (message.wr(), message.address_number().ok_or_else(|| violation(Rule::NoAddress, 0))?);
-    batch.post::<ID64, BLOCKS, LONE>(
+    batch.post::<ID64, BLOCKS>(
         wr.wr_id(),
         #[inline(always)]
         |index| build(message, ah, immediate, base, &set_data).word(index),

@@ -3,37 +3,13 @@
 
 use core::ffi::c_uint;
 
-use super::limits::Limits;
 use super::qp::Qp;
 use crate::error::Error;
 use crate::ibverbs::{Buffers, InlineData, Piece};
-use crate::rarely;
 use crate::sys::verbs::*;
-use crate::wire::wqe::{Draft, RDMA_BUFFERS};
-
-/// What a QP's send requests may ask for.
-pub struct PostRules {
-    /// The flags that a request may have or lack: inline, and signalled if the QP signals everything.
-    optional_flags: c_uint,
-    max_inline_bytes: u8,
-    max_send_sge: u16,
-    max_rdma_sge: u16,
-    /// RDMA writes may have inline data.
-    pub(super) inline_write: bool,
-}
-
-impl PostRules {
-    /// Derives the rules from what the QP was granted. `cap` is within `limits`, and so within what a WQE holds.
-    pub fn new(limits: &Limits, cap: &ibv_qp_cap, signal_all: bool, inline_write: bool) -> Self {
-        Self {
-            optional_flags: IBV_SEND_INLINE + if signal_all { IBV_SEND_SIGNALED } else { 0 },
-            max_inline_bytes: cap.max_inline_data as u8,
-            max_send_sge: cap.max_send_sge as u16,
-            max_rdma_sge: limits.max_rdma_sge.min(RDMA_BUFFERS) as u16,
-            inline_write,
-        }
-    }
-}
+use efa_core::rarely;
+use efa_core::wire::Buffer;
+use efa_core::wire::wqe::Draft;
 
 /// The rule that a request broke, with the offending value. It fits in two registers, unlike the [`Error`] that it
 /// becomes off the data path.
@@ -67,7 +43,7 @@ impl Violation {
     /// Puts the violation into words, with the limit of `qp` that it concerns.
     pub fn explain(self, qp: &Qp) -> Error {
         let Self(rule, value) = self;
-        let (rules, shape) = (&qp.rules, &qp.shape);
+        let (limits, shape) = (&qp.limits, &qp.shape);
         let invalid = |why| Error::invalid(why).got(value as i64);
         match rule {
             Rule::SendState => invalid("the QP's state must be RTS (3) or SQD (4)"),
@@ -78,10 +54,10 @@ impl Violation {
             Rule::SendQueueFull => Error::full("the send queue", shape.send_depth.get().into()),
             Rule::ReceiveQueueFull => Error::full("the receive queue", shape.receive_depth.get().into()),
             Rule::Opcode => invalid("opcode must be a send; RDMA needs the ibv_wr_* interface"),
-            Rule::SendSge => Error::above_qp_limit("num_sge", value, rules.max_send_sge.into()),
-            Rule::RdmaSge => Error::above_qp_limit("num_sge of an RDMA request", value, rules.max_rdma_sge.into()),
+            Rule::SendSge => Error::above_qp_limit("num_sge", value, limits.max_send_sge.into()),
+            Rule::RdmaSge => Error::above_qp_limit("num_sge of an RDMA request", value, limits.max_rdma_sge.into()),
             Rule::ReceiveSge => Error::above_qp_limit("num_sge", value, shape.receive_sge.get().into()),
-            Rule::InlineLength => Error::above_qp_limit("inline length", value, rules.max_inline_bytes.into()),
+            Rule::InlineLength => Error::above_qp_limit("inline length", value, limits.max_inline_bytes.into()),
             Rule::InlineOperation => {
                 Error::invalid("inline data needs a send, or a write on a QP with EFADV_QP_FLAGS_INLINE_WRITE")
             }
@@ -114,24 +90,24 @@ pub(super) fn check_receive_state(qp: &Qp) -> Result<(), Violation> {
 
 #[inline(always)]
 pub(super) fn check_flags(qp: &Qp, flags: c_uint) -> Result<(), Violation> {
-    if flags | qp.rules.optional_flags != IBV_SEND_SIGNALED + IBV_SEND_INLINE {
+    if flags | qp.limits.optional_flags != IBV_SEND_SIGNALED + IBV_SEND_INLINE {
         return Err(violation(Rule::Flags, flags));
     }
     Ok(())
 }
 
 #[inline(always)]
-pub(super) fn check_send_buffers<'a>(qp: &Qp, buffers: &Buffers<'a>) -> Result<&'a [ibv_sge], Violation> {
-    buffers.at_most(qp.rules.max_send_sge).ok_or_else(|| violation(Rule::SendSge, buffers.len()))
+pub(super) fn check_send_buffers<'a>(qp: &Qp, buffers: &Buffers<'a>) -> Result<&'a [Buffer], Violation> {
+    buffers.at_most(qp.limits.max_send_sge).ok_or_else(|| violation(Rule::SendSge, buffers.len()))
 }
 
 #[inline(always)]
-pub(super) fn check_rdma_buffers<'a>(qp: &Qp, buffers: &Buffers<'a>) -> Result<&'a [ibv_sge], Violation> {
-    buffers.at_most(qp.rules.max_rdma_sge).ok_or_else(|| violation(Rule::RdmaSge, buffers.len()))
+pub(super) fn check_rdma_buffers<'a>(qp: &Qp, buffers: &Buffers<'a>) -> Result<&'a [Buffer], Violation> {
+    buffers.at_most(qp.limits.max_rdma_sge).ok_or_else(|| violation(Rule::RdmaSge, buffers.len()))
 }
 
 #[inline(always)]
-pub(super) fn check_receive_buffers<'a>(qp: &Qp, buffers: &Buffers<'a>) -> Result<&'a [ibv_sge], Violation> {
+pub(super) fn check_receive_buffers<'a>(qp: &Qp, buffers: &Buffers<'a>) -> Result<&'a [Buffer], Violation> {
     buffers.at_most(qp.shape.receive_sge.get()).ok_or_else(|| violation(Rule::ReceiveSge, buffers.len()))
 }
 
@@ -145,7 +121,7 @@ pub(super) fn copy_inline<const FEW: bool>(
     data: &InlineData<impl Piece>,
 ) -> Result<u8, Violation> {
     data.gather::<FEW>(
-        qp.rules.max_inline_bytes,
+        qp.limits.max_inline_bytes,
         #[inline(always)]
         |offset, piece| draft.copy_inline(rdma, offset, piece),
     )

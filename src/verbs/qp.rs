@@ -5,50 +5,37 @@
 use core::ptr;
 
 use efa_abi::records;
+use efa_core::hw::{ReceiveRing, SendRing};
+use efa_core::queue::{QpParts, QueuePair, SendState};
+use efa_core::wire::DESCRIPTOR_BYTES;
 
 use super::context::Context;
 use super::cq::Cq;
 use super::domain::{ParentHold, Pd};
-use super::post_rules::PostRules;
-use super::sizing::Shape;
+use super::sizing::{PostLimits, Shape};
 use super::{qp_rules, refusals};
 use crate::error::{Error, Result};
-use crate::hw::{Doorbell, ReceiveRing, SendRing};
 use crate::ibverbs::{Created, Kept, Lent, Object, QpAttr, QpStruct, Uverbs};
-use crate::mem::{Shared, Staging};
-use crate::queue::{Ledger, ReceiveQueue, ReceiveState, SendQueue, SendState, Side};
 use crate::sys::efadv::QpFlags::*;
 use crate::sys::efadv::WqCaps::EFADV_WQ_CAPS_64_BIT_REQ_ID;
 use crate::sys::efadv::{efadv_qp_init_attr, efadv_wq_attr};
 use crate::sys::kernel::*;
 use crate::sys::verbs::*;
-use crate::wire::receive::DESCRIPTOR_BYTES;
-use crate::wire::wqe::{BLOCK_BYTES, NO_REQUEST};
 
 /// A queue pair.
 pub type Qp = Object<QpStruct, QpBody>;
 
 /// The provider's part of a [`Qp`].
-///
-/// What does not change lies between the two queues, to keep their posters off each other's cache lines.
 #[repr(C)]
 pub struct QpBody {
-    /// The send queue.
-    pub send: SendQueue,
-    pub(super) rules: PostRules,
     /// The sizes of both queues.
     pub shape: Shape,
-    cqs: Cqs,
+    pub(super) limits: PostLimits,
+    /// The send queue and the receive queue.
+    pub queues: QueuePair<Kept<Cq>>,
     _domain: ParentHold,
     /// The ring and the doorbell of each queue, kept out here because a session may hold the lock.
     addresses: [(usize, usize); 2],
-    /// The receive queue.
-    pub receive: ReceiveQueue,
-}
-
-struct Cqs {
-    send: Kept<Cq>,
-    receive: Kept<Cq>,
 }
 
 /// All that the application has given for a new QP.
@@ -68,45 +55,52 @@ pub struct QpRequest<'a> {
 /// Creates a QP. Also returns the capacities granted.
 pub fn create<'a>(context: &'a Context, request: QpRequest) -> Result<(Created<'a, Qp>, ibv_qp_cap)> {
     let QpRequest { attr, efa, pd, send_cq, receive_cq } = request;
-    let (kernel, limits) = (context.kernel(), &context.limits);
-    qp_rules::check(limits, &attr, efa)?;
+    let (kernel, device) = (context.kernel(), &context.limits);
+    qp_rules::check(device, &attr, efa)?;
     let pd = pd.ok_or(qp_rules::NO_PD)?;
     let (send_cq, receive_cq) = send_cq.zip(receive_cq).ok_or(Error::invalid("a QP needs a send_cq and a recv_cq"))?;
-    let cqs = Cqs { send: send_cq.keep(), receive: receive_cq.keep() };
 
     let inline_write = efa.flags & EFADV_QP_FLAGS_INLINE_WRITE as u16 != 0;
-    let shape = Shape::new(limits, &attr.cap, inline_write)?;
+    let shape = Shape::new(device, &attr.cap, inline_write)?;
     let granted = shape.granted(&attr.cap);
-    let rules = PostRules::new(limits, &granted, attr.sq_sig_all != 0, inline_write);
-    // Only `ibv_wr_*` stages its requests, and one session may fill the ring.
-    let staged_blocks = if attr.is_extended() { shape.send_ring_bytes() / BLOCK_BYTES as u32 } else { 0 };
-    let staging = Staging::try_new(staged_blocks, NO_REQUEST)?;
+    let (limits, has_sessions) =
+        (PostLimits::new(device, &granted, attr.sq_sig_all != 0, inline_write), attr.is_extended());
 
-    let created = kernel.create_qp(attr, granted, driver_command(&shape, efa, limits.id64()));
+    let created = kernel.create_qp(attr, granted, driver_command(&shape, efa, device.id64()));
     let (pending, reply, number) = created.map_err(|error| {
         let same_context =
             [pd.uverbs(), send_cq.uverbs(), receive_cq.uverbs()].map(|other: &Uverbs| ptr::eq(other, kernel));
-        refusals::create_qp(error, context, same_context == [true; 3], efa.sl)
+        refusals::create_qp(error, context, same_context == [true; 3], efa)
     })?;
     let number = u16::try_from(number).map_err(|_| Error::bad_reply("a QP number must fit 16 bits", number.into()))?;
 
-    let file = kernel.file();
-    let doorbell = Doorbell::map(file, reply.rq_db_mmap_key, reply.rq_db_offset)?;
-    let receive_ring =
-        ReceiveRing::map(file, (reply.rq_mmap_key, reply.rq_mmap_size), doorbell, shape.receive_descriptors)?;
-    let doorbell = Doorbell::map(file, reply.sq_db_mmap_key, reply.sq_db_offset)?;
-    let place = (reply.llq_desc_mmap_key, reply.llq_desc_offset);
-    let send_ring = SendRing::map(file, place, doorbell, shape.send_depth, shape.wqe128)?;
-    let addresses = [send_ring.addresses(), receive_ring.addresses()]
+    let (send, receive) = map_rings(kernel, &reply, &shape)?;
+    let addresses @ [_, (receive_ring, _)] = [send.addresses(), receive.addresses()]
         .map(|(ring, doorbell)| (ring.expose_provenance(), doorbell.expose_provenance()));
+    let [send_sub_cq, receive_sub_cq] = reply.sub_cq_idx;
+    let parts = QpParts {
+        number,
+        cqs: [(send_cq.keep(), send_sub_cq), (receive_cq.keep(), receive_sub_cq)],
+        send: SendState::try_new(send, shape.max_batch, has_sessions)?,
+        receive,
+        receive_depth: shape.receive_depth.get(),
+        id64: device.id64(),
+    };
+    let queues = QueuePair::try_new(&context.directory, parts)?;
+    let mut qp = pending.finish(QpBody { shape, limits, queues, _domain: ParentHold::on(pd), addresses });
 
-    let incarnation = Incarnation::prepare(context, &cqs, &shape, number)?;
-    let (records, [_, (receive_ring_address, _)]) = (incarnation.records(&cqs, &shape), addresses);
-    let [send_ledger, receive_ledger] = incarnation.begin(&cqs);
-    let send = SendQueue::new(SendState::new(send_ring, shape.max_batch, staging, send_ledger));
-    let receive = ReceiveQueue::new(ReceiveState::new(receive_ring, receive_ledger));
-    let mut qp = pending.finish(QpBody { send, rules, shape, cqs, _domain: ParentHold::on(pd), addresses, receive });
-    qp.publish(records, receive_ring_address, shape.receive_descriptors.get().into());
+    // The session's drafts have their final addresses only once the QP is whole.
+    let ([drafts_start, drafts_end], [send, receive]) = (qp.body_mut().queues.draft_addresses(), qp.queue_records());
+    qp.publish(records::Qp {
+        send,
+        receive,
+        receive_ring: receive_ring as u64,
+        receive_descriptors: shape.receive_descriptors.get().into(),
+        drafts_start: drafts_start as u64,
+        drafts_end: drafts_end as u64,
+        draft_bytes: shape.wqe_bytes(),
+        ..Default::default()
+    });
     Ok((qp, granted))
 }
 
@@ -125,56 +119,22 @@ fn driver_command(shape: &Shape, efa: &efadv_qp_init_attr, id64: bool) -> efa_cr
     }
 }
 
+fn map_rings(kernel: &Uverbs, reply: &efa_create_qp_resp, shape: &Shape) -> Result<(SendRing, ReceiveRing)> {
+    let file = kernel.file();
+    let doorbell = file.map_doorbell(reply.rq_db_mmap_key, reply.rq_db_offset)?;
+    let memory = file.map_writable(reply.rq_mmap_key, 0, reply.rq_mmap_size)?;
+    let receive = ReceiveRing::new(memory, doorbell, shape.receive_descriptors.get())?;
+    let doorbell = file.map_doorbell(reply.sq_db_mmap_key, reply.sq_db_offset)?;
+    let memory = file.map_writable(reply.llq_desc_mmap_key, reply.llq_desc_offset, shape.send_ring_bytes().into())?;
+    Ok((SendRing::new(memory, doorbell, shape.send_depth.get(), shape.wqe128)?, receive))
+}
+
 /// Runs `command`, which moves the QP to RESET. Afterwards the QP posts as a new one would, and whatever the device
 /// wrote for it before is stale.
-pub fn reset(context: &Context, qp: &Qp, command: impl FnOnce() -> Result<()>) -> Result<()> {
-    // The command cannot be undone, so whatever can fail comes first.
-    let next = Incarnation::prepare(context, &qp.cqs, &qp.shape, qp.number() as u16)?;
-    command()?;
-    qp.republish(next.records(&qp.cqs, &qp.shape));
-    qp.send.reset(&qp.cqs.send.queue, next.number, next.send);
-    qp.receive.reset(&qp.cqs.receive.queue, next.number, next.receive);
+pub fn reset(qp: &Qp, command: impl FnOnce() -> Result<()>) -> Result<()> {
+    qp.queues.reset(command)?;
+    qp.republish(|| qp.queue_records());
     Ok(())
-}
-
-/// The ledgers for a QP from its creation or reset until the next, or its destruction.
-struct Incarnation {
-    send: Shared<Ledger>,
-    receive: Shared<Ledger>,
-    number: u16,
-    /// Whether the QP number has never been used before, so that no CQ can hold an entry with it.
-    first: bool,
-}
-
-impl Incarnation {
-    fn prepare(context: &Context, cqs: &Cqs, shape: &Shape, number: u16) -> Result<Self> {
-        let generation = context.next_generation(number);
-        let ledger =
-            |depth, id64, cq: &Kept<Cq>| Ledger::try_new(depth, id64, generation as u16, cq.queue.rings().len());
-        Ok(Self {
-            send: ledger(shape.send_depth.get(), context.limits.id64(), &cqs.send)?,
-            receive: ledger(shape.receive_depth.get(), false, &cqs.receive)?,
-            number,
-            first: generation == 1,
-        })
-    }
-
-    /// What `efa-doctor inspect` is told of the send queue and the receive queue.
-    fn records(&self, cqs: &Cqs, shape: &Shape) -> [records::WorkQueue; 2] {
-        let queues = [(&self.send, shape.send_depth, &cqs.send), (&self.receive, shape.receive_depth, &cqs.receive)];
-        queues.map(|(ledger, depth, cq)| {
-            let [posted, granted] = ledger.counter_addresses().map(|address| address as u64);
-            records::WorkQueue { posted, granted, depth: depth.get().into(), cq: cq.handle() }
-        })
-    }
-
-    /// Makes the ledgers known to the pollers.
-    fn begin(self, cqs: &Cqs) -> [Shared<Ledger>; 2] {
-        [
-            cqs.send.queue.enrol(Side::Send, self.number, !self.first, self.send),
-            cqs.receive.queue.enrol(Side::Receive, self.number, !self.first, self.receive),
-        ]
-    }
 }
 
 impl QpBody {
@@ -198,11 +158,19 @@ impl QpBody {
             describe(receive, DESCRIPTOR_BYTES, descriptors, descriptors, 0),
         ]
     }
-}
 
-impl Drop for QpBody {
-    fn drop(&mut self) {
-        self.send.withdraw(&self.cqs.send.queue);
-        self.receive.withdraw(&self.cqs.receive.queue);
+    /// What `efa-doctor inspect` is told of the send queue and the receive queue.
+    fn queue_records(&self) -> [records::WorkQueue; 2] {
+        let (queues, [send_cq, receive_cq]) = (&self.queues, self.queues.cqs());
+        [
+            (queues.send().count_addresses(), self.shape.send_depth, send_cq),
+            (queues.receive().count_addresses(), self.shape.receive_depth, receive_cq),
+        ]
+        .map(|([posted, granted], depth, cq)| records::WorkQueue {
+            posted: posted as u64,
+            granted: granted as u64,
+            depth: depth.get().into(),
+            cq: cq.handle(),
+        })
     }
 }

@@ -7,15 +7,17 @@
 
 use core::ffi::c_int;
 
+use efa_core::wire::wqe::WQE64_INLINE_BYTES;
 use libc::{EBADF, EBUSY, EFAULT, EINVAL, ENOMEM, EOPNOTSUPP, EPERM, EPROTONOSUPPORT};
 
 use super::context::Context;
 use super::limits::Limits;
-use super::qp::Qp;
 use crate::error::{Error, Result, at_most, names, supported_flags};
-use crate::ibverbs::{CounterPlace, Dmabuf, Uverbs};
+use crate::ibverbs::{CounterPlace, Dmabuf, Object, QpStruct, Uverbs};
 use crate::os::memlock;
 use crate::sys::attr::{IBV_QPS_INIT, ibv_comp_cntr_caps};
+use crate::sys::efadv::QpFlags::EFADV_QP_FLAGS_INLINE_WRITE;
+use crate::sys::efadv::efadv_qp_init_attr;
 use crate::sys::kernel::*;
 use crate::sys::verbs::*;
 
@@ -24,18 +26,17 @@ const fn because(why: &'static str) -> Error {
     Error::invalid(why)
 }
 
-/// `explanation`, if the rule is `broken`.
-fn unless(broken: bool, explanation: Error) -> Result<()> {
-    if broken { Err(explanation) } else { Ok(()) }
+/// Gives `explanation` if it `applies`.
+fn blame_if(applies: bool, explanation: Error) -> Result<()> {
+    if applies { Err(explanation) } else { Ok(()) }
 }
 
 /// The device answers ENOMEM when it has no more objects of a kind.
 fn within_quota(errno: c_int, limit_name: &'static str, limit: c_int) -> Result<()> {
-    unless(errno == ENOMEM, Error::exhausted(limit_name, limit as u32))
+    blame_if(errno == ENOMEM, Error::exhausted(limit_name, limit as u32))
 }
 
 /// The kernel answers ENOMEM to a process that has locked all the memory that it may, and EPERM if that is none.
-#[inline(never)]
 fn within_memlock(errno: c_int, otherwise: &'static str) -> Result<()> {
     match (errno, memlock::limit()) {
         (ENOMEM, Some(limit)) => Err(Error::memlock(limit, otherwise)),
@@ -45,33 +46,35 @@ fn within_memlock(errno: c_int, otherwise: &'static str) -> Result<()> {
 }
 
 fn known_to_kernel(errno: c_int) -> Result<()> {
-    unless(matches!(errno, EOPNOTSUPP | EPROTONOSUPPORT), because("the kernel or its EFA driver is too old for this"))
+    blame_if(matches!(errno, EOPNOTSUPP | EPROTONOSUPPORT), because("the kernel or its EFA driver is too old for this"))
 }
 
 fn open_dmabuf(errno: c_int, fd: c_int) -> Result<()> {
-    unless(errno == EBADF, because("the dmabuf's fd is not an open descriptor").got(fd.into()))
+    blame_if(errno == EBADF, because("the dmabuf's fd is not an open descriptor").got(fd.into()))
 }
 
 /// EFA has one port.
 pub(super) fn first_port(port: u32) -> Result<()> {
-    unless(port != 1, because("port_num must be 1").got(port.into()))
+    blame_if(port != 1, because("port_num must be 1").got(port.into()))
 }
 
 /// Explains a refusal to open the device.
 pub fn open_device(error: Error) -> Error {
     error.explained(|errno| {
-        unless(errno == ENOMEM, because("the device probably has too many contexts open, in all processes together"))?;
-        unless(errno == EOPNOTSUPP, because("the device needs a feature that this provider does not know"))
+        blame_if(
+            errno == ENOMEM,
+            because("the device probably has too many contexts open, in all processes together"),
+        )?;
+        blame_if(errno == EOPNOTSUPP, because("the device needs a feature that this provider does not know"))
     })
 }
 
 /// Explains a refusal of `ibv_query_device_ex`.
 pub fn query_device(error: Error) -> Error {
-    error.explained(|errno| unless(errno == EINVAL, because("input->comp_mask must be 0, and attr must be whole")))
+    error.explained(|errno| blame_if(errno == EINVAL, because("input->comp_mask must be 0, and attr must be whole")))
 }
 
 /// Explains a refusal of `ibv_query_port` or `ibv_query_port_speed`.
-#[inline(never)]
 pub fn query_port(error: Error, port: u32) -> Error {
     error.explained(|errno| known_to_kernel(errno).and(first_port(port)))
 }
@@ -87,7 +90,6 @@ pub fn alloc_pd(error: Error, context: &Context) -> Error {
 }
 
 /// Explains a refusal to destroy an object. `users` says what could still be using it.
-#[inline(never)]
 pub fn destroy(error: Error, users: Option<&'static str>) -> Error {
     error.explained(|errno| match errno {
         EBUSY => Err(because(users.unwrap_or("another thread has a command in progress on the object"))),
@@ -112,7 +114,6 @@ pub struct Region {
 }
 
 impl Region {
-    #[inline(never)]
     fn rules(self, limits: &Limits, max_mr_size: u64) -> Result<()> {
         /// No system has smaller pages.
         const PAGE: u64 = 4096;
@@ -120,13 +121,13 @@ impl Region {
             + limits.bits_if(EFA_QUERY_DEVICE_CAPS_RDMA_READ, IBV_ACCESS_REMOTE_READ)
             + limits.bits_if(EFA_QUERY_DEVICE_CAPS_RDMA_WRITE, IBV_ACCESS_REMOTE_WRITE);
         let writes = self.access & (IBV_ACCESS_REMOTE_WRITE + IBV_ACCESS_LOCAL_WRITE);
-        unless(
+        blame_if(
             writes == IBV_ACCESS_REMOTE_WRITE,
             because("access: IBV_ACCESS_REMOTE_WRITE needs IBV_ACCESS_LOCAL_WRITE"),
         )?;
         supported_flags(names::ACCESS, self.access & !IBV_ACCESS_OPTIONAL_RANGE, rights)?;
-        unless(self.length == 0, because("length must not be 0"))?;
-        unless(self.start % PAGE != self.iova % PAGE, because("iova must have the memory's offset within a page"))?;
+        blame_if(self.length == 0, because("length must not be 0"))?;
+        blame_if(self.start % PAGE != self.iova % PAGE, because("iova must have the memory's offset within a page"))?;
         at_most("length", self.length, max_mr_size)
     }
 
@@ -149,7 +150,7 @@ pub fn register_memory(error: Error, context: &Context, region: Region) -> Error
             EFAULT => Err(region.explanation("not all of it is mapped and able to be pinned")),
             _ => {
                 within_memlock(errno, "if not, the device has used up its budget of registered pages")?;
-                unless(errno == ENOMEM, region.explanation(PAGE_BUDGET))
+                blame_if(errno == ENOMEM, region.explanation(PAGE_BUDGET))
             }
         }
     })
@@ -161,8 +162,8 @@ pub fn register_dmabuf(error: Error, context: &Context, region: Region, fd: c_in
         open_dmabuf(errno, fd)?;
         region.rules(&context.limits, context.attr.max_mr_size)?;
         known_to_kernel(errno)?;
-        unless(errno == EINVAL, region.explanation("fd is not a dmabuf, or the range is not within it"))?;
-        unless(errno == ENOMEM, region.explanation(PAGE_BUDGET))
+        blame_if(errno == EINVAL, region.explanation("fd is not a dmabuf, or the range is not within it"))?;
+        blame_if(errno == ENOMEM, region.explanation(PAGE_BUDGET))
     })
 }
 
@@ -184,8 +185,8 @@ pub fn create_ah(error: Error, context: &Context, to: Destination) -> Error {
         within_quota(errno, "max_ah", context.attr.max_ah)?;
         first_port(to.port.into())?;
         let gid = to.gid.ok_or(because("is_global must be 1, because EFA addresses a peer by its GID"))?;
-        unless(to.sgid_index != 0, because("grh.sgid_index must be 0").got(to.sgid_index.into()))?;
-        unless(errno == EINVAL, because(UNKNOWN).of_destination(gid))
+        blame_if(to.sgid_index != 0, because("grh.sgid_index must be 0").got(to.sgid_index.into()))?;
+        blame_if(errno == EINVAL, because(UNKNOWN).of_destination(gid))
     })
 }
 
@@ -198,28 +199,34 @@ pub fn create_cq(error: Error, context: &Context, depth: u32, vector: u32, dmabu
         let Some((at, length)) = dmabuf else { return Ok(()) };
         open_dmabuf(errno, at.fd)?;
         let possible = context.limits.has(EFA_QUERY_DEVICE_CAPS_CQ_WITH_EXT_MEM);
-        unless(!possible, because("the device cannot keep a CQ in a dmabuf"))?;
+        blame_if(!possible, because("the device cannot keep a CQ in a dmabuf"))?;
         let why = "ext_mem_dmabuf must be contiguous, within a dmabuf, and as large as the ring in whole pages";
-        unless(errno == EINVAL, because(why).of_range(at.offset, length))
+        blame_if(errno == EINVAL, because(why).of_range(at.offset, length))
     })
 }
 
 /// Explains a refusal to create a QP. The provider has already checked its capacities and flags.
-pub fn create_qp(error: Error, context: &Context, same_context: bool, service_level: u8) -> Error {
+pub fn create_qp(error: Error, context: &Context, same_context: bool, efa: &efadv_qp_init_attr) -> Error {
     error.explained(|errno| {
         within_quota(errno, "max_qp", context.attr.max_qp)?;
-        unless(!same_context, because("the PD and both CQs must belong to the QP's context"))?;
-        unless(
-            service_level != 0,
-            because("sl: the device probably lacks this service level").got(service_level.into()),
-        )
+        blame_if(!same_context, because("the PD and both CQs must belong to the QP's context"))?;
+        // No capability bit says whether the device takes 128-byte WQEs. One that does has room for more inline data.
+        let has_wqe128 = context.limits.max_inline_bytes > WQE64_INLINE_BYTES;
+        blame_if(
+            efa.flags & EFADV_QP_FLAGS_INLINE_WRITE as u16 != 0 && !has_wqe128,
+            because("EFADV_QP_FLAGS_INLINE_WRITE needs 128-byte WQEs, which this device probably lacks"),
+        )?;
+        blame_if(efa.sl != 0, because("sl: the device probably lacks this service level").got(efa.sl.into()))
     })
 }
 
 /// Explains a refusal to create a counter with its values in `places`.
 pub fn create_counter(error: Error, context: &Context, places: [CounterPlace; 2]) -> Error {
     error.explained(|errno| {
-        unless(!context.limits.has(EFA_QUERY_DEVICE_CAPS_COMP_CNTR), because("the device has no completion counters"))?;
+        blame_if(
+            !context.limits.has(EFA_QUERY_DEVICE_CAPS_COMP_CNTR),
+            because("the device has no completion counters"),
+        )?;
         places.into_iter().try_for_each(|place| counter_place(errno, place))?;
         let pins_memory = places.iter().any(|place| !matches!(place, CounterPlace::Dmabuf(..)));
         if pins_memory {
@@ -229,24 +236,22 @@ pub fn create_counter(error: Error, context: &Context, places: [CounterPlace; 2]
     })
 }
 
-#[inline(never)]
 fn counter_place(errno: c_int, place: CounterPlace) -> Result<()> {
     let word = |why, start| because(why).of_range(start, 8);
     match place {
         CounterPlace::Provider => Ok(()),
         CounterPlace::Address(address) => {
-            unless(!address.is_aligned(), word("ptr must be 8-byte aligned", address.addr() as u64))?;
-            unless(errno == EFAULT, because("an external value's ptr is not mapped and writable"))
+            blame_if(!address.is_aligned(), word("ptr must be 8-byte aligned", address.addr() as u64))?;
+            blame_if(errno == EFAULT, because("an external value's ptr is not mapped and writable"))
         }
         CounterPlace::Dmabuf(at, _) => {
             open_dmabuf(errno, at.fd)?;
-            unless(at.offset % 8 != 0, word("dmabuf.offset must be 8-byte aligned", at.offset))?;
-            unless(errno == EINVAL, because("an external value's fd is not a dmabuf, or its offset is not within it"))
+            blame_if(at.offset % 8 != 0, word("dmabuf.offset must be 8-byte aligned", at.offset))?;
+            blame_if(errno == EINVAL, because("an external value's fd is not a dmabuf, or its offset is not within it"))
         }
     }
 }
 
-#[inline(never)]
 fn counter_caps(kernel: &Uverbs) -> Option<ibv_comp_cntr_caps> {
     kernel.query_counter_caps().ok()
 }
@@ -254,21 +259,21 @@ fn counter_caps(kernel: &Uverbs) -> Option<ibv_comp_cntr_caps> {
 /// Explains a refusal to set a counter's value to `count`, or to add that to it.
 pub fn modify_counter(error: Error, kernel: &Uverbs, count: u64) -> Error {
     error.explained(|errno| {
-        unless(errno == EBUSY, because("another thread has a command in progress on the counter"))?;
+        blame_if(errno == EBUSY, because("another thread has a command in progress on the counter"))?;
         counter_caps(kernel).map_or(Ok(()), |caps| at_most("value", count, caps.max_value))
     })
 }
 
 /// Explains a refusal to attach a counter to `qp`, for the operations in `op_mask`.
-pub fn attach_counter(error: Error, qp: &Qp, op_mask: u32, same_context: bool) -> Error {
+pub fn attach_counter<T>(error: Error, qp: &Object<QpStruct, T>, op_mask: u32, same_context: bool) -> Error {
     error.explained(|errno| {
         let counted = op_mask & qp.counted_ops();
         let overlap = because("already has a counter on this QP").of_flags(names::COUNTED_OPS, counted.into());
-        unless(errno == EBUSY && counted != 0, overlap)?;
-        unless(!same_context, because("the counter and the QP belong to different contexts"))?;
-        unless(op_mask == 0, because("op_mask must name at least one operation"))?;
+        blame_if(errno == EBUSY && counted != 0, overlap)?;
+        blame_if(!same_context, because("the counter and the QP belong to different contexts"))?;
+        blame_if(op_mask == 0, because("op_mask must name at least one operation"))?;
         let too_late = because("a counter can be attached only in RESET or INIT").in_state(qp.state());
-        unless(qp.state() > IBV_QPS_INIT, too_late)?;
+        blame_if(qp.state() > IBV_QPS_INIT, too_late)?;
         counter_caps(qp.uverbs())
             .map_or(Ok(()), |caps| supported_flags(names::COUNTED_OPS, op_mask, caps.supported_qp_attach_ops))
     })

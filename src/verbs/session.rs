@@ -8,11 +8,11 @@ use super::post_rules::*;
 use super::qp::Qp;
 use super::{diagnostics, trace};
 use crate::ibverbs::{Buffers, InlineData, Piece};
-use crate::mem::Guard;
-use crate::queue::SendState;
-use crate::rarely;
-use crate::sys::verbs::ibv_sge;
-use crate::wire::wqe::{Draft, Operation};
+use crate::sys::verbs::{IBV_QPS_RESET, IBV_QPS_RTS};
+use efa_core::queue::{SendGuard, SendState};
+use efa_core::rarely;
+use efa_core::wire::Buffer;
+use efa_core::wire::wqe::{Draft, Operation};
 
 /// An open send session on a QP whose WQEs have `BLOCKS` blocks, for the length of one call.
 /// A violation makes the session fail, and is reported when it completes.
@@ -69,8 +69,7 @@ impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
     fn stage_slow(&mut self) -> Result<Draft<'_>, Violation> {
         check_send_state(self.qp)?;
         check_flags(self.qp, self.qp.next_wr_flags())?;
-        self.qp.send.catch_up(self.queue);
-        self.queue.stage_slow::<BLOCKS>().ok_or_else(|| violation(Rule::SendQueueFull, 0))
+        self.qp.queues.send().stage_slow::<BLOCKS>(self.queue).ok_or_else(|| violation(Rule::SendQueueFull, 0))
     }
 
     /// Says where the newest request goes.
@@ -90,7 +89,7 @@ impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
 
     /// Gives the newest request one buffer. That is allowed whatever the QP's `max_send_sge`, as with C.
     #[inline(always)]
-    pub fn set_buffer(&mut self, buffer: &ibv_sge) {
+    pub fn set_buffer(&mut self, buffer: &Buffer) {
         let mut draft = self.queue.draft::<BLOCKS>();
         if draft.is_send() {
             draft.set_send_buffers(slice::from_ref(buffer));
@@ -130,7 +129,7 @@ impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
             rarely();
             match draft.operation() {
                 // Only a WQE of two blocks has the room.
-                Some(Operation::RdmaWrite) if BLOCKS == 2 && self.qp.rules.inline_write => {}
+                Some(Operation::RdmaWrite) if BLOCKS == 2 && self.qp.limits.inline_write => {}
                 Some(_) => return Err(violation(Rule::InlineOperation, 0)),
                 None => return Ok(()),
             }
@@ -154,30 +153,24 @@ impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
 ///
 /// This is the fast form, for the single request that most sessions have. It is the same commit without its loops.
 #[inline(always)]
-pub fn complete<const ID64: bool, const BLOCKS: usize, const ELIDED: bool>(
-    qp: &Qp,
-    mut queue: Guard<SendState>,
-) -> c_int {
-    if qp.send.was_reset() || !queue.has_one_draft::<BLOCKS>() {
+pub fn complete<const ID64: bool, const BLOCKS: usize, const ELIDED: bool>(qp: &Qp, mut queue: SendGuard) -> c_int {
+    if !is_ready(qp) || !queue.has_one_draft::<BLOCKS>() {
         rarely();
         return complete_slow::<ID64, BLOCKS>(qp, queue);
     }
-    queue.commit_session::<ID64, BLOCKS, true>(!ELIDED);
+    qp.queues.send().commit_session::<ID64, BLOCKS>(&mut queue, !ELIDED);
     0
 }
 
 #[inline(never)]
-fn complete_slow<const ID64: bool, const BLOCKS: usize>(qp: &Qp, mut queue: Guard<SendState>) -> c_int {
-    if qp.send.was_reset() {
-        qp.send.catch_up(&mut queue);
-        // Drafts from before a reset are posted only if the QP is ready to send again.
-        if let (true, Err(violation)) = (queue.has_drafts(), check_send_state(qp)) {
-            SendSession::<BLOCKS>::new(qp, &mut queue).fail("ibv_wr_complete", violation);
-        }
+fn complete_slow<const ID64: bool, const BLOCKS: usize>(qp: &Qp, mut queue: SendGuard) -> c_int {
+    // Drafts were accepted in RTS, so an earlier state shows that the QP has been reset since, and is not ready again.
+    if queue.has_drafts() && (IBV_QPS_RESET..IBV_QPS_RTS).contains(&qp.state()) {
+        SendSession::<BLOCKS>::new(qp, &mut queue).fail("ibv_wr_complete", violation(Rule::SendState, qp.state()));
     }
     if !queue.has_drafts() {
         return queue.discard_session();
     }
-    queue.commit_session::<ID64, BLOCKS, false>(!qp.send.state().is_elided());
+    qp.queues.send().commit_session::<ID64, BLOCKS>(&mut queue, !qp.queues.send().state().is_elided());
     0
 }

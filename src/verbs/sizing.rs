@@ -1,15 +1,16 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! How deep a QP's queues may be, and how deep they become.
+//! How large a QP's queues and requests may be, and how large they become.
 
+use core::ffi::c_uint;
 use core::num::NonZeroU16;
 
 use super::limits::{Limits, MAX_RING_ENTRIES};
 use crate::error::{Error, Result, at_most, reserved};
 use crate::sys::efadv::SqDepthFlags::EFADV_SQ_DEPTH_ATTR_INLINE_WRITE;
 use crate::sys::efadv::{efadv_rq_depth_attr, efadv_sq_depth_attr};
-use crate::sys::verbs::ibv_qp_cap;
-use crate::wire::receive::DESCRIPTOR_BYTES;
-use crate::wire::wqe::{BLOCK_BYTES, WQE64_INLINE_BYTES};
+use crate::sys::verbs::{IBV_SEND_INLINE, IBV_SEND_SIGNALED, ibv_qp_cap};
+use efa_core::wire::DESCRIPTOR_BYTES;
+use efa_core::wire::wqe::{BLOCK_BYTES, RDMA_BUFFERS, WQE64_INLINE_BYTES};
 
 /// The sizes of a QP's queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,6 +91,30 @@ impl Shape {
     }
 }
 
+/// What a QP's send requests may ask for.
+pub struct PostLimits {
+    /// The flags that a request may have or lack: inline, and signalled if the QP signals everything.
+    pub(super) optional_flags: c_uint,
+    pub(super) max_inline_bytes: u8,
+    pub(super) max_send_sge: u16,
+    pub(super) max_rdma_sge: u16,
+    /// RDMA writes may have inline data.
+    pub(super) inline_write: bool,
+}
+
+impl PostLimits {
+    /// Derives the limits from what the QP was granted. `cap` is within `limits`, and so within what a WQE holds.
+    pub fn new(limits: &Limits, cap: &ibv_qp_cap, signal_all: bool, inline_write: bool) -> Self {
+        Self {
+            optional_flags: IBV_SEND_INLINE + if signal_all { IBV_SEND_SIGNALED } else { 0 },
+            max_inline_bytes: cap.max_inline_data as u8,
+            max_send_sge: cap.max_send_sge as u16,
+            max_rdma_sge: limits.max_rdma_sge.min(RDMA_BUFFERS) as u16,
+            inline_write,
+        }
+    }
+}
+
 /// Finds the largest `max_send_wr` of a QP like `attr`.
 pub fn query_send_depth(limits: &Limits, attr: &efadv_sq_depth_attr) -> Result<u32> {
     reserved("comp_mask", attr.comp_mask)?;
@@ -132,6 +157,7 @@ fn max_receive_depth(limits: &Limits, sge: u32) -> u32 {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
     use crate::sys::kernel::{efa_alloc_ucontext_resp, efa_query_device_resp};
@@ -176,7 +202,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(1500))]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0xefa), failure_persistence: None, ..ProptestConfig::with_cases(1500) })]
 
         #[test]
         fn whatever_the_limits_a_granted_qp_is_usable(

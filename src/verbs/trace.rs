@@ -5,9 +5,9 @@
 use super::cq::Cq;
 use super::qp::Qp;
 use super::work_completion;
-use crate::hw::tracepoint;
-use crate::queue::Completion;
-use crate::wire::wqe::Draft;
+use crate::os::tracepoint;
+use efa_core::queue::Completion;
+use efa_core::wire::wqe::Draft;
 
 /// Whether this build has the tracepoints.
 pub const ENABLED: bool = cfg!(feature = "usdt");

@@ -4,10 +4,10 @@
 use core::ffi::c_uint;
 
 use crate::ibverbs::VacantWc;
-use crate::queue::{Completion, Side};
-use crate::rarely;
 use crate::sys::verbs::*;
-use crate::wire::cqe::{Cqe, Flags};
+use efa_core::queue::{Completion, Side};
+use efa_core::rarely;
+use efa_core::wire::cqe::Cqe;
 
 /// Fills an element of `ibv_poll_cq`'s array. `status` is the verbs API's, and `vendor_err` the device's.
 #[inline(always)]
@@ -16,7 +16,7 @@ pub fn fill(wc: VacantWc, completion: &Completion, status: c_uint, vendor_err: u
     let cqe = || completion.entry.copy();
     let mut wc = wc.occupy(completion.wr_id);
     if completion.side == Side::Send {
-        wc.set_outcome(status, opcode(&cqe()));
+        wc.set_outcome(status, IBV_WC_SEND + c_uint::from(cqe().flags().is_rdma_write()));
         return wc.set_sent(vendor_err.into(), cqe().qp_number().into());
     }
     wc.set_ends(cqe().qp_number().into(), cqe().source_qp().into(), cqe().source_ah());
@@ -32,7 +32,7 @@ pub fn fill(wc: VacantWc, completion: &Completion, status: c_uint, vendor_err: u
     wc.set_received(vendor_err.into(), cqe().length());
 }
 
-/// Translates the device's status. [`crate::wire::status`] has the meaning of its numbers.
+/// Translates the device's status. [`efa_abi::status`] has the meaning of its numbers.
 pub fn status(device_status: u8) -> c_uint {
     match device_status {
         0 => IBV_WC_SUCCESS,
@@ -55,21 +55,10 @@ pub fn status(device_status: u8) -> c_uint {
 /// Gives the opcode. An RDMA read completes as a send, as with C: libfabric 1.17 knows no other answer.
 #[inline(always)]
 pub fn opcode(cqe: &Cqe) -> c_uint {
-    static BY_FLAGS: [u8; 256] = {
-        let (mut table, mut flags) = ([0; 256], 0_u8);
-        let mut rest: &mut [u8] = &mut table;
-        while let [opcode, later @ ..] = rest {
-            *opcode = match (Flags(flags).is_send(), Flags(flags).is_rdma_write()) {
-                (true, false) => IBV_WC_SEND,
-                (true, true) => IBV_WC_RDMA_WRITE,
-                (false, false) => IBV_WC_RECV,
-                (false, true) => IBV_WC_RECV_RDMA_WITH_IMM,
-            } as u8;
-            (rest, flags) = (later, flags.wrapping_add(1));
-        }
-        table
-    };
-    BY_FLAGS.get(usize::from(cqe.flags().0)).map_or(0, |&opcode| opcode.into())
+    // In the verbs API, the opcode of an RDMA write is one above that of a message, at either end.
+    const { assert!(IBV_WC_RDMA_WRITE == IBV_WC_SEND + 1 && IBV_WC_RECV_RDMA_WITH_IMM == IBV_WC_RECV + 1) };
+    let message = if cqe.flags().is_send() { IBV_WC_SEND } else { IBV_WC_RECV };
+    message + c_uint::from(cqe.flags().is_rdma_write())
 }
 
 /// Gives `wc_flags`. UCX relies on `IBV_WC_GRH` never being set, although a UD receive's length includes a GRH.
@@ -81,19 +70,13 @@ pub fn flags(cqe: &Cqe) -> c_uint {
 /// Gives the length that an extended CQ reports, which is 0 for a send.
 #[inline(always)]
 pub fn byte_len(cqe: &Cqe) -> u32 {
-    // The first two tests are only short cuts. libfabric asks this of every completion.
-    match cqe.flags() {
-        flags if !flags.may_be_receive() => 0,
-        flags if flags.is_received_send() => cqe.short_length().into(),
-        flags if flags.names_receive_queue() => cqe.length(),
-        _ => 0,
-    }
+    if cqe.flags().names_receive_queue() { cqe.length() } else { 0 }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::status::describe;
+    use efa_abi::status::describe;
 
     #[test]
     fn statuses_have_the_c_providers_numbers() {

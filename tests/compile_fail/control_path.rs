@@ -5,21 +5,21 @@
 use core::cell::Cell;
 use core::ptr::null_mut;
 
+use efa_core::mem::Shared;
+
 use super::counter::Counter;
 use super::cq::Cq;
 use super::domain::Pd;
 use super::qp::Qp;
 use crate::error::Result;
-use crate::hw::DeviceFile;
 use crate::ibverbs::*;
-use crate::mem::Shared;
+use crate::os::DeviceFile;
 use crate::sys::verbs::*;
 
 fn promise_one_thread(qp: &mut Created<Qp>, cq: &mut Created<Cq>) {
-    qp.body_mut().send.state_mut().set_elided(true); // error E0133
-    cq.body_mut().queue.state_mut().set_elided(true); // error E0133
-    qp.body_mut().send.state_mut().elided = true; // error E0616
-    qp.send.state().is_elided();
+    qp.body_mut().queues.set_elided([true; 2]); // error E0133
+    cq.body_mut().queue.set_elided(true); // error E0133
+    qp.queues.send().state().is_elided();
 }
 
 fn use_an_object_after_its_context_has_closed<'call>(pd: Lent<'call, Pd>, created: Created<'call, Pd>) {
@@ -87,7 +87,7 @@ fn reach_past_the_commands(kernel: &Uverbs) {
     DeviceFile(3); // error E0423
     DeviceFile::new(3); // error E0133
     kernel.raw(); // error E0624
-    kernel.library().commands; // error E0616
+    (kernel.library().commands.ibv_cmd_dealloc_pd)(null_mut()); // error E0133
     use crate::ibverbs::ioctl::Attribute; // error E0603
     kernel.file();
 }

@@ -5,9 +5,8 @@
 //!
 //! ```text
 //! Root ── contexts ──> Context ── qps ───────> Qp ──> Qp ──> ...
-//!                         │    ── cqs ───────> Cq ──> Cq ──> ...    each with an array of SubCq
-//!                         v    ── counters ──> Counter ──> ...
-//!                      Context
+//!                 └──> Context ── cqs ───────> Cq ──> Cq ──> ...    each with an array of SubCq
+//!                      ...     ── counters ──> Counter ──> ...
 //! ```
 //!
 //! A record holds facts that are fixed when its object is created, and the addresses of counts that the data path
@@ -29,11 +28,10 @@ pub const MAGIC: [u8; 16] = *b"libefa-rs\0root\xef\xa0";
 
 /// The version of these records. Appending a member to a record other than [`SubCq`] keeps it, as long as no reader
 /// needs that member. Any other change raises it.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The provider's one static record. Its first three members are the same in every version.
 #[repr(C)]
-#[derive(Default)]
 pub struct Root {
     /// [`MAGIC`].
     pub magic: [u8; 16],
@@ -41,8 +39,10 @@ pub struct Root {
     pub version: u32,
     /// The provider's release, such as `0.1.0`, padded with zeros.
     pub release: [u8; 28],
-    /// The open devices, as [`Context`] records.
-    pub contexts: List,
+    /// How many open devices have found no place in `contexts`.
+    pub unlisted: AtomicU64,
+    /// Each is 0, or the address of an open device's [`Context`] record.
+    pub contexts: [AtomicU64; 505],
 }
 
 impl Root {
@@ -54,8 +54,8 @@ impl Root {
             padded[index] = release.as_bytes()[index];
             index += 1;
         }
-        let contexts = List { first: AtomicU64::new(0), changes: AtomicU64::new(0) };
-        Self { magic: MAGIC, version: VERSION, release: padded, contexts }
+        let contexts = [const { AtomicU64::new(0) }; 505];
+        Self { magic: MAGIC, version: VERSION, release: padded, unlisted: AtomicU64::new(0), contexts }
     }
 }
 
@@ -84,7 +84,6 @@ pub struct Link {
 #[repr(C)]
 #[derive(Default)]
 pub struct Context {
-    pub link: Link,
     /// The address of the device's name: 64 bytes that end in zeros, as in `ibv_device`.
     pub device_name: u64,
     /// The [`Qp`] records.
@@ -104,7 +103,7 @@ pub struct Qp {
     pub number: u32,
     /// `IBV_QPT_UD`, or `IBV_QPT_DRIVER` for SRD.
     pub qp_type: u32,
-    /// The address of the `u32` that holds the `ibv_qp_state`.
+    /// The address of `ibv_qp.state`, from which a reader can find the rest of the `ibv_qp`.
     pub state: u64,
     pub send: WorkQueue,
     pub receive: WorkQueue,
@@ -114,6 +113,16 @@ pub struct Qp {
     pub receive_descriptors: u32,
     /// Becomes 1 when `efadv_query_qp_wqs` hands out the rings. The program may then post without the provider.
     pub handed_out: AtomicU32,
+    /// No other record of the process has had this number. A reset gives the QP a new one.
+    pub serial: u64,
+    /// The address of a `u64` that says where the drafts of the open `ibv_wr_*` session start.
+    pub drafts_start: u64,
+    /// The address of a `u64` that says where they end.
+    pub drafts_end: u64,
+    /// The size of one draft.
+    pub draft_bytes: u32,
+    /// Always 0.
+    pub reserved: u32,
 }
 
 /// The send or receive side of a [`Qp`]. Both counts start again when the QP is reset.
@@ -144,6 +153,8 @@ pub struct Cq {
     pub sub_cq_count: u32,
     /// Becomes 1 when `efadv_query_cq` hands out the ring. The program may then poll without the provider.
     pub handed_out: AtomicU32,
+    /// No other record of the process has had this number.
+    pub serial: u64,
 }
 
 /// One ring of a [`Cq`].
@@ -174,10 +185,10 @@ pub struct Counter {
 // A reader of another build relies on these. Read the comment on `VERSION` before changing one.
 const_assert_eq!(offset_of!(Root, version), 16);
 const_assert_eq!(offset_of!(Root, release), 20);
-const_assert_eq!(size_of::<Root>(), 64);
-const_assert_eq!(size_of::<Context>(), 72);
+const_assert_eq!(size_of::<Root>(), 4096);
+const_assert_eq!(size_of::<Context>(), 56);
 const_assert_eq!(size_of::<WorkQueue>(), 24);
-const_assert_eq!(size_of::<Qp>(), 96);
-const_assert_eq!(size_of::<Cq>(), 40);
+const_assert_eq!(size_of::<Qp>(), 128);
+const_assert_eq!(size_of::<Cq>(), 48);
 const_assert_eq!(size_of::<SubCq>(), 16);
 const_assert_eq!(size_of::<Counter>(), 40);

@@ -18,6 +18,15 @@
 #define SHAPES " shape=id64,id16,id64-split,id16-split "
 #define ID16_SHAPES " shape=id16,id16-split "
 #define ID64_SHAPES " shape=id64,id64-split "
+/*
+ * Before release 59, a stale entry is reported only on a sub-CQ that some QP uses. One QP uses two,
+ * and id64-split has three.
+ */
+#if RDMA_CORE_RELEASE >= 59
+#define STALE_SHAPES SHAPES
+#else
+#define STALE_SHAPES " shape=id64,id16,id16-split "
+#endif
 
 /* A value of the device's profile, which Sim::device() exports. Booleans are 0 and 1. */
 uint64_t setting(const char *key);

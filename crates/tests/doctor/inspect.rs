@@ -283,7 +283,7 @@ fn records_that_are_damaged_or_of_a_later_version() -> Result<()> {
         assert!(text.contains("libefa-rs 9.9") && !text.contains('\x1b'), "{text}");
         assert_refused(
             &jobs.run("later_records", INSPECT)?,
-            "records are of version 2, and this efa-doctor reads version 1",
+            "records are of version 3, and this efa-doctor reads version 2",
         );
         Ok(())
     })

@@ -13,7 +13,12 @@ use testbed::{CommandExt, Provider, RdmaCore, artefacts};
 use super::rules::{Call, Event, Rules};
 use super::{numbers, parse};
 
-pub const RULES: Rules = Rules { store_bytes: 64, atomic_opens_batch: false, descriptors_need_fence: true };
+pub const RULES: Rules = Rules {
+    store_bytes: 64,
+    atomic_opens_batch: false,
+    descriptors_need_fence: true,
+    cached_loads_stay_in_order: false,
+};
 
 /// X0 to X30, and the stack pointer.
 type Registers = [u64; 32];

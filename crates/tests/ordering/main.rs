@@ -57,7 +57,7 @@ fn on_aarch64() -> Result<()> {
 }
 
 fn ordering_program() -> CProgram {
-    CProgram::new("ordering").puppet().stepper().source("crates/tests/ordering/c/ordering.c").library("-ldl")
+    CProgram::new("ordering").rig().stepper().source("crates/tests/ordering/c/ordering.c").library("-ldl")
 }
 
 /// The hexadecimal numbers at the start of `words`.
@@ -100,11 +100,12 @@ fn parse(output: &str) -> Result<Vec<Call>> {
 type Fault = (fn(&mut Call), &'static str);
 
 #[rustfmt::skip]
-const FAULTS: [Fault; 10] = [
+const FAULTS: [Fault; 11] = [
     (|call| remove_fence(call, 0), "before the batch"),
     (|call| remove_fence(call, 1), "between the ring and its doorbell"),
     (|call| remove_fence(call, 2), "before the batch"),
     (|call| call.events.retain(|event| *event != Event::ReadFence), "before a read barrier"),
+    (|call| call.events.retain(|event| !matches!(event, Event::Load(_, 1))), "before its phase bit"),
     (|call| call.events.push(Event::Load(call.queue.send_ring.start, 8)), "load from"),
     (|call| call.events.push(Event::Load(call.queue.send_doorbell, 4)), "load from"),
     (|call| call.events.push(Event::Store(call.queue.receive_doorbell, 4)), "outside the lock"),

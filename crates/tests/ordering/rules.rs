@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! The order that the device's memory must be used in. It is the C provider's, the only one known
-//! to work on the hardware.
+//! The order that the device's memory must be used in. It is that of AWS's own drivers, the only one
+//! known to work on the hardware.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -38,11 +38,12 @@ pub struct Queue {
     pub send_doorbell: u64,
     pub receive_doorbell: u64,
     completion_doorbell: u64,
+    cq_in_dmabuf: bool,
 }
 
 impl Queue {
     /// Reads the numbers of a `queue` line, in which a ring is its start and its length.
-    pub fn new(words: [u64; 12]) -> Self {
+    pub fn new(words: [u64; 13]) -> Self {
         let ring = |at: usize| words[at]..words[at] + words[at + 1];
         Self {
             locked: words[0] != 0,
@@ -54,12 +55,14 @@ impl Queue {
             send_doorbell: words[9],
             receive_doorbell: words[10],
             completion_doorbell: words[11],
+            cq_in_dmabuf: words[12] != 0,
         }
     }
 
     fn doorbell_in(&self, at: u64, size: u64) -> Option<u64> {
         [self.send_doorbell, self.receive_doorbell, self.completion_doorbell]
             .into_iter()
+            .filter(|&doorbell| doorbell != 0)
             .find(|&doorbell| overlaps(&(doorbell..doorbell + 4), at, size))
     }
 }
@@ -86,6 +89,10 @@ pub struct Rules {
     /// Whether a lock's atomic instruction may stand in for the fence before a batch.
     pub atomic_opens_batch: bool,
     pub descriptors_need_fence: bool,
+    /// Whether reading a phase bit first is enough for a ring that the kernel allocated. Those are ordinary cached pages,
+    /// from which x86-64 does not reorder loads, and AWS's kernel driver polls them with a compiler barrier alone
+    /// (`dma_rmb()` in `cq_next_sub_cqe_get`). A dmabuf may be write-combining memory, and always needs the fence.
+    pub cached_loads_stay_in_order: bool,
 }
 
 impl Rules {
@@ -127,10 +134,10 @@ struct State {
 impl State {
     fn follow(&mut self, rules: &Rules, queue: &Queue, event: Event) -> Result<()> {
         match event {
-            Event::Load(at, size) => self.load(queue, at, size)?,
+            Event::Load(at, size) => self.load(rules, queue, at, size)?,
             Event::Store(at, size) => self.store(rules, queue, at, size)?,
             Event::Atomic(at) => {
-                self.load(queue, at, 1)?;
+                self.load(rules, queue, at, 1)?;
                 self.possible_locks.insert(at);
                 self.batch_open |= rules.atomic_opens_batch;
             }
@@ -141,7 +148,7 @@ impl State {
         Ok(())
     }
 
-    fn load(&mut self, queue: &Queue, at: u64, size: u64) -> Result<()> {
+    fn load(&mut self, rules: &Rules, queue: &Queue, at: u64, size: u64) -> Result<()> {
         ensure!(!overlaps(&queue.send_ring, at, size), "a load from the send ring");
         ensure!(queue.doorbell_in(at, size).is_none(), "a load from a doorbell");
         if !queue.completion_ring.contains(&at) {
@@ -150,12 +157,13 @@ impl State {
         let offset = at - queue.completion_ring.start;
         let entry = offset / CQE_BYTES;
         if (offset % CQE_BYTES, size) == (PHASE_BYTE, 1) {
-            self.phases_read.insert(entry);
+            let needs_fence = queue.cq_in_dmabuf || !rules.cached_loads_stay_in_order;
+            if needs_fence { &mut self.phases_read } else { &mut self.phases_fenced }.insert(entry);
             return Ok(());
         }
         ensure!(
             self.phases_fenced.contains(&entry),
-            "a completion was read before a read barrier had followed its phase bit"
+            "a completion was read before its phase bit, or before a read barrier that it needs"
         );
         self.entries_read.insert(entry);
         Ok(())

@@ -6,7 +6,8 @@ use iced_x86::{DecoderOptions, InstructionInfoFactory, Mnemonic, OpAccess, Regis
 
 use super::rules::{Event, Rules};
 
-pub const RULES: Rules = Rules { store_bytes: 8, atomic_opens_batch: true, descriptors_need_fence: false };
+pub const RULES: Rules =
+    Rules { store_bytes: 8, atomic_opens_batch: true, descriptors_need_fence: false, cached_loads_stay_in_order: true };
 
 pub struct Decoder(InstructionInfoFactory);
 

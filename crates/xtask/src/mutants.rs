@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! `cargo xtask mutants`: do the provider's unit tests notice when its safe layers are broken?
+//! `cargo xtask mutants`: do the unit tests of `efa-core` notice when its queues or formats are broken?
 
 use std::fs;
 
@@ -12,7 +12,7 @@ const REQUIRED_PERCENT: usize = 95;
 /// The arguments of `cargo xtask mutants`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// For cargo-mutants, such as `--jobs=2` or `--file=src/queue/send.rs`
+    /// For cargo-mutants, such as `--jobs=2` or `--file=crates/efa-core/src/queue/send.rs`
     #[arg(last = true)]
     options: Vec<String>,
 }
@@ -30,7 +30,7 @@ pub fn run(args: &Args) -> Result<()> {
     // cargo-mutants fails if even one mutant survives, so our verdict comes from its lists.
     let status = std::process::Command::new(tool.join("bin/cargo-mutants"))
         .current_dir(testbed::root())
-        .args(["mutants", "--package=libefa", "--output"])
+        .args(["mutants", "--package=efa-core", "--output"])
         .arg(&output)
         .args(&args.options)
         // A failure is all that matters here, not its smallest example.

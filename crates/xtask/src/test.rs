@@ -83,7 +83,7 @@ pub fn cargo_test(arguments: &[&str]) -> Result<()> {
 fn loom() -> Result<()> {
     let cargo = |subcommand| {
         let mut cargo = cargo();
-        cargo.args([subcommand, "--locked", "--quiet", "--package=libefa", "--lib", "--profile=test"]);
+        cargo.args([subcommand, "--locked", "--quiet", "--package=efa-core", "--lib", "--profile=test"]);
         // No property test runs here, so optimising its crate would only cost time.
         cargo.arg("--config=profile.dev.package.proptest.opt-level=0");
         cargo.env("RUSTFLAGS", "--cfg loom").env("CARGO_TARGET_DIR", testbed::artefacts::target_dir().join("loom"));
@@ -105,7 +105,7 @@ fn set_up() -> Result<()> {
 
 fn aarch64() -> Result<()> {
     testbed::aarch64::cargo("test")?
-        .args(["--quiet", "--package=libefa", "--lib"])
+        .args(["--quiet", "--package=libefa", "--package=efa-core", "--lib"])
         // Emulation is slow, and the native run has tried the full number.
         .env("PROPTEST_CASES", "16")
         .run()?;

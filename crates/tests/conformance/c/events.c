@@ -133,7 +133,7 @@ VARIANT_CASE(the_doorbell_counts_consumed_entries, PASSIVE SHAPES)
 	CHECK_EQ(*doorbell, DOORBELL_UNTOUCHED);
 }
 
-VARIANT_CASE(stale_entries_are_counted_too, PASSIVE SHAPES)
+VARIANT_CASE(stale_entries_are_counted_too, PASSIVE STALE_SHAPES)
 {
 	struct rig rig = start_with_channel();
 

@@ -319,8 +319,8 @@ VARIANT_CASE(queues_may_complete_on_different_cqs, PASSIVE SHAPES)
 	rig_completed_send(&rig, 1);
 	rig_completed_recv(&receiving, 2);
 	rig_destroy_qp(&rig);
-	CHECK_POLL(&rig, EINVAL);
-	CHECK_POLL(&receiving, EINVAL);
+	CHECK_POLL(&rig, RDMA_CORE_RELEASE >= 59 ? EINVAL : ENOENT);
+	CHECK_POLL(&receiving, RDMA_CORE_RELEASE >= 59 ? EINVAL : ENOENT);
 	CHECK_OK(ibv_destroy_cq(receiving.cq));
 	rig_close(&rig);
 }

@@ -19,7 +19,7 @@ static struct rig start_with_stale_entries(void)
 	return rig;
 }
 
-VARIANT_CASE(of_a_destroyed_qp, PASSIVE SHAPES)
+VARIANT_CASE(of_a_destroyed_qp, PASSIVE STALE_SHAPES)
 {
 	struct rig rig = start_with_stale_entries();
 
@@ -32,7 +32,7 @@ VARIANT_CASE(of_a_destroyed_qp, PASSIVE SHAPES)
 	rig_check_recv_room(&rig, 0);
 }
 
-VARIANT_CASE(in_the_middle_of_a_batch, PASSIVE SHAPES)
+VARIANT_CASE(in_the_middle_of_a_batch, PASSIVE STALE_SHAPES)
 {
 	struct rig rig = start_with_stale_entries();
 	struct ibv_wc wcs[8];
@@ -53,7 +53,7 @@ VARIANT_CASE(in_the_middle_of_a_batch, PASSIVE SHAPES)
 	rig_check_recv_room(&rig, 0);
 }
 
-VARIANT_CASE(of_a_qp_that_uses_another_cq, PASSIVE SHAPES "stock=wrong")
+VARIANT_CASE(of_a_qp_that_uses_another_cq, PASSIVE STALE_SHAPES "stock=wrong")
 {
 	struct rig rig = rig_start(8), other = rig;
 	struct ibv_cq_init_attr_ex attr = rig_cq_attr(&rig, RIG_CQ_DEPTH);
@@ -67,7 +67,7 @@ VARIANT_CASE(of_a_qp_that_uses_another_cq, PASSIVE SHAPES "stock=wrong")
 	CHECK_POLL(&rig, EINVAL);
 }
 
-VARIANT_CASE(of_a_qp_that_differs_in_its_high_bits, PASSIVE SHAPES)
+VARIANT_CASE(of_a_qp_that_differs_in_its_high_bits, PASSIVE STALE_SHAPES)
 {
 	struct rig rig = rig_start(8);
 
@@ -130,7 +130,7 @@ VARIANT_CASE(after_reuse_with_another_depth, PASSIVE ID16_SHAPES "qp_number_reus
 	}
 }
 
-VARIANT_CASE(of_many_generations_at_once, PASSIVE SHAPES "qp_number_reuse=true stock=undefined")
+VARIANT_CASE(of_many_generations_at_once, PASSIVE STALE_SHAPES "qp_number_reuse=true stock=undefined")
 {
 	struct rig rig = rig_open();
 	unsigned int sub_cqs = rig.nic_cq.sub_cqs, stale = 0, live = 0;
@@ -160,7 +160,7 @@ VARIANT_CASE(of_many_generations_at_once, PASSIVE SHAPES "qp_number_reuse=true s
 	rig_check_send_room(&rig, 0);
 }
 
-VARIANT_CASE(written_before_reset, PASSIVE SHAPES "stock=wrong")
+VARIANT_CASE(written_before_reset, PASSIVE STALE_SHAPES "stock=wrong")
 {
 	struct rig rig = rig_start(8);
 
@@ -186,7 +186,7 @@ static void check_repeated(struct rig *rig, struct puppet_cqe cqe)
 	CHECK_POLL(rig, EINVAL);
 }
 
-VARIANT_CASE(with_an_id_that_is_not_in_flight, PASSIVE SHAPES "stock=wrong")
+VARIANT_CASE(with_an_id_that_is_not_in_flight, PASSIVE STALE_SHAPES "stock=wrong")
 {
 	struct rig rig = rig_start(8);
 

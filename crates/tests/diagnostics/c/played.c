@@ -48,7 +48,10 @@ CASE(a_completion_of_a_destroyed_qp, "passive")
 	struct rig rig = make_rig();
 	uint32_t qp = rig.qp->qp_num;
 	struct ibv_wc wc;
+	struct rig other = rig;
 
+	/* Before release 59, the entries of a CQ's last QP are not reported. */
+	rig_add_qp(&other, rig_qp_attr(&rig, 8), NULL);
 	complete_a_send(&rig, 1, 0);
 	CHECK_OK(ibv_destroy_qp(rig.qp));
 	CHECK_EQ(ibv_poll_cq(rig.cq, 1, &wc), -EINVAL);

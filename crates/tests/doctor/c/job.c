@@ -263,13 +263,13 @@ static volatile struct {
 	char magic[16];
 	uint32_t version;
 	char release[28];
-	uint64_t first_context, changes;
-} root = { "?ibefa-rs\0root\xef\xa0", 1, "9.9\033[2J", 0, 0 };
+	uint64_t unlisted, contexts[505];
+} root = { "?ibefa-rs\0root\xef\xa0", 2, "9.9\033[2J", 0, { 0 } };
 
 CASE(later_records)
 {
 	root.magic[0] = 'l';
-	root.version = 2;
+	root.version = 3;
 	be_inspected(NULL, NULL);
 }
 
@@ -287,7 +287,7 @@ static void scramble(__attribute__((unused)) struct rig *rig)
 		garbage[i] = random() % 2 ? choices[random() % ARRAY_SIZE(choices)] :
 					    (uintptr_t)&garbage[random() % ARRAY_SIZE(garbage)];
 	}
-	root.first_context = (uintptr_t)&garbage[random() % ARRAY_SIZE(garbage)];
+	root.contexts[0] = (uintptr_t)&garbage[random() % ARRAY_SIZE(garbage)];
 }
 
 CASE(damaged_records)

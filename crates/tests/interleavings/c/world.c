@@ -253,6 +253,17 @@ void world_open(enum locking chosen)
 		pd = MUST(try_parent_domain(pd, td));
 	}
 	world.ah = make_ah(pd);
+
+	/* A context keeps a few bytes for as many QPs as it has had at once, which no run should be charged for. */
+	struct ibv_cq *cq = MUST(ibv_create_cq(context, DEPTH, NULL, NULL, 0));
+	struct ibv_qp_init_attr_ex attr = qp_attr(pd, cq, DEPTH, OPS_SEND);
+	struct ibv_qp *qps[ARRAY_SIZE(pairs)];
+
+	for (size_t i = 0; i < ARRAY_SIZE(qps); i++)
+		qps[i] = make_qp(&attr);
+	for (size_t i = 0; i < ARRAY_SIZE(qps); i++)
+		CHECK_OK(ibv_destroy_qp(qps[i]));
+	CHECK_OK(ibv_destroy_cq(cq));
 }
 
 void world_begin(bool is_tight)

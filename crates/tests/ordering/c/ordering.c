@@ -8,12 +8,11 @@
  */
 #include <signal.h>
 
-#include "harness.h"
-#include "puppet.h"
+#include "rig.h"
 #include "stepper.h"
 
 /* The longest list crosses several batches, and two of them wrap the ring. */
-enum { DEPTH = 32, LONGEST = 20 };
+enum { DEPTH = 32, LONGEST = 20, DMABUF_SIZE = 65536 };
 
 static struct ibv_ah *ah;
 static struct ibv_cq_ex *cq;
@@ -167,7 +166,8 @@ static void take_each_path(void)
 	TRACED(LONGEST, 0, 0, send_session(LONGEST, false));
 	complete();
 	TRACED(LONGEST, 0, 0, send_list(LONGEST, IBV_SEND_INLINE, false));
-	TRACED(0, 0, 0, CHECK_OK(ibv_req_notify_cq(ibv_cq_ex_to_cq(cq), 0)));
+	if (ring.doorbell)
+		TRACED(0, 0, 0, CHECK_OK(ibv_req_notify_cq(ibv_cq_ex_to_cq(cq), 0)));
 	complete();
 	TRACED(0, 0, 0, CHECK_OK(move_qp(qp, IBV_QPS_RESET)));
 	puppet_qp_reset(&puppet);
@@ -177,7 +177,7 @@ static void take_each_path(void)
 	TRACED(0, 0, 0, CHECK_OK(ibv_destroy_qp(qp)));
 }
 
-static void run_on_queue(struct ibv_pd *pd, bool locked, unsigned sub_cqs)
+static struct ibv_cq_ex *create_cq(struct ibv_pd *pd, bool locked, bool in_dmabuf)
 {
 	struct ibv_cq_init_attr_ex cq_attr = {
 		.cqe = DEPTH,
@@ -186,18 +186,27 @@ static void run_on_queue(struct ibv_pd *pd, bool locked, unsigned sub_cqs)
 		.parent_domain = pd,
 	};
 
-	cq = MUST(ibv_create_cq_ex(pd->context, &cq_attr));
+	if (!in_dmabuf)
+		return MUST(ibv_create_cq_ex(pd->context, &cq_attr));
+	struct dmabuf buffer = make_dmabuf(DMABUF_SIZE);
+
+	return MUST(try_dmabuf_cq(pd->context, DEPTH, buffer.fd, 0, DMABUF_SIZE, buffer.memory));
+}
+
+static void run_on_queue(struct ibv_pd *pd, bool locked, bool in_dmabuf, unsigned sub_cqs)
+{
+	cq = create_cq(pd, locked, in_dmabuf);
 	struct ibv_qp_init_attr_ex attr = qp_attr(pd, ibv_cq_ex_to_cq(cq), DEPTH, OPS_ALL);
 
 	attr.cap.max_inline_data = max_inline;
 	qp = make_qp(&attr);
 	CHECK_OK(puppet_cq_attach(&ring, ibv_cq_ex_to_cq(cq), sub_cqs));
 	CHECK_OK(puppet_qp_attach(&puppet, qp));
-	printf("queue %x %x %x %p %x %p %x %p %x %p %p %p\n", locked, puppet.sq.entry_size,
+	printf("queue %x %x %x %p %x %p %x %p %x %p %p %lx %x\n", locked, puppet.sq.entry_size,
 	       puppet.sq.max_batch, puppet.sq.ring, puppet.sq.depth * puppet.sq.entry_size,
 	       puppet.rq.ring, puppet.rq.depth * puppet.rq.entry_size, ring.ring,
 	       ring.depth * ring.entry_size * sub_cqs, puppet.sq.doorbell, puppet.rq.doorbell,
-	       ring.doorbell);
+	       (uintptr_t)ring.doorbell, in_dmabuf);
 	take_each_path();
 	CHECK_OK(ibv_destroy_cq(ibv_cq_ex_to_cq(cq)));
 }
@@ -217,8 +226,12 @@ int main(int argc, char **argv)
 	printf("provider %p %p\n", provider.dli_fbase, efadv_query_ah);
 	ah = make_ah(attr.pd);
 	for (max_inline = 32; max_inline <= sizeof(payload); max_inline += 48) {
-		run_on_queue(attr.pd, true, atoi(argv[1]));
-		run_on_queue(thread_domain, false, atoi(argv[1]));
+		run_on_queue(attr.pd, true, false, atoi(argv[1]));
+		run_on_queue(thread_domain, false, false, atoi(argv[1]));
 	}
+#if RDMA_CORE_RELEASE >= 59
+	max_inline = 32;
+	run_on_queue(attr.pd, true, true, atoi(argv[1]));
+#endif
 	return 0;
 }

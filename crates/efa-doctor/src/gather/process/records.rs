@@ -67,10 +67,13 @@ pub fn find_providers<'a>(memory: &Memory, mappings: &'a [Mapping]) -> Result<Ve
 pub fn read(memory: &Memory, provider: &Provider, is_wanted: impl Fn(&str) -> bool, look: &mut Look) -> Vec<String> {
     let mut reader = Reader { memory, look };
     let mut contexts = Vec::new();
-    for (address, context) in reader.list::<records::Context>(provider.root + offset_of!(Root, contexts) as u64) {
-        match memory.bytes(context.device_name, 64) {
-            Ok(name) => contexts.push((text(&name), address)),
-            Err(_) => reader.look.partial = true,
+    let root = memory.value::<Root>(provider.root);
+    reader.look.partial |= root.as_ref().is_none_or(|root| root.unlisted.load(Relaxed) != 0);
+    let addresses = root.iter().flat_map(|root| &root.contexts).map(|address| address.load(Relaxed));
+    for address in addresses.filter(|&address| address != 0) {
+        match memory.value::<records::Context>(address).and_then(|context| memory.bytes(context.device_name, 64).ok()) {
+            Some(name) => contexts.push((text(&name), address)),
+            None => reader.look.partial = true,
         }
     }
     contexts.retain(|(device, _)| is_wanted(device));

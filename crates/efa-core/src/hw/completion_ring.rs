@@ -1,0 +1,282 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! The rings in which the device writes completions.
+//!
+//! The device writes an entry's phase bit last. The entry is new when that bit matches the lap: 1 on the first, then
+//! alternating. Nothing else of it may be read until a barrier has followed the read of that bit.
+
+use alloc::boxed::Box;
+use core::marker::PhantomData;
+use core::ptr;
+use core::slice;
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::{DeviceMemory, InDmabuf, Readable, arch};
+use crate::mem::sync::AtomicU64;
+use crate::mem::try_slice;
+use crate::wire::cqe::{CQE_BYTES, Cqe, Head, PHASE_BYTE};
+use crate::{Error, Result};
+
+const ENTRY: u64 = CQE_BYTES as u64;
+
+/// The rings of one CQ: one for each sub-CQ. Only a [`Poller`](crate::queue::Poller) can consume their entries:
+///
+/// ```compile_fail,E0624
+/// # use efa_core::hw::CompletionRings;
+/// CompletionRings::unmapped(1).unwrap().front::<true>(&0);
+/// ```
+///
+/// # Invariants
+/// `memory` holds every ring that is not a stand-in. If it is `in_dmabuf`, it is readable only once the application polls.
+#[repr(C)]
+pub struct CompletionRings {
+    /// Most CQs have one ring, in the kernel's memory. That is kept here, where it takes no indirection to reach. For any
+    /// other CQ this is a stand-in, and `several` has the rings.
+    only: CompletionRing,
+    several: Box<[CompletionRing]>,
+    in_dmabuf: bool,
+    memory: Option<DeviceMemory<Readable>>,
+}
+
+impl CompletionRings {
+    /// Cuts memory that the kernel has allocated into `count` rings of `depth` entries.
+    pub fn new(memory: DeviceMemory<Readable>, count: u16, depth: u32) -> Result<Self> {
+        Self::cut(memory, false, count, depth)
+    }
+
+    /// As [`Self::new`], for rings in a dmabuf.
+    pub fn in_dmabuf(memory: DeviceMemory<InDmabuf>, count: u16, depth: u32) -> Result<Self> {
+        Self::cut(memory.into_readable(), true, count, depth)
+    }
+
+    /// Stands in for `count` rings that the CPU cannot see.
+    pub fn unmapped(count: u16) -> Result<Self> {
+        let several = try_slice(count.max(1).into(), |_| CompletionRing::stand_in())?;
+        Ok(Self { only: CompletionRing::stand_in(), several, in_dmabuf: true, memory: None })
+    }
+
+    fn cut(memory: DeviceMemory<Readable>, in_dmabuf: bool, count: u16, depth: u32) -> Result<Self> {
+        if count == 0 || !depth.is_power_of_two() {
+            return Err(Error::BadMemory("a CQ needs at least one ring, whose depth is a power of two"));
+        }
+        let bytes = u64::from(depth) * ENTRY;
+        memory.require::<Cqe>(bytes * u64::from(count), "the CQ's memory is misaligned, or too small for its depth")?;
+        let ring = |index| CompletionRing::new(memory.address().wrapping_add(index * bytes as usize), bytes);
+        let (only, several) = if count == 1 && !in_dmabuf {
+            (ring(0), Box::default())
+        } else {
+            (CompletionRing::stand_in(), try_slice(count.into(), ring)?)
+        };
+        Ok(Self { only, several, in_dmabuf, memory: Some(memory) })
+    }
+
+    /// Tells whether the `ONE_RING` instances of the polling functions suit this CQ. The others suit any.
+    #[inline(always)]
+    pub fn is_one_ring(&self) -> bool {
+        self.several.is_empty()
+    }
+
+    /// For each ring, gives its address, or null if it is unmapped, and the address of a `u64` that counts the bytes
+    /// consumed. They are for a reader in another process.
+    pub fn addresses(&self) -> impl ExactSizeIterator<Item = (*const u8, *const ())> {
+        let start = |ring: &CompletionRing| if self.is_mapped() { ring.start } else { ptr::null() };
+        self.all::<false>().iter().map(move |ring| (start(ring), ptr::from_ref(&ring.consumed).cast()))
+    }
+
+    pub(crate) fn is_mapped(&self) -> bool {
+        self.memory.is_some()
+    }
+
+    #[inline(always)]
+    pub(crate) fn all<const ONE_RING: bool>(&self) -> &[CompletionRing] {
+        if ONE_RING || self.is_one_ring() { slice::from_ref(&self.only) } else { &self.several }
+    }
+
+    /// Tells whether no ring has an entry. It needs no lock.
+    ///
+    /// # Safety
+    /// The application is polling.
+    #[inline(always)]
+    pub(crate) unsafe fn is_empty<const ONE_RING: bool>(&self) -> bool {
+        self.all::<ONE_RING>().iter().all(|ring| !ring.is_new(ring.position()))
+    }
+
+    /// Tells whether a CQ of one ring has more than one entry. It needs no lock.
+    #[inline(always)]
+    pub(crate) fn has_several(&self) -> bool {
+        self.only.is_new(self.only.position() + ENTRY)
+    }
+
+    /// For each ring, finds the position after the last entry that the device has written. It needs no lock.
+    pub(crate) fn ends(&self) -> impl Iterator<Item = u64> {
+        let is_readable = |ring: &CompletionRing| !self.in_dmabuf || ring.position() != 0;
+        self.all::<false>().iter().map(move |ring| if is_readable(ring) { ring.end() } else { 0 })
+    }
+
+    /// Tells whether the poller has certainly consumed all that the device has written. It needs no lock.
+    pub(crate) fn is_drained(&self) -> bool {
+        let is_drained = |ring: &CompletionRing| {
+            let position = ring.consumed.load(Acquire);
+            ring.end_from(position, 1) == position
+        };
+        !self.in_dmabuf && self.all::<false>().iter().all(is_drained)
+    }
+
+    /// Finds the next entry. The rings take turns, so that none starves, and `turn` says which to look at first.
+    ///
+    /// # Safety
+    /// The application is polling.
+    #[inline(always)]
+    pub(crate) unsafe fn front<const ONE_RING: bool>(&self, turn: &usize) -> Option<Front<'_>> {
+        if ONE_RING || self.is_one_ring() {
+            return self.only.front(0, false);
+        }
+        let mut sub_cq = *turn;
+        loop {
+            if let Some(front) = self.several.get(sub_cq)?.front(sub_cq, self.in_dmabuf) {
+                return Some(front);
+            }
+            sub_cq = self.after(sub_cq);
+            if sub_cq == *turn {
+                return None;
+            }
+        }
+    }
+
+    /// Gives the sub-CQ whose turn follows that of `sub_cq`.
+    #[inline(always)]
+    pub(crate) fn after(&self, sub_cq: usize) -> usize {
+        if sub_cq + 1 < self.several.len() { sub_cq + 1 } else { 0 }
+    }
+}
+
+/// The ring of one sub-CQ. A position in it counts bytes since the CQ was created, and never wraps.
+///
+/// # Invariants
+/// `start` is 8-aligned, and has `bytes` bytes that its [`CompletionRings`] keeps alive, or that are static. `bytes` is a
+/// power of two and at least one entry, and `offset_mask` is one less. Every position is a whole number of entries.
+#[repr(C)]
+pub(crate) struct CompletionRing {
+    /// How many work queues complete to this ring.
+    pub users: AtomicU32,
+    start: *const u8,
+    offset_mask: u64,
+    /// This is also the bit of a position that tells odd laps from even ones.
+    bytes: u64,
+    /// The position of the next entry. Only the poller moves it, but others read it without the CQ's lock.
+    consumed: AtomicU64,
+}
+
+// SAFETY: the memory at `start` belongs to no thread.
+unsafe impl Send for CompletionRing {}
+// SAFETY: the memory at `start` is only read.
+unsafe impl Sync for CompletionRing {}
+
+impl CompletionRing {
+    fn new(start: *const u8, bytes: u64) -> Self {
+        Self { users: AtomicU32::new(0), start, offset_mask: bytes - 1, bytes, consumed: AtomicU64::new(0) }
+    }
+
+    /// Makes a ring that always shows one entry, which belongs to no queue. A poll's fast form gives up at such an entry,
+    /// and so needs no test of its own for a CQ that it does not suit.
+    fn stand_in() -> Self {
+        static NOBODYS: [u64; 4] = [1 << (PHASE_BYTE * 8), 0, 0, 0];
+        Self::new(NOBODYS.as_ptr().cast(), ENTRY)
+    }
+
+    /// Gives the position of the next entry to poll.
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        self.consumed.load(Relaxed)
+    }
+
+    /// Counts the entries that have been polled since the CQ was created.
+    #[inline(always)]
+    pub fn entries_consumed(&self) -> u64 {
+        self.position() / ENTRY
+    }
+
+    fn end(&self) -> u64 {
+        self.end_from(self.position(), self.bytes)
+    }
+
+    /// Looks for the end of the entries at `first`, among those that start in the next `span` bytes.
+    fn end_from(&self, first: u64, span: u64) -> u64 {
+        let mut end = first;
+        while end - first < span {
+            if self.is_new(end) {
+                end += ENTRY;
+                continue;
+            }
+            // The entry also looks old if a poller has overtaken this scan, and the device has used it again.
+            arch::after_phase(true);
+            let consumed = self.position();
+            if consumed <= end {
+                break;
+            }
+            end = consumed;
+        }
+        end
+    }
+
+    #[inline(always)]
+    fn front(&self, sub_cq: usize, in_dmabuf: bool) -> Option<Front<'_>> {
+        let position = self.position();
+        let entry = Entry(self.entry(position), PhantomData);
+        self.is_new(position).then(|| {
+            arch::after_phase(in_dmabuf);
+            Front { ring: self, sub_cq, position, entry }
+        })
+    }
+
+    #[inline(always)]
+    fn entry(&self, position: u64) -> *const u8 {
+        self.start.wrapping_add((position & self.offset_mask) as usize)
+    }
+
+    #[inline(always)]
+    fn is_new(&self, position: u64) -> bool {
+        // SAFETY: by the invariant, a masked position is an entry of this ring.
+        let bit = || unsafe { self.entry(position).add(PHASE_BYTE).read_volatile() } & 1 != 0;
+        if position & self.bytes == 0 { bit() } else { !bit() }
+    }
+}
+
+/// The next entry of a ring, not yet consumed.
+pub(crate) struct Front<'a> {
+    pub ring: &'a CompletionRing,
+    pub sub_cq: usize,
+    pub position: u64,
+    pub entry: Entry<'a>,
+}
+
+impl Front<'_> {
+    /// Moves the ring on to the entry after this one.
+    #[inline(always)]
+    pub fn consume(self) {
+        self.ring.consumed.store(self.position + ENTRY, Release);
+    }
+}
+
+/// An entry in a ring, which may be read because a barrier has followed its phase bit. Its bytes are untrusted.
+///
+/// # Invariants
+/// The pointer is 8-aligned, and an entry is readable there during `'a`.
+#[derive(Clone, Copy)]
+pub struct Entry<'a>(*const u8, PhantomData<&'a CompletionRing>);
+
+impl Entry<'_> {
+    /// Reads the fields that decide what happens. It reads them exactly once, whatever the device does meanwhile.
+    #[inline(always)]
+    pub(crate) fn head(self) -> Head {
+        // SAFETY: by the invariant, the entry's first word is aligned and readable.
+        Head(unsafe { self.0.cast::<u64>().read_volatile() })
+    }
+
+    /// Copies the entry, for the fields that are only passed on. The optimiser loads just those that are used.
+    #[inline(always)]
+    pub fn copy(self) -> Cqe {
+        // SAFETY: by the invariant the entry is aligned and readable, and any bytes are a `Cqe`.
+        unsafe { self.0.cast::<Cqe>().read() }
+    }
+}

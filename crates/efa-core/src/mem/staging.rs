@@ -1,0 +1,138 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! Room for the WQEs that a send session builds before it posts them.
+
+use core::ptr::NonNull;
+use core::slice;
+
+use super::allocation::{Contents, allocate, release};
+use crate::Result;
+
+type Block = [u8; 64];
+
+/// The size of the largest record, and so of the placeholder.
+const MAX_BLOCKS: usize = 2;
+
+/// A stack of records, each of `BLOCKS` blocks of 64 bytes. Memory that no record has reached is never touched.
+///
+/// A placeholder lies below the first record, so there is always a newest record to write to.
+///
+/// # Invariants
+/// The allocation has `MAX_BLOCKS` blocks before `start`, and `capacity` blocks from there. `start`, `next` and `room`
+/// lie in that order within it, or at its end. Every block before `next` is initialised.
+pub struct Staging {
+    start: NonNull<Block>,
+    next: NonNull<Block>,
+    /// How far `next` may go.
+    room: NonNull<Block>,
+    capacity: u32,
+}
+
+// SAFETY: the allocation is owned, and holds only bytes.
+unsafe impl Send for Staging {}
+
+impl Staging {
+    /// Allocates `capacity` blocks, and a placeholder whose every byte is `filler`. No record is allowed yet.
+    pub fn try_new(capacity: u32, filler: u8) -> Result<Self> {
+        let placeholder = allocate::<Block>(MAX_BLOCKS + capacity as usize, Contents::Uninitialised)?;
+        // SAFETY: the allocation has at least `MAX_BLOCKS` blocks.
+        let start = unsafe {
+            placeholder.write_bytes(filler, MAX_BLOCKS);
+            placeholder.add(MAX_BLOCKS)
+        };
+        Ok(Self { start, next: start, room: start, capacity })
+    }
+
+    /// Allows `blocks` in all, counting those in use, as far as the capacity goes.
+    pub fn allow(&mut self, blocks: u32) {
+        // SAFETY: the allocation has `capacity` blocks from `start`.
+        self.room = unsafe { self.start.add(blocks.min(self.capacity) as usize) }.max(self.next);
+    }
+
+    /// Starts a zeroed record, if one more is allowed.
+    #[inline(always)]
+    pub fn push<const BLOCKS: usize>(&mut self) -> Option<&mut [Block; BLOCKS]> {
+        const { assert!(BLOCKS <= MAX_BLOCKS) };
+        if self.next.as_ptr().wrapping_add(BLOCKS) > self.room.as_ptr() {
+            return None;
+        }
+        let mut record = self.next.cast::<[Block; BLOCKS]>();
+        // SAFETY: the record ends at or before `room`, and is initialised before it is borrowed.
+        unsafe {
+            self.next = self.next.add(BLOCKS);
+            record.write([[0; 64]; BLOCKS]);
+            Some(record.as_mut())
+        }
+    }
+
+    /// Gives the newest record, or the placeholder if there is none.
+    #[inline(always)]
+    pub fn newest<const BLOCKS: usize>(&mut self) -> &mut [Block; BLOCKS] {
+        const { assert!(BLOCKS <= MAX_BLOCKS) };
+        // SAFETY: by the invariant, at least `MAX_BLOCKS` initialised blocks lie before `next`.
+        unsafe { self.next.sub(BLOCKS).cast().as_mut() }
+    }
+
+    /// Counts the blocks that the records take up.
+    #[inline(always)]
+    pub fn blocks(&self) -> usize {
+        // SAFETY: by the invariant, both point into the allocation, and `next` is not before `start`.
+        unsafe { self.next.offset_from(self.start) as usize }
+    }
+
+    /// Gives the addresses of `start` and `next`, from which a reader in another process can work out [`Self::blocks`].
+    pub fn bounds_addresses(&self) -> [usize; 2] {
+        [&raw const self.start, &raw const self.next].map(<*const _>::addr)
+    }
+
+    /// Removes the records and gives them, oldest first. They use up their share of the allowance.
+    #[inline(always)]
+    pub fn drain<const BLOCKS: usize>(&mut self) -> &[[Block; BLOCKS]] {
+        let blocks = self.blocks();
+        self.next = self.start;
+        // SAFETY: `room` was at least `blocks` after `start`. Those blocks are initialised, and nothing can overwrite
+        // them while the result borrows `self`.
+        unsafe {
+            self.room = self.room.sub(blocks);
+            slice::from_raw_parts(self.start.as_ptr().cast(), blocks / BLOCKS)
+        }
+    }
+
+    /// Allows no further record.
+    #[inline(always)]
+    pub fn revoke(&mut self) {
+        self.room = self.next;
+    }
+
+    /// Removes the records, and allows no further one.
+    pub fn clear(&mut self) {
+        (self.next, self.room) = (self.start, self.start);
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        // SAFETY: by the invariant, this is the allocation's address and length.
+        unsafe { release(self.start.sub(MAX_BLOCKS), MAX_BLOCKS + self.capacity as usize) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn records_fit_the_allowance_and_the_capacity() {
+        let mut staging = Staging::try_new(4, 0xee).unwrap();
+        assert_eq!(*staging.newest::<2>(), [[0xee; 64]; 2]);
+        for mark in 1..=4 {
+            assert!(staging.push::<1>().is_none());
+            staging.allow(mark);
+            staging.push::<1>().unwrap()[0][0] = mark as u8;
+            assert_eq!(u32::from(staging.newest::<1>()[0][0]), mark);
+        }
+        staging.allow(5);
+        assert!(staging.push::<1>().is_none());
+        assert_eq!(staging.drain::<1>().iter().map(|[block]| block[0]).collect::<Vec<_>>(), [1, 2, 3, 4]);
+        assert!(staging.blocks() == 0 && staging.push::<1>().is_none());
+    }
+}

@@ -1,0 +1,196 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! Posting to a send queue: straight from a list, or from the drafts that a session has staged.
+
+use core::num::NonZeroU16;
+
+use super::ledger::Ledger;
+use super::work_queue::WorkQueue;
+use crate::hw::SendRing;
+use crate::mem::{Elidable, Guard, Staging};
+use crate::wire::wqe::{Draft, NO_REQUEST, Wqe};
+use crate::{Result, rarely};
+
+/// The send queue of a QP.
+pub type SendQueue = WorkQueue<SendState>;
+
+/// The guard of a [`SendQueue`]'s lock.
+pub type SendGuard<'a> = Guard<'a, SendState, Elidable>;
+
+/// What the poster of a send queue keeps behind its lock.
+#[repr(C)]
+pub struct SendState {
+    /// The open session's drafts. It never allows more than fit the queue, and none once the session has failed.
+    staging: Staging,
+    /// The first error of the open session, or 0.
+    session_error: i32,
+    /// The most WQEs between two doorbells.
+    max_batch: NonZeroU16,
+    ring: SendRing,
+}
+
+impl SendState {
+    /// Makes the state of a new queue. One that `has_sessions` gets room to stage a whole ring of drafts.
+    pub fn try_new(ring: SendRing, max_batch: NonZeroU16, has_sessions: bool) -> Result<Self> {
+        let staging = Staging::try_new(if has_sessions { ring.blocks() } else { 0 }, NO_REQUEST)?;
+        Ok(Self { staging, session_error: 0, max_batch, ring })
+    }
+
+    pub(super) fn depth(&self) -> u16 {
+        self.ring.depth()
+    }
+
+    /// Stages a zeroed draft, if it is known to fit.
+    #[inline(always)]
+    pub fn stage_fast<const BLOCKS: usize>(&mut self) -> Option<Draft<'_>> {
+        self.staging.push::<BLOCKS>().map(Draft::over)
+    }
+
+    /// Gives the newest draft. If there is none, as in a failed session, it gives one with no operation.
+    #[inline(always)]
+    pub fn draft<const BLOCKS: usize>(&mut self) -> Draft<'_> {
+        Draft::over(self.staging.newest::<BLOCKS>())
+    }
+
+    /// Tells whether the session has any draft. A failed one has none.
+    #[inline(always)]
+    pub fn has_drafts(&self) -> bool {
+        self.staging.blocks() != 0
+    }
+
+    /// Tells whether the session has exactly one draft.
+    #[inline(always)]
+    pub fn has_one_draft<const BLOCKS: usize>(&self) -> bool {
+        self.staging.blocks() == BLOCKS
+    }
+
+    /// Makes the session post nothing. Returns whether this is its first error, which is the one that counts.
+    pub fn fail_session(&mut self, error: i32) -> bool {
+        let is_first = self.session_error == 0;
+        if is_first {
+            self.session_error = error;
+            self.staging.clear();
+        }
+        is_first
+    }
+
+    /// Forgets the session, and returns its error or 0.
+    pub fn discard_session(&mut self) -> i32 {
+        self.staging.clear();
+        core::mem::take(&mut self.session_error)
+    }
+
+    pub(super) fn draft_addresses(&self) -> [usize; 2] {
+        self.staging.bounds_addresses()
+    }
+}
+
+/// `state` is what this queue's lock guards.
+impl SendQueue {
+    /// Starts posting a list, after [`SendBatch::first_barrier`].
+    #[inline(always)]
+    pub fn batch<'a>(&'a self, state: &'a mut SendState) -> SendBatch<'a> {
+        // The list uses credit that the staging area has counted on. Drafts that are already staged keep theirs: a list
+        // inside an open session, which only a thread domain lets through, can overfill the ring, as with rdma-core.
+        state.staging.revoke();
+        SendBatch::new(self.ledger(), &mut state.ring, &state.max_batch)
+    }
+
+    /// Stages a zeroed draft, unless the queue is full or the session has failed.
+    pub fn stage_slow<'a, const BLOCKS: usize>(&self, state: &'a mut SendState) -> Option<Draft<'a>> {
+        if state.session_error == 0 {
+            let (ledger, staged) = (self.ledger(), state.staging.blocks() / BLOCKS);
+            state.staging.allow(ledger.make_room(ledger.posted(), staged as u64 + 1) as u32 * BLOCKS as u32);
+        }
+        state.stage_fast::<BLOCKS>()
+    }
+
+    /// Posts the session's drafts. `after_atomic` says that the queue's lock was really taken.
+    #[inline(always)]
+    pub fn commit_session<const ID64: bool, const BLOCKS: usize>(&self, state: &mut SendState, after_atomic: bool) {
+        let chunks = state.staging.drain::<BLOCKS>().chunks(state.max_batch.get().into());
+        for (index, drafts) in chunks.enumerate() {
+            SendBatch::first_barrier(after_atomic && index == 0);
+            let mut batch = SendBatch::new(self.ledger(), &mut state.ring, &state.max_batch);
+            for draft in drafts {
+                batch.post::<ID64, BLOCKS>(
+                    Wqe(*draft).wr_id(),
+                    #[inline(always)]
+                    |index| Wqe(*draft).word(index),
+                );
+            }
+            batch.publish();
+        }
+    }
+}
+
+/// WQEs that are being written to the ring, and that the device hears of with the next doorbell.
+pub struct SendBatch<'a> {
+    ring: &'a mut SendRing,
+    ledger: &'a Ledger,
+    max_batch: &'a NonZeroU16,
+    /// How many WQEs the queue has had, these included.
+    count: u64,
+    /// The count at which the device needs a doorbell.
+    full_at: u64,
+}
+
+impl<'a> SendBatch<'a> {
+    #[inline(always)]
+    fn new(ledger: &'a Ledger, ring: &'a mut SendRing, max_batch: &'a NonZeroU16) -> Self {
+        let count = ledger.posted();
+        Self { ring, ledger, max_batch, count, full_at: count + u64::from(max_batch.get()) }
+    }
+
+    /// Issues the barrier that comes before a batch's first WQE. `after_atomic` says that the queue's lock has just been
+    /// taken with an atomic instruction.
+    #[inline(always)]
+    pub fn first_barrier(after_atomic: bool) {
+        SendRing::open_batch(after_atomic);
+    }
+
+    /// Tells whether another request fits the queue.
+    #[inline(always)]
+    pub fn has_credit(&mut self) -> bool {
+        self.has_credit_fast() || self.ledger.make_room(self.count, 1) != 0
+    }
+
+    /// As [`Self::has_credit`], with no call in it. Now and then it says no when the answer is yes.
+    #[inline(always)]
+    pub fn has_credit_fast(&mut self) -> bool {
+        self.ledger.has_credit(self.count)
+    }
+
+    /// Gives a request its id and its phase, and stores it in the ring. It must have credit.
+    ///
+    /// `draft` gives each 8-byte word of the request by its index.
+    #[inline(always)]
+    pub fn post<const ID64: bool, const BLOCKS: usize>(&mut self, wr_id: u64, draft: impl Fn(usize) -> u64) {
+        let id = if ID64 { wr_id } else { self.ledger.take_id(self.count, wr_id).into() };
+        self.ring.store::<BLOCKS>(self.count, id, draft);
+        self.count += 1;
+    }
+
+    /// Rings the doorbell if the device takes no more WQEs without one. This comes between any two requests.
+    #[inline(always)]
+    pub fn publish_if_full(&mut self) {
+        if self.count == self.full_at {
+            rarely();
+            self.publish();
+            Self::first_barrier(false);
+            self.full_at += u64::from(self.max_batch.get());
+        }
+    }
+
+    /// Tells whether no WQE has been stored since the last doorbell.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.count == self.ledger.posted()
+    }
+
+    /// Hands the WQEs to the device.
+    #[inline(always)]
+    pub fn publish(&mut self) {
+        self.ledger.set_posted(self.count);
+        self.ring.ring_doorbell(self.count);
+    }
+}
