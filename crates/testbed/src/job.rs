@@ -42,7 +42,8 @@ pub fn isolated(inner: &Command) -> Command {
     command
 }
 
-fn ensure_isolation() -> Result<()> {
+/// Fails with [`Missing`] where user and network namespaces are forbidden.
+pub fn ensure_isolation() -> Result<()> {
     debian::ensure(&["iproute2"])?;
     let probe = isolated(&Command::new("true")).stdout_text();
     probe
@@ -179,6 +180,13 @@ impl Outcome {
         let nics = self.list("nics").iter().filter(|nic| nic["host"] == host);
         let bytes: u64 = nics.filter_map(|nic| nic["counters"]["rx_bytes"].as_u64()).sum();
         ensure!(bytes >= least, "host {host} received {bytes} bytes, expected {least}");
+        Ok(())
+    }
+
+    /// Checks that a request timed out, as one does that meets a partition.
+    pub fn met_silence(&self) -> Result<()> {
+        let timed_out = |qp: &Value| ["unresponsive", "unreachable"].iter().any(|name| qp["errors"][name].is_u64());
+        ensure!(self.list("qps").iter().any(timed_out), "no request timed out");
         Ok(())
     }
 

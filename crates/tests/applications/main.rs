@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Real programs, unmodified, on both providers. docs/applications.md has the same recipes.
 
+mod instances;
 mod libfabric;
 mod mpi;
 mod perftest;

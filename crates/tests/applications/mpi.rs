@@ -12,10 +12,10 @@ use crate::job::{Job, conda_stack, debian_stack, with};
 
 const RANKS: u64 = 4;
 /// The ring alone moves this much from each rank, in messages of 1 byte to 16 MiB.
-const BYTES_PER_RANK: u64 = 21 * MIB;
+pub const BYTES_PER_RANK: u64 = 21 * MIB;
 
 /// The test's program, for the MPI that is installed under `prefix`.
-fn program(rdma: &RdmaCore, prefix: &Path) -> Result<PathBuf> {
+pub fn program(rdma: &RdmaCore, prefix: &Path) -> Result<PathBuf> {
     CProgram::new("mpi-exchange")
         .standalone()
         .source("crates/tests/applications/c/mpi.c")

@@ -47,7 +47,7 @@ const STEPS: &[Step] = &[
     Step("python", "ruff on all Python, and mypy on the wheel's", lint::python),
     Step("shellcheck", "shellcheck on every script", lint::shellcheck),
     Step("actionlint", "actionlint on the GitHub workflow", lint::actionlint),
-    Step("applications", "perftest, libfabric, UCX, MPI and pyverbs, on both providers", || subject::test("applications", &[])),
+    Step("applications", "perftest, libfabric, UCX, MPI, NIXL, Mooncake and pyverbs, on both providers", || subject::test("applications", &[])),
     Step("loom", "The provider's shared memory under the loom model checker", loom),
     Step("oldest-clippy", "Rust 1.85's clippy on all targets", oldest_rust::clippy),
 ];
