@@ -32,12 +32,12 @@ static bool play_store(mcontext_t *machine, uint32_t *value)
 	return true;
 }
 #else
-/* Decodes aarch64's `str wN, [xM, #offset]`, and steps over it. Returns false for any other instruction. */
+/* Decodes aarch64's `str wN` with any offset, and steps over it. Returns false for any other instruction. */
 static bool play_store(mcontext_t *machine, uint32_t *value)
 {
 	const uint32_t instruction = *(const uint32_t *)machine->pc, source = instruction & 31;
 
-	if ((instruction & 0xffc00000) != 0xb9000000)
+	if ((instruction & 0xffc00000) != 0xb9000000 && (instruction & 0xffe00c00) != 0xb8200800)
 		return false;
 	*value = source == 31 ? 0 : machine->regs[source];
 	machine->pc += 4;

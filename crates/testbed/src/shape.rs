@@ -30,7 +30,7 @@ pub const DATA_PATHS: [Shape; 4] = [
     shape("full-id16-split", 2, "request_id_64=false"),
 ];
 
-/// The same four paths, with a batch limit that a short list of requests crosses.
+/// The devices of `DATA_PATHS`, with a batch limit that a short list of requests crosses.
 #[rustfmt::skip]
 pub const ORDERING: [Shape; 4] = [
     shape("ordering", 1, "max_tx_batch=8"),
@@ -39,7 +39,7 @@ pub const ORDERING: [Shape; 4] = [
     shape("ordering-id16-split", 2, "max_tx_batch=8 request_id_64=false"),
 ];
 
-/// The same four paths, with batch limits and offsets spread among them. The conformance cases apply these to a
+/// The devices of `DATA_PATHS`, with batch limits and offsets spread among them. The conformance cases apply these to a
 /// device that has neither.
 #[rustfmt::skip]
 const CONFORMANCE: [Shape; 4] = [

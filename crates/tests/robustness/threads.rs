@@ -134,8 +134,8 @@ fn sanitizer_runtime(short: &str) -> Result<PathBuf> {
     bail!(Missing(format!("install Rust with rustup: this one has no {short} runtime")))
 }
 
-/// `core` and `alloc` need no rebuilding: what the provider shares between threads or reaches
-/// through pointers, it does with generic code, which is compiled and instrumented here.
+/// `core` and `alloc` need no rebuilding. Their atomics and pointer accesses are generic or inline, and so are
+/// instrumented as part of the provider.
 fn build_sanitized_provider(sanitizer: &str, short: &str) -> Result<PathBuf> {
     let (host, dir) = (ask_rustc("--print=host-tuple")?, artefacts::target_dir().join(short));
     let mut flags = format!("-Zsanitizer={sanitizer} -Zexternal-clangrt -Cdebuginfo=1");

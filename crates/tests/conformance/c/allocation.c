@@ -41,7 +41,7 @@ VARIANT_CASE(the_data_path_allocates_nothing, PASSIVE SHAPES)
 	for (int i = 0; i <= DEPTH; i++)
 		rig_wr_send(rig, i);
 	CHECK_EQ(ibv_wr_complete(rig->qpx), ENOMEM);
-	/* These are the first completions of each QP. The copies share one CQ, and so its write position. */
+	/* A QP's first completion must not allocate either. The rigs share one CQ, so each takes over nic_cq. */
 	for (int i = 1; i < QPS; i++) {
 		rigs[i].nic_cq = rigs[i - 1].nic_cq;
 		rig_check_send_room(&rigs[i], 0);

@@ -193,7 +193,7 @@ VARIANT_CASE(with_an_id_that_is_not_in_flight, PASSIVE STALE_SHAPES "stock=wrong
 	trigger_fault();
 	CHECK_OK(rig_recv(&rig, 1));
 	check_repeated(&rig, nic_take_recv(&rig));
-	/* A 64-bit id is always believed, since the application may have posted that send itself. */
+	/* An entry with a 64-bit id is always delivered, since the application may have posted that send itself. */
 	if (!rig.nic.id64) {
 		CHECK_OK(rig_send(&rig, 1));
 		check_repeated(&rig, nic_take_send(&rig));

@@ -95,7 +95,7 @@ CASE(another_thread_may_close_a_session, PASSIVE SHAPES)
 	CHECK_OK(start_poll(rig.cqx));
 	ibv_wr_start(rig.qpx);
 	rig_wr_send(&rig, 2);
-	/* Other calls work meanwhile. */
+	/* Open sessions do not block the control path. */
 	CHECK_OK(ibv_destroy_ah(make_ah(rig.pd)));
 	task_start(&closer, close_sessions, &rig);
 	task_finish(&closer);

@@ -135,7 +135,7 @@ void device_write_unsolicited(struct qp *qp)
 
 /* The completions of requests that were in flight when their QP was destroyed or reset. */
 static struct late {
-	/* NULL in an empty place. */
+	/* NULL if this element of late_entries is unused. */
 	struct cq *cq;
 	struct entry entry;
 	struct puppet_cqe cqe;

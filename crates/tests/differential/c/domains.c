@@ -26,7 +26,7 @@ static bool holds_mr_or_ah(const struct ibv_pd *pd)
 	return holds;
 }
 
-/* Empties the place if the call succeeds. */
+/* Destroys the object that `place` points to, and sets `place` to NULL if that succeeds. */
 #define DESTROY(function, place)                        \
 	do {                                            \
 		if (place && !STATUS(function(place)))  \

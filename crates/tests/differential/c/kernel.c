@@ -48,7 +48,7 @@ static const struct {
 
 static void note_input(enum command_id command, attribute_t *attribute)
 {
-	/* A handle has no length. */
+	/* An object's handle has a `len` of 0, and lies in `data`. */
 	size_t length = attribute->len ? attribute->len : sizeof(attribute->data);
 	uint64_t words[32];
 

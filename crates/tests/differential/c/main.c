@@ -3,7 +3,7 @@
  * Makes a seeded sequence of calls, valid and invalid, plays the device, and prints all that either
  * side can observe. Two providers that behave alike give the same transcript.
  *
- * Usage: sequence SEED CALLS SUB_CQS mixed|endurance [SABOTAGE]
+ * Usage: differential SEED CALLS SUB_CQS mixed|endurance [SABOTAGE]
  */
 #include <sys/mman.h>
 
@@ -40,7 +40,7 @@ static void step_traffic(void)
 	}
 }
 
-/* Also reaches the CQs whose QPs have all gone. */
+/* The CQ is picked directly, and not through a QP, so that one whose QPs have all gone is polled too. */
 static void step_poll(void)
 {
 	struct cq *cq = ANY(world.cqs);
@@ -49,7 +49,7 @@ static void step_poll(void)
 		poll_any_way(cq);
 }
 
-/* The provider's place in the send ring is then out of date, so the verbs cannot post there again. */
+/* Makes a QP write its own WQEs. The provider's index falls behind, so the verbs cannot post there again. */
 static void step_take_over_ring(void)
 {
 	struct qp *qp = world.qps[between(world.endurance, QPS - 1)];

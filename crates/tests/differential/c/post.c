@@ -4,7 +4,7 @@
 
 enum { MAX_CHAIN = 300, MAX_BUFFERS = PUPPET_MAX_RECV_SGES + 1 };
 
-/* One in this many requests of the current call is wrong in a given way. */
+/* In the current call, each kind of mistake is made in one of this many requests. */
 static uint32_t fault_odds;
 
 static int start_chain(uint32_t depth)
@@ -92,7 +92,7 @@ static void fill_send(const struct qp *qp, struct ibv_send_wr *wr, struct ibv_sg
 /* Avoided: C overfills a queue that has false credit, so no call may ask for more room than is certain. */
 static int within_credit(const struct qp *qp, int count)
 {
-	/* An open poll session still holds one place. */
+	/* The 1 is for the completion that an open poll session has not yet released. */
 	int room = (int)(qp->send.depth - qp->send.pending - qp->unpolled) - 1;
 
 	return !qp->has_false_credit || count <= room ? count : room > 0 ? room : 0;
@@ -233,7 +233,7 @@ void post_session(struct qp *qp)
 		/* The builder has read both fields, so changing them must have no effect. */
 		qp->ex->wr_id = qp->ex->wr_flags = edgy();
 		set_fields(qp, operation);
-		/* Avoided: C can spin for ever if a poll comes here. The device and the receive queue may act. */
+		/* Avoided: C can spin for ever on a poll inside a send session, so no poll happens here. */
 		if (one_in(100))
 			device_complete(&qp->send);
 		if (one_in(200))

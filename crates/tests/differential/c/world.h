@@ -152,7 +152,7 @@ const struct entry *device_consume(struct cq *cq);
 /* Whether C would take a waiting completion of an earlier QP for one of this. */
 bool device_would_confuse(const struct qp *qp);
 
-/* domains.c: each step creates an object in an empty place, or tries to destroy the one there. */
+/* domains.c: each step picks an element of `world`, and creates an object if it is NULL or else tries to destroy it. */
 struct ibv_pd *any_pd(void);
 struct ibv_ah *any_ah(void);
 void step_pd(void);

@@ -53,7 +53,7 @@ static void replace_qp(struct queue_pair *pair)
 	CHECK_EQ(pair->nic.qp_num, number);
 }
 
-/* Gives a strand the QP that its operation works on, and the CQ that QP's share of the backlog. */
+/* Creates the QP that a strand's operation works on, and writes that QP's part of the backlog to the CQ. */
 static void set_up_own_qp(struct queue_pair *pair, enum operation operation, enum backlog backlog)
 {
 	const bool stale = backlog == STALE_ENTRIES || backlog == LONE_STALE_SEND;

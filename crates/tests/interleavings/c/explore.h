@@ -7,7 +7,7 @@
 
 /* What waits in the CQ when the operations start. An old entry is one of a QP about to be reset or destroyed. */
 enum backlog {
-	/* Entries of the shared QP, which the next two have as well. */
+	/* Only entries of the shared QP. OLD_ENTRIES and STALE_ENTRIES have these too. */
 	NO_OLD_ENTRIES,
 	/* An old send and an old receive come first. */
 	OLD_ENTRIES,

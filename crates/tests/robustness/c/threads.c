@@ -152,7 +152,7 @@ static int post_recv_list(struct qp *qp, union label first, int count)
 static int (*const posts[])(struct qp *, union label, int) = { post_send_list, post_session,
 							       post_recv_list };
 
-/* This sleeps, because with more threads than cores a yield can keep a lock's holder waiting. */
+/* The thread sleeps, because with more threads than cores a yield can keep a lock's holder waiting. */
 static void idle(void)
 {
 	usleep(1);
@@ -264,7 +264,7 @@ static void create_qp(struct qp *qp, uint32_t depth, unsigned send_cq, unsigned 
 	CHECK_OK(puppet_qp_attach(&qp->puppet, qp->verbs));
 }
 
-/* Posts to both queues, and so to each sub-CQ of both CQs. Returns the word that records them. */
+/* Posts to both queues, and so to each sub-CQ of both CQs. Returns the element of `seen` with their bits. */
 static _Atomic uint64_t *post_and_complete(struct qp *qp, union label *next)
 {
 	_Atomic uint64_t *word = word_of(next->churner, next->serial);

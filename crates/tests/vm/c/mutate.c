@@ -87,7 +87,7 @@ static void change_input(struct ib_uverbs_attr *attribute, uint32_t *buffer, boo
 		bool is_flags = operation->flags.exists && operation->flags.attribute == id &&
 				operation->flags.word == word;
 
-		/* A nearby number would be another command. */
+		/* Changing the command's number slightly would send another command. */
 		if (!is_command_number && choose("attribute %#x word %u is zero", id, word))
 			buffer[word] = 0;
 		if (!is_command_number && choose("attribute %#x word %u is one more", id, word))
@@ -339,11 +339,11 @@ static const struct operation operations[] = {
 	OPERATION(destroy_counter),
 };
 
-/* It ends inside ioctl(), once every change has been made. */
+/* on_command() ends the process once every change has been made. */
 _Noreturn static void try_every_change(void)
 {
 	rig = RIG(.with_channel = true, .counted = IBV_QP_ATTACH_COMP_CNTR_OP_SEND, .mr_bytes = 4096);
-	/* No other descriptor is near this one. */
+	/* A changed descriptor number must not name another open file. */
 	dmabuf_fd = dup2(make_dmabuf(MEMORY_BYTES).fd, 500);
 	drop_privileges();
 	CHECK(mmap(MEMORY, MEMORY_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE,

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* A guest's commands run as root, and the host's may not. The cases that are compared must not tell. */
+/* A guest's commands run as root, and the host's may not, so cases drop privileges to get the same answers. */
 #ifndef PRIVILEGE_H
 #define PRIVILEGE_H
 

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /*
  * Arbitrary CQEs. A lie may complete a request that is in flight, since nothing could tell it from
- * the truth. But it completes that one once, and the queue gains exactly that one place.
+ * the truth. But that request completes only once, and frees exactly one slot.
  */
 #include "lies.h"
 
@@ -74,7 +74,7 @@ static void account_for(uint32_t qp_num, enum ibv_wc_opcode opcode, uint64_t wr_
 	/* An unsolicited completion has no request. */
 	if (is_recv && wr_id == 0)
 		return;
-	/* A 64-bit id is the wr_id itself, so any is believed. It frees a place only if one is taken. */
+	/* A 64-bit id is the wr_id itself, so any value is delivered. It frees a slot only if one is in use. */
 	if (!is_recv && qp->puppet.id64) {
 		queue->in_flight -= queue->in_flight > 0;
 		return;
@@ -169,7 +169,7 @@ static void take_step(void)
 	drain();
 }
 
-/* Even the phase bits are arbitrary here, so the puppet loses its place for good. */
+/* Even the phase bits are arbitrary here, so puppet_write_cqe() cannot be used on this CQ afterwards. */
 static void scribble(void)
 {
 	for (size_t at = 0; at < (size_t)ring.depth * ring.sub_cqs; at++)

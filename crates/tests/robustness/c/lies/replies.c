@@ -176,7 +176,7 @@ static void complete(struct ibv_cq *cq, struct puppet_cq *ring, struct puppet_cq
 	CHECK_EQ(wc.wr_id, wr_id);
 }
 
-/* Fills each queue to exactly its granted depth, then frees and refills one place. */
+/* Fills each queue to exactly its granted depth, then frees and refills one slot. */
 static void drive(struct ibv_qp *qp, const struct ibv_qp_cap *cap, struct puppet_cq *ring,
 		  struct ibv_ah *ah)
 {
