@@ -141,8 +141,9 @@ pub unsafe extern "C" fn efadv_query_cq(ibvcq: *mut ibv_cq, attr: *mut efadv_cq_
     unsafe {
         let call = efadv_call!((*ibvcq).context, efadv_query_cq(ibvcq, attr, inlen));
         call.status(|| {
-            call.ours().and(Versioned::new(attr, inlen, oldest))?.write(&Cq::from_c(ibvcq).describe(), &ends);
-            Cq::from_c(ibvcq).note_handed_out();
+            let (attr, cq) = (call.ours().and(Versioned::new(attr, inlen, oldest))?, Cq::from_c(ibvcq));
+            attr.write(&cq.describe(cq.depth()), &ends);
+            cq.note_handed_out();
             Ok(())
         })
     }

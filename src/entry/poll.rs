@@ -97,9 +97,12 @@ unsafe extern "C" fn poll_cq<const ONE_RING: bool, const ID64: bool>(
                 rarely();
                 return poll_cq::<false, ID64>(cq.c_struct().cast(), room, out);
             }
-            if JUST_ONE && room != 1 && (room < 1 || cq.queue.has_several()) {
+            if JUST_ONE && room != 1 && (room < 1 || cq.queue.rings().has_several()) {
                 rarely();
                 return found::<ONE_RING, ID64, false>(cq, room, out);
+            }
+            if ONE_RING && !JUST_ONE {
+                cq.queue.rings().prefetch::<16>();
             }
             let Some(array) = WcArray::new(out, if JUST_ONE { 1 } else { room }) else { return 0 };
             let Some(poller) = Poller::try_lock(&cq.queue) else { return wait::<ONE_RING, ID64>(cq, array) };
@@ -137,6 +140,7 @@ unsafe extern "C" fn start_poll<const ONE_RING: bool, const ID64: bool>(
     #[inline(never)]
     unsafe fn found<const ONE_RING: bool, const ID64: bool>(cq: &Cq) -> c_int {
         starts_a_cache_line();
+        cq.queue.rings().prefetch::<1>();
         // SAFETY: this is the only poller of an `ibv_start_poll` call, and the lock makes the step this thread's.
         unsafe { poll::start::<ONE_RING, ID64>(cq, Poller::start(&cq.queue), CurrentCompletion::of(cq.c_struct())) }
     }

@@ -7,6 +7,7 @@ use core::ffi::{c_int, c_void};
 use core::marker::PhantomData;
 use core::mem::transmute;
 use core::ops::Deref;
+use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
 
 use efa_abi::records;
@@ -53,6 +54,9 @@ impl Deref for CqAttr<'_> {
     }
 }
 
+/// The handle of a CQ whose thread was cancelled after the kernel had destroyed it. The kernel's own are below 2^31.
+const GONE_FROM_KERNEL: u32 = u32::MAX;
+
 // SAFETY: the struct is integers and pointers, where null is `None`, and starts with its context.
 unsafe impl CStruct for CqStruct {
     /// After the command, libibverbs waits until each event that the kernel has counted is acknowledged, and a thread
@@ -62,12 +66,16 @@ unsafe impl CStruct for CqStruct {
         unsafe extern "C" fn cancelled(cq: *mut c_void) {
             let cq = cq.cast::<CqStruct>();
             // SAFETY: the CQ is the one being destroyed, which no other thread destroys.
-            unsafe { (*cq).gone_from_kernel = cancel::unlock_if_held(&raw mut (*cq).cq.cq.mutex) };
+            unsafe {
+                if cancel::unlock_if_held(&raw mut (*cq).cq.cq.mutex) {
+                    (*cq).cq.cq.handle = GONE_FROM_KERNEL;
+                }
+            }
         }
         // SAFETY: the caller says that the CQ is live, and `ibv_destroy_cq` owns nothing meanwhile. Undoing a creation
         // holds cancellation off.
         unsafe {
-            if !(*this).gone_from_kernel {
+            if (*this).cq.cq.handle != GONE_FROM_KERNEL {
                 let destroy = || (uverbs.library().commands.ibv_cmd_destroy_cq)(this.cast());
                 checked("the destroy-CQ command", cancel::with_clean_up(cancelled, this.cast(), destroy))?;
             }
@@ -75,7 +83,11 @@ unsafe impl CStruct for CqStruct {
         // SAFETY: the record is on no list but its context's, and once it is off that nothing refers to the array.
         unsafe {
             uverbs.registry().remove(&uverbs.registry().record.cqs, &(*this).record.link);
-            (*this).sub_cq_records = None;
+            let records::Cq { sub_cqs, sub_cq_count, .. } = (*this).record;
+            if sub_cq_count > 1 {
+                let first = ptr::with_exposed_provenance_mut::<records::SubCq>(sub_cqs as usize);
+                drop(Box::from_raw(ptr::slice_from_raw_parts_mut(first, sub_cq_count as usize)));
+            }
         }
         Ok(())
     }
@@ -135,15 +147,22 @@ impl<T> Created<'_, Object<CqStruct, T>> {
         // CQ is freed only after the destroy command, which removes the record.
         unsafe {
             registry.remove(&registry.record.cqs, &(*this).record.link);
+            let sub_cq_count = sub_cqs.len() as u32;
+            let sub_cqs = match Box::<[_; 1]>::try_from(sub_cqs).map(|only| *only) {
+                Ok([only]) => {
+                    (*this).only_sub_cq = only;
+                    &raw mut (*this).only_sub_cq
+                }
+                Err(several) => Box::into_raw(several).cast(),
+            };
             (*this).record = records::Cq {
                 serial: next_serial(),
                 handle: self.handle(),
                 depth,
-                sub_cqs: sub_cqs.as_ptr().addr() as u64,
-                sub_cq_count: sub_cqs.len() as u32,
+                sub_cqs: sub_cqs.expose_provenance() as u64,
+                sub_cq_count,
                 ..Default::default()
             };
-            (*this).sub_cq_records = Some(sub_cqs);
             registry.insert(&registry.record.cqs, &(*this).record.link);
         }
     }
@@ -160,6 +179,12 @@ impl<T> Object<CqStruct, T> {
     fn handle(&self) -> u32 {
         // SAFETY: the create command set the handle, which never changes.
         unsafe { (*self.c_struct()).cq.cq.handle }
+    }
+
+    /// The number of entries in each sub-CQ.
+    pub fn depth(&self) -> u32 {
+        // SAFETY: C does not know of the member, which does not change once the application has the CQ.
+        unsafe { (*self.c_struct()).record.depth }
     }
 
     /// Tells `efa-doctor inspect` that the application may poll the ring by itself.

@@ -2,7 +2,6 @@
 
 //! The C structs of CQs and QPs, and the members that the data path reads.
 
-use alloc::boxed::Box;
 use core::ffi::c_uint;
 use core::sync::atomic::AtomicU32;
 
@@ -23,11 +22,9 @@ pub struct CqStruct {
     pub efadv: efadv_cq,
     /// A copy of a poll session's entry, for the readers. Applications also call them after the session.
     pub current: Cqe,
-    /// Whether the kernel has destroyed its side, for a thread that was then cancelled.
-    pub(super) gone_from_kernel: bool,
-    /// What `efa-doctor inspect` reads, and the array that it points to.
+    /// What `efa-doctor inspect` reads. Its array of sub-CQs is `only_sub_cq`, or if there are several a leaked box.
     pub(super) record: records::Cq,
-    pub(super) sub_cq_records: Option<Box<[records::SubCq]>>,
+    pub(super) only_sub_cq: records::SubCq,
 }
 
 /// The C struct of a queue pair.

@@ -56,9 +56,6 @@ impl DeviceFile<'_> {
 
     /// Maps the register that lies `offset` bytes into the page at `key`.
     pub fn map_doorbell(self, key: u64, offset: u32) -> Result<Doorbell> {
-        if offset % 4 != 0 {
-            return Err(Error::bad_reply("the kernel gave a misaligned doorbell", offset.into()));
-        }
         Ok(Doorbell::new(self.map_writable(key, offset, 4)?)?)
     }
 

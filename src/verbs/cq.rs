@@ -33,8 +33,6 @@ pub struct CqBody {
     pub domain: ParentHold,
     /// The address that `efadv_query_cq` gives. For a dmabuf it is the application's own, even if it is of no use.
     ring_address: usize,
-    /// The number of entries in each sub-CQ.
-    depth: u32,
 }
 
 /// All that the application has given for a new CQ.
@@ -87,7 +85,7 @@ pub fn create<'a>(context: &'a Context, request: CqRequest) -> Result<(Created<'
     let queue = CompletionQueue::new(rings, doorbell, &context.directory).dropping_orphans(drops_orphans);
 
     // The rings have their final addresses only once the CQ is whole.
-    let mut cq = pending.finish(CqBody { queue, domain, ring_address: ring_address.expose_provenance(), depth });
+    let mut cq = pending.finish(CqBody { queue, domain, ring_address: ring_address.expose_provenance() });
     for (record, (ring, consumed)) in records.iter_mut().zip(cq.queue.rings().addresses()) {
         *record = SubCq { ring: ring.addr() as u64, consumed: consumed.addr() as u64 };
     }
@@ -121,13 +119,13 @@ impl CqBody {
         Ok(())
     }
 
-    /// The answer to `efadv_query_cq`.
-    pub fn describe(&self) -> efadv_cq_attr {
+    /// The answer to `efadv_query_cq`, for sub-CQs of `depth` entries.
+    pub fn describe(&self, depth: u32) -> efadv_cq_attr {
         efadv_cq_attr {
             comp_mask: 0,
             buffer: ptr::with_exposed_provenance_mut(self.ring_address),
             entry_size: CQE_BYTES,
-            num_entries: self.depth,
+            num_entries: depth,
             doorbell: self.queue.doorbell().map_or(ptr::null_mut(), Doorbell::address),
         }
     }

@@ -75,7 +75,7 @@ pub fn start<const ONE_RING: bool, const ID64: bool>(cq: &Cq, mut poller: Poller
     fn slow(cq: &Cq, mut poller: Poller, out: CurrentCompletion) -> c_int {
         step_slow(cq, &mut poller, out).map(|()| poller.pause()).map_or_else(|miss| errno(cq, miss), |()| 0)
     }
-    if step_fast::<ONE_RING, ID64>(cq, &mut poller, out).is_err() {
+    if step_fast::<ONE_RING, ID64>(cq, &mut poller, out, false).is_err() {
         return slow(cq, poller, out);
     }
     poller.pause();
@@ -95,7 +95,7 @@ pub fn next<const ONE_RING: bool, const ID64: bool>(cq: &Cq, mut poller: Poller,
         poller.pause_after(miss == Miss::Empty);
         errno(cq, miss)
     }
-    match step_fast::<ONE_RING, ID64>(cq, &mut poller, out) {
+    match step_fast::<ONE_RING, ID64>(cq, &mut poller, out, true) {
         Ok(()) => {
             poller.pause();
             0
@@ -113,11 +113,15 @@ fn step_fast<const ONE_RING: bool, const ID64: bool>(
     cq: &Cq,
     poller: &mut Poller,
     out: CurrentCompletion,
+    in_backlog: bool,
 ) -> Result<(), Halt> {
     poller.take_fast::<ONE_RING, ID64>(
         Credit::OnResuming,
         #[inline(always)]
         |completion| {
+            if in_backlog {
+                completion.entry.prefetch_later();
+            }
             trace::completion(cq, completion);
             out.set(completion.wr_id, IBV_WC_SUCCESS, completion.entry.copy());
         },

@@ -158,7 +158,7 @@ pub fn complete<const ID64: bool, const BLOCKS: usize, const ELIDED: bool>(qp: &
         rarely();
         return complete_slow::<ID64, BLOCKS>(qp, queue);
     }
-    qp.queues.send().commit_session::<ID64, BLOCKS>(&mut queue, !ELIDED);
+    qp.queues.send().commit_one::<ID64, BLOCKS>(&mut queue, !ELIDED);
     0
 }
 

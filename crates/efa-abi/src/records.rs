@@ -163,7 +163,7 @@ pub struct Cq {
 pub struct SubCq {
     /// The address of the ring, or 0 if the CPU cannot see it.
     pub ring: u64,
-    /// The address of a `u64` that counts the bytes of entries polled through the verbs since the CQ was created.
+    /// The address of a `u64` that, divided by 32, counts the entries polled through the verbs.
     pub consumed: u64,
 }
 

@@ -72,3 +72,10 @@ pub unsafe fn store_register(register: *mut u32, value: u32) {
     // SAFETY: the instruction writes only the register, which the caller says is writable.
     unsafe { asm!("str {:w}, [{}]", in(reg) value, in(reg) register, options(nostack, preserves_flags)) }
 }
+
+/// Starts fetching the cache line at `address`, without waiting for it.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    // SAFETY: the instruction is a hint, which cannot fault and changes no state.
+    unsafe { asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly)) }
+}

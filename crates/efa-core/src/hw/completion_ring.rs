@@ -13,9 +13,9 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::{DeviceMemory, InDmabuf, Readable, arch};
 use crate::mem::sync::AtomicU64;
-use crate::mem::try_slice;
+use crate::mem::{Shared, try_slice};
 use crate::wire::cqe::{CQE_BYTES, Cqe, Head, PHASE_BYTE};
-use crate::{Error, Result};
+use crate::{Error, Result, rarely};
 
 const ENTRY: u64 = CQE_BYTES as u64;
 
@@ -23,7 +23,7 @@ const ENTRY: u64 = CQE_BYTES as u64;
 ///
 /// ```compile_fail,E0624
 /// # use efa_core::hw::CompletionRings;
-/// CompletionRings::unmapped(1).unwrap().front::<true>(&0);
+/// CompletionRings::unmapped(1).unwrap().front::<true>(0);
 /// ```
 ///
 /// # Invariants
@@ -33,9 +33,19 @@ pub struct CompletionRings {
     /// Most CQs have one ring, in the kernel's memory. That is kept here, where it takes no indirection to reach. For any
     /// other CQ this is a stand-in, and `several` has the rings.
     only: CompletionRing,
-    several: Box<[CompletionRing]>,
-    in_dmabuf: bool,
+    several: Option<Shared<Several>>,
     memory: Option<DeviceMemory<Readable>>,
+}
+
+struct Several {
+    rings: Box<[CompletionRing]>,
+    in_dmabuf: bool,
+}
+
+impl Several {
+    fn try_new(count: u16, in_dmabuf: bool, ring: impl Fn(usize) -> CompletionRing) -> Result<Shared<Self>> {
+        Shared::try_new(Self { rings: try_slice(count.max(1).into(), ring)?, in_dmabuf })
+    }
 }
 
 impl CompletionRings {
@@ -51,36 +61,40 @@ impl CompletionRings {
 
     /// Stands in for `count` rings that the CPU cannot see.
     pub fn unmapped(count: u16) -> Result<Self> {
-        let several = try_slice(count.max(1).into(), |_| CompletionRing::stand_in())?;
-        Ok(Self { only: CompletionRing::stand_in(), several, in_dmabuf: true, memory: None })
+        let several = Some(Several::try_new(count, true, |_| CompletionRing::stand_in())?);
+        Ok(Self { only: CompletionRing::stand_in(), several, memory: None })
     }
 
     fn cut(memory: DeviceMemory<Readable>, in_dmabuf: bool, count: u16, depth: u32) -> Result<Self> {
-        if count == 0 || !depth.is_power_of_two() {
-            return Err(Error::BadMemory("a CQ needs at least one ring, whose depth is a power of two"));
+        if count == 0 || !depth.is_power_of_two() || depth > u32::MAX / CQE_BYTES {
+            return Err(Error::BadMemory("a CQ needs at least one ring, whose depth is a power of two below 2^27"));
         }
         let bytes = u64::from(depth) * ENTRY;
         memory.require::<Cqe>(bytes * u64::from(count), "the CQ's memory is misaligned, or too small for its depth")?;
         let ring = |index| CompletionRing::new(memory.address().wrapping_add(index * bytes as usize), bytes);
         let (only, several) = if count == 1 && !in_dmabuf {
-            (ring(0), Box::default())
+            (ring(0), None)
         } else {
-            (CompletionRing::stand_in(), try_slice(count.into(), ring)?)
+            (CompletionRing::stand_in(), Some(Several::try_new(count, in_dmabuf, ring)?))
         };
-        Ok(Self { only, several, in_dmabuf, memory: Some(memory) })
+        Ok(Self { only, several, memory: Some(memory) })
     }
 
     /// Tells whether the `ONE_RING` instances of the polling functions suit this CQ. The others suit any.
     #[inline(always)]
     pub fn is_one_ring(&self) -> bool {
-        self.several.is_empty()
+        self.several.is_none()
     }
 
-    /// For each ring, gives its address, or null if it is unmapped, and the address of a `u64` that counts the bytes
-    /// consumed. They are for a reader in another process.
+    /// For each ring, gives its address, or null if it is unmapped, and the address of a `u64` that is 32 times the entries
+    /// consumed, or one more. They are for a reader in another process.
     pub fn addresses(&self) -> impl ExactSizeIterator<Item = (*const u8, *const ())> {
         let start = |ring: &CompletionRing| if self.is_mapped() { ring.start } else { ptr::null() };
         self.all::<false>().iter().map(move |ring| (start(ring), ptr::from_ref(&ring.consumed).cast()))
+    }
+
+    fn is_in_dmabuf(&self) -> bool {
+        self.several.as_ref().is_some_and(|several| several.in_dmabuf)
     }
 
     pub(crate) fn is_mapped(&self) -> bool {
@@ -89,7 +103,7 @@ impl CompletionRings {
 
     #[inline(always)]
     pub(crate) fn all<const ONE_RING: bool>(&self) -> &[CompletionRing] {
-        if ONE_RING || self.is_one_ring() { slice::from_ref(&self.only) } else { &self.several }
+        self.several.as_deref().filter(|_| !ONE_RING).map_or(slice::from_ref(&self.only), |several| &several.rings)
     }
 
     /// Tells whether no ring has an entry. It needs no lock.
@@ -103,13 +117,21 @@ impl CompletionRings {
 
     /// Tells whether a CQ of one ring has more than one entry. It needs no lock.
     #[inline(always)]
-    pub(crate) fn has_several(&self) -> bool {
-        self.only.is_new(self.only.position() + ENTRY)
+    pub fn has_several(&self) -> bool {
+        self.only.is_new(self.only.after(self.only.position()))
+    }
+
+    /// Starts fetching the `COUNT` entries after the next one, in a CQ of one ring. The device leaves its entries in no
+    /// cache, and a poll would otherwise wait for each line in turn.
+    #[inline(always)]
+    pub fn prefetch<const COUNT: usize>(&self) {
+        let next = self.only.entry(self.only.position());
+        (1..=COUNT).step_by(2).for_each(|entries| arch::prefetch(next.wrapping_add(entries * ENTRY as usize)));
     }
 
     /// For each ring, finds the position after the last entry that the device has written. It needs no lock.
     pub(crate) fn ends(&self) -> impl Iterator<Item = u64> {
-        let is_readable = |ring: &CompletionRing| !self.in_dmabuf || ring.position() != 0;
+        let is_readable = |ring: &CompletionRing| !self.is_in_dmabuf() || ring.position() != 0;
         self.all::<false>().iter().map(move |ring| if is_readable(ring) { ring.end() } else { 0 })
     }
 
@@ -117,9 +139,9 @@ impl CompletionRings {
     pub(crate) fn is_drained(&self) -> bool {
         let is_drained = |ring: &CompletionRing| {
             let position = ring.consumed.load(Acquire);
-            ring.end_from(position, 1) == position
+            ring.end_from(position, position) == position
         };
-        !self.in_dmabuf && self.all::<false>().iter().all(is_drained)
+        !self.is_in_dmabuf() && self.all::<false>().iter().all(is_drained)
     }
 
     /// Finds the next entry. The rings take turns, so that none starves, and `turn` says which to look at first.
@@ -127,17 +149,15 @@ impl CompletionRings {
     /// # Safety
     /// The application is polling.
     #[inline(always)]
-    pub(crate) unsafe fn front<const ONE_RING: bool>(&self, turn: &usize) -> Option<Front<'_>> {
-        if ONE_RING || self.is_one_ring() {
-            return self.only.front(0, false);
-        }
-        let mut sub_cq = *turn;
+    pub(crate) unsafe fn front<const ONE_RING: bool>(&self, turn: u16) -> Option<Front<'_>> {
+        let Some(several) = self.several.as_deref().filter(|_| !ONE_RING) else { return self.only.front(0, false) };
+        let mut sub_cq = usize::from(turn);
         loop {
-            if let Some(front) = self.several.get(sub_cq)?.front(sub_cq, self.in_dmabuf) {
+            if let Some(front) = several.rings.get(sub_cq)?.front(sub_cq, several.in_dmabuf) {
                 return Some(front);
             }
             sub_cq = self.after(sub_cq);
-            if sub_cq == *turn {
+            if sub_cq == turn.into() {
                 return None;
             }
         }
@@ -146,25 +166,26 @@ impl CompletionRings {
     /// Gives the sub-CQ whose turn follows that of `sub_cq`.
     #[inline(always)]
     pub(crate) fn after(&self, sub_cq: usize) -> usize {
-        if sub_cq + 1 < self.several.len() { sub_cq + 1 } else { 0 }
+        if sub_cq + 1 < self.all::<false>().len() { sub_cq + 1 } else { 0 }
     }
 }
 
-/// The ring of one sub-CQ. A position in it counts bytes since the CQ was created, and never wraps.
+/// The ring of one sub-CQ. A position in it counts bytes since the CQ was created, and never wraps. Its lowest bit is
+/// spare, and holds the phase that an *old* entry has there, so one `xor` tells whether the entry is new.
 ///
 /// # Invariants
-/// `start` is 8-aligned, and has `bytes` bytes that its [`CompletionRings`] keeps alive, or that are static. `bytes` is a
-/// power of two and at least one entry, and `offset_mask` is one less. Every position is a whole number of entries.
+/// `start` is 8-aligned, and has `offset_mask + ENTRY` bytes that its [`CompletionRings`] keeps alive, or that are static.
+/// That is a power of two.
 #[repr(C)]
 pub(crate) struct CompletionRing {
+    start: *const u8,
+    offset_mask: u32,
     /// How many work queues complete to this ring.
     pub users: AtomicU32,
-    start: *const u8,
-    offset_mask: u64,
-    /// This is also the bit of a position that tells odd laps from even ones.
-    bytes: u64,
     /// The position of the next entry. Only the poller moves it, but others read it without the CQ's lock.
     consumed: AtomicU64,
+    /// The furthest that [`Self::end`] has looked, so that resetting many QPs reads a backlog only once.
+    scanned: core::sync::atomic::AtomicU64,
 }
 
 // SAFETY: the memory at `start` belongs to no thread.
@@ -174,7 +195,13 @@ unsafe impl Sync for CompletionRing {}
 
 impl CompletionRing {
     fn new(start: *const u8, bytes: u64) -> Self {
-        Self { users: AtomicU32::new(0), start, offset_mask: bytes - 1, bytes, consumed: AtomicU64::new(0) }
+        Self {
+            users: AtomicU32::new(0),
+            start,
+            offset_mask: (bytes - ENTRY) as u32,
+            consumed: AtomicU64::new(0),
+            scanned: 0.into(),
+        }
     }
 
     /// Makes a ring that always shows one entry, which belongs to no queue. A poll's fast form gives up at such an entry,
@@ -197,15 +224,18 @@ impl CompletionRing {
     }
 
     fn end(&self) -> u64 {
-        self.end_from(self.position(), self.bytes)
+        let position = self.position();
+        let end = self.end_from(position.max(self.scanned.load(Relaxed)), position + u64::from(self.offset_mask));
+        self.scanned.fetch_max(end, Relaxed);
+        end
     }
 
-    /// Looks for the end of the entries at `first`, among those that start in the next `span` bytes.
-    fn end_from(&self, first: u64, span: u64) -> u64 {
+    /// Looks for the end of the entries at `first`, and goes no further than the one at `last`.
+    fn end_from(&self, first: u64, last: u64) -> u64 {
         let mut end = first;
-        while end - first < span {
+        while end / ENTRY <= last / ENTRY {
             if self.is_new(end) {
-                end += ENTRY;
+                end = self.after(end);
                 continue;
             }
             // The entry also looks old if a poller has overtaken this scan, and the device has used it again.
@@ -231,14 +261,23 @@ impl CompletionRing {
 
     #[inline(always)]
     fn entry(&self, position: u64) -> *const u8 {
-        self.start.wrapping_add((position & self.offset_mask) as usize)
+        self.start.wrapping_add((position as u32 & self.offset_mask) as usize)
     }
 
     #[inline(always)]
     fn is_new(&self, position: u64) -> bool {
         // SAFETY: by the invariant, a masked position is an entry of this ring.
-        let bit = || unsafe { self.entry(position).add(PHASE_BYTE).read_volatile() } & 1 != 0;
-        if position & self.bytes == 0 { bit() } else { !bit() }
+        (unsafe { self.entry(position).add(PHASE_BYTE).read_volatile() } ^ position as u8) & 1 != 0
+    }
+
+    #[inline(always)]
+    fn after(&self, position: u64) -> u64 {
+        let next = position + ENTRY;
+        if next as u32 & self.offset_mask == 0 {
+            rarely();
+            return next ^ 1;
+        }
+        next
     }
 }
 
@@ -254,7 +293,7 @@ impl Front<'_> {
     /// Moves the ring on to the entry after this one.
     #[inline(always)]
     pub fn consume(self) {
-        self.ring.consumed.store(self.position + ENTRY, Release);
+        self.ring.consumed.store(self.ring.after(self.position), Release);
     }
 }
 
@@ -271,6 +310,15 @@ impl Entry<'_> {
     pub(crate) fn head(self) -> Head {
         // SAFETY: by the invariant, the entry's first word is aligned and readable.
         Head(unsafe { self.0.cast::<u64>().read_volatile() })
+    }
+
+    /// As [`CompletionRings::prefetch`], for a caller that takes one entry at a time. A few calls, on entries in a row,
+    /// cover the next 16.
+    #[inline(always)]
+    pub fn prefetch_later(self) {
+        for entries in [3, 9, 15] {
+            arch::prefetch(self.0.wrapping_add(entries * ENTRY as usize));
+        }
     }
 
     /// Copies the entry, for the fields that are only passed on. The optimiser loads just those that are used.

@@ -88,25 +88,44 @@ impl<Access> Drop for DeviceMemory<Access> {
 /// ```
 ///
 /// # Invariants
-/// The memory holds an aligned `u32`.
-pub struct Doorbell(DeviceMemory<Writable>);
+/// The fields are those of a `DeviceMemory` of 4 aligned bytes.
+pub struct Doorbell {
+    register: NonNull<u32>,
+    release: Option<Release>,
+}
+
+// SAFETY: the register belongs to no thread.
+unsafe impl Send for Doorbell {}
+// SAFETY: the register is only written, with a single instruction that threads may race to run.
+unsafe impl Sync for Doorbell {}
 
 impl Doorbell {
-    /// Uses the register at the start of `memory`.
-    pub fn new(memory: DeviceMemory<Writable>) -> Result<Self> {
-        memory.require::<u32>(4, "a doorbell must be an aligned 32-bit register").map(|()| Self(memory))
+    /// Uses the register that is the whole of `memory`.
+    pub fn new(mut memory: DeviceMemory<Writable>) -> Result<Self> {
+        let register = memory.start.cast::<u32>();
+        if !register.is_aligned() || memory.len != size_of::<u32>() {
+            return Err(Error::BadMemory("a doorbell must be 4 aligned bytes"));
+        }
+        Ok(Self { register, release: memory.release.take() })
     }
 
     /// Writes the register. The caller issues the barrier that must come first.
     #[inline(always)]
     pub fn ring(&self, value: u32) {
-        // SAFETY: by the invariant the register is writable and aligned. Threads may race to run this instruction.
+        // SAFETY: by the invariant the register is writable and aligned.
         unsafe { arch::store_register(self.address(), value) }
     }
 
     /// Gives the register's address, for an application that rings it by itself.
     #[inline(always)]
     pub fn address(&self) -> *mut u32 {
-        self.0.address().cast()
+        self.register.as_ptr()
+    }
+}
+
+impl Drop for Doorbell {
+    fn drop(&mut self) {
+        // SAFETY: by the invariant, this is the memory that `new` was given.
+        drop(unsafe { DeviceMemory::<Writable>::new(self.register.cast(), size_of::<u32>(), self.release) });
     }
 }

@@ -2,7 +2,7 @@
 //! The send ring, which lives in the device and is written through write combining, and its doorbell.
 
 use super::{DeviceMemory, Doorbell, Writable, arch};
-use crate::wire::wqe::{BLOCK_BYTES, Phase, seal};
+use crate::wire::wqe::{BLOCK_BYTES, Laps, seal};
 use crate::{Error, Result};
 
 /// A send queue's ring and doorbell. It has no cursor: a WQE's number says where it goes.
@@ -12,7 +12,7 @@ use crate::{Error, Result};
 #[repr(C)]
 pub struct SendRing {
     offset_mask: u32,
-    depth: u32,
+    laps: Laps,
     doorbell: Doorbell,
     memory: DeviceMemory<Writable>,
 }
@@ -25,12 +25,12 @@ impl SendRing {
         }
         let bytes = (u32::from(depth) * BLOCK_BYTES as u32) << u32::from(wqe128);
         memory.require::<u64>(bytes.into(), "the send ring is misaligned, or too small for its depth")?;
-        Ok(Self { offset_mask: bytes - BLOCK_BYTES as u32, depth: depth.into(), doorbell, memory })
+        Ok(Self { offset_mask: bytes - BLOCK_BYTES as u32, laps: Laps::of(depth), doorbell, memory })
     }
 
     /// Gives the number of WQEs that the ring holds.
     pub(crate) fn depth(&self) -> u16 {
-        self.depth as u16
+        self.laps.depth()
     }
 
     /// Gives the number of 64-byte blocks that the ring holds.
@@ -49,21 +49,26 @@ impl SendRing {
     ///
     /// `draft` gives each 8-byte word by its index, just before it is stored. A whole WQE would not fit the registers.
     #[inline(always)]
-    pub(crate) fn store<const BLOCKS: usize>(&mut self, number: u64, id: u64, draft: impl Fn(usize) -> u64) {
+    pub(crate) fn store<const ID64: bool, const BLOCKS: usize>(
+        &mut self,
+        number: u64,
+        id: u64,
+        draft: impl Fn(usize) -> u64,
+    ) {
         const { assert!(BLOCKS == 1 || BLOCKS == 2) };
         // The ring is smaller than one WQE only if `BLOCKS` is wrong, but safety must not rest on that.
         if BLOCKS == 2 && self.offset_mask == 0 {
             return;
         }
         let offset = (number as u32).wrapping_mul((BLOCKS * BLOCK_BYTES) as u32) & self.offset_mask;
-        let phase = Phase::of_lap(number as u32 & self.depth != 0);
+        let phase = self.laps.phase(number);
         // SAFETY: the offset is a multiple of the WQE's size below the ring's, which by the invariant is a multiple too.
         unsafe {
             let place = self.memory.address().add(offset as usize).cast::<u64>();
             arch::store_block(
                 place,
                 #[inline(always)]
-                |index| seal(draft(index), index, id, phase),
+                |index| seal::<ID64>(draft(index), index, id, phase),
             );
             if BLOCKS == 2 {
                 arch::store_block(

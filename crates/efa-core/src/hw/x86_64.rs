@@ -3,6 +3,7 @@
 //! `atomic::fence` would order against other CPUs only.
 
 use core::arch::asm;
+use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 
 #[inline(always)]
 fn compiler_barrier() {
@@ -76,4 +77,11 @@ pub unsafe fn store_block(to: *mut u64, word: impl Fn(usize) -> u64) {
 pub unsafe fn store_register(register: *mut u32, value: u32) {
     // SAFETY: the instruction writes only the register, which the caller says is writable.
     unsafe { asm!("mov dword ptr [{}], {:e}", in(reg) register, in(reg) value, options(nostack, preserves_flags)) }
+}
+
+/// Starts fetching the cache line at `address`, without waiting for it.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    // SAFETY: the instruction is a hint, which cannot fault and changes no state.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }

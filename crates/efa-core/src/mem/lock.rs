@@ -71,15 +71,14 @@ impl<T, Kind: Default> Lock<T, Kind> {
 
     #[inline(always)]
     fn take(&self) -> Guard<'_, T, Kind> {
-        loop {
-            if let Some(guard) = self.take_from(FREE) {
-                return guard;
-            }
+        let try_take = || self.state.compare_exchange(FREE, TAKEN, Acquire, Relaxed).is_ok();
+        if !try_take() {
             rarely();
-            while self.state.load(Relaxed) != FREE {
+            while self.state.load(Relaxed) != FREE || !try_take() {
                 spin_loop();
             }
         }
+        Guard(self, PhantomData)
     }
 }
 

@@ -1,10 +1,30 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! A stack whose items carry their own links, so that pushing one cannot fail.
 
-use super::{Lock, Shared};
+use core::marker::PhantomData;
+use core::ptr;
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::AcqRel;
+
+use super::Shared;
 
 /// The place in an item for the one below it.
-pub type Link<T> = Lock<Option<Shared<T>>>;
+///
+/// # Invariants
+/// The pointer is null, or came from [`Shared::into_raw`] and owns that reference.
+pub struct Link<T>(AtomicPtr<T>, PhantomData<Shared<T>>);
+
+impl<T> Link<T> {
+    pub fn empty() -> Self {
+        Self(AtomicPtr::new(ptr::null_mut()), PhantomData)
+    }
+
+    fn replace(&self, below: Option<Shared<T>>) -> Option<Shared<T>> {
+        let old = self.0.swap(below.map_or(ptr::null_mut(), Shared::into_raw), AcqRel);
+        // SAFETY: by the invariant the pointer owned a reference, and the swap has handed it to this thread alone.
+        (!old.is_null()).then(|| unsafe { Shared::from_raw(old) })
+    }
+}
 
 /// A type that can be put on a [`Pile`].
 pub trait Linked: Sized {
@@ -19,19 +39,18 @@ impl<T: Linked> Pile<T> {
     pub const EMPTY: Self = Self(None);
 
     pub fn push(&mut self, item: Shared<T>) {
-        *item.link().lock() = self.0.take();
+        item.link().replace(self.0.take());
         self.0 = Some(item);
     }
 
     pub fn pop(&mut self) -> Option<Shared<T>> {
         let top = self.0.take()?;
-        self.0 = top.link().lock().take();
+        self.0 = top.link().replace(None);
         Some(top)
     }
 }
 
 impl<T: Linked> Drop for Pile<T> {
-    /// Left to themselves, the items would drop each other recursively, and a tall pile would overflow the stack.
     fn drop(&mut self) {
         while self.pop().is_some() {}
     }

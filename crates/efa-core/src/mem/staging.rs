@@ -9,15 +9,12 @@ use crate::Result;
 
 type Block = [u8; 64];
 
-/// The size of the largest record, and so of the placeholder.
-const MAX_BLOCKS: usize = 2;
-
 /// A stack of records, each of `BLOCKS` blocks of 64 bytes. Memory that no record has reached is never touched.
 ///
 /// A placeholder lies below the first record, so there is always a newest record to write to.
 ///
 /// # Invariants
-/// The allocation has `MAX_BLOCKS` blocks before `start`, and `capacity` blocks from there. `start`, `next` and `room`
+/// The allocation has `placeholder` blocks, at least one, before `start`, and `capacity` blocks from there. `start`, `next` and `room`
 /// lie in that order within it, or at its end. Every block before `next` is initialised.
 pub struct Staging {
     start: NonNull<Block>,
@@ -25,21 +22,24 @@ pub struct Staging {
     /// How far `next` may go.
     room: NonNull<Block>,
     capacity: u32,
+    placeholder: u8,
 }
 
 // SAFETY: the allocation is owned, and holds only bytes.
 unsafe impl Send for Staging {}
 
 impl Staging {
-    /// Allocates `capacity` blocks, and a placeholder whose every byte is `filler`. No record is allowed yet.
-    pub fn try_new(capacity: u32, filler: u8) -> Result<Self> {
-        let placeholder = allocate::<Block>(MAX_BLOCKS + capacity as usize, Contents::Uninitialised)?;
-        // SAFETY: the allocation has at least `MAX_BLOCKS` blocks.
+    /// Allocates `capacity` blocks for records of one block or, if `wide`, two. Every byte of the placeholder is `filler`.
+    /// No record is allowed yet.
+    pub fn try_new(capacity: u32, wide: bool, filler: u8) -> Result<Self> {
+        let placeholder = 1 + u8::from(wide);
+        let first = allocate::<Block>(usize::from(placeholder) + capacity as usize, Contents::Uninitialised)?;
+        // SAFETY: the allocation starts with the placeholder.
         let start = unsafe {
-            placeholder.write_bytes(filler, MAX_BLOCKS);
-            placeholder.add(MAX_BLOCKS)
+            first.write_bytes(filler, placeholder.into());
+            first.add(placeholder.into())
         };
-        Ok(Self { start, next: start, room: start, capacity })
+        Ok(Self { start, next: start, room: start, capacity, placeholder })
     }
 
     /// Allows `blocks` in all, counting those in use, as far as the capacity goes.
@@ -51,7 +51,6 @@ impl Staging {
     /// Starts a zeroed record, if one more is allowed.
     #[inline(always)]
     pub fn push<const BLOCKS: usize>(&mut self) -> Option<&mut [Block; BLOCKS]> {
-        const { assert!(BLOCKS <= MAX_BLOCKS) };
         if self.next.as_ptr().wrapping_add(BLOCKS) > self.room.as_ptr() {
             return None;
         }
@@ -64,12 +63,11 @@ impl Staging {
         }
     }
 
-    /// Gives the newest record, or the placeholder if there is none.
+    /// Gives the newest record, or the placeholder if there is none. Only a wrong `BLOCKS` gives `None`.
     #[inline(always)]
-    pub fn newest<const BLOCKS: usize>(&mut self) -> &mut [Block; BLOCKS] {
-        const { assert!(BLOCKS <= MAX_BLOCKS) };
-        // SAFETY: by the invariant, at least `MAX_BLOCKS` initialised blocks lie before `next`.
-        unsafe { self.next.sub(BLOCKS).cast().as_mut() }
+    pub fn newest<const BLOCKS: usize>(&mut self) -> Option<&mut [Block; BLOCKS]> {
+        // SAFETY: by the invariant, at least `placeholder` initialised blocks lie before `next`.
+        (BLOCKS == 1 || BLOCKS <= self.placeholder.into()).then(|| unsafe { self.next.sub(BLOCKS).cast().as_mut() })
     }
 
     /// Counts the blocks that the records take up.
@@ -112,7 +110,9 @@ impl Staging {
 impl Drop for Staging {
     fn drop(&mut self) {
         // SAFETY: by the invariant, this is the allocation's address and length.
-        unsafe { release(self.start.sub(MAX_BLOCKS), MAX_BLOCKS + self.capacity as usize) }
+        unsafe {
+            release(self.start.sub(self.placeholder.into()), usize::from(self.placeholder) + self.capacity as usize)
+        }
     }
 }
 
@@ -122,13 +122,13 @@ mod tests {
 
     #[test]
     fn records_fit_the_allowance_and_the_capacity() {
-        let mut staging = Staging::try_new(4, 0xee).unwrap();
-        assert_eq!(*staging.newest::<2>(), [[0xee; 64]; 2]);
+        let mut staging = Staging::try_new(4, true, 0xee).unwrap();
+        assert_eq!(*staging.newest::<2>().unwrap(), [[0xee; 64]; 2]);
         for mark in 1..=4 {
             assert!(staging.push::<1>().is_none());
             staging.allow(mark);
             staging.push::<1>().unwrap()[0][0] = mark as u8;
-            assert_eq!(u32::from(staging.newest::<1>()[0][0]), mark);
+            assert_eq!(u32::from(staging.newest::<1>().unwrap()[0][0]), mark);
         }
         staging.allow(5);
         assert!(staging.push::<1>().is_none());

@@ -16,7 +16,7 @@ use crate::wire::cqe;
 pub struct CompletionQueue {
     pub(super) rings: CompletionRings,
     /// It guards the number of the sub-CQ whose turn it is.
-    pub(super) lock: Lock<usize, Elidable>,
+    pub(super) lock: Lock<u16, Elidable>,
     /// The count of events received, as the doorbell wants it.
     events: AtomicU32,
     pub(super) drops_orphans: bool,
@@ -58,12 +58,6 @@ impl CompletionQueue {
     /// Notes that the application has received an event.
     pub fn count_event(&self) {
         let _always_ok = self.events.fetch_update(Relaxed, Relaxed, |events| Some(cqe::one_more_event(events)));
-    }
-
-    /// Tells whether a CQ of one ring has more than one entry. It takes no lock.
-    #[inline(always)]
-    pub fn has_several(&self) -> bool {
-        self.rings.has_several()
     }
 
     #[inline(always)]

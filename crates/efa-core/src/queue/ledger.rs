@@ -6,17 +6,13 @@
 //! the `wr_id`, with the queue's generation in the bits above.
 
 use alloc::boxed::Box;
-use core::ptr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::{iter, ptr};
 
-use crate::mem::sync::{AtomicU16, AtomicU32, AtomicU64};
+use crate::mem::sync::AtomicU64;
 use crate::mem::{IdRing, IdRingView, Link, Linked, Shared, try_slice};
 use crate::wire::cqe::{Head, Signature};
 use crate::{Result, rarely};
-
-/// Ids come into use this many at a time, when the others are all in flight. Free ids are reused in turn, so a deep queue
-/// under a light load would otherwise touch the memory, and the cache lines, of them all.
-const ID_STEP: u64 = 64;
 
 /// One of the two work queues of a QP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,8 +23,16 @@ pub enum Side {
     Receive,
 }
 
-/// The requests of one work queue. The fields that the poller writes, `ids`, and the fields that the poster writes are
-/// at least 56 bytes apart, and so on different cache lines.
+impl Side {
+    /// Chooses between a send queue's item and a receive queue's.
+    #[inline(always)]
+    pub(super) fn of<T>(self, [send, receive]: &[T; 2]) -> &T {
+        if self == Self::Send { send } else { receive }
+    }
+}
+
+/// The requests of one work queue. `posted`, which the poster writes, comes last, to keep it off the cache line of
+/// `granted` and `ceiling`.
 #[repr(C)]
 pub(super) struct Ledger {
     /// How many requests may have been posted in all: the depth, plus those completed. It is also the position in `ids`
@@ -36,27 +40,17 @@ pub(super) struct Ledger {
     granted: AtomicU64,
     /// With 64-bit ids, what `granted` will be once the requests that the poller knows of have completed.
     ceiling: AtomicU64,
+    ids: IdRing,
 
     /// For each sub-CQ, the position that the device had reached when this incarnation of the queue began.
-    horizon: Box<[AtomicU64]>,
+    first_horizon: AtomicU64,
+    later_horizons: Box<[AtomicU64]>,
     link: Link<Self>,
     depth: u16,
     id64: bool,
-    _gap_to_ids: [u8; 21],
-    ids: IdRing,
-    _gap_to_posted: [u8; 56],
 
-    /// How many requests have been announced to the device.
+    /// With 64-bit ids, how many requests have been announced to the device.
     posted: AtomicU64,
-    /// The count of requests up to which they are known to fit. It is renewed from `granted` only when it is reached,
-    /// which keeps the poster off the poller's cache line.
-    limit: AtomicU64,
-    /// How many ids have not come into use yet. Request `n` takes the id at position `n + withheld` of `ids`.
-    withheld: AtomicU64,
-    /// How many descriptors a receive queue has announced to the device. It may wrap.
-    pub descriptors: AtomicU32,
-    /// The id of slot 0, which is the generation's bits alone.
-    first_id: AtomicU16,
 }
 
 /// A ledger's verdict on an entry that is to be delivered. Each has the `wr_id`.
@@ -80,103 +74,59 @@ impl Ledger {
         Shared::try_new(Self {
             granted: AtomicU64::new(0),
             ceiling: AtomicU64::new(0),
-            horizon: try_slice(sub_cqs, |_| AtomicU64::new(0))?,
-            link: Link::new(None),
+            first_horizon: AtomicU64::new(0),
+            later_horizons: try_slice(sub_cqs.saturating_sub(1), |_| AtomicU64::new(0))?,
+            link: Link::empty(),
             depth,
             id64,
-            _gap_to_ids: [0; 21],
             ids: IdRing::try_new(if id64 { 0 } else { depth })?,
-            _gap_to_posted: [0; 56],
             posted: AtomicU64::new(0),
-            limit: AtomicU64::new(0),
-            withheld: AtomicU64::new(if id64 { 0 } else { depth.into() }),
-            descriptors: AtomicU32::new(0),
-            first_id: AtomicU16::new(0),
         })
     }
 
     /// Allocates another ledger for the same queue.
     pub fn try_twin(&self) -> Result<Shared<Self>> {
-        Self::try_new(self.depth, self.id64, self.horizon.len())
+        Self::try_new(self.depth, self.id64, 1 + self.later_horizons.len())
     }
 
-    /// Forgets all requests, and returns the id of slot 0. No poller may be using the ledger.
-    ///
-    /// As many ids stay in use as `last` had, because an open send session may be counting on them.
-    pub fn restart(&self, last: &Self, generation: u16, horizon: impl Iterator<Item = u64>) -> u16 {
-        let (depth, withheld) = (u64::from(self.depth), last.withheld.load(Relaxed));
-        self.horizon.iter().zip(horizon).for_each(|(place, end)| place.store(end, Relaxed));
-        if !self.id64 {
-            (withheld..depth).for_each(|position| self.ids().offer(position - withheld, position));
-        }
-        for (count, value) in [(&self.granted, depth), (&self.ceiling, depth), (&self.posted, 0), (&self.limit, 0)] {
-            count.store(value, Relaxed);
-        }
-        self.withheld.store(withheld, Relaxed);
-        self.descriptors.store(0, Relaxed);
-        let first_id = generation.wrapping_mul(self.ids().slots() as u16);
-        self.first_id.store(first_id, Relaxed);
-        first_id
+    /// Forgets all requests. No poller may be using the ledger.
+    pub fn restart(&self, horizon: impl Iterator<Item = u64>) {
+        self.horizons().zip(horizon).for_each(|(place, end)| place.store(end, Relaxed));
+        self.granted.store(self.depth.into(), Relaxed);
+        self.ceiling.store(self.depth.into(), Relaxed);
+        self.posted.store(0, Relaxed);
     }
 
-    /// Gives the addresses of `posted` and `granted`, for a reader in another process.
-    pub fn count_addresses(&self) -> [usize; 2] {
-        [&self.posted, &self.granted].map(|count| ptr::from_ref(count).addr())
+    fn horizons(&self) -> impl Iterator<Item = &AtomicU64> {
+        iter::once(&self.first_horizon).chain(&self.later_horizons)
     }
 
+    /// Gives the address of `granted`, for a reader in another process.
+    pub fn granted_address(&self) -> usize {
+        ptr::from_ref(&self.granted).addr()
+    }
+
+    /// Gives the pool of 16-bit ids.
     #[inline(always)]
-    fn ids(&self) -> &IdRingView<'_> {
+    pub fn ids(&self) -> IdRingView<'_> {
         self.ids.view()
     }
-}
 
-/// The poster's side. `count` is how many requests have been posted in all, which is also the number of the next one.
-impl Ledger {
-    /// Counts the requests that have been announced to the device.
-    #[inline(always)]
-    pub fn posted(&self) -> u64 {
-        self.posted.load(Relaxed)
+    /// Counts the 16-bit ids that the queue may need.
+    pub fn id_count(&self) -> u64 {
+        if self.id64 { 0 } else { self.depth.into() }
     }
 
-    /// Records that `count` requests have been posted in all. This comes before their doorbell.
+    /// Gives the poster the count of posted requests at which the queue is full.
+    #[inline(always)]
+    pub fn granted(&self) -> u64 {
+        self.granted.load(Acquire)
+    }
+
+    /// Tells the poller that `count` requests with 64-bit ids have been posted in all.
     #[inline(always)]
     pub fn set_posted(&self, count: u64) {
         self.posted.store(count, Release);
-    }
-
-    /// Tells whether the next request fits, and an id is in use for it.
-    #[inline(always)]
-    pub fn has_credit(&self, count: u64) -> bool {
-        count < self.limit.load(Relaxed) || {
-            rarely();
-            count < self.renew_limit()
-        }
-    }
-
-    /// Counts the requests that fit, after bringing more ids into use if there are fewer than `wanted`.
-    #[cold]
-    pub fn make_room(&self, count: u64, wanted: u64) -> u64 {
-        if self.renew_limit() < count + wanted {
-            let withheld = self.withheld.load(Relaxed);
-            let (in_use, more) = (u64::from(self.depth) - withheld, withheld.min(ID_STEP));
-            // The positions just before the poster's have been read, and the poller cannot come round to them yet.
-            (0..more).for_each(|index| self.ids().offer(in_use + index, count + withheld - more + index));
-            self.withheld.store(withheld - more, Relaxed);
-        }
-        self.renew_limit().saturating_sub(count)
-    }
-
-    /// Gives the 16-bit id of the next request, which has credit.
-    #[inline(always)]
-    pub fn take_id(&self, count: u64, wr_id: u64) -> u16 {
-        self.ids().take(count + self.withheld.load(Relaxed), wr_id) | self.first_id.load(Relaxed)
-    }
-
-    #[inline(always)]
-    fn renew_limit(&self) -> u64 {
-        let limit = self.granted.load(Acquire).saturating_sub(self.withheld.load(Relaxed));
-        self.limit.store(limit, Relaxed);
-        limit
     }
 }
 
@@ -226,7 +176,7 @@ impl Ledger {
 
     /// Tells whether the entry at `position` of ring `sub_cq` was written before this incarnation began.
     pub fn is_before_horizon(&self, sub_cq: usize, position: u64) -> bool {
-        self.horizon.get(sub_cq).is_some_and(|horizon| position < horizon.load(Relaxed))
+        self.horizons().nth(sub_cq).is_some_and(|horizon| position < horizon.load(Relaxed))
     }
 
     /// Lets the poster post one more request. The device may then overwrite the entry that earned the credit.

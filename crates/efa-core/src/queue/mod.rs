@@ -6,19 +6,19 @@
 //!
 //! ```
 //! # use efa_core::{hw::*, queue::*, wire::Buffer};
-//! # fn page<Access>() -> DeviceMemory<Access> {
+//! # fn memory<Access>(len: usize) -> DeviceMemory<Access> {
 //! #     let page = std::ptr::NonNull::from(Box::leak(Box::new([0_u64; 512])));
-//! #     unsafe { DeviceMemory::new(page.cast(), 4096, None) }
+//! #     unsafe { DeviceMemory::new(page.cast(), len, None) }
 //! # }
-//! // Here `page` gives ordinary memory in place of the device's.
-//! let (directory, cq_memory) = (Directory::try_new(0xff)?, page());
+//! // Here `memory` gives ordinary bytes in place of the device's.
+//! let (directory, cq_memory) = (Directory::try_new(0xff)?, memory(4096));
 //! let first_entry = cq_memory.address().cast::<[u8; 8]>();
 //! let cq = CompletionQueue::new(CompletionRings::new(cq_memory, 1, 64)?, None, &directory);
 //! let qp = QueuePair::try_new(&directory, QpParts {
 //!     number: 17,
 //!     cqs: [(&cq, 0), (&cq, 0)],
-//!     send: SendState::try_new(SendRing::new(page(), Doorbell::new(page())?, 8, false)?, 8.try_into()?, false)?,
-//!     receive: ReceiveRing::new(page(), Doorbell::new(page())?, 8)?,
+//!     send: SendState::try_new(SendRing::new(memory(4096), Doorbell::new(memory(4))?, 8, false)?, 8.try_into()?, false)?,
+//!     receive: ReceiveRing::new(memory(4096), Doorbell::new(memory(4))?, 8)?,
 //!     receive_depth: 8,
 //!     id64: false,
 //! })?;
@@ -54,6 +54,7 @@ mod directory;
 mod ledger;
 mod pair;
 mod poller;
+mod poster;
 #[forbid(unsafe_code)]
 mod receive;
 #[forbid(unsafe_code)]

@@ -56,7 +56,8 @@ pub struct QpParts<Cq> {
 #[repr(C)]
 pub struct QueuePair<Cq: CqRef> {
     send: SendQueue,
-    cqs: [(Cq, u16); 2],
+    cqs: [Cq; 2],
+    sub_cqs: [u16; 2],
     listing: Listing,
     receive: ReceiveQueue,
 }
@@ -71,8 +72,9 @@ impl<Cq: CqRef> QueuePair<Cq> {
             (ledger(send.depth(), id64, send_cq)?, ledger(receive_depth, false, receive_cq)?);
         let listing = Listing::try_new(directory, number)?;
         cqs.iter().for_each(|(cq, sub_cq)| cq.get().join(*sub_cq));
+        let [(send_cq, send_sub_cq), (receive_cq, receive_sub_cq)] = cqs;
         let (send, receive) = (WorkQueue::new(send, send_ledger), WorkQueue::new(receive, receive_ledger));
-        let this = Self { send, cqs, listing, receive };
+        let this = Self { send, cqs: [send_cq, receive_cq], sub_cqs: [send_sub_cq, receive_sub_cq], listing, receive };
         this.restart([None, None]);
         Ok(this)
     }
@@ -91,7 +93,7 @@ impl<Cq: CqRef> QueuePair<Cq> {
 
     /// Gives the CQ of the send queue, and that of the receive queue.
     pub fn cqs(&self) -> [&Cq; 2] {
-        self.cqs.each_ref().map(|(cq, _)| cq)
+        self.cqs.each_ref()
     }
 
     /// Gives the addresses of two pointers, for a reader in another process. An open session's drafts lie between them.
@@ -134,8 +136,7 @@ impl<Cq: CqRef> QueuePair<Cq> {
     }
 
     fn source(&self, side: Side) -> Source<'_> {
-        let [send, receive] = &self.cqs;
-        let (cq, sub_cq) = if side == Side::Send { send } else { receive };
+        let (cq, sub_cq) = (side.of(&self.cqs), side.of(&self.sub_cqs));
         Source { cq: cq.get(), sub_cq: *sub_cq, lane: self.listing.lane(side), qp_number: self.listing.number(), side }
     }
 }

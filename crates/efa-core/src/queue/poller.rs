@@ -88,7 +88,7 @@ pub enum Credit {
 /// called `meet` since it found it.
 pub struct Poller<'a> {
     cq: &'a CompletionQueue,
-    turn: Guard<'a, usize, Elidable>,
+    turn: Guard<'a, u16, Elidable>,
 }
 
 impl CompletionQueue {
@@ -248,7 +248,7 @@ impl<'a> Poller<'a> {
     ) -> Result<(), Halt> {
         let cq = self.cq;
         // SAFETY: a poller exists only while the application polls.
-        let front = unsafe { cq.rings.front::<ONE_RING>(&self.turn) }.ok_or(Halt::Empty)?;
+        let front = unsafe { cq.rings.front::<ONE_RING>(*self.turn) }.ok_or(Halt::Empty)?;
         let (entry, head) = (front.entry, front.entry.head());
         // Each side gets its own copy of the steps, without the other's branches.
         macro_rules! take {
@@ -283,7 +283,7 @@ impl<'a> Poller<'a> {
         self.turn.set_note(None);
         loop {
             // SAFETY: a poller exists only while the application polls.
-            let front = unsafe { cq.rings.front::<false>(&self.turn) }.ok_or(Miss::Empty)?;
+            let front = unsafe { cq.rings.front::<false>(*self.turn) }.ok_or(Miss::Empty)?;
             let (entry, head) = (front.entry, front.entry.head());
             let side = if head.flags().is_send() { Side::Send } else { Side::Receive };
             let is_passed = |ledger: &Ledger| {
@@ -341,7 +341,7 @@ impl<'a> Poller<'a> {
     #[inline(always)]
     fn consume<const ONE_RING: bool>(&mut self, front: Front) {
         if !ONE_RING {
-            *self.turn = self.cq.rings.after(front.sub_cq);
+            *self.turn = self.cq.rings.after(front.sub_cq) as u16;
         }
         front.consume();
     }

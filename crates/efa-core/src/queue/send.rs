@@ -3,11 +3,11 @@
 
 use core::num::NonZeroU16;
 
-use super::ledger::Ledger;
+use super::poster::Tally;
 use super::work_queue::WorkQueue;
 use crate::hw::SendRing;
 use crate::mem::{Elidable, Guard, Staging};
-use crate::wire::wqe::{Draft, NO_REQUEST, Wqe};
+use crate::wire::wqe::{Draft, NO_REQUEST, Wqe, word_just_built};
 use crate::{Result, rarely};
 
 /// The send queue of a QP.
@@ -31,7 +31,8 @@ pub struct SendState {
 impl SendState {
     /// Makes the state of a new queue. One that `has_sessions` gets room to stage a whole ring of drafts.
     pub fn try_new(ring: SendRing, max_batch: NonZeroU16, has_sessions: bool) -> Result<Self> {
-        let staging = Staging::try_new(if has_sessions { ring.blocks() } else { 0 }, NO_REQUEST)?;
+        let wqe128 = ring.blocks() > ring.depth().into();
+        let staging = Staging::try_new(if has_sessions { ring.blocks() } else { 0 }, wqe128, NO_REQUEST)?;
         Ok(Self { staging, session_error: 0, max_batch, ring })
     }
 
@@ -48,7 +49,7 @@ impl SendState {
     /// Gives the newest draft. If there is none, as in a failed session, it gives one with no operation.
     #[inline(always)]
     pub fn draft<const BLOCKS: usize>(&mut self) -> Draft<'_> {
-        Draft::over(self.staging.newest::<BLOCKS>())
+        self.staging.newest::<BLOCKS>().map_or(Draft::over(&mut []), Draft::over)
     }
 
     /// Tells whether the session has any draft. A failed one has none.
@@ -92,14 +93,14 @@ impl SendQueue {
         // The list uses credit that the staging area has counted on. Drafts that are already staged keep theirs: a list
         // inside an open session, which only a thread domain lets through, can overfill the ring, as with rdma-core.
         state.staging.revoke();
-        SendBatch::new(self.ledger(), &mut state.ring, &state.max_batch)
+        SendBatch::new(self.poster.tally(), &mut state.ring, &state.max_batch)
     }
 
     /// Stages a zeroed draft, unless the queue is full or the session has failed.
     pub fn stage_slow<'a, const BLOCKS: usize>(&self, state: &'a mut SendState) -> Option<Draft<'a>> {
         if state.session_error == 0 {
-            let (ledger, staged) = (self.ledger(), state.staging.blocks() / BLOCKS);
-            state.staging.allow(ledger.make_room(ledger.posted(), staged as u64 + 1) as u32 * BLOCKS as u32);
+            let room = self.poster.tally().make_room((state.staging.blocks() / BLOCKS) as u64 + 1);
+            state.staging.allow((room as u32).saturating_mul(BLOCKS as u32));
         }
         state.stage_fast::<BLOCKS>()
     }
@@ -107,15 +108,31 @@ impl SendQueue {
     /// Posts the session's drafts. `after_atomic` says that the queue's lock was really taken.
     #[inline(always)]
     pub fn commit_session<const ID64: bool, const BLOCKS: usize>(&self, state: &mut SendState, after_atomic: bool) {
+        self.commit::<ID64, BLOCKS>(state, after_atomic, |draft, index| Wqe(*draft).word(index));
+    }
+
+    /// As [`Self::commit_session`], for a session that [`SendState::has_one_draft`].
+    #[inline(always)]
+    pub fn commit_one<const ID64: bool, const BLOCKS: usize>(&self, state: &mut SendState, after_atomic: bool) {
+        self.commit::<ID64, BLOCKS>(state, after_atomic, word_just_built);
+    }
+
+    #[inline(always)]
+    fn commit<const ID64: bool, const BLOCKS: usize>(
+        &self,
+        state: &mut SendState,
+        after_atomic: bool,
+        word: impl Fn(&[[u8; 64]; BLOCKS], usize) -> u64,
+    ) {
         let chunks = state.staging.drain::<BLOCKS>().chunks(state.max_batch.get().into());
         for (index, drafts) in chunks.enumerate() {
             SendBatch::first_barrier(after_atomic && index == 0);
-            let mut batch = SendBatch::new(self.ledger(), &mut state.ring, &state.max_batch);
+            let mut batch = SendBatch::new(self.poster.tally(), &mut state.ring, &state.max_batch);
             for draft in drafts {
                 batch.post::<ID64, BLOCKS>(
                     Wqe(*draft).wr_id(),
                     #[inline(always)]
-                    |index| Wqe(*draft).word(index),
+                    |index| word(draft, index),
                 );
             }
             batch.publish();
@@ -126,19 +143,18 @@ impl SendQueue {
 /// WQEs that are being written to the ring, and that the device hears of with the next doorbell.
 pub struct SendBatch<'a> {
     ring: &'a mut SendRing,
-    ledger: &'a Ledger,
+    tally: Tally<'a>,
     max_batch: &'a NonZeroU16,
-    /// How many WQEs the queue has had, these included.
-    count: u64,
     /// The count at which the device needs a doorbell.
     full_at: u64,
+    /// Whether the WQEs have 64-bit ids. It is a constant wherever `post` has been inlined.
+    id64: bool,
 }
 
 impl<'a> SendBatch<'a> {
     #[inline(always)]
-    fn new(ledger: &'a Ledger, ring: &'a mut SendRing, max_batch: &'a NonZeroU16) -> Self {
-        let count = ledger.posted();
-        Self { ring, ledger, max_batch, count, full_at: count + u64::from(max_batch.get()) }
+    fn new(tally: Tally<'a>, ring: &'a mut SendRing, max_batch: &'a NonZeroU16) -> Self {
+        Self { ring, tally, max_batch, id64: false, full_at: tally.count + u64::from(max_batch.get()) }
     }
 
     /// Issues the barrier that comes before a batch's first WQE. `after_atomic` says that the queue's lock has just been
@@ -151,13 +167,13 @@ impl<'a> SendBatch<'a> {
     /// Tells whether another request fits the queue.
     #[inline(always)]
     pub fn has_credit(&mut self) -> bool {
-        self.has_credit_fast() || self.ledger.make_room(self.count, 1) != 0
+        self.tally.has_credit()
     }
 
     /// As [`Self::has_credit`], with no call in it. Now and then it says no when the answer is yes.
     #[inline(always)]
     pub fn has_credit_fast(&mut self) -> bool {
-        self.ledger.has_credit(self.count)
+        self.tally.has_credit_fast()
     }
 
     /// Gives a request its id and its phase, and stores it in the ring. It must have credit.
@@ -165,15 +181,23 @@ impl<'a> SendBatch<'a> {
     /// `draft` gives each 8-byte word of the request by its index.
     #[inline(always)]
     pub fn post<const ID64: bool, const BLOCKS: usize>(&mut self, wr_id: u64, draft: impl Fn(usize) -> u64) {
-        let id = if ID64 { wr_id } else { self.ledger.take_id(self.count, wr_id).into() };
-        self.ring.store::<BLOCKS>(self.count, id, draft);
-        self.count += 1;
+        let (ring, number) = (&mut *self.ring, self.tally.count);
+        if ID64 {
+            ring.store::<ID64, BLOCKS>(number, wr_id, draft);
+        } else {
+            self.tally.take_id(
+                wr_id,
+                #[inline(always)]
+                |id| ring.store::<ID64, BLOCKS>(number, id, draft),
+            );
+        }
+        (self.tally.count, self.id64) = (self.tally.count + 1, ID64);
     }
 
     /// Rings the doorbell if the device takes no more WQEs without one. This comes between any two requests.
     #[inline(always)]
     pub fn publish_if_full(&mut self) {
-        if self.count == self.full_at {
+        if self.tally.count == self.full_at {
             rarely();
             self.publish();
             Self::first_barrier(false);
@@ -184,13 +208,13 @@ impl<'a> SendBatch<'a> {
     /// Tells whether no WQE has been stored since the last doorbell.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.count == self.ledger.posted()
+        self.tally.is_announced()
     }
 
     /// Hands the WQEs to the device.
     #[inline(always)]
     pub fn publish(&mut self) {
-        self.ledger.set_posted(self.count);
-        self.ring.ring_doorbell(self.count);
+        self.tally.announce(self.id64);
+        self.ring.ring_doorbell(self.tally.count);
     }
 }

@@ -6,24 +6,22 @@
 //! it meets the other, and a ledger that it has not met is emptied where it is.
 
 use core::mem;
-use core::sync::atomic::Ordering::{Acquire, Release};
 
 use super::completion::CompletionQueue;
 use super::directory::Lane;
 use super::ledger::{Ledger, Side};
+use super::poster::Poster;
 use crate::Result;
-use crate::mem::sync::AtomicPtr;
 use crate::mem::{Elidable, Lock, Shared};
 use crate::wire::cqe::Signature;
 
 /// A send queue or a receive queue. `S` is what its poster keeps behind its lock.
 ///
 /// # Invariants
-/// `ledger` is one of `ledgers`. Those are not let go of while the queue is borrowed, so a post that overlaps a reset can
-/// lose requests, but is safe.
+/// Every ledger that `poster` has been given stays in `ledgers`.
 #[repr(C)]
 pub struct WorkQueue<S> {
-    ledger: AtomicPtr<Ledger>,
+    pub(super) poster: Poster,
     pub(super) state: Lock<S, Elidable>,
     /// Only resets take this lock.
     ledgers: Lock<Ledgers>,
@@ -47,7 +45,8 @@ pub(super) struct Source<'a> {
 impl<S> WorkQueue<S> {
     pub(super) fn new(state: S, ledger: Shared<Ledger>) -> Self {
         Self {
-            ledger: AtomicPtr::new(Shared::as_ptr(&ledger)),
+            // SAFETY: the ledger goes into `ledgers`.
+            poster: unsafe { Poster::new(&ledger) },
             state: Lock::new(state),
             ledgers: Lock::new(Ledgers { current: ledger, previous: None }),
         }
@@ -62,19 +61,13 @@ impl<S> WorkQueue<S> {
     /// Gives the addresses of two 64-bit counts, for a reader in another process: the requests posted, and the requests
     /// completed plus the depth. A reset may change them.
     pub fn count_addresses(&self) -> [usize; 2] {
-        self.ledger().count_addresses()
-    }
-
-    #[inline(always)]
-    pub(super) fn ledger(&self) -> &Ledger {
-        // SAFETY: by the invariant, the ledger is live while `self` is borrowed.
-        unsafe { &*self.ledger.load(Acquire) }
+        self.poster.count_addresses()
     }
 
     /// Allocates the second ledger that a [`Self::restart`] may need, unless the queue has one.
     pub(super) fn try_spare(&self) -> Result<Option<Shared<Ledger>>> {
         let has_two = self.ledgers.lock().previous.is_some();
-        (!has_two).then(|| self.ledger().try_twin()).transpose()
+        (!has_two).then(|| self.poster.ledger().try_twin()).transpose()
     }
 
     /// Starts the queue's first or next incarnation. Whatever waits in the CQ now is an earlier one's. Generations alone
@@ -85,14 +78,14 @@ impl<S> WorkQueue<S> {
     /// `spare` is from [`Self::try_spare`].
     pub(super) unsafe fn restart(&self, source: &Source, generation: u16, mut spare: Option<Shared<Ledger>>) {
         let Ledgers { current, previous } = &mut *self.ledgers.lock();
-        let last = self.ledger();
         if source.lane.close() && !source.cq.is_quiet() {
             let Some(next) = previous.take().or_else(|| spare.take()) else { return };
             *previous = Some(mem::replace(current, next));
         }
         let rings_to_scan = if generation == 1 { 0 } else { usize::MAX };
-        let first_id = current.restart(last, generation, source.cq.rings.ends().take(rings_to_scan));
-        self.ledger.store(Shared::as_ptr(current), Release);
+        current.restart(source.cq.rings.ends().take(rings_to_scan));
+        // SAFETY: the ledger is in `ledgers`, and is the first one or its twin.
+        let first_id = unsafe { self.poster.restart(current, generation) };
         let signature = Signature::of_success(source.qp_number, source.side == Side::Send, first_id);
         // SAFETY: the lane is closed. The ledger stays in `ledgers` until `withdraw` hands it to the CQ.
         unsafe { source.lane.list(&source.cq.reader, current, signature) }

@@ -163,6 +163,9 @@ impl Head {
 pub(crate) struct Signature(pub u64);
 
 impl Signature {
+    /// A bit that no entry's signature has.
+    pub const IMPOSSIBLE: u64 = 1 << 63;
+
     /// The bit by which an unsolicited entry's signature differs from a receive's, apart from the id.
     pub const UNSOLICITED: u64 = (UNSOLICITED as u64) << (FLAGS.offset * 8);
 

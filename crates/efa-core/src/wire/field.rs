@@ -3,6 +3,8 @@
 
 use core::marker::PhantomData;
 
+use crate::mem::load_apart;
+
 /// A value that can be a field.
 pub trait Value: Copy + Default {
     /// Reads the value from the start of `bytes`, if they are long enough.
@@ -60,6 +62,12 @@ impl<T: Value> Field<T> {
     #[inline(always)]
     pub fn set(self, entry: &mut [u8], value: T) {
         value.write(entry.get_mut(self.offset..).unwrap_or_default());
+    }
+
+    /// Gives the field at its place in its 8-byte word, by a load of exactly the field's own size.
+    #[inline(always)]
+    pub fn share_of_word(self, entry: &[u8]) -> u64 {
+        entry.get(self.offset..self.end()).map_or(0, |bytes| load_apart(bytes) << (self.offset % 8 * 8))
     }
 }
 

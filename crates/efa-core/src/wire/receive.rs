@@ -23,10 +23,10 @@ impl Descriptor {
         Self([buffer.addr, u64::from(length << 16) | (u64::from(buffer.key()) << 32)])
     }
 
-    /// Marks the descriptor as its request's first, which is the one that carries the id.
+    /// Marks the descriptor as its request's first, which is the one that carries the 16-bit `id`.
     #[inline(always)]
-    pub fn first(self, id: u16) -> Self {
-        self.with(FIRST | u64::from(id))
+    pub fn first(self, id: u64) -> Self {
+        self.with(FIRST | id)
     }
 
     /// Marks the descriptor as its request's last.

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use super::Buffer;
 use super::cqe::{self, Cqe, Head, Signature};
 use super::receive::Descriptor;
-use super::wqe::{Operation, Phase, Wqe, seal};
+use super::wqe::{Laps, Operation, Wqe, seal, word_just_built};
 
 #[derive(Clone, Debug)]
 enum Data {
@@ -80,8 +80,11 @@ proptest! {
             &payload,
         ].concat();
         expected.resize(128, 0);
-        let sealed = (0..16).flat_map(|index| seal(wqe.word(index), index, id, Phase::of_lap(lap % 2 == 1)).to_le_bytes());
-        prop_assert_eq!(sealed.collect::<Vec<_>>(), expected);
+        let phase = Laps::of(8).phase(u64::from(lap) * 8 + 7);
+        for word in [|wqe: &Wqe<2>, index| wqe.word(index), |wqe: &Wqe<2>, index| word_just_built(&wqe.0, index)] {
+            let sealed = (0..16).flat_map(|index| seal::<true>(word(&wqe, index), index, id, phase).to_le_bytes());
+            prop_assert_eq!(&sealed.collect::<Vec<_>>(), &expected);
+        }
     }
 
     #[test]
@@ -90,8 +93,8 @@ proptest! {
         let fields = |Descriptor([address, rest])| (address, rest as u16, rest as u32 / 65536, (rest / (1 << 32)) as u32);
         let (length, key) = (length.min(65535), lkey % (1 << 24));
         prop_assert_eq!(fields(middle), (addr, 0, length, key));
-        prop_assert_eq!(fields(middle.first(id)), (addr, id, length, key + 0x4000_0000));
-        prop_assert_eq!(fields(middle.first(id).last()), (addr, id, length, key + 0xc000_0000));
+        prop_assert_eq!(fields(middle.first(id.into())), (addr, id, length, key + 0x4000_0000));
+        prop_assert_eq!(fields(middle.first(id.into()).last()), (addr, id, length, key + 0xc000_0000));
     }
 
     #[test]

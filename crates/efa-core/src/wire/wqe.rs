@@ -83,15 +83,27 @@ pub enum Operation {
     RdmaWrite = 2,
 }
 
-/// The phase bit, which tells the device one lap of the ring from the next. It is kept at its place in the first word.
+/// Works out the phase bit, which tells the device one lap of a ring from the next. It is 0 on the first lap.
 #[derive(Clone, Copy)]
-pub(crate) struct Phase(u64);
+pub(crate) struct Laps {
+    /// Multiplying a WQE's number by this moves its bit that counts laps to the place of `PHASE`.
+    scale: u32,
+}
 
-impl Phase {
-    /// Gives the phase of an odd or an even lap. A new queue starts with lap 0.
+impl Laps {
+    /// `depth` is a power of two.
+    pub fn of(depth: u16) -> Self {
+        Self { scale: PHASE >> depth.trailing_zeros() }
+    }
+
+    pub fn depth(self) -> u16 {
+        (PHASE >> self.scale.trailing_zeros()) as u16
+    }
+
+    /// Gives the phase bit of the WQE with this number, at its place in the first word.
     #[inline(always)]
-    pub fn of_lap(odd: bool) -> Self {
-        Self(if odd { PHASE.into() } else { 0 })
+    pub fn phase(self, number: u64) -> u32 {
+        (number as u32).wrapping_mul(self.scale) & PHASE
     }
 }
 
@@ -129,12 +141,26 @@ impl<const BLOCKS: usize> Wqe<BLOCKS> {
     }
 }
 
-/// Turns the word of a draft with this index into what the device reads. A 16-bit id is passed zero-extended.
+/// As [`Wqe::word`], for a draft whose last stores may still be on their way to the cache. A load that spanned several of
+/// them would wait for them all, so the header's fields are loaded at the sizes at which they were stored.
 #[inline(always)]
-pub(crate) fn seal(word: u64, index: usize, id: u64, phase: Phase) -> u64 {
+pub(crate) fn word_just_built<const BLOCKS: usize>(draft: &[[u8; BLOCK_BYTES]; BLOCKS], index: usize) -> u64 {
+    let bytes = draft.as_flattened();
     match index {
-        0 => word | (id & ID_LOW) | phase.0,
-        _ if index == ID_HIGH.offset / 8 => id & !ID_LOW,
+        0 => CONTROL.share_of_word(bytes) | DESTINATION_QP.share_of_word(bytes) | COUNT.share_of_word(bytes),
+        1 => IMMEDIATE.share_of_word(bytes) | AH.share_of_word(bytes) | HINTS.share_of_word(bytes),
+        2 => QKEY.share_of_word(bytes),
+        _ => Wqe(*draft).word(index),
+    }
+}
+
+/// Turns the word of a draft with this index into what the device reads. Unless `ID64`, `id` has 16 bits.
+#[inline(always)]
+pub(crate) fn seal<const ID64: bool>(word: u64, index: usize, id: u64, phase: u32) -> u64 {
+    let (low, high) = if ID64 { (id & ID_LOW, id & !ID_LOW) } else { (id, 0) };
+    match index {
+        0 => word | low | u64::from(phase),
+        _ if index == ID_HIGH.offset / 8 => high,
         _ => word,
     }
 }
@@ -153,11 +179,11 @@ impl<'a> Draft<'a> {
     #[inline(always)]
     pub fn begin(&mut self, operation: Operation, wr_id: u64, immediate: Option<u32>) {
         let has_immediate = if immediate.is_some() { HAS_IMMEDIATE } else { 0 };
-        CONTROL.set(
-            self.0,
-            META_DESCRIPTOR | FIRST_LAST_AND_COMPLETION | has_immediate | ((operation as u32) << OPERATION_SHIFT),
-        );
-        IMMEDIATE.set(self.0, immediate.unwrap_or(0));
+        let control =
+            META_DESCRIPTOR | FIRST_LAST_AND_COMPLETION | has_immediate | ((operation as u32) << OPERATION_SHIFT);
+        // Storing whole words leaves the rest of the draft to be cleared by aligned stores.
+        Field::at(CONTROL.offset).set(self.0, u64::from(control));
+        Field::at(IMMEDIATE.offset).set(self.0, u64::from(immediate.unwrap_or(0)));
         ID_HIGH.set(self.0, wr_id);
     }
 
@@ -265,8 +291,8 @@ impl<'a> Draft<'a> {
 
     #[inline(always)]
     fn set_remote_length(&mut self, length: u32) {
-        let key = KEY.get(self.from(FIRST_BUFFER));
-        self.set_length_and_key(FIRST_BUFFER, length, key);
+        let key = KEY.share_of_word(self.from(FIRST_BUFFER)) >> (KEY.offset * 8);
+        self.set_length_and_key(FIRST_BUFFER, length, key as u32);
     }
 
     /// Makes one store of both, which the load that copies this word to the ring can then take as it is.
@@ -296,12 +322,12 @@ fn copy_short(to: &mut [u8], from: &[u8]) {
         }
     }
     match from.len() {
-        49.. => both_ends::<48>(to, from),
-        33.. => both_ends::<32>(to, from),
-        16.. => both_ends::<16>(to, from),
-        8.. => both_ends::<8>(to, from),
-        4.. => both_ends::<4>(to, from),
-        2.. => both_ends::<2>(to, from),
+        16..=32 => both_ends::<16>(to, from),
+        8..16 => both_ends::<8>(to, from),
+        33..=64 => both_ends::<32>(to, from),
+        65.. => both_ends::<48>(to, from),
+        4..8 => both_ends::<4>(to, from),
+        2..4 => both_ends::<2>(to, from),
         _ => both_ends::<1>(to, from),
     }
 }

@@ -70,12 +70,12 @@ macro_rules! atomic {
     };
 }
 
-atomic!(AtomicBool: bool,);
+atomic!(AtomicBool: bool, swap);
 atomic!(AtomicU16: u16,);
 atomic!(AtomicU32: u32,);
-atomic!(AtomicU64: u64, fetch_add);
+atomic!(AtomicU64: u64, fetch_or);
 atomic!(AtomicUsize: usize, swap, fetch_add, fetch_sub);
-atomic!(AtomicPtr<T>: *mut T,);
+atomic!(AtomicPtr<T>: *mut T, swap);
 
 /// A cell for which loom counts each request for the pointer as a write.
 pub struct UnsafeCell<T>(loom::cell::UnsafeCell<T>);

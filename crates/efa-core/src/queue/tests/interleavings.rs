@@ -18,6 +18,7 @@ use crate::mem::sync::WEAKEN;
 use crate::mem::{Elidable, Lock, Shared};
 use crate::queue::directory::{Directory, Listing, Reader};
 use crate::queue::ledger::{Claim, Ledger};
+use crate::queue::poster::Poster;
 use crate::queue::{Credit, Poller, Side};
 use crate::wire::cqe::{Head, Signature};
 
@@ -25,7 +26,7 @@ const TINY: Kind = Kind { send_depth: 2, receive_depth: 1, id64: true, ..SMALL }
 
 fn ledger(id64: bool) -> Shared<Ledger> {
     let ledger = Ledger::try_new(1, id64, 0).unwrap();
-    ledger.restart(&ledger, 0, std::iter::empty());
+    ledger.restart(std::iter::empty());
     ledger
 }
 
@@ -143,21 +144,28 @@ mod models {
     /// The device orders nothing here: a thread sanitiser does not see it, and one that lies need not wait.
     fn requests_and_credit_carry_their_buffers<const ID64: bool>() {
         struct Queue {
+            poster: Poster,
             ledger: Shared<Ledger>,
             buffer: Cell<u64>,
             /// One more than the id of the request that the device has completed.
             entry: AtomicU64,
         }
         fn post<const ID64: bool>(queue: &Queue, number: u64) -> u64 {
-            let (ledger, wr_id) = (&queue.ledger, 10 + number);
-            wait_for(|| (ledger.make_room(number, 1) != 0).then_some(()));
+            let (mut tally, wr_id) = (queue.poster.tally(), 10 + number);
+            wait_for(|| tally.has_credit().then_some(()));
             queue.buffer.set(wr_id);
-            let id = if ID64 { wr_id } else { ledger.take_id(number, wr_id).into() };
-            ledger.set_posted(number + 1);
+            let mut id = wr_id;
+            if !ID64 {
+                tally.take_id(wr_id, |taken| id = taken);
+            }
+            tally.count += 1;
+            tally.announce(ID64);
             id
         }
         loom::model(|| {
-            let queue = Queue { ledger: ledger(ID64), buffer: Cell::new(0), entry: AtomicU64::new(0) };
+            let ledger = ledger(ID64);
+            let poster = unsafe { Poster::new(&ledger) };
+            let queue = Queue { poster, ledger, buffer: Cell::new(0), entry: AtomicU64::new(0) };
             let poster = |queue: &Queue| {
                 let first = post::<ID64>(queue, 0);
                 queue.entry.store(first + 1, Relaxed);
@@ -290,6 +298,18 @@ mod models {
     }
 
     #[test]
+    fn a_post_may_overlap_a_change_of_ids() {
+        loom::model(|| {
+            let first = ledger(false);
+            let poster = unsafe { Poster::new(&first) };
+            let change = |(poster, second): &(Poster, Lock<Option<Shared<Ledger>>>)| {
+                unsafe { poster.restart(second.lock().insert(ledger(false)), 0) };
+            };
+            race((poster, Lock::new(None)), change, |(poster, _)| poster.tally().take_id(7, |id| assert_eq!(id, 0)));
+        });
+    }
+
+    #[test]
     fn a_post_may_overlap_a_change_of_ledger() {
         loom::model(|| {
             let rig = rig_with_an_entry(TINY);
@@ -297,8 +317,9 @@ mod models {
             let reset = |rig: &Rig| rig.qp().reset(|| crate::Result::Ok(())).unwrap();
             let first = rig.send_ledger();
             race(rig, reset, |rig| {
-                let second = wait_for(|| Some(rig.qp().send().ledger()).filter(|&it| !std::ptr::eq(it, &*first)));
-                assert_eq!(second.posted(), 0);
+                let second =
+                    wait_for(|| Some(rig.qp().send().poster.ledger()).filter(|&it| !std::ptr::eq(it, &*first)));
+                assert_eq!(second.granted(), 2);
             });
         });
     }
@@ -307,7 +328,7 @@ mod models {
 /// Each ordering above `Relaxed` in the shared code is weakened in turn, and some model must then fail.
 #[test]
 fn the_models_notice_each_weakened_ordering() {
-    let files = ["mem/id_ring", "mem/lock", "mem/shared", "queue/directory", "queue/ledger", "queue/work_queue"];
+    let files = ["mem/id_ring", "mem/lock", "mem/shared", "queue/directory", "queue/ledger", "queue/poster"];
     let mut lines = Vec::new();
     for file in files.map(|file| format!("src/{file}.rs")) {
         let orders = |line: &str| {

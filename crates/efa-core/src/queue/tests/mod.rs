@@ -116,7 +116,9 @@ fn a_destroyed_queue_gets_nothing_even_if_it_was_reset_and_never_posted_again() 
 fn destroying_a_qp_whose_number_is_taken_spares_its_successor() {
     let mut rig = Rig::new(Kind { id64: true, ..SMALL });
     warm_up(&mut rig);
-    drop(rig.replace_qp());
+    let old = rig.replace_qp();
+    warm_up(&mut rig);
+    drop(old);
     warm_up(&mut rig);
     assert_eq!(rig.post_list(&[0; 5]), 4);
 }

@@ -28,7 +28,8 @@ struct Device(NonNull<[u64]>);
 
 impl Device {
     fn memory<Access>(&self, at: u64) -> DeviceMemory<Access> {
-        unsafe { DeviceMemory::new(self.0.cast().add(at as usize), DEVICE_BYTES - at as usize, None) }
+        let len = if at < RECEIVE_RING { 4 } else { DEVICE_BYTES - at as usize };
+        unsafe { DeviceMemory::new(self.0.cast().add(at as usize), len, None) }
     }
 
     fn read<const N: usize>(&self, at: u64) -> [u8; N] {
@@ -268,7 +269,7 @@ impl Rig {
 
     /// Gives a reference to the send queue's ledger, by which a test can tell when the others are gone.
     pub fn send_ledger(&self) -> Shared<Ledger> {
-        let current = core::ptr::from_ref(self.qp().send().ledger()).cast_mut();
+        let current = core::ptr::from_ref(self.qp().send().poster.ledger()).cast_mut();
         Shared::clone(&core::mem::ManuallyDrop::new(unsafe { Shared::from_raw(current) }))
     }
 
