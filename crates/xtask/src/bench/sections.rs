@@ -10,6 +10,7 @@ mod instructions;
 mod libfabric;
 mod listing;
 mod sharing;
+mod start_up;
 mod time;
 
 use anyhow::Result;
@@ -37,6 +38,7 @@ pub const SECTIONS: &[Section] = &[
     libfabric::TIME,
     libfabric::INSTRUCTIONS,
     device::DEVICE,
+    start_up::START_UP,
 ];
 
 /// The tools for tuning, which run only when they are named.

@@ -59,6 +59,14 @@ fn the_other_build_is_the_file_that_was_named() -> Result<()> {
 }
 
 #[test]
+fn two_instances_start() -> Result<()> {
+    if let Some(text) = text_of("start-up", &quick("start-up")?)? {
+        assert!(figures(&text, "p5.48xlarge")[0].is_normal(), "{text}");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_listing_counts_each_instruction() -> Result<()> {
     if let Some(text) = text_of("listing", &quick("wr_read_list/1/td/id64")?)? {
         assert!(text.lines().any(|line| line.starts_with("  1.000  ")), "{text}");
