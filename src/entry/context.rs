@@ -4,7 +4,7 @@
 
 use core::ffi::{c_int, c_void};
 
-use super::sized::{Versioned, through};
+use super::versioned::{Versioned, through};
 use super::{Call, efadv_call};
 use crate::os::Line;
 use crate::sys::efadv::{efadv_device_attr, efadv_rq_depth_attr, efadv_sq_depth_attr};

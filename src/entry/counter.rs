@@ -5,7 +5,7 @@
 use core::ffi::{c_int, c_void};
 use core::mem;
 
-use super::sized::{Versioned, through};
+use super::versioned::{Versioned, through};
 use super::{Call, efadv_call, starts_a_cache_line};
 use crate::error::Result;
 use crate::ibverbs::{CounterPlace, CounterValue, Created, Dmabuf};

@@ -6,7 +6,7 @@ use core::ffi::{c_int, c_void};
 use core::mem;
 use core::ptr::{self, NonNull};
 
-use super::sized::{Versioned, through};
+use super::versioned::{Versioned, through};
 use super::{Call, efadv_call, efadv_member, poll};
 use crate::error::Result;
 use crate::ibverbs::{CqAttr, CqStruct, Created, Dmabuf, Kept, Lent};

@@ -4,7 +4,7 @@
 
 use core::ffi::{c_int, c_void};
 
-use super::sized::{Versioned, through};
+use super::versioned::{Versioned, through};
 use super::{Call, efadv_call};
 use crate::ibverbs::{Dmabuf, Lent};
 use crate::sys::attr::ibv_ah_attr;

@@ -18,7 +18,7 @@ mod domain;
 mod poll;
 mod post;
 mod qp;
-mod sized;
+mod versioned;
 
 use core::arch::asm;
 use core::ffi::{CStr, c_int};

@@ -5,7 +5,7 @@
 use core::ffi::{c_int, c_uint, c_void};
 use core::ptr;
 
-use super::sized::{Versioned, through};
+use super::versioned::{Versioned, through};
 use super::{Call, efadv_call, efadv_member, post};
 use crate::error::{Error, Result, reserved};
 use crate::ibverbs::{Created, Lent, QpAttr, QpStruct};
