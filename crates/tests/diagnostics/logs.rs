@@ -1,8 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Runs the C cases, which check the log themselves, on each libibverbs and with each setting.
 
-mod refusals;
-
 use std::fs;
 use std::path::PathBuf;
 
@@ -76,7 +74,7 @@ impl Cases {
     }
 }
 
-const QUICK_CASES: usize = 15;
+const QUICK_CASES: usize = 16;
 
 #[test]
 fn errors_are_explained_on_every_release() -> Result<()> {
@@ -89,9 +87,9 @@ fn errors_are_explained_on_every_release() -> Result<()> {
 #[test]
 fn the_kernels_refusals_are_explained_and_keep_their_errnos() -> Result<()> {
     let Some(rdma) = or_skip("the kernel's refusals", RdmaCore::latest())? else { return Ok(()) };
-    let cases = Cases::of_files(rdma, &["kernel"])?;
+    let cases = Cases::of_files(rdma, &["kernel", "refusals"])?;
     for setting in [ERRORS, Setting(None, true, 0)] {
-        assert_eq!(cases.run(setting, false)?, 15);
+        assert_eq!(cases.run(setting, false)?, 23);
     }
     Ok(())
 }

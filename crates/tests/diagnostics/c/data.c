@@ -126,3 +126,15 @@ CASE(failures_by_ibv_poll_cq)
 	LOGGED("QP %u: receive queue request 0x8 failed with status 1 (FLUSHED): the QP was moved to the "
 	       "error state or destroyed, or the request's address handle was destroyed", qp);
 }
+
+/* The C provider posts nothing for it, so a program that relies on its completion hangs there. */
+CASE(a_receive_without_sges)
+{
+	struct rig rig = make_rig();
+	struct ibv_recv_wr *bad, recv = { .wr_id = 1 };
+
+	CHECK_OK(ibv_post_recv(rig.qp, &recv, &bad));
+	LOGGED_WITH("no SGEs");
+	CHECK_OK(rig_recv(&rig, 2));
+	QUIET();
+}

@@ -65,3 +65,14 @@ void logged_at(const char *file, int line, int level, const char *format, ...)
 	}
 	quiet_at(file, line);
 }
+
+void logged_with_at(const char *file, int line, const char *part)
+{
+	if (log_level()) {
+		const char *text = next_line();
+
+		if (!text || !strstr(text, part))
+			fail_at(file, line, "\n  expected a line with: %s\n  logged: %s", part, text ? text : "nothing");
+	}
+	quiet_at(file, line);
+}

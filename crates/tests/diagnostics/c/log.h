@@ -17,11 +17,14 @@ char *next_line(void);
 
 void logged_at(const char *file, int line, int level, const char *format, ...)
 	__attribute__((format(printf, 4, 5)));
+void logged_with_at(const char *file, int line, const char *part);
 void quiet_at(const char *file, int line);
 
 /* Exactly this line is new, after the device's name. Below `level`, none is. */
 #define LOGGED_AT(level, ...) logged_at(__FILE__, __LINE__, level, __VA_ARGS__)
 #define LOGGED(...) LOGGED_AT(1, __VA_ARGS__)
+/* One line is new, and it contains `part`. With the log off, none is. */
+#define LOGGED_WITH(part) logged_with_at(__FILE__, __LINE__, part)
 /* No line is new. */
 #define QUIET() quiet_at(__FILE__, __LINE__)
 

@@ -113,3 +113,15 @@ CASE(races, "fault=command:name=dereg-mr,errno=EBUSY fault=command:name=destroy-
 	CHECK_EQ(ibv_set_comp_cntr(counter, 1), EBUSY);
 	LOGGED("ibv_set_comp_cntr: another thread has a command in progress on the counter" BUSY);
 }
+
+/* ib_write_lat asks for this of any device that has RDMA write. */
+CASE(inline_writes_on_a_part_without_wide_wqes, "base='efa1'")
+{
+	struct rig rig = make_rig();
+	struct ibv_qp_init_attr_ex qp = rig_qp_attr(&rig, 16);
+	struct efadv_qp_init_attr efa = { .driver_qp_type = EFADV_QP_DRIVER_TYPE_SRD,
+					  .flags = EFADV_QP_FLAGS_INLINE_WRITE };
+
+	CHECK_NULL(efadv_create_qp_ex(rig.context, &qp, &efa, sizeof(efa)), EINVAL);
+	LOGGED_WITH("EFADV_QP_FLAGS_INLINE_WRITE");
+}
