@@ -4,14 +4,14 @@
 use std::fs;
 
 use anyhow::Result;
-use testbed::root;
+use testbed::{files_in, root};
 
 /// The `file::case` name and the tags of each case, for any release of rdma-core.
 fn cases() -> Result<Vec<(String, String)>> {
     let mut cases = Vec::new();
-    let suite = fs::read_dir(root().join("crates/tests/conformance/c"))?;
-    for entry in suite.chain(fs::read_dir(root().join("crates/tests/interleavings/c"))?) {
-        let path = entry?.path();
+    let folders = ["conformance/c", "conformance/c/by_release", "interleavings/c", "process/c"];
+    let files = folders.map(|folder| files_in(&root().join("crates/tests").join(folder), "c"));
+    for path in files.into_iter().collect::<Result<Vec<_>>>()?.concat() {
         let file = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         for rest in fs::read_to_string(&path)?.split("CASE(").skip(1) {
             let head = rest.split(')').next().unwrap_or_default();
@@ -29,15 +29,11 @@ fn page() -> Result<String> {
 #[test]
 fn every_case_that_the_page_names_exists() -> Result<()> {
     let (cases, page) = (cases()?, page()?);
-    let is_of_the_suite = |quoted: &&str| {
-        let file = quoted.split_inclusive("::").next().unwrap_or_default();
-        file.ends_with("::") && cases.iter().any(|(name, _)| name.starts_with(file))
-    };
-    let named: Vec<&str> = page.split('`').filter(is_of_the_suite).collect();
+    let named: Vec<&str> = page.split('`').skip(1).step_by(2).filter(|quoted| quoted.contains("::")).collect();
 
     assert!(!named.is_empty());
     for quoted in named {
-        assert!(quoted.ends_with("::") || cases.iter().any(|(name, _)| name == quoted), "{quoted}");
+        assert!(cases.iter().any(|(name, _)| name == quoted), "no case is named {quoted}");
     }
     Ok(())
 }

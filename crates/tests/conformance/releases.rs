@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! Every case with the one `libefa.so` on each layout of libibverbs, built against our header.
+//! Every case with the one `libefa.so` on each layout of libibverbs, built against our header. The cases of
+//! `c/by_release` also run on that release's own C provider.
 //!
 //! The releases share a case's shapes of device among them. `--include-ignored` runs every shape on each.
 
@@ -8,7 +9,7 @@ use std::thread;
 
 use anyhow::Result;
 use libtest_mimic::{Arguments, Trial};
-use testbed::{Provider, RdmaCore};
+use testbed::{CProgram, Provider, RdmaCore};
 use tests::{Case, Suite};
 
 fn trials(rdma: &RdmaCore, turn: usize) -> Result<Vec<Trial>> {
@@ -17,7 +18,14 @@ fn trials(rdma: &RdmaCore, turn: usize) -> Result<Vec<Trial>> {
         let is_left_to_others = !case.has_shape_of_turn(turn);
         suite.trial(case, Provider::Ours, &prefix).with_ignored_flag(is_left_to_others)
     };
-    Ok(suite.cases(Provider::Ours)?.into_iter().map(as_trial).collect())
+    let mut trials: Vec<_> = suite.cases(Provider::Ours)?.into_iter().map(as_trial).collect();
+
+    let by_release = CProgram::new("by-release").cases().flag("-O0");
+    let by_release = Suite::build(rdma, by_release.sources_in("crates/tests/conformance/c/by_release")?)?;
+    for provider in Provider::BOTH {
+        trials.extend(by_release.trials(provider, &format!("{prefix}::{provider}"))?);
+    }
+    Ok(trials)
 }
 
 fn main() -> Result<ExitCode> {

@@ -1,29 +1,25 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! What the provider does to the process that it lives in, beside the C provider of the same release.
 
+mod cost;
+mod footprint;
+mod loading;
+mod programs;
+mod settings;
+mod verbs;
+
 use std::process::ExitCode;
 
 use anyhow::Result;
 use libtest_mimic::Arguments;
-use testbed::{CProgram, Provider, RdmaCore};
-use tests::Suite;
-
-/// Describes a program of cases that is made of these files of `c/`.
-fn program(name: &str, files: &[&str]) -> CProgram {
-    let base = CProgram::new(name).cases().rig().flag("-O0").flag("-fexceptions").library("-ldl");
-    files.iter().fold(base, |program, file| program.source(format!("crates/tests/process/c/{file}.c")))
-}
+use testbed::{RdmaCore, or_skip};
 
 fn main() -> Result<ExitCode> {
+    // Under `efa-sim --provider`, glibc reserves too little thread-local storage for jemalloc.
+    // SAFETY: there is no other thread yet.
+    unsafe { std::env::set_var("GLIBC_TUNABLES", "glibc.rtld.optional_static_tls=16384") };
     let arguments = Arguments::from_args();
-    let Some(rdma) = testbed::or_skip("the process's view", RdmaCore::latest())? else { return Ok(ExitCode::SUCCESS) };
-    let mut trials = Vec::new();
-    // Each file is a program of its own, because some replace functions of the C library.
-    for file in ["cancel", "fork", "null"] {
-        let suite = Suite::build(&rdma, program(file, &[file]))?;
-        for provider in Provider::BOTH {
-            trials.extend(suite.trials(provider, &provider.to_string())?);
-        }
-    }
-    Ok(libtest_mimic::run(&arguments, trials).exit_code())
+    let Some(rdma) = or_skip("the process's view", RdmaCore::latest())? else { return Ok(ExitCode::SUCCESS) };
+    let trials = [cost::trials(&rdma), verbs::trials(&rdma), loading::trials(&rdma), settings::trials(&rdma)?];
+    Ok(libtest_mimic::run(&arguments, trials.into_iter().flatten().collect()).exit_code())
 }

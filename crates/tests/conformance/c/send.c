@@ -440,3 +440,37 @@ CASE(destroy_works_after_the_application_drove_the_rings, PASSIVE SHAPES)
 	rig_reset_qp(&rig);
 	rig_close(&rig);
 }
+
+static void start_session(struct rig *rig, unsigned int count)
+{
+	ibv_wr_start(rig->qpx);
+	for (unsigned int i = 0; i < count; i++)
+		rig_wr_send(rig, 7);
+}
+
+VARIANT_CASE(a_session_that_spans_a_reset_posts_only_if_the_qp_is_ready_again, PASSIVE SHAPES "stock=undefined")
+{
+	struct rig rig = rig_start(8);
+
+	for (unsigned int count = 0; count <= 2; count++) {
+		start_session(&rig, count);
+		CHECK_OK(move_qp(rig.qp, IBV_QPS_RESET));
+		CHECK_EQ(ibv_wr_complete(rig.qpx), count ? EINVAL : 0);
+		CHECK_EQ(puppet_pending(&rig.nic.sq), 0);
+		ready_qp(rig.qp);
+	}
+	CHECK_OK(rig_send_batch(&rig, 1, 2));
+	start_session(&rig, 1);
+	rig_reset_qp(&rig);
+	CHECK_OK(ibv_wr_complete(rig.qpx));
+	CHECK_EQ(puppet_complete_sends(&rig.nic, &rig.nic_cq, 0), 1);
+	rig_expect(&rig, 7);
+
+	/* Any other move leaves the requests to the device. */
+	start_session(&rig, 3);
+	CHECK_OK(move_qp(rig.qp, IBV_QPS_ERR));
+	CHECK_OK(ibv_wr_complete(rig.qpx));
+	CHECK_EQ(puppet_pending(&rig.nic.sq), 3);
+	rig_reset_qp(&rig);
+	rig_check_send_room(&rig, 0);
+}

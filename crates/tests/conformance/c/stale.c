@@ -53,6 +53,34 @@ VARIANT_CASE(in_the_middle_of_a_batch, PASSIVE STALE_SHAPES)
 	rig_check_recv_room(&rig, 0);
 }
 
+/* libfabric reads vendor_err after any error of a poll, and reports it as the cause. */
+VARIANT_CASE(has_its_own_vendor_err, PASSIVE STALE_SHAPES)
+{
+	enum { FLUSHED = 1 };
+	struct rig rig = rig_start(8), doomed = rig;
+
+	rig_add_qp(&doomed, rig_qp_attr(&rig, 8), NULL);
+	for (int i = 0; i < 2; i++) {
+		CHECK_OK(rig_recv(&doomed, 90));
+		struct puppet_cqe flushed = nic_take_recv(&doomed);
+
+		flushed.status = FLUSHED;
+		rig_completed_send(&rig, i);
+		nic_write(&rig, flushed);
+	}
+	rig_destroy_qp(&doomed);
+
+	rig_expect(&rig, 0);
+	CHECK_EQ(start_poll(rig.cqx), EINVAL);
+	CHECK_EQ(ibv_wc_read_vendor_err(rig.cqx), FLUSHED);
+
+	CHECK_OK(start_poll(rig.cqx));
+	CHECK_EQ(ibv_wc_read_vendor_err(rig.cqx), 0);
+	CHECK_EQ(ibv_next_poll(rig.cqx), EINVAL);
+	CHECK_EQ(ibv_wc_read_vendor_err(rig.cqx), FLUSHED);
+	ibv_end_poll(rig.cqx);
+}
+
 VARIANT_CASE(of_a_qp_that_uses_another_cq, PASSIVE STALE_SHAPES "stock=wrong")
 {
 	struct rig rig = rig_start(8), other = rig;
@@ -176,6 +204,23 @@ VARIANT_CASE(written_before_reset, PASSIVE STALE_SHAPES "stock=wrong")
 	rig_expect(&rig, 4);
 	rig_check_send_room(&rig, 0);
 	rig_check_recv_room(&rig, 0);
+}
+
+/* Generations wrap, so an old entry can have the id of a new request. */
+VARIANT_CASE(written_before_reset_with_a_live_id, PASSIVE STALE_SHAPES "stock=undefined")
+{
+	struct rig rig = rig_start(8);
+	struct puppet_cq at_the_old_entry = rig.nic_cq;
+
+	rig_completed_recv(&rig, 1);
+	rig_reset_qp(&rig);
+	CHECK_OK(rig_recv(&rig, 2));
+	struct puppet_cqe live = nic_take_recv(&rig);
+
+	puppet_write_cqe(&at_the_old_entry, rig.nic_cq.sub_cqs - 1, &live);
+	CHECK_POLL(&rig, EINVAL);
+	nic_write(&rig, live);
+	rig_expect(&rig, 2);
 }
 
 static void check_repeated(struct rig *rig, struct puppet_cqe cqe)

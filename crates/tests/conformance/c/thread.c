@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 /* Sessions and destruction across threads, with each interleaving forced. */
+#include <sys/mman.h>
+
+#include "doorbell.h"
 #include "spy.h"
 
 static void expect_id_2(void *rig)
@@ -58,14 +61,10 @@ CASE(cq_flags_without_their_mask_bit_keep_the_lock, PASSIVE "stock=wrong")
 	check_session_excludes_pollers(&rig);
 }
 
-CASE(a_send_session_excludes_other_posters, PASSIVE "shape=id64,id16 with_extended=false,true")
+static void check_session_excludes_posters(struct rig rig)
 {
-	/* A thread domain drops the lock only if the CQ is in it too. */
-	variant = (struct variant){ .thread_domain = setting("with_extended"), .extended = setting("with_extended") };
-	struct rig rig = rig_open();
 	struct task poster;
 
-	rig_replace_cq(&rig, make_cq(rig.context, 8));
 	rig_add_qp(&rig, rig_qp_attr(&rig, 8), NULL);
 	ibv_wr_start(rig.qpx);
 	rig_wr_send(&rig, 1);
@@ -76,6 +75,53 @@ CASE(a_send_session_excludes_other_posters, PASSIVE "shape=id64,id16 with_extend
 	CHECK_EQ(puppet_complete_sends(&rig.nic, &rig.nic_cq, 0), 2);
 	rig_expect(&rig, 1);
 	rig_expect(&rig, 2);
+}
+
+CASE(a_send_session_excludes_other_posters, PASSIVE "shape=id64,id16 with_extended=false,true")
+{
+	/* A thread domain drops the lock only if the CQ is in it too. */
+	variant = (struct variant){ .thread_domain = setting("with_extended"), .extended = setting("with_extended") };
+	struct rig rig = rig_open();
+
+	rig_replace_cq(&rig, make_cq(rig.context, 8));
+	check_session_excludes_posters(rig);
+}
+
+CASE(a_qp_outside_the_thread_domain_of_its_cq_keeps_its_lock, PASSIVE "with_another_td=false,true")
+{
+	variant.thread_domain = true;
+	struct rig rig = rig_open();
+	struct ibv_td *another = MUST(ibv_alloc_td(rig.context, &(struct ibv_td_init_attr){ 0 }));
+
+	rig.pd = setting("with_another_td") ? MUST(try_parent_domain(rig.base_pd, another)) : rig.base_pd;
+	check_session_excludes_posters(rig);
+}
+
+static struct rig polled;
+static struct task rival;
+
+/* ibv_poll_cq holds the CQ's lock when it rings the doorbell. */
+static void end_no_session(struct doorbell *doorbell, uint32_t value)
+{
+	/* The rival would inherit this handler's blocked SIGSEGV, so its own doorbell must not be watched. */
+	forget_doorbell(doorbell);
+	protect(doorbell->address, sizeof(value), PROT_READ | PROT_WRITE);
+	ibv_end_poll(polled.cqx);
+	task_start(&rival, expect_id_2, &polled);
+	CHECK(!task_settle(&rival));
+}
+
+/* Some applications end a session that failed to start. */
+CASE(ending_no_session_leaves_the_lock_to_its_holder, PASSIVE "stock=undefined")
+{
+	struct doorbell doorbell;
+
+	polled = RIG(.with_channel = true);
+	rig_completed_send(&polled, 1);
+	rig_completed_send(&polled, 2);
+	watch_doorbell(&doorbell, MUST(polled.nic_cq.doorbell), end_no_session);
+	rig_expect(&polled, 1);
+	task_finish(&rival);
 }
 
 static void close_sessions(void *argument)

@@ -6,6 +6,7 @@
  * This file is built with -fexceptions, so a clean-up handler runs only if the unwinder gets
  * through the provider's frames, as for a C++ destructor.
  */
+#include <dirent.h>
 #include <pthread.h>
 
 #include "rig.h"
@@ -75,6 +76,26 @@ static void check_traffic(void)
 	CHECK_OK(rig_send(&rig, 1));
 	rig_expect(&rig, 1);
 	rig_expect(&rig, 1);
+}
+
+static void be_refused_often(void)
+{
+	struct efadv_device_attr attr;
+
+	cancel_self();
+	for (int i = 0; i < 1000; i++)
+		CHECK_EQ(efadv_query_device(rig.context, &attr, 0), EINVAL);
+}
+
+/* The C provider's thread ends when stdio's buffer fills. */
+CASE(a_call_that_logs_completes, "stock=wrong")
+{
+	turn_on_the_log();
+	rig = RIG();
+	trigger_fault();
+	check_held_off(be_refused_often);
+	check_traffic();
+	rig_close(&rig);
 }
 
 static void log_from_the_data_path(void)
@@ -193,4 +214,77 @@ CASE(an_ioctl_is_no_cancellation_point)
 {
 	rig = rig_open();
 	check_held_off(use_every_command);
+}
+
+static int open_descriptors(void)
+{
+	DIR *folder = MUST(opendir("/proc/self/fd"));
+	int count = 0;
+
+	while (readdir(folder))
+		count++;
+	closedir(folder);
+	return count;
+}
+
+static void close_device(void)
+{
+	cancel_self();
+	CHECK_OK(ibv_close_device(rig.context));
+}
+
+CASE(closing_a_device_completes, "stock=wrong")
+{
+	CHECK_OK(ibv_close_device(open_device()));
+	int before = open_descriptors();
+
+	rig.context = open_device();
+	trigger_fault();
+	check_held_off(close_device);
+	CHECK_EQ(open_descriptors(), before);
+}
+
+/* A kernel before 5.0 takes commands by write(), which is a cancellation point. Here each is refused. */
+static int written_fd = -1;
+
+ssize_t write(int fd, const void *bytes, size_t length)
+{
+	if (fd != written_fd)
+		return NEXT(write)(fd, bytes, length);
+	pthread_testcancel();
+	errno = EIO;
+	return -1;
+}
+
+static void send_commands_by_write(bool by_write)
+{
+	/* The head of libibverbs' verbs_ex_private. */
+	struct {
+		uint64_t unsupported_ioctls[2];
+		uint32_t driver_id;
+		bool use_ioctl_write;
+	} *private_part = (void *)verbs_get_ctx(rig.context)->priv;
+
+	CHECK_EQ(private_part->use_ioctl_write, by_write);
+	private_part->use_ioctl_write = !by_write;
+	written_fd = by_write ? rig.context->cmd_fd : -1;
+}
+
+static void write_commands(void)
+{
+	cancel_self();
+	CHECK_EQ(move_qp(rig.qp, IBV_QPS_RESET), EIO);
+	CHECK_NULL(ibv_reg_mr(rig.pd, rig.memory, 4096, 0), EIO);
+	CHECK_NULL(ibv_alloc_pd(rig.context), EIO);
+}
+
+CASE(a_command_that_is_a_write_completes, "stock=wrong")
+{
+	rig = RIG();
+	send_commands_by_write(true);
+	trigger_fault();
+	check_held_off(write_commands);
+	send_commands_by_write(false);
+	check_traffic();
+	rig_close(&rig);
 }

@@ -1,57 +1,86 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* The lists that efa-doctor reads have one lock, which a child must never inherit locked. */
-#include <dlfcn.h>
+/* fork() beside verbs. `waits.c` also forks at each instruction of a verb, as a signal handler may. */
 #include <pthread.h>
 #include <sys/wait.h>
 
 #include "rig.h"
 
-static _Thread_local bool dawdles;
-static _Atomic int dawdled;
-static _Atomic bool forking, done;
+/* A library's own lock, which it holds around its calls of verbs and across fork(). */
+static pthread_mutex_t library = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic bool locked, forking, done;
+static struct rig rig;
 
-/* Keeps each mutex until a fork is about to start and for a while longer, so that the fork finds it taken. */
-int pthread_mutex_unlock(pthread_mutex_t *mutex)
+static void before_fork(void)
 {
-	static __typeof__(pthread_mutex_unlock) *real;
-	Dl_info caller;
-
-	if (!real)
-		real = dlsym(RTLD_NEXT, "pthread_mutex_unlock");
-	if (dawdles && dladdr(__builtin_return_address(0), &caller) &&
-	    !strcmp(caller.dli_fname, getenv("EFA_TEST_PROVIDER"))) {
-		dawdled++;
-		WAIT_UNTIL(forking);
-		usleep(200000);
-	}
-	return real(mutex);
+	forking = true;
+	pthread_mutex_lock(&library);
 }
 
-static void *create_cq(void *context)
+static void after_fork(void)
 {
-	dawdles = true;
-	make_cq(context, 8);
-	done = true;
-	return NULL;
+	pthread_mutex_unlock(&library);
 }
 
-CASE(a_child_can_close_a_device_that_another_thread_was_using)
+static void use_a_device(void)
 {
-	struct ibv_context *context = open_device();
-	pthread_t thread;
+	struct rig own = RIG();
+
+	rig_reset_qp(&own);
+	rig_close(&own);
+}
+
+static void *use_verbs_under_the_lock(void *unused)
+{
+	pthread_mutex_lock(&library);
+	locked = true;
+	WAIT_UNTIL(forking);
+	CHECK_OK(ibv_destroy_cq(ibv_cq_ex_to_cq(make_cq(rig.context, 8))));
+	rig_reset_qp(&rig);
+	use_a_device();
+	pthread_mutex_unlock(&library);
+	return unused;
+}
+
+static void *fork_a_child(void *unused)
+{
+	pid_t child = fork();
 	int status;
 
-	CHECK_OK(pthread_create(&thread, NULL, create_cq, context));
-	WAIT_UNTIL(dawdled || done);
-	CHECK(dawdled || on_stock());
-	forking = true;
-	pid_t child = fork();
-
 	if (!child) {
-		alarm(20);
-		_exit(ibv_close_device(context));
+		use_a_device();
+		_exit(ibv_close_device(rig.context));
 	}
 	CHECK_EQ(waitpid(child, &status, 0), child);
 	CHECK_EQ(status, 0);
-	CHECK_OK(pthread_join(thread, NULL));
+	done = true;
+	return unused;
+}
+
+static void check_fork(void)
+{
+	pthread_t user, forker;
+
+	CHECK_OK(pthread_create(&user, NULL, use_verbs_under_the_lock, NULL));
+	WAIT_UNTIL(locked);
+	CHECK_OK(pthread_create(&forker, NULL, fork_a_child, NULL));
+	WAIT_UNTIL(done);
+	CHECK_OK(pthread_join(user, NULL));
+	CHECK_OK(pthread_join(forker, NULL));
+}
+
+/* A handler that a provider registered later would run before the library's. */
+CASE(a_handler_may_wait_for_a_thread_that_uses_verbs)
+{
+	CHECK_OK(pthread_atfork(before_fork, after_fork, after_fork));
+	rig = RIG();
+	check_fork();
+}
+
+CASE(handlers_may_use_verbs)
+{
+	/* A deadlock then ends the case. */
+	alarm(50);
+	CHECK_OK(pthread_atfork(use_a_device, use_a_device, use_a_device));
+	rig = RIG();
+	fork_a_child(NULL);
 }
