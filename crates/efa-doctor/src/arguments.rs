@@ -25,7 +25,7 @@ pub struct Arguments {
     #[arg(short, long = "device", global = true, value_name = "NAME")]
     pub devices: Vec<String>,
 
-    /// How long to wait for each completion, event or counter update
+    /// How long a completion may take, or wait to be polled, before that is a problem
     #[arg(long, global = true, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     pub timeout: Duration,
 
@@ -97,13 +97,23 @@ pub enum Command {
         #[arg(value_parser = clap::value_parser!(i32).range(1..))]
         pid: i32,
 
-        /// Report again after each interval, until the process ends
+        /// Report again and again, until the process ends
         #[arg(long)]
         watch: bool,
 
         /// The time between two looks at the process
         #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = seconds)]
         interval: Duration,
+    },
+    /// Find the rank, NIC or link that holds up a job
+    #[command(after_help = "Example: efa-doctor job --hosts a,b,c -- ssh {}")]
+    Job {
+        /// The time between two looks at the processes
+        #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = seconds)]
+        interval: Duration,
+
+        #[command(flatten)]
+        way: Hosts,
     },
     /// Test the traffic between this host and another, or between many hosts
     #[command(after_help = "Examples:\n  efa-doctor peer -- ssh node2\n  efa-doctor peer --hosts a,b,c -- ssh {}")]

@@ -23,22 +23,23 @@ mod render;
 mod verbs;
 mod words;
 
-use std::env;
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::time::Instant;
+use std::{env, mem};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Parser;
 use serde::Serialize;
 use serde_json::json;
 
 use crate::arguments::{Arguments, Command, Hosts};
-use crate::gather::fleet::survey;
+use crate::gather::fleet::hosts::Target;
+use crate::gather::fleet::{job, survey};
 use crate::gather::peer::coordinator::{self, Clock, progress};
 use crate::gather::peer::facts::Both;
-use crate::gather::process::look::{self, Watcher};
+use crate::gather::process::watch::{self, Watch};
 use crate::judge::finding::Report;
 use crate::judge::host::Expected;
 use crate::judge::status::Glossary;
@@ -91,7 +92,16 @@ fn run(arguments: Arguments) -> Result<Option<bool>> {
     let clock = |way: &Hosts| Clock { timeout, time_limit: way.time_limit, start: Instant::now() };
     match command {
         Command::Inspect { pid, watch: is_stream, interval } => {
-            inspect(look::Options { pid, only: devices, interval, timeout }, &Output { is_stream, ..output })
+            inspect(pid, watch::Options { only: devices, interval, timeout }, &Output { is_stream, ..output })
+        }
+        Command::Job { interval, way } => {
+            let this_host = || vec![Target { name: String::new(), command: way.command.clone() }];
+            let options = watch::Options { only: devices, interval, timeout };
+            output.conclude(&judge::job::judge(&job::run(
+                &way.targets()?.unwrap_or_else(this_host),
+                &options,
+                clock(&way),
+            )?))
         }
         Command::Peer { remote_devices, way } => match way.targets()? {
             Some(targets) => {
@@ -121,17 +131,32 @@ fn run(arguments: Arguments) -> Result<Option<bool>> {
 }
 
 /// Returns whether the last report was healthy.
-fn inspect(options: look::Options, output: &Output) -> Result<Option<bool>> {
-    let (pid, mut watcher, mut healthy) = (options.pid, Watcher::new(options)?, None);
-    while let Some(process) = watcher.look_again()? {
-        let report = judge::process::judge(process);
+fn inspect(pid: i32, options: watch::Options, output: &Output) -> Result<Option<bool>> {
+    let (mut watch, mut healthy) = (Watch::new(options.clone(), Some(pid)), None);
+    let devices = &watch.latest(pid).with_context(|| format!("no running process has the id {pid}"))??.devices;
+    if let Some(unknown) = options.only.iter().find(|&name| !devices.iter().any(|device| device.name == *name)) {
+        bail!("process {pid} has no EFA device named {unknown} open");
+    }
+    let mut should_explain = io::stderr().is_terminal();
+    let mut explain = || {
+        if mem::take(&mut should_explain) {
+            progress(format_args!(
+                "Something waits. Looking for up to {:?} to see whether it lasts...",
+                options.longest()
+            ));
+        }
+    };
+    while let (Some(observation), Some(look)) =
+        (watch.observe(options.longest(), &mut explain).pop(), watch.latest(pid))
+    {
+        let report = judge::inspect::judge(look?.clone(), &observation);
         healthy = Some(report.healthy);
         let is_read = output.print(&report, Text { report: &report, verbose: output.verbose })?;
         if !(output.is_stream && is_read) {
             break;
         }
     }
-    healthy.with_context(|| format!("process {pid} ended before the second look"))
+    healthy.with_context(|| format!("process {pid} ended while it was being looked at"))
 }
 
 /// How reports are written to standard output.

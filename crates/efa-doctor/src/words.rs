@@ -2,8 +2,10 @@
 
 //! How sizes, counts and names are written in text for people.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fmt::{self, Display, Formatter};
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -29,6 +31,15 @@ impl Display for Time {
             ..1000.0 => write!(f, "{:.1} us", self.0),
             _ => write!(f, "{:.1} ms", self.0 / 1000.0),
         }
+    }
+}
+
+/// A time that a person would count in seconds.
+pub struct Seconds(pub Duration);
+
+impl Display for Seconds {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.1} s", self.0.as_secs_f64())
     }
 }
 
@@ -71,6 +82,19 @@ pub fn first_few<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     }
 }
 
+/// Lists the first few runs of some numbers, such as "0-4, 6, 8-15".
+pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
+    let sorted: Vec<_> = numbers.into_iter().collect::<BTreeSet<_>>().into_iter().collect();
+    let runs: Vec<_> = sorted.chunk_by(|one, next| one + 1 == *next).collect();
+    let (shown, rest) = runs.split_at(runs.len().min(8));
+    let text = |run: &&[u32]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    let shown = shown.iter().map(text).collect::<Vec<_>>().join(", ");
+    if rest.is_empty() { shown } else { format!("{shown} and {} more", rest.concat().len()) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -84,5 +108,7 @@ mod tests {
     #[test]
     fn a_long_list_is_cut() {
         assert_eq!([first_few(1..=4), first_few(1..=32)], ["1, 2, 3, 4", "1, 2, 3, 4 and 28 more"]);
+        assert_eq!(ranges((0..16).rev().filter(|rank| ![5, 7].contains(rank))), "0-4, 6, 8-15");
+        assert_eq!(ranges((0..30).filter(|rank| rank % 3 != 2)).rsplit(", ").next(), Some("21-22 and 4 more"));
     }
 }

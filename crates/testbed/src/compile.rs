@@ -136,6 +136,16 @@ impl CProgram {
         self
     }
 
+    /// Builds a program of its own with the MPI that is installed under `prefix`.
+    pub fn mpi(self, prefix: &Path) -> Self {
+        self.standalone()
+            .flag(format!("-isystem{}", prefix.join("include").display()))
+            .library(prefix.join("lib/libmpi.so"))
+            // The linker may find another libfabric than the one that a wheel bundles, and will load.
+            .library("-Wl,--allow-shlib-undefined")
+            .library(format!("-Wl,-rpath,{}", prefix.join("lib").display()))
+    }
+
     /// Uses our `efadv.h` and links our library, for calls that the release's own lacks.
     pub fn our_efadv(mut self) -> Self {
         self.our_efadv = true;

@@ -16,15 +16,7 @@ pub const BYTES_PER_RANK: u64 = 21 * MIB;
 
 /// The test's program, for the MPI that is installed under `prefix`.
 pub fn program(rdma: &RdmaCore, prefix: &Path) -> Result<PathBuf> {
-    CProgram::new("mpi-exchange")
-        .standalone()
-        .source("crates/tests/applications/c/mpi.c")
-        .flag(format!("-isystem{}", prefix.join("include").display()))
-        .library(prefix.join("lib/libmpi.so"))
-        // The linker may find another libfabric than the one that a wheel bundles, and will load.
-        .library("-Wl,--allow-shlib-undefined")
-        .library(format!("-Wl,-rpath,{}", prefix.join("lib").display()))
-        .build(rdma)
+    CProgram::new("mpi-exchange").source("crates/tests/applications/c/mpi.c").mpi(prefix).build(rdma)
 }
 
 /// The ranks load libfabric or UCX from conda's prefix, by a `DT_RPATH`, on a host that has its own libibverbs.

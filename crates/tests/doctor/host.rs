@@ -123,6 +123,13 @@ impl Host {
         self.after(&format!(r#"export LD_LIBRARY_PATH="{directory}" LD_PRELOAD="$LD_PRELOAD:$PWD/{name}""#))
     }
 
+    /// Has `efa-sim` keep its files in a new folder of this name.
+    pub fn temporary_folder(mut self, name: &str) -> Result<Self> {
+        fs::create_dir(self.folder().join(name))?;
+        self.environment.push(("TMPDIR", self.folder().join(name).into()));
+        Ok(self)
+    }
+
     /// Adds an argument of the doctor.
     pub fn argument(mut self, argument: &'static str) -> Self {
         self.arguments.push(argument);

@@ -3,54 +3,18 @@
 //! `efa-doctor inspect`, on the jobs of `job.c` and on real programs.
 
 use std::fs;
-use std::process::{Command, Output};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
 use rustix::thread::CapabilitySet;
 use serde_json::{Value, json};
 use testbed::job::{self, Job};
-use testbed::{
-    CProgram, CommandExt, Profile, Provider, RdmaCore, Sim, artefacts, debian, describe, or_skip, root, time_limited,
-};
+use testbed::{Profile, Provider, artefacts, debian, describe, root, time_limited};
 
+use crate::cases::{INSPECT, Jobs};
 use crate::host::give_up;
 use crate::report::{Report, assert_reads, assert_refused, list, text};
-
-const INSPECT: &str = r#""$EFA_TEST_doctor" inspect --interval=0.3 $JOB"#;
-
-/// The cases of `job.c`, under `efa-sim`.
-struct Jobs {
-    rdma: RdmaCore,
-    sim: Sim,
-}
-
-impl Jobs {
-    /// Runs `test`, unless the libibverbs with counters that `job.c` needs cannot be had.
-    fn on(provider: Provider, test: impl FnOnce(Self) -> Result<()>) -> Result<()> {
-        let rdma = or_skip("efa-doctor inspect", RdmaCore::latest())?;
-        rdma.map_or(Ok(()), |rdma| test(Self { sim: Sim::new(&rdma, provider), rdma }))
-    }
-
-    fn with(&self, option: &str) -> Self {
-        Self { rdma: self.rdma.clone(), sim: self.sim.clone().option(option) }
-    }
-
-    fn run(&self, case: &str, command: &str) -> Result<Output> {
-        let job = CProgram::new("job").rig().cases().source("crates/tests/doctor/c/job.c").build(&self.rdma)?;
-        let mut run = self.sim.clone().setting("command", command).command(job)?;
-        run.env("EFA_TEST_doctor", artefacts::efa_doctor()?).env("EFA_TEST_sim", artefacts::efa_sim()?);
-        Ok(run.arg(format!("job::{case}")).output()?)
-    }
-
-    fn inspect(&self, case: &str) -> Result<Report> {
-        Report::of(&self.run(case, &format!("{INSPECT} --json"))?)
-    }
-
-    fn text(&self, case: &str) -> Result<String> {
-        Ok(String::from_utf8(self.run(case, INSPECT)?.stdout)?)
-    }
-}
 
 /// The counts of a work queue: posted, outstanding, and in the device.
 fn counts(queue: &Value) -> Value {
@@ -74,6 +38,7 @@ fn an_idle_job_on_each_kind_of_device() -> Result<()> {
             assert_eq!(json!([receive["vendor_err"], receive["length"], receive["polled"]]), json!([0, 8, true]));
             assert_eq!([&receive["qp"], &receive["source_qp"]], [&qp["number"]; 2]);
             assert_eq!([&report.json["moving"], &report.json["partial"]], [false; 2]);
+            assert_eq!(report.json["state"], "waiting");
         }
         assert_reads(
             &jobs.text("idle")?,
@@ -88,7 +53,7 @@ fn a_busy_job_is_healthy() -> Result<()> {
     Jobs::on(Provider::Ours, |jobs| {
         let report = Report::of(&jobs.run("busy", r#""$EFA_TEST_doctor" inspect --json $JOB"#)?)?;
         report.assert_healthy();
-        assert_eq!(report.json["moving"], true);
+        assert_eq!((&report.json["moving"], text(&report.json["state"])), (&true.into(), "working"));
         assert!(report.json["devices"][0]["hw_counters_rise"]["send_wrs"].as_u64() > Some(0), "{:#}", report.json);
         Ok(())
     })
@@ -145,11 +110,13 @@ fn a_failed_send_on_either_provider() -> Result<()> {
                 (jobs.with("--fault=status:code=14"), 14, "completion-failed", "address handle"),
             ] {
                 let report = jobs.inspect("failed_send")?;
-                report.assert_finds(id, &format!("has status {status} ("), fix);
+                report.assert_has(id, &format!("the latest completion on QP 0 has status {status} ("), fix);
+                assert_eq!(report.problem_ids(), [id]);
                 assert_eq!(report.json["cqs"][0]["recent"][0]["vendor_err"], status);
             }
             let report = jobs.with("--fault=status:code=13,nth=1").inspect("recovered")?;
-            report.assert_warns("peer-silent", "an earlier completion", "peer's process");
+            report.assert_has("peer-silent", "an earlier completion", "peer's process");
+            assert!(report.problem_ids().is_empty());
             Ok(())
         })
     })
@@ -158,7 +125,7 @@ fn a_failed_send_on_either_provider() -> Result<()> {
 #[test]
 fn a_peer_that_is_cut_off() -> Result<()> {
     Jobs::on(Provider::Ours, |jobs| {
-        let command = r#""$EFA_TEST_doctor" inspect --json --device=rdmap79s0 $JOB"#;
+        let command = r#""$EFA_TEST_doctor" inspect --json --timeout=1 --device=rdmap79s0 $JOB"#;
         let report = Report::of(&jobs.with("--devices=2").run("cut_off", command)?)?;
         report.assert_has("peer-silent", "the peer does not answer", "security group");
         report.assert_has("peer-timeouts", "unresponsive_remote_events", "security group");
@@ -174,7 +141,7 @@ fn a_peer_that_is_cut_off_before_any_send_has_failed() -> Result<()> {
         let profile = Profile::default().with("response_timeout_us=16000000");
         let jobs = Jobs { sim: jobs.sim.device(&profile)?.option("--devices=2"), ..jobs };
         let output = jobs.run("cut_off", &format!("{INSPECT} --watch --json | grep -m1 peer-silent"))?;
-        let report = Report { json: serde_json::from_slice(&output.stdout)?, stats: Value::Null };
+        let report = Report::parse(&output.stdout)?;
         report.assert_has("peer-silent", "sends wait on QP 0 (1 request)", "If it has never answered");
         Ok(())
     })
@@ -197,7 +164,7 @@ fn the_stock_provider_shows_its_rings() -> Result<()> {
     Jobs::on(Provider::Stock, |jobs| {
         for profile in ["--profile=efa1", "--profile=efa0"] {
             let report = jobs.with(profile).inspect("idle")?;
-            report.assert_healthy();
+            report.assert_cannot_tell("does not describe its objects", "libefa-run COMMAND");
             assert_eq!(json!([report.json["qps"], report.json["devices"][0]["described"]]), json!([[], false]));
             let [cq] = list(&report.json["cqs"]) else { panic!("{:#}", report.json) };
             assert_eq!(cq["unpolled"], Value::Null);
@@ -209,7 +176,7 @@ fn the_stock_provider_shows_its_rings() -> Result<()> {
                 json!([jobs.rdma.stock_provider()?, "rdma-core"])
             );
         }
-        assert_reads(&jobs.text("idle")?, &["Unknown This provider does not describe its objects", "8 bytes from QP"]);
+        assert_reads(&jobs.text("idle")?, &["8 bytes from QP", "Cannot tell whether all is well."]);
         Ok(())
     })
 }
@@ -226,10 +193,18 @@ fn libfabric_on_and_off_its_direct_path() -> Result<()> {
 
             let [qp] = list(&report["qps"]) else { panic!("{report:#}") };
             assert_eq!([&qp["send"]["direct"], &qp["receive"]["direct"]], [direct; 2]);
-            assert_eq!(qp["send"]["outstanding"].is_null(), direct, "{report:#}");
-            assert!(qp["receive"]["in_device"].as_u64().map_or(direct, |receives| receives > 0), "{report:#}");
+            assert_eq!(qp["send"]["outstanding"], 0, "{report:#}");
+            assert!(
+                qp["receive"]["in_device"].as_u64() > Some(0) && qp["send"]["posted"].as_u64() > Some(0),
+                "{report:#}"
+            );
             let cq = &report["cqs"][qp["receive"]["cq"].as_u64().expect("a CQ") as usize];
-            assert_eq!(cq["unpolled"], if direct { Value::Null } else { 0.into() });
+            assert_eq!(cq["unpolled"], 0);
+            // It waits for a peer that is stopped, which cannot be seen from here.
+            assert_eq!(
+                json!([report["healthy"], report["state"], report["activity"]]),
+                json!([null, "cannot-tell", "polling"])
+            );
             assert!(list(&cq["recent"]).iter().any(|found| found["length"] == 64), "{report:#}");
             let kinds: Vec<_> = list(&report["libraries"]).iter().map(|found| &found["kind"]).collect();
             assert_eq!(kinds, ["libibverbs", "libefa", "libfabric"]);
@@ -244,15 +219,18 @@ fn receives_that_were_posted_without_the_provider() -> Result<()> {
         let report = jobs.inspect("direct")?;
         let qp = &report.json["qps"][0];
         assert_eq!([counts(&qp["send"]), counts(&qp["receive"])], [json!([null, null, null]), json!([2, 0, 0])]);
-        report.assert_finds("no-receives", &format!("QP {}", qp["number"]), "post receives");
-        assert_reads(&jobs.text("direct")?, &["Unknown The program drives rings itself", "? of 64"]);
+        report.assert_has("no-receives", &format!("QP {}", qp["number"]), "post receives");
+        report.assert_cannot_tell("it drives rings itself", "FI_EFA_USE_DATA_PATH_DIRECT=0");
+        assert_reads(&jobs.text("direct")?, &["? of 64"]);
         Ok(())
     })
 }
 
 /// Each report is a line, and the watch ends when nobody reads it.
 fn watch(jobs: &Jobs, case: &str, reports: usize) -> Result<Vec<Value>> {
-    let command = format!(r#""$EFA_TEST_doctor" inspect --json --watch --interval=0.001 $JOB | head -n {reports}"#);
+    let command = format!(
+        r#""$EFA_TEST_doctor" inspect --json --watch --interval=0.001 --timeout=0.001 $JOB | head -n {reports}"#
+    );
     let output = jobs.run(case, &command)?;
     let lines: Vec<Value> =
         output.stdout.trim_ascii().split(|&byte| byte == b'\n').flat_map(serde_json::from_slice).collect();
@@ -311,10 +289,11 @@ fn a_watch_ends_with_its_process() -> Result<()> {
     let script = r#"(until [ -s report ]; do sleep 0.05; done) & exec "$0" inspect --watch --interval=0.1 $! >report"#;
     let folder = tempfile::tempdir()?;
     let mut shell = time_limited("sh", Duration::from_secs(60));
-    shell.args(["-c", script]).arg(artefacts::efa_doctor()?).current_dir(folder.path()).run()?;
+    shell.args(["-c", script]).arg(artefacts::efa_doctor()?).current_dir(folder.path());
+    assert_eq!(shell.status()?.code(), Some(2));
     assert_reads(
         &fs::read_to_string(folder.path().join("report"))?,
-        &["it has no EFA device open", "No problems found."],
+        &["it has no EFA device open", "`efa-doctor job`", "Cannot tell"],
     );
     Ok(())
 }
@@ -327,7 +306,7 @@ fn a_bundled_copy_of_libibverbs() -> Result<()> {
         fs::copy(jobs.rdma.lib_dir.join("libibverbs.so.1"), &copy)?;
         let jobs = Jobs { sim: jobs.sim.setting("library", &copy.to_string_lossy()), ..jobs };
         let report = jobs.inspect("second_library")?;
-        report.assert_warns("library-conflict", "2 copies of libibverbs", "Python wheel");
+        report.assert_has("library-conflict", "2 copies of libibverbs", "Python wheel");
         let found = list(&report.json["libraries"]).iter().find(|found| found["bundled"] == true).expect("the copy");
         assert_eq!([text(&found["version"]), text(&found["private_abi"])], ["48.0", "65"]);
         Ok(())

@@ -52,7 +52,9 @@ fn a_stopped_process_is_named_as_such() -> Result<()> {
     // Until the doctor is reaped, the id of its group cannot be reused.
     waitid(WaitId::Pid(Pid::from_child(&doctor)), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)?;
     kill_process_group(Pid::from_child(&doctor), Signal::KILL)?;
-    Report::of(&doctor.wait_with_output()?)?.assert_finds("process-stopped", "was stopped", "kill -CONT");
+    let report = Report::of(&doctor.wait_with_output()?)?;
+    assert_eq!(report.problem_ids(), ["process-stopped"]);
+    report.assert_has("process-stopped", "was stopped", "kill -CONT");
     Ok(())
 }
 
@@ -62,8 +64,11 @@ fn a_process_on_another_simulated_host_is_not_taken_for_one_without_devices() ->
     let script = r#"mkfifo pid
         "$SIM" run --join "$EFA_SIM_FOLDER" --host b -- sh -c 'sleep 600 & echo $$ >pid; wait' >/dev/null 2>&1 &
         set -- "$@" "$(cat pid)""#;
-    let text = Host::new()?.sim("--hosts=a,b").after(script).text(&["inspect", "--interval=0.01"], 0)?;
-    assert_reads(&text, &["none that can be seen from here", "/hosts/b --host b -- efa-doctor inspect"]);
+    let host = Host::new()?.sim("--hosts=a,b").temporary_folder("a b;c")?.after(script);
+    let text = host.text(&["inspect", "--interval=0.01"], 2)?;
+    let command = format!("`efa-sim run --join '{}/a b;c/", host.folder().display());
+    let line = text.lines().find(|line| line.contains(&command)).with_context(|| text.clone())?;
+    assert_reads(line, &["/hosts/b' --host b -- efa-doctor inspect"]);
     Ok(())
 }
 

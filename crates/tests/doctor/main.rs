@@ -2,6 +2,8 @@
 
 //! `efa-doctor` under `efa-sim`: healthy hosts, and each fault that it diagnoses.
 
+mod cases;
+mod cluster;
 mod command_line;
 mod device_faults;
 mod fleet;
@@ -10,6 +12,9 @@ mod host;
 mod host_faults;
 mod inspect;
 mod interruptions;
+mod job;
 mod library_faults;
+mod mpi;
 mod peer;
 mod report;
+mod verdicts;

@@ -37,6 +37,12 @@ impl Report {
         Ok(Self { json, stats: Value::Null })
     }
 
+    /// Parses the first report in a text that may go on.
+    pub fn parse(text: &[u8]) -> Result<Self> {
+        let json = serde_json::Deserializer::from_slice(text).into_iter().next().and_then(Result::ok);
+        Ok(Self { json: json.with_context(|| String::from_utf8_lossy(text).into_owned())?, stats: Value::Null })
+    }
+
     /// The ids of the findings that are problems.
     pub fn problem_ids(&self) -> Vec<&str> {
         let problems = self.findings().into_iter().filter(|finding| finding["severity"] == "problem");
@@ -79,6 +85,13 @@ impl Report {
         assert_eq!([&finding["id"], &finding["severity"]], [id, "warning"], "{finding:#}");
         assert_says(finding, in_summary, in_fix);
         finding
+    }
+
+    /// There is no problem, and the report is not healthy either, for a reason that says these things.
+    #[track_caller]
+    pub fn assert_cannot_tell(&self, in_summary: &str, in_fix: &str) {
+        assert_eq!(self.json.get("healthy"), Some(&Value::Null), "{:#}", self.json);
+        self.assert_has("cannot-tell", in_summary, in_fix);
     }
 
     /// The names of a device's tests with this result, separated by spaces.

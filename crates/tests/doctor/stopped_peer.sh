@@ -13,11 +13,11 @@ until grep -qs ':0000 0A ' /proc/net/tcp /proc/net/tcp6; do sleep 0.05; done
 client=$!
 trap 'kill -KILL $server $client' EXIT
 
-until "$doctor" inspect --interval=0.1 "$server" | grep -q '64 bytes from QP'; do kill -0 "$server"; done
+until "$doctor" inspect --interval=0.1 --timeout=0.1 "$server" | grep -q '64 bytes from QP'; do kill -0 "$server"; done
 kill -STOP "$client"
 until grep -q '^State:.T' "/proc/$client/status"; do sleep 0.01; done
-# A server that only waits for a processor stands still too, but with completions that it has yet to poll.
-until report=$("$doctor" inspect --interval=0.1 "$server") && echo "$report" | grep -q 'nothing moved'; do
+# A server that gets no processor stands still too, but is not seen to poll.
+until report=$("$doctor" inspect --json --interval=0.2 --timeout=0.6 "$server"); echo "$report" | grep -q '"polling"'; do
     kill -0 "$server"
 done
-"$doctor" inspect --json --interval=0.1 "$server"
+echo "$report"

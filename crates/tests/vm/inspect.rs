@@ -24,7 +24,7 @@ pub fn trials() -> Vec<Trial> {
 }
 
 fn expectations(kernel: Kernel, provider: Provider) -> Vec<Expectation> {
-    let completion = ("idle", json!({"/cqs/0/recent/15/vendor_err": 0, "/devices/0/name": "efa_0", "/healthy": true}));
+    let completion = ("idle", json!({"/cqs/0/recent/15/vendor_err": 0, "/devices/0/name": "efa_0", "/healthy": null}));
     let missing_receive = json!({
         "/qps/0/send/outstanding": 3, "/qps/1/receive/outstanding": 0, "/cqs/1/recent/0/length": 8,
         "/findings/0/id": "sends-stuck", "/findings/1/id": "no-receives",
@@ -46,7 +46,7 @@ fn inspect(kernel: Kernel, provider: Provider) -> Result<()> {
         for (case, members) in expectations(kernel, provider) {
             let mut command = vm::command(&rdma, provider, &job)?;
             command.arg(format!("job::{case}")).env("EFA_TEST_doctor", artefacts::efa_doctor()?);
-            command.env("EFA_TEST_command", r#""$EFA_TEST_doctor" inspect --json --interval=0.2 --timeout=60 $JOB"#);
+            command.env("EFA_TEST_command", r#""$EFA_TEST_doctor" inspect --json --interval=0.2 --timeout=5 $JOB"#);
             let output = guest.output(&command)?;
             let report: Value = serde_json::from_slice(&output.stdout).with_context(|| describe(&output))?;
             for (pointer, expected) in members.as_object().into_iter().flatten() {

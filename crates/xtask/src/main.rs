@@ -43,6 +43,8 @@ enum Task {
     Step { name: String },
     /// Build, install, upgrade and remove each kind of package
     TestPackages(packages::TestArgs),
+    /// Run efa-doctor beside 16 ranks of MPI, on each path and with each fault, or the tests whose names contain FILTER
+    TestDoctor { filter: Option<String> },
     /// Run every test that needs a virtual machine, or those whose names contain FILTER
     TestVm { filter: Option<String> },
     /// Run a command in a virtual machine, on Linux's own driver and the software device
@@ -62,6 +64,7 @@ fn main() -> ExitCode {
         Task::Test(args) => test::run(&args),
         Task::Step { name } => test::run_step(&name),
         Task::TestPackages(args) => packages::test(&args),
+        Task::TestDoctor { filter } => subject::test_ignored("doctor", filter.as_deref()),
         Task::TestVm { filter } => vm::test(filter.as_deref()),
         Task::Vm(args) => return vm::run(&args),
     })

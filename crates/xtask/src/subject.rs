@@ -19,6 +19,12 @@ pub fn test(subject: &str, filters: &[&str]) -> Result<()> {
     command(subject).arg("--quiet").args(filters).run()
 }
 
+/// Makes the release build, and runs the tests of `subject` that take too long for `cargo xtask test`.
+pub fn test_ignored(subject: &str, filter: Option<&str>) -> Result<()> {
+    testbed::artefacts::build()?;
+    command(subject).args(["--ignored", "--nocapture", "--test-threads=1"]).args(filter).run()
+}
+
 /// The arguments of a command that a subject carries out. The subject parses them, `--help` included.
 #[derive(clap::Args)]
 #[command(disable_help_flag = true)]

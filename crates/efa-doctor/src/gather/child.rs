@@ -5,12 +5,12 @@
 use std::path::PathBuf;
 use std::process::{Child, ExitStatus};
 use std::time::{Duration, Instant};
-use std::{env, fs, io, thread};
+use std::{env, io, thread};
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 
-use super::stat::Stat;
+use super::stat::{self, Stat};
 
 /// The file of the running program.
 pub fn own_program() -> Result<PathBuf> {
@@ -73,9 +73,5 @@ pub fn children() -> Vec<Pid> {
 
 /// Every process, with its parent.
 fn processes() -> Vec<(Pid, Pid)> {
-    let with_parent = |entry: fs::DirEntry| {
-        let pid = entry.file_name().to_str()?.parse().ok()?;
-        Some((Pid::from_raw(pid)?, Pid::from_raw(Stat::read(pid)?.parent)?))
-    };
-    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(with_parent).collect()
+    stat::ids("/proc").filter_map(|pid| Some((Pid::from_raw(pid)?, Pid::from_raw(Stat::read(pid)?.parent)?))).collect()
 }

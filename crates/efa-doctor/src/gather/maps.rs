@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 
-//! The files that a process has mapped, from `/proc`.
+//! The files and stacks that a process has mapped, from `/proc`.
 
 use std::ffi::OsStr;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io, str};
@@ -27,11 +28,32 @@ pub fn read(process: &Path) -> io::Result<Vec<Mapping>> {
     Ok(fs::read(process.join("maps"))?.split(|&byte| byte == b'\n').filter_map(parse).collect())
 }
 
+/// Lists the stacks: the main thread's, and each anonymous mapping that lies right above a small guard.
+pub fn stacks(process: &Path) -> Vec<Range<u64>> {
+    const LARGEST_GUARD: u64 = 64 << 10;
+    let (mut stacks, mut guard_end) = (Vec::new(), None);
+    for line in String::from_utf8_lossy(&fs::read(process.join("maps")).unwrap_or_default()).lines() {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        let Some(range) = fields.first().and_then(|text| range(text)) else { continue };
+        match fields[1..] {
+            ["---p", _, _, _] if range.end.saturating_sub(range.start) <= LARGEST_GUARD => guard_end = Some(range.end),
+            ["rw-p", _, _, _] if guard_end == Some(range.start) => stacks.push(range),
+            [_, _, _, _, "[stack]"] => stacks.insert(0, range),
+            _ => {}
+        }
+    }
+    stacks
+}
+
+fn range(text: &str) -> Option<Range<u64>> {
+    let (start, end) = text.split_once('-')?;
+    Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
+}
+
 fn parse(line: &[u8]) -> Option<Mapping> {
     let (fields, path) = line.split_at(line.iter().position(|&byte| byte == b'/')?);
     let mut fields = str::from_utf8(fields).ok()?.split(' ');
-    let (start, end) = fields.next()?.split_once('-')?;
-    let (start, end) = (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
+    let Range { start, end } = range(fields.next()?)?;
     let former_path = path.strip_suffix(DELETED);
     Some(Mapping {
         start,

@@ -10,15 +10,28 @@ pub struct Stat {
     state: char,
     /// The parent's id, or 0 if that is outside this PID namespace.
     pub parent: i32,
+    /// The kernel's `PF_` flags.
+    flags: u32,
 }
 
 impl Stat {
     /// Reads that of a process or a thread, if it exists.
     pub fn read(id: i32) -> Option<Self> {
         let text = String::from_utf8_lossy(&fs::read(format!("/proc/{id}/stat")).ok()?).into_owned();
-        // The state and the parent follow the program's name, which is in brackets and may hold anything.
+        // The fields follow the program's name, which is in brackets and may hold anything.
         let mut fields = text.rsplit_once(") ")?.1.split(' ');
-        Some(Self { state: fields.next()?.parse().ok()?, parent: fields.next()?.parse().ok()? })
+        let (state, parent) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
+        Some(Self { state, parent, flags: fields.nth(4)?.parse().ok()? })
+    }
+
+    /// Whether it runs, or waits for a processor.
+    pub fn is_runnable(&self) -> bool {
+        self.state == 'R'
+    }
+
+    /// Whether it has not called `exec` since it was forked.
+    pub fn is_bare_fork(&self) -> bool {
+        self.flags & libc::PF_FORKNOEXEC as u32 != 0
     }
 
     /// Whether it has ended, and only its parent has yet to notice.
@@ -30,4 +43,14 @@ impl Stat {
     pub fn is_stopped(&self) -> bool {
         matches!(self.state, 'T' | 't')
     }
+}
+
+/// The ids in a folder of `/proc`: that of all processes, or that of one's threads.
+pub fn ids(folder: &str) -> impl Iterator<Item = i32> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// The ids of a process's threads.
+pub fn threads(pid: i32) -> impl Iterator<Item = i32> {
+    ids(&format!("/proc/{pid}/task"))
 }

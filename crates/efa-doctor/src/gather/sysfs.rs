@@ -14,7 +14,7 @@ use serde::Serialize;
 const AMAZON: u16 = 0x1d0f;
 
 /// An RDMA device of the EFA driver.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Adapter {
     pub name: String,
     pub pci_address: Option<String>,
@@ -49,6 +49,7 @@ pub enum NodeAccess {
 pub type HwCounters = BTreeMap<String, u64>;
 
 /// The folder at which sysfs is mounted.
+#[derive(Clone)]
 pub struct Sysfs(pub PathBuf);
 
 impl Sysfs {
@@ -98,8 +99,21 @@ impl Sysfs {
 
     /// Reads every statistic that this kernel has for the device.
     pub fn hw_counters(&self, adapter: &Adapter) -> HwCounters {
-        let device = self.0.join("class/infiniband").join(&adapter.name);
-        let files = ["hw_counters", "ports/1/hw_counters"].into_iter().flat_map(|dir| entries(&device.join(dir)));
+        self.driver_counters(adapter).into_iter().chain(self.port_counters(adapter)).collect()
+    }
+
+    /// Reads the statistics that the driver keeps, such as `keep_alive_rcvd`.
+    pub fn driver_counters(&self, adapter: &Adapter) -> HwCounters {
+        self.counters_in(adapter, "hw_counters")
+    }
+
+    /// Reads the statistics of traffic. The driver asks the firmware for them, and waits long for one that is silent.
+    pub fn port_counters(&self, adapter: &Adapter) -> HwCounters {
+        self.counters_in(adapter, "ports/1/hw_counters")
+    }
+
+    fn counters_in(&self, adapter: &Adapter, folder: &str) -> HwCounters {
+        let files = entries(&self.0.join("class/infiniband").join(&adapter.name).join(folder)).into_iter();
         let counter = |file: PathBuf| Some((file_name(&file)?, fs::read_to_string(&file).ok()?.trim().parse().ok()?));
         // `lifespan` is a setting: how long the kernel caches the statistics.
         files.filter(|file| !file.ends_with("lifespan")).filter_map(counter).collect()

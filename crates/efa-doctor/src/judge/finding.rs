@@ -74,6 +74,11 @@ pub enum Id {
     PeerNoReceives,
     PeerSilent,
     QpInError,
+    FirmwareSilent,
+    CqOverrun,
+    SessionOpen,
+    // Those of `efa-doctor job`.
+    RankGone,
 }
 
 /// One thing that is wrong, with its fix.
@@ -85,6 +90,10 @@ pub struct Finding {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<String>,
     pub device: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pid: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rank: Option<u32>,
     pub summary: String,
     pub fix: String,
     /// What libibverbs and the provider printed or logged meanwhile.
@@ -95,12 +104,27 @@ impl Finding {
     /// A finding that makes the report unhealthy.
     pub fn problem(id: Id, summary: impl Into<String>, fix: impl Into<String>) -> Self {
         let (summary, fix) = (summary.into(), fix.into());
-        Self { id, severity: Severity::Problem, host: None, device: None, summary, fix, log: Vec::new() }
+        Self {
+            id,
+            severity: Severity::Problem,
+            host: None,
+            device: None,
+            pid: None,
+            rank: None,
+            summary,
+            fix,
+            log: Vec::new(),
+        }
     }
 
     /// A finding that leaves the report healthy.
     pub fn warning(id: Id, summary: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { severity: Severity::Warning, ..Self::problem(id, summary, fix) }
+    }
+
+    /// A problem if the evidence `is_conclusive`, and otherwise a warning.
+    pub fn problem_if(is_conclusive: bool, id: Id, summary: impl Into<String>, fix: impl Into<String>) -> Self {
+        if is_conclusive { Self::problem(id, summary, fix) } else { Self::warning(id, summary, fix) }
     }
 
     /// Whether it makes the report unhealthy.

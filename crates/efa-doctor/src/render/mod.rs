@@ -5,6 +5,7 @@
 mod fleet;
 mod glossary;
 mod host;
+mod job;
 mod peer;
 mod process;
 pub mod text;

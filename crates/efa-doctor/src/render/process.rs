@@ -3,12 +3,12 @@
 //! The report on a process.
 
 use std::fmt::{self, Display, Formatter};
-use std::path::Path;
 
 use super::text::{Text, row, table};
-use crate::gather::process::facts::{Cq, Device, Library, Look, Process, Qp, WorkQueue};
+use crate::gather::process::facts::{Cq, Device, Library, Qp, WorkQueue};
 use crate::gather::process::ring::{Completion, Queue};
-use crate::words::{count, name, quoted};
+use crate::judge::inspect::Inspection;
+use crate::words::{count, name};
 
 /// Without `--verbose`, no more objects of one kind are shown for a device.
 const MOST_OBJECTS: usize = 16;
@@ -17,24 +17,21 @@ const MOST_COMPLETIONS: usize = 4;
 /// These statistics rise by themselves, or because the others are read.
 const ALWAYS_RISING: [&str; 3] = ["keep_alive_rcvd", "submitted_cmds", "completed_cmds"];
 
-impl Display for Text<'_, Process> {
+impl Display for Text<'_, Inspection> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let (process, look) = (&self.report.facts, &self.report.facts.now);
-        row(f, "Process", format!("{} {}", look.pid, look.command))?;
+        let (process, look) = (&self.report.facts, &self.report.facts.look);
+        let rank = process.rank.map_or(String::new(), |rank| format!(", rank {rank}"));
+        row(f, "Process", format!("{} {}{rank}", look.pid, look.command))?;
         look.libraries.iter().try_for_each(|found| library(f, found))?;
-        row(f, "Activity", activity(process))?;
-        unknowns(look).into_iter().try_for_each(|text| row(f, "Unknown", text))?;
-        if let Some(folder) = &look.other_simulated_host {
-            row(f, "Unknown", out_of_sight(folder, look.pid))?;
-        }
+        row(f, "State", format!("{}: {}", name(process.state).replace('-', " "), activity(process)))?;
         look.devices.iter().try_for_each(|device| self.device(f, device))?;
         self.ending(f)
     }
 }
 
-impl Text<'_, Process> {
+impl Text<'_, Inspection> {
     fn device(&self, f: &mut Formatter<'_>, device: &Device) -> fmt::Result {
-        let look = &self.report.facts.now;
+        let look = &self.report.facts.look;
         let rises = device.hw_counters_rise.iter().filter(|(name, _)| !ALWAYS_RISING.contains(&name.as_str()));
         let rises: Vec<_> = rises.map(|(name, rise)| format!("{name} +{rise}")).collect();
         let statistics = match (device.hw_counters.is_empty(), rises.is_empty()) {
@@ -110,46 +107,17 @@ fn library(f: &mut Formatter<'_>, library: &Library) -> fmt::Result {
     row(f, &name(library.kind), parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
 }
 
-fn activity(process: &Process) -> String {
-    let span = format!("{:.1} s", process.interval.as_secs_f64());
-    let receives: u64 = process.now.qps.iter().filter_map(|qp| qp.receive.in_device).sum();
-    match (process.now.devices.is_empty(), process.moving, receives) {
-        (true, ..) if process.now.other_simulated_host.is_some() => "none that can be seen from here".to_owned(),
-        (true, ..) => "it has no EFA device open. If it is a launcher, inspect a process that it started".to_owned(),
+fn activity(process: &Inspection) -> String {
+    let span = format!("{:.1} s", process.interval_seconds);
+    let receives: u64 = process.look.qps.iter().filter_map(|qp| qp.receive.in_device).sum();
+    match (process.look.devices.is_empty(), process.moving, receives) {
+        (true, ..) => "no device can be seen".to_owned(),
         (_, true, _) => format!("traffic moved in the last {span}"),
         (_, false, 0) => format!("nothing moved in the last {span}"),
         (_, false, _) => {
             format!("nothing moved in the last {span}, and no message came for {}", count(receives, "posted receive"))
         }
     }
-}
-
-fn out_of_sight(host_folder: &Path, pid: i32) -> String {
-    let [folder, host] = [host_folder.as_os_str(), host_folder.file_name().unwrap_or_default()].map(quoted);
-    format!(
-        "It runs on a host of efa-sim, outside which its hw_counters and the stock provider's devices cannot be seen. \
-         Run `efa-sim run --join {folder} --host {host} -- efa-doctor inspect {pid}`."
-    )
-}
-
-fn unknowns(look: &Look) -> Vec<&'static str> {
-    let is_direct = look.qps.iter().any(|qp| qp.send.direct) || look.cqs.iter().any(|cq| cq.direct);
-    let all = [
-        (
-            look.devices.iter().any(|device| !device.described),
-            "This provider does not describe its objects as libefa-rs does, so the QPs, the counters and what has been \
-             polled are unknown. The CQs' rings still show the latest completions.",
-        ),
-        (
-            is_direct,
-            "The program drives rings itself, as libfabric does unless FI_EFA_USE_DATA_PATH_DIRECT=0. Its outstanding \
-             sends and what it has polled are unknown, and so are its receives once a ring has wrapped, or if the \
-             kernel lets nobody read the receive ring.",
-        ),
-        (look.cqs.iter().any(|cq| !cq.readable), "A CQ's ring cannot be read. It may be in a GPU's memory."),
-        (look.partial, "Some objects may be missing: the provider's lists kept changing, or are damaged."),
-    ];
-    all.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect()
 }
 
 fn qp_cells(qp: &Qp) -> [String; 9] {

@@ -9,6 +9,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -210,6 +211,126 @@ CASE(cut_off)
 	CHECK_OK(system("\"$EFA_TEST_sim\" ctl partition local/0 local/1"));
 	CHECK_OK(rig_send(&sender, 0));
 	be_inspected(send_again_when_done, &sender);
+}
+
+/* Both QPs are sound, though neither has a receive: one is idle, and the other takes unsolicited writes. */
+CASE(without_receives)
+{
+	struct rig idle = RIG(0), target = RIG(.efa_flags = EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV);
+
+	CHECK(idle.qp && target.qp);
+	be_inspected(NULL, NULL);
+}
+
+/* Leaves completions unpolled and a send without its receive for 3 s, again and again. */
+static void take_a_slow_step(struct rig *rig)
+{
+	post_receives(rig, 1);
+	CHECK_OK(rig_send_batch(rig, 0, 2));
+	sleep(3);
+	post_receives(rig, 1);
+	for (int i = 0; i < 4; i++)
+		CHECK_OK(rig_wait(rig).status);
+}
+
+CASE(slow_steps)
+{
+	struct rig rig = RIG(0);
+
+	be_inspected(take_a_slow_step, &rig);
+}
+
+/* Stops the NIC's firmware, and posts 2 RDMA writes. */
+CASE(firmware_hang)
+{
+	struct rig rig = RIG(0);
+
+	CHECK_OK(system("\"$EFA_TEST_sim\" ctl fault firmware-hang"));
+	ibv_wr_start(rig.qpx);
+	for (int i = 0; i < 2; i++) {
+		ibv_wr_rdma_write(rig_wr(&rig, i), rig.mr->rkey, (uintptr_t)rig.memory);
+		rig_wr_sge(&rig, 64, 8);
+		rig_wr_address(&rig);
+	}
+	CHECK_OK(ibv_wr_complete(rig.qpx));
+	be_inspected(NULL, NULL);
+}
+
+/* After $EFA_TEST_polled messages that are polled, $EFA_TEST_unpolled more complete on a CQ of 16. */
+CASE(overrun)
+{
+	struct rig sender = RIG(.cq_depth = 16), receiver = RIG(0);
+	uint64_t polled = setting("polled");
+
+	sender.peer = receiver.qp->qp_num;
+	for (uint64_t i = 0; i < polled + setting("unpolled"); i++) {
+		post_receives(&receiver, 1);
+		CHECK_OK(rig_send(&sender, i));
+		CHECK_OK(rig_wait(&receiver).status);
+		if (i < polled)
+			rig_expect(&sender, i);
+	}
+	post_receives(&receiver, 1);
+	be_inspected(NULL, NULL);
+}
+
+CASE(open_session)
+{
+	struct rig rig = RIG(0);
+
+	ibv_wr_start(rig.qpx);
+	rig_wr_send(&rig, 0);
+	rig_wr_send(&rig, 1);
+	be_inspected(NULL, NULL);
+}
+
+/* Each QP has one send waiting for most of its short life, with the same number and addresses as the last. */
+static void live_briefly(__attribute__((unused)) struct rig *unused)
+{
+	struct rig rig = RIG(0);
+
+	CHECK_OK(rig_send(&rig, 0));
+	usleep(200000);
+	rig_close(&rig);
+}
+
+CASE(reusing)
+{
+	struct rig rig = rig_open();
+
+	be_inspected(live_briefly, &rig);
+}
+
+/* The rings of the CQs before the stuck QP's take more than 1 GiB. */
+CASE(many_cqs)
+{
+	struct rig rig = rig_open();
+
+	for (int i = 0; i < 1088; i++)
+		MUST(ibv_create_cq(rig.context, 32768, NULL, NULL, 0));
+	rig_replace_cq(&rig, MUST(ibv_create_cq_ex(rig.context, &(struct ibv_cq_init_attr_ex){ .cqe = 32768 })));
+	rig_add_qp(&rig, rig_qp_attr(&rig, 16), NULL);
+	CHECK_OK(rig_send(&rig, 0));
+	be_inspected(NULL, NULL);
+}
+
+/* A child without `exec` keeps stale counts, while the rings that it shares move on. */
+CASE(forked)
+{
+	struct rig rig = RIG(.cq_depth = 16);
+	char pid[16];
+	pid_t child = fork();
+
+	if (!child) {
+		prctl(PR_SET_PDEATHSIG, SIGKILL);
+		prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
+		for (;;)
+			pause();
+	}
+	snprintf(pid, sizeof(pid), "%d", child);
+	CHECK_OK(setenv("CHILD", pid, 1));
+	post_receives(&rig, 1);
+	be_inspected(exchange, &rig);
 }
 
 static void create_and_destroy(struct rig *rig)

@@ -6,6 +6,7 @@
 
 mod cold;
 mod device;
+mod doctor;
 mod instructions;
 mod libfabric;
 mod listing;
@@ -39,6 +40,7 @@ pub const SECTIONS: &[Section] = &[
     libfabric::INSTRUCTIONS,
     device::DEVICE,
     start_up::START_UP,
+    doctor::DOCTOR,
 ];
 
 /// The tools for tuning, which run only when they are named.

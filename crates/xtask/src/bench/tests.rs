@@ -67,6 +67,14 @@ fn two_instances_start() -> Result<()> {
 }
 
 #[test]
+fn the_doctor_s_reports_fit_a_screen() -> Result<()> {
+    if let Some(text) = text_of("doctor", &quick("doctor")?)? {
+        assert!(matches!(figures(&text, "job, a hung NIC")[..], [_, lines] if lines <= 24.0), "{text}");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_listing_counts_each_instruction() -> Result<()> {
     if let Some(text) = text_of("listing", &quick("wr_read_list/1/td/id64")?)? {
         assert!(text.lines().any(|line| line.starts_with("  1.000  ")), "{text}");

@@ -4,5 +4,6 @@
 
 pub mod agents;
 pub mod hosts;
+pub mod job;
 pub mod links;
 pub mod survey;

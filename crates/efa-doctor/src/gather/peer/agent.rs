@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 
-//! `efa-doctor agent`: uses one host's NICs as the coordinator asks, over standard input and output.
+//! `efa-doctor agent`: uses one host's NICs and watches its processes as the coordinator asks, over standard input and output.
 
 use std::io::{self, BufRead, Write};
 use std::sync::mpsc::{self, Receiver};
@@ -15,10 +15,11 @@ use serde::de::DeserializeOwned;
 use super::facts::{Nic, PeerHost, UnusableNic};
 use super::measure;
 use super::probe::{self, Prober};
-use super::protocol::{Address, Arrivals, Greeting, PROTOCOL, Probe, REPLY, REQUEST, Request, Setup, Step};
+use super::protocol::{Address, Arrivals, Greeting, HostWatch, PROTOCOL, Probe, REPLY, REQUEST, Request, Setup, Step};
 use crate::failure::{self, Failure};
 use crate::gather::device;
 use crate::gather::memlock::Memlock;
+use crate::gather::process::watch::Watch;
 use crate::gather::sysfs::{self, Sysfs};
 use crate::gather::transfer::{Destination, Endpoint};
 use crate::verbs::{Device, QpShape, Transport};
@@ -31,12 +32,17 @@ const FIRST_TIME_LIMIT: Duration = Duration::from_secs(120);
 pub fn serve() -> Result<()> {
     reply(Greeting { protocol: PROTOCOL, version: VERSION.to_owned() })?;
     let requests = Requests::listen();
-    let mut request = requests.next_within(FIRST_TIME_LIMIT)?;
+    let (mut request, mut watch) = (requests.next_within(FIRST_TIME_LIMIT)?, None);
     loop {
         match request {
             Request::Describe { only, time_limit } => {
                 end_after(time_limit);
                 reply(describe_host(&only).map_err(|error| error.to_string()))?;
+            }
+            Request::Watch { options, limit, time_limit } => {
+                end_after(time_limit);
+                let processes = watch.get_or_insert_with(|| Watch::new(options, None)).observe(limit, || ());
+                reply(HostWatch { name: host_name(), instance_type: Sysfs::locate().instance_type(), processes })?;
             }
             Request::OpenAll { nics, peers } => serve_probe(&requests, &nics, peers)?,
             Request::Open(setup) => match Device::open(&setup.nic) {

@@ -21,7 +21,7 @@ use serde::de::DeserializeOwned;
 
 use super::protocol::{Greeting, PROTOCOL, REPLY, REQUEST};
 use crate::gather::child;
-use crate::words::quoted;
+use crate::words::{Seconds, quoted};
 
 const PROGRAM: &str = "efa-doctor";
 /// Far longer than any reply. A longer line is read in pieces, so that it cannot fill the memory.
@@ -56,7 +56,7 @@ impl fmt::Display for NoReply {
         match self {
             Self::Ended(Some(status)) => write!(f, "ended ({status})"),
             Self::Ended(None) => f.write_str("closed its output"),
-            Self::Silent(waited) => write!(f, "did not answer within {:.1} s", waited.as_secs_f64()),
+            Self::Silent(waited) => write!(f, "did not answer within {}", Seconds(*waited)),
             Self::Garbled => f.write_str("gave an answer that makes no sense"),
         }
     }

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::gather::process::watch::{self, Observation};
 use crate::gather::transfer::Plan;
 use crate::verbs::{Operation, RemoteRegion};
 
@@ -33,11 +34,22 @@ pub struct Greeting {
 pub enum Request {
     /// Describe the host and the named NICs, or all. End after `time_limit`, whatever happens to the connection.
     Describe { only: Vec<String>, time_limit: Duration },
+    /// Observe every process that has an EFA open, for up to `limit`, and give a [`HostWatch`]. A later request goes
+    /// on from the earlier one. End after `time_limit`, whatever happens to the connection.
+    Watch { options: watch::Options, limit: Duration, time_limit: Duration },
     /// Open all of these NICs, ready for a message from each of `peers` others, and give their addresses. A [`Probe`]
     /// follows, and then an [`Arrivals`].
     OpenAll { nics: Vec<Setup>, peers: usize },
     /// Open one NIC, and give its address. If that succeeds, [`Step`]s follow.
     Open(Setup),
+}
+
+/// A host, and what its agent has observed of its processes.
+#[derive(Serialize, Deserialize)]
+pub struct HostWatch {
+    pub name: String,
+    pub instance_type: Option<String>,
+    pub processes: Vec<Observation>,
 }
 
 /// Send one message from each open NIC to each address in its list, and say how each send ended. A peer that did not

@@ -1,34 +1,16 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 
-//! What `efa-doctor inspect` finds out. `None` stands for what cannot be known.
+//! What one look at a process finds out. `None` stands for what cannot be known.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
 use super::ring::{Completion, Queue};
 use crate::gather::library_file::{Implementation, Kind};
 use crate::gather::sysfs::HwCounters;
 use crate::verbs::Transport;
-
-/// Two looks at a process, a moment apart.
-#[derive(Serialize)]
-pub struct Process {
-    #[serde(flatten)]
-    pub now: Look,
-    #[serde(skip)]
-    pub before: Look,
-    #[serde(rename = "interval_seconds", serialize_with = "as_seconds")]
-    pub interval: Duration,
-    /// Whether any request was posted, completed or polled between the looks, or any RDMA reached one of its NICs.
-    pub moving: bool,
-}
-
-fn as_seconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_f64(time.as_secs_f64())
-}
 
 /// A process at one moment.
 #[derive(Clone, Default, Serialize)]
@@ -41,7 +23,7 @@ pub struct Look {
     pub qps: Vec<Qp>,
     pub cqs: Vec<Cq>,
     pub counters: Vec<Counter>,
-    /// Whether objects may be missing, because the provider's lists kept changing or are damaged.
+    /// Whether objects may be missing, because the provider's lists kept changing, are damaged or are too large.
     pub partial: bool,
     /// Whether a signal or a debugger has stopped it.
     #[serde(skip)]
@@ -49,9 +31,9 @@ pub struct Look {
     /// The folder of its host under `efa-sim`, if efa-doctor does not run on that host and so cannot see its sysfs.
     #[serde(skip)]
     pub other_simulated_host: Option<PathBuf>,
-    /// The index in `cqs` for each [`Cq::address`].
+    /// Whether it has its devices only from a `fork`, so that its counts are stale copies of its parent's.
     #[serde(skip)]
-    pub cq_indexes: HashMap<u64, usize>,
+    pub is_forked_copy: bool,
 }
 
 /// A libibverbs, libefa or libfabric that the process has mapped.
@@ -68,6 +50,9 @@ pub struct Library {
     pub bundled: bool,
     /// Whether the file has been removed or replaced since it was mapped.
     pub deleted: bool,
+    /// Whether it is a libibverbs with which libefa-rs has registered.
+    #[serde(skip)]
+    pub is_served_by_ours: bool,
 }
 
 /// A NIC that the process has open.
@@ -77,7 +62,7 @@ pub struct Device {
     /// Whether libefa-rs describes its objects. Otherwise only the CQ rings can be found.
     pub described: bool,
     pub hw_counters: HwCounters,
-    /// By how much each statistic rose since the previous look, if it did.
+    /// By how much each statistic rose since the first look, if it did.
     pub hw_counters_rise: HwCounters,
 }
 
@@ -90,6 +75,11 @@ pub struct Qp {
     pub state: Option<QpState>,
     pub send: WorkQueue,
     pub receive: WorkQueue,
+    /// The sends in an open session, of which the device has not been told.
+    pub unposted: Option<u64>,
+    /// Tells it from an earlier QP of the same number, and from itself before a reset.
+    #[serde(skip)]
+    pub serial: u64,
 }
 
 /// `enum ibv_qp_state`, in its order.
@@ -137,16 +127,21 @@ pub struct Cq {
     pub unpolled: Option<u64>,
     /// The latest completions of each ring, the oldest first.
     pub recent: Vec<Completion>,
-    /// An address that identifies it from one look to the next.
+    /// Whether the device has written over completions that had not been polled.
+    pub overrun: bool,
+    /// Tells it from an earlier CQ at the same address.
     #[serde(skip)]
-    pub address: u64,
-    /// Where the device is in each ring. It shows progress even when all the completions look alike.
+    pub serial: u64,
+    /// Changes with each poll. It is `polled`, or the 16 bits of that count which libfabric keeps.
     #[serde(skip)]
-    pub positions: Vec<u64>,
-    /// What the rings hold for each work queue, by its QP's number.
+    pub cursor: Option<u64>,
+    /// Changes when requests succeed, and stays the same while they only fail or nobody polls them.
+    #[serde(skip)]
+    pub progress: Option<u64>,
+    /// What the latest and the unpolled completions say of each work queue, by its QP's number.
     #[serde(skip)]
     pub tallies: BTreeMap<(u32, Queue), Tally>,
-    /// Whether the rings still hold every completion since the CQ was created.
+    /// Whether the tallies count every completion since the CQ was created.
     #[serde(skip)]
     pub is_whole_history: bool,
 }
@@ -157,6 +152,10 @@ pub struct Tally {
     pub written: u64,
     pub unpolled: u64,
     pub latest_status: u8,
+    /// Whether the latest was of an RDMA read or write.
+    pub is_rdma: bool,
+    /// The position in its ring of the latest one that succeeded.
+    pub latest_success: Option<u64>,
 }
 
 /// A completion counter.
@@ -170,26 +169,14 @@ pub struct Counter {
 }
 
 impl Look {
-    /// Finds a QP of another look in this one.
-    pub fn same_qp(&self, qp: &Qp) -> Option<&Qp> {
-        self.find_qp(&qp.device, qp.number)
-    }
-
     /// Finds a QP by its number.
     pub fn find_qp(&self, device: &str, number: u32) -> Option<&Qp> {
         let index = self.qps.binary_search_by_key(&(device, number), |qp| (&qp.device, qp.number));
         self.qps.get(index.ok()?)
     }
 
-    /// Finds a CQ of another look in this one.
-    pub fn same_cq(&self, cq: &Cq) -> Option<&Cq> {
-        self.cqs.get(*self.cq_indexes.get(&cq.address)?)
-    }
-}
-
-impl WorkQueue {
-    /// The requests that the device has completed.
-    pub fn completed(&self) -> Option<u64> {
-        self.posted?.checked_sub(self.in_device?)
+    /// The CQ that gets a queue's completions.
+    pub fn cq_of(&self, queue: &WorkQueue) -> Option<&Cq> {
+        self.cqs.get(queue.cq?)
     }
 }

@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::facts::Library;
-use super::records::Provider;
+use super::memory::{Memory, words};
+use super::records::{LARGEST_DATA, Provider};
 use crate::gather::library_file::{self, Implementation, Kind};
 use crate::gather::maps::Mapping;
 
@@ -14,7 +15,7 @@ use crate::gather::maps::Mapping;
 const MOST_LIBRARIES: usize = 64;
 
 /// Lists the libraries. `process` is its folder in `/proc`, and `ours` are the copies of libefa-rs found in it.
-pub fn list(process: &Path, mappings: &[Mapping], ours: &[Provider]) -> Vec<Library> {
+pub fn list(process: &Path, memory: &Memory, mappings: &[Mapping], ours: &[Provider]) -> Vec<Library> {
     let release_of_ours = |mapping: &Mapping| {
         let is_same_file = |other: &Mapping| (&other.path, other.deleted) == (&mapping.path, mapping.deleted);
         ours.iter().find(|provider| is_same_file(provider.mapping)).map(|provider| provider.release.clone())
@@ -25,6 +26,15 @@ pub fn list(process: &Path, mappings: &[Mapping], ours: &[Provider]) -> Vec<Libr
         files.extend(kind.map(|kind| ((kind, &mapping.path, mapping.deleted), mapping)));
     }
 
+    let is_our_code = |address: u64| {
+        let mut holders =
+            mappings.iter().filter(|mapping| (mapping.start..mapping.start + mapping.length).contains(&address));
+        holders.any(|mapping| mapping.permissions.contains('x') && release_of_ours(mapping).is_some())
+    };
+    let is_served = |path: &Path| {
+        let mut data = mappings.iter().filter(|mapping| mapping.path == path && mapping.permissions == "rw-p");
+        data.any(|data| registered_functions(memory, data).into_iter().any(is_our_code))
+    };
     let describe = |((kind, ..), mapping): ((Kind, _, _), &Mapping)| {
         let Mapping { path, deleted, .. } = mapping;
         // The process may be in a container. What is at the path of a deleted file is another file.
@@ -47,7 +57,32 @@ pub fn list(process: &Path, mappings: &[Mapping], ours: &[Provider]) -> Vec<Libr
             private_abi: file.filter(|_| kind == Kind::Libibverbs).and_then(|file| library_file::private_abi(&file)),
             bundled: library_file::is_bundled(path),
             deleted: *deleted,
+            is_served_by_ours: kind == Kind::Libibverbs && is_served(path),
         }
     };
     files.into_iter().take(MOST_LIBRARIES).map(describe).collect()
+}
+
+/// The words in the `verbs_device_ops` of each provider that has registered with the libibverbs whose `data` this is.
+///
+/// Every release keeps them on `driver_list`, a circular list whose nodes are `{ next, prev, ops }`. The list has no
+/// symbol, so each word that could be the head of such a list is tried.
+fn registered_functions(memory: &Memory, data: &Mapping) -> Vec<u64> {
+    const MOST_DRIVERS: usize = 64;
+    const OPS_BYTES: u64 = 64;
+    let copy = memory.bytes(data.start, data.length.min(LARGEST_DATA)).unwrap_or_default();
+    let mut found = Vec::new();
+    for (head, first) in (data.start..).step_by(8).zip(words(&copy)).filter(|&(_, first)| first != 0) {
+        let (mut previous, mut node) = (head, first);
+        for _ in 0..MOST_DRIVERS {
+            let Some([next, _, ops]) =
+                memory.value::<[u64; 3]>(node).filter(|links| node != head && links[1] == previous)
+            else {
+                break;
+            };
+            found.extend(words(&memory.bytes(ops, OPS_BYTES).unwrap_or_default()));
+            (previous, node) = (node, next);
+        }
+    }
+    found
 }

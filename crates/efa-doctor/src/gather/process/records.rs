@@ -11,13 +11,14 @@ use efa_abi::records::{self, List, MAGIC, Root, VERSION};
 use efa_abi::verbs::IBV_QPT_UD;
 
 use super::facts::{Counter, Cq, Look, Qp, QpState, Tally, WorkQueue};
+use super::libfabric::{self, Counts, Queues};
 use super::memory::{Memory, Plain};
 use super::ring::{self, DESCRIPTOR_BYTES, ENTRY_BYTES, Queue, Ring};
 use crate::gather::maps::Mapping;
 use crate::verbs::Transport;
 
 /// The provider's writable data is a few pages. Other libraries' larger ones are not searched.
-const LARGEST_DATA: u64 = 256 << 10;
+pub const LARGEST_DATA: u64 = 256 << 10;
 /// A QP number has 16 bits, and no other list is longer than that of the QPs could be.
 const LONGEST_LIST: usize = 1 << 16;
 /// Larger counts than these can only be damage.
@@ -28,7 +29,7 @@ pub const LARGEST_RING: u64 = 32 << 20;
 /// How often to walk a list that changes meanwhile.
 const WALKS: usize = 5;
 /// How many of each ring's completions are reported.
-const RECENT: usize = 16;
+const RECENT: u64 = 16;
 
 /// A copy of libefa-rs in the process.
 pub struct Provider<'a> {
@@ -87,41 +88,64 @@ pub fn read(memory: &Memory, provider: &Provider, is_wanted: impl Fn(&str) -> bo
 }
 
 /// Describes a CQ from its rings alone. `polled` has the number of entries polled from each, where that is known.
-pub fn cq_from_rings(device: &str, address: u64, rings: &[Ring], polled: Option<&[u64]>) -> Cq {
+pub fn cq_from_rings(device: &str, serial: u64, rings: &[Ring], polled: Option<&[u64]>) -> Cq {
     let (mut recent, mut tallies, mut total_unpolled) = (Vec::new(), BTreeMap::<_, Tally>::new(), Some(0));
+    let mut progress = None::<u64>;
     for (index, ring) in rings.iter().enumerate() {
-        let unpolled = polled.and_then(|polled| ring.unpolled(*polled.get(index)?));
+        let polled = polled.and_then(|polled| polled.get(index).copied());
+        let unpolled = polled.and_then(|polled| ring.unpolled(polled));
         total_unpolled = total_unpolled.zip(unpolled).map(|(total, more)| total + more);
-        let ages = (0..ring.history().count()).rev();
-        for (entry, age) in ring.history().zip(ages) {
-            let completion = entry.completion(unpolled.map(|unpolled| age as u64 >= unpolled));
+        let mut mark = None;
+        for (entry, position, age) in ring.history() {
+            let completion = entry.completion(unpolled.map(|unpolled| age >= unpolled));
+            let success = (completion.vendor_err == 0).then_some(position);
+            if success.is_some() {
+                // The count of polls is the better mark, unless it also rises with failures after this entry.
+                mark = polled.filter(|_| age == 0).or(success);
+            }
             if !entry.is_unsolicited() {
                 let tally = tallies.entry((completion.qp, completion.queue)).or_default();
                 tally.written += 1;
                 tally.unpolled += u64::from(completion.polled == Some(false));
                 tally.latest_status = completion.vendor_err;
+                tally.is_rdma = completion.operation != Some("send");
+                tally.latest_success = success.or(tally.latest_success);
             }
             recent.extend((age < RECENT).then_some(completion));
         }
+        progress = mark.map(|mark| mark.wrapping_add(progress.unwrap_or(0))).or(progress);
     }
-    let readable = !rings.is_empty();
+    let (readable, cursor) = (!rings.is_empty(), polled.map(|polled| polled.iter().sum()));
+    // Nothing can have been polled from rings that are empty, or wait in them.
+    let unpolled = total_unpolled.or(recent.is_empty().then_some(0)).filter(|_| readable);
     Cq {
         device: device.to_owned(),
         depth: None,
         direct: false,
         readable,
-        polled: polled.map(|polled| polled.iter().sum()),
-        unpolled: total_unpolled.filter(|_| readable),
+        polled: cursor,
+        unpolled,
         recent,
-        address,
-        positions: rings.iter().map(|ring| ring.position()).collect(),
+        overrun: readable && polled.is_some() && unpolled.is_none(),
+        serial,
+        cursor,
+        progress: if readable { progress } else { cursor },
         tallies,
-        is_whole_history: readable && rings.iter().all(|ring| ring.is_on_first_lap()),
+        is_whole_history: readable && polled.is_none() && rings.iter().all(|ring| ring.is_on_first_lap),
     }
 }
 
 fn text(padded: &[u8]) -> String {
     String::from_utf8_lossy(padded.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+/// What libfabric has counted in one context.
+#[derive(Default)]
+struct DirectCounts {
+    /// By QP number.
+    queues: HashMap<u32, Queues>,
+    /// By CQ handle.
+    polled: HashMap<u32, u64>,
 }
 
 struct Reader<'a> {
@@ -165,9 +189,11 @@ impl Reader<'_> {
         let member = |offset: usize| address.wrapping_add(offset as u64);
         let mut cqs = self.list::<records::Cq>(member(offset_of!(records::Context, cqs)));
         cqs.sort_by_key(|(_, cq)| cq.handle);
+        let qps = self.list::<records::Qp>(member(offset_of!(records::Context, qps)));
+        let direct = self.libfabric(&qps, &cqs);
         let mut cq_indexes = HashMap::new();
-        for (address, record) in cqs {
-            match self.cq(device, address, &record) {
+        for (_, record) in cqs {
+            match self.cq(device, &record, direct.polled.get(&record.handle).copied()) {
                 Some(cq) => {
                     cq_indexes.insert(record.handle, self.look.cqs.len());
                     self.look.cqs.push(cq);
@@ -175,8 +201,8 @@ impl Reader<'_> {
                 None => self.look.partial = true,
             }
         }
-        for (_, record) in self.list::<records::Qp>(member(offset_of!(records::Context, qps))) {
-            let qp = self.qp(device, &record, &cq_indexes);
+        for (_, record) in qps {
+            let qp = self.qp(device, &record, &cq_indexes, direct.queues.get(&record.number));
             self.look.qps.push(qp);
         }
         let mut counters = self.list::<records::Counter>(member(offset_of!(records::Context, counters)));
@@ -189,40 +215,82 @@ impl Reader<'_> {
         }));
     }
 
-    fn cq(&self, device: &str, address: u64, record: &records::Cq) -> Option<Cq> {
-        let ring_bytes = u64::from(record.depth) * ENTRY_BYTES;
-        let is_sane = record.depth.is_power_of_two() && ring_bytes <= LARGEST_RING;
+    /// Reads libfabric's counts for the QPs whose rings were handed out, and for their CQs.
+    fn libfabric(&self, qps: &[(u64, records::Qp)], cqs: &[(u64, records::Cq)]) -> DirectCounts {
+        let mut found = DirectCounts::default();
+        for (_, qp) in qps.iter().filter(|(_, qp)| qp.handed_out.load(Relaxed) != 0) {
+            let Some(endpoint) = libfabric::Endpoint::read(self.memory, qp) else { continue };
+            found.queues.extend(endpoint.queues(qp).map(|queues| (qp.number, queues)));
+            let polled = |handle| {
+                let (_, cq) = &cqs[cqs.binary_search_by_key(&handle, |(_, cq)| cq.handle).ok()?];
+                let only_ring: records::SubCq = self.memory.value(cq.sub_cqs).filter(|_| cq.sub_cq_count == 1)?;
+                Some((handle, endpoint.polled(only_ring.ring, cq.depth)?))
+            };
+            found.polled.extend([qp.send.cq, qp.receive.cq].into_iter().filter_map(polled));
+        }
+        found
+    }
+
+    fn cq(&self, device: &str, record: &records::Cq, by_libfabric: Option<u64>) -> Option<Cq> {
+        let depth = u64::from(record.depth);
+        let is_sane = depth.is_power_of_two() && depth * ENTRY_BYTES <= LARGEST_RING;
         (is_sane && (1..=MOST_SUB_CQS).contains(&record.sub_cq_count)).then_some(())?;
-        let (mut polled, mut copies) = (Vec::new(), Vec::new());
+        // The counts are read first, so that they cannot be ahead of the rings.
+        let (mut addresses, mut by_verbs) = (Vec::new(), Vec::new());
         for index in 0..u64::from(record.sub_cq_count) {
             let at = record.sub_cqs.wrapping_add(index * size_of::<records::SubCq>() as u64);
             let sub_cq: records::SubCq = self.memory.value(at)?;
-            // The count is read first, so that it cannot be ahead of the ring.
-            polled.push(self.memory.value::<u64>(sub_cq.consumed)? / ENTRY_BYTES);
-            copies.push(self.memory.bytes(sub_cq.ring, ring_bytes).ok());
+            by_verbs.push(self.memory.value::<u64>(sub_cq.consumed)? / ENTRY_BYTES);
+            addresses.push(sub_cq.ring);
         }
         // A sum that overflows is no count of real completions.
-        polled.iter().try_fold(0_u64, |sum, &count| sum.checked_add(count))?;
-        let rings: Option<Vec<_>> = copies.iter().map(|copy| copy.as_deref().map(Ring)).collect();
-        let direct = record.handed_out.load(Relaxed) != 0 && polled.iter().all(|&count| count == 0);
-        let cq = cq_from_rings(device, address, &rings.unwrap_or_default(), (!direct).then_some(&polled));
-        Some(Cq { depth: Some(record.depth), direct, ..cq })
+        by_verbs.iter().try_fold(0_u64, |sum, &count| sum.checked_add(count))?;
+        let direct = record.handed_out.load(Relaxed) != 0 && by_verbs.iter().all(|&count| count == 0);
+        let polled = if direct { by_libfabric.map(|count| vec![count]) } else { Some(by_verbs) };
+        let read = |(index, address): (usize, &u64)| {
+            let fetch = |start, length| self.memory.bytes(address.checked_add(start)?, length).ok();
+            Ring::read(depth, polled.as_ref().map(|polled| polled[index]), fetch)
+        };
+        let rings = addresses.iter().enumerate().map(read).collect::<Option<Vec<_>>>().unwrap_or_default();
+        let mut cq =
+            Cq { depth: Some(record.depth), direct, ..cq_from_rings(device, record.serial, &rings, polled.as_deref()) };
+        if direct {
+            cq.polled = None;
+        } else if rings.iter().zip(polled.iter().flatten()).any(|(ring, &polled)| ring.has_hidden_laps(polled)) {
+            (cq.overrun, cq.unpolled) = (true, None);
+        }
+        Some(cq)
     }
 
-    fn qp(&self, device: &str, record: &records::Qp, cq_indexes: &HashMap<u32, usize>) -> Qp {
+    fn qp(&self, device: &str, record: &records::Qp, cq_indexes: &HashMap<u32, usize>, direct: Option<&Queues>) -> Qp {
         use QpState::*;
         let state = self.memory.value::<u32>(record.state);
+        let send = self.work_queue(record, Queue::Send, cq_indexes, direct.map(|queues| queues.send));
         Qp {
             device: device.to_owned(),
             number: record.number,
             transport: if record.qp_type == IBV_QPT_UD { Transport::Ud } else { Transport::Srd },
             state: state.and_then(|state| [Reset, Init, Rtr, Rts, Sqd, Sqe, Err].get(state as usize).copied()),
-            send: self.work_queue(record, Queue::Send, cq_indexes),
-            receive: self.work_queue(record, Queue::Receive, cq_indexes),
+            unposted: if send.direct { direct.map(|queues| queues.unposted) } else { self.drafts(record) },
+            send,
+            receive: self.work_queue(record, Queue::Receive, cq_indexes, direct.map(|queues| queues.receive)),
+            serial: record.serial,
         }
     }
 
-    fn work_queue(&self, qp: &records::Qp, queue: Queue, cq_indexes: &HashMap<u32, usize>) -> WorkQueue {
+    /// Counts the requests in a QP's open `ibv_wr_*` session.
+    fn drafts(&self, qp: &records::Qp) -> Option<u64> {
+        let bytes = self.memory.value::<u64>(qp.drafts_end)?.checked_sub(self.memory.value(qp.drafts_start)?)?;
+        bytes.checked_div(qp.draft_bytes.into())
+    }
+
+    fn work_queue(
+        &self,
+        qp: &records::Qp,
+        queue: Queue,
+        cq_indexes: &HashMap<u32, usize>,
+        by_libfabric: Option<Counts>,
+    ) -> WorkQueue {
         let record = if queue == Queue::Send { &qp.send } else { &qp.receive };
         let (depth, cq_index) = (record.depth, cq_indexes.get(&record.cq).copied());
         let cq = cq_index.and_then(|index| self.look.cqs.get(index));
@@ -231,16 +299,22 @@ impl Reader<'_> {
         let polled = self.memory.value::<u64>(record.granted).and_then(|granted| granted.checked_sub(depth.into()));
         let posted = self.memory.value::<u64>(record.posted);
 
-        if qp.handed_out.load(Relaxed) != 0 && posted == Some(0) {
-            let posted = (queue == Queue::Receive).then(|| self.receives_in_ring(qp)).flatten();
-            let is_countable = cq.is_some_and(|cq| cq.is_whole_history) || posted == Some(0);
-            let in_device = posted.filter(|_| is_countable).and_then(|posted| posted.checked_sub(tally.written));
-            return WorkQueue { depth, cq: cq_index, direct: true, posted, outstanding: in_device, in_device };
-        }
-        let outstanding = posted.zip(polled).map(|(posted, polled)| posted.saturating_sub(polled).min(depth.into()));
+        let direct = qp.handed_out.load(Relaxed) != 0 && posted == Some(0);
+        let (posted, outstanding) = match (direct, by_libfabric) {
+            (false, _) => {
+                (posted, posted.zip(polled).map(|(posted, polled)| posted.saturating_sub(polled).min(depth.into())))
+            }
+            (true, Some(counts)) => (Some(counts.posted), Some(counts.outstanding)),
+            (true, None) => {
+                let posted = (queue == Queue::Receive).then(|| self.receives_in_ring(qp)).flatten();
+                let is_countable = cq.is_some_and(|cq| cq.is_whole_history) || posted == Some(0);
+                let in_device = posted.filter(|_| is_countable).and_then(|posted| posted.checked_sub(tally.written));
+                return WorkQueue { depth, cq: cq_index, direct, posted, outstanding: in_device, in_device };
+            }
+        };
         let is_countable = cq.is_some_and(|cq| cq.unpolled.is_some()) || outstanding == Some(0);
         let in_device = outstanding.filter(|_| is_countable).map(|all| all.saturating_sub(tally.unpolled));
-        WorkQueue { depth, cq: cq_index, direct: false, posted, outstanding, in_device }
+        WorkQueue { depth, cq: cq_index, direct, posted, outstanding, in_device }
     }
 
     fn receives_in_ring(&self, qp: &records::Qp) -> Option<u64> {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 
-//! Decodes copies of CQ rings and receive rings.
+//! Decodes CQ rings and receive rings.
 //!
 //! The device fills a CQ ring in order, with a phase bit that is 1 on the first lap and flips on each lap after it.
 //! Polling erases nothing. So a ring holds its latest completions, and the newest is just before the phase changes.
@@ -13,6 +13,8 @@ pub const ENTRY_BYTES: u64 = 32;
 /// The size of a descriptor of a receive ring.
 pub const DESCRIPTOR_BYTES: u64 = 16;
 
+/// How many of a ring's latest entries are read, even if they have been polled.
+const HISTORY: u64 = 256;
 /// The most rings to look for in one CQ's memory. No known part has as many.
 const MOST_SUB_CQS: usize = 8;
 
@@ -97,65 +99,95 @@ impl Entry<'_> {
     }
 }
 
-/// A copy of one ring of a CQ.
-#[derive(Clone, Copy)]
-pub struct Ring<'a>(pub &'a [u8]);
+/// Where the device is in one ring of a CQ, and the latest entries before that.
+pub struct Ring {
+    depth: u64,
+    /// How many entries the device has written. The phase tells that only up to a multiple of two laps.
+    position: u64,
+    /// Whether the device has yet to fill the ring for the first time.
+    pub is_on_first_lap: bool,
+    /// The oldest first.
+    latest: Vec<u8>,
+}
 
-impl<'a> Ring<'a> {
-    /// Cuts all of a CQ's memory into its rings, when nothing says how many there are. It halves the memory until each
-    /// part could be one ring.
-    pub fn find_all(memory: &'a [u8]) -> Vec<Self> {
+impl Ring {
+    /// Reads a ring through `fetch`, which copies a range of its bytes. A ring can take megabytes, so this copies only
+    /// the latest entries and those beyond the `polled` ones, or all of the first lap if that count is unknown.
+    pub fn read(depth: u64, polled: Option<u64>, fetch: impl Fn(u64, u64) -> Option<Vec<u8>>) -> Option<Self> {
+        let entries = |first: u64, count: u64| fetch(first * ENTRY_BYTES, count * ENTRY_BYTES);
+        // An entry's phase, or `None` inside if it has never been written.
+        let phase = |index| {
+            entries(index, 1).map(|bytes| Some(Entry(&bytes)).filter(|entry| entry.is_written()).map(Entry::phase))
+        };
+        let (first, is_on_first_lap) = (phase(0)?, phase(depth.checked_sub(1)?)?.is_none());
+        let (mut lap_length, mut end) = (0, if first.is_some() { depth } else { 0 });
+        while lap_length < end {
+            let middle = lap_length + (end - lap_length) / 2;
+            if phase(middle)? == first { lap_length = middle + 1 } else { end = middle }
+        }
+        let position = lap_length + if first == Some(false) { depth } else { 0 };
+        let ring = Self { depth, position, is_on_first_lap, latest: Vec::new() };
+        let wanted = match polled {
+            Some(polled) => ring.unpolled(polled).unwrap_or(0),
+            None if is_on_first_lap => depth,
+            None => 0,
+        };
+        let count = wanted.max(HISTORY).min(if is_on_first_lap { lap_length } else { depth });
+        let (new, old) = (count.min(lap_length), count.saturating_sub(lap_length));
+        Some(Self { latest: [entries(depth - old, old)?, entries(lap_length - new, new)?].concat(), ..ring })
+    }
+
+    /// Cuts a copy of all of a CQ's memory into its rings, when nothing says how many there are. It halves the memory
+    /// until each part could be one ring.
+    pub fn find_all(memory: &[u8]) -> Vec<Self> {
         let entries = (memory.len() / ENTRY_BYTES as usize).max(1);
-        let cut = |count: usize| memory.chunks(entries.div_ceil(count) * ENTRY_BYTES as usize).map(Self);
+        let cut = |count: usize| memory.chunks(entries.div_ceil(count) * ENTRY_BYTES as usize);
         let counts = (0..=MOST_SUB_CQS.ilog2()).map(|power| 1 << power);
         // A ring that the device was writing while it was copied may fit no count.
-        cut(counts.into_iter().find(|&count| cut(count).all(Self::is_plausible)).unwrap_or(1)).collect()
+        let parts = cut(counts.into_iter().find(|&count| cut(count).all(could_be_one_ring)).unwrap_or(1));
+        // The memory is padded to a page, so a ring may end where its written entries do.
+        let written = |part: &[u8]| self::entries(part).take_while(|entry| entry.is_written()).count().max(1);
+        parts.filter_map(|part| Self::in_copy(part.get(..written(part) * ENTRY_BYTES as usize)?, None)).collect()
     }
 
-    fn depth(self) -> u64 {
-        self.0.len() as u64 / ENTRY_BYTES
+    fn in_copy(bytes: &[u8], polled: Option<u64>) -> Option<Self> {
+        let fetch = |start, length| Some(bytes.get(start as usize..(start + length) as usize)?.to_vec());
+        Self::read(bytes.len() as u64 / ENTRY_BYTES, polled, fetch)
     }
 
-    fn entries(self) -> impl Iterator<Item = Entry<'a>> + Clone {
-        self.0.chunks_exact(ENTRY_BYTES as usize).map(Entry)
-    }
-
-    /// Whether the written entries come first, with at most one change of phase among them.
-    fn is_plausible(self) -> bool {
-        let written = self.entries().take_while(|entry| entry.is_written());
-        let changes = written.clone().zip(written.clone().skip(1)).filter(|(a, b)| a.phase() != b.phase()).count();
-        changes <= 1 && !self.entries().skip(written.count()).any(Entry::is_written)
-    }
-
-    /// How many entries the device has written in the lap that the first entry belongs to.
-    fn lap_length(self) -> usize {
-        let phase = self.entries().next().is_some_and(Entry::phase);
-        self.entries().take_while(|entry| entry.is_written() && entry.phase() == phase).count()
-    }
-
-    /// The written entries, the oldest first.
-    pub fn history(self) -> impl Iterator<Item = Entry<'a>> + Clone {
-        let lap = self.lap_length();
-        self.entries().skip(lap).filter(|entry| entry.is_written()).chain(self.entries().take(lap))
-    }
-
-    /// Whether the device has yet to fill the ring for the first time.
-    pub fn is_on_first_lap(self) -> bool {
-        !self.entries().all(Entry::is_written)
-    }
-
-    /// How many entries the device has written. The phase tells that only up to a multiple of two laps.
-    pub fn position(self) -> u64 {
-        let is_odd_lap = self.entries().next().is_some_and(|first| first.is_written() && !first.phase());
-        self.lap_length() as u64 + if is_odd_lap { self.depth() } else { 0 }
+    /// The latest entries, the oldest first. Each comes with its position and the number of entries after it.
+    pub fn history(&self) -> impl Iterator<Item = (Entry<'_>, u64, u64)> {
+        let ages = (0..self.latest.len() as u64 / ENTRY_BYTES).rev();
+        let position = |age| (self.position + 2 * self.depth - age) % (2 * self.depth);
+        entries(&self.latest)
+            .zip(ages)
+            .filter(|(entry, _)| entry.is_written())
+            .map(move |(entry, age)| (entry, position(age), age))
     }
 
     /// How many entries lie beyond the `polled` ones. It is `None` if the ring was overrun, or moved on meanwhile.
-    pub fn unpolled(self, polled: u64) -> Option<u64> {
-        let (position, depth) = (self.position(), self.depth());
-        Some((position + 2 * depth - polled.checked_rem(2 * depth)?) % (2 * depth))
-            .filter(|&unpolled| unpolled <= depth)
+    pub fn unpolled(&self, polled: u64) -> Option<u64> {
+        let laps = 2 * self.depth;
+        Some((self.position + laps - polled % laps) % laps).filter(|&unpolled| unpolled <= self.depth)
     }
+
+    /// Whether the ring is full of entries, though `polled` and the unpolled ones together would not fill it. That
+    /// shows an overrun by two whole laps, which the phase hides.
+    pub fn has_hidden_laps(&self, polled: u64) -> bool {
+        !self.is_on_first_lap
+            && self.unpolled(polled).is_some_and(|unpolled| polled.saturating_add(unpolled) < self.depth)
+    }
+}
+
+fn entries(bytes: &[u8]) -> impl Iterator<Item = Entry<'_>> + Clone {
+    bytes.chunks_exact(ENTRY_BYTES as usize).map(Entry)
+}
+
+/// Whether the written entries come first, with at most one change of phase among them.
+fn could_be_one_ring(bytes: &[u8]) -> bool {
+    let written = entries(bytes).take_while(|entry| entry.is_written());
+    let changes = written.clone().zip(written.clone().skip(1)).filter(|(a, b)| a.phase() != b.phase()).count();
+    changes <= 1 && !entries(bytes).skip(written.count()).any(Entry::is_written)
 }
 
 /// Counts the requests in a receive ring. Descriptors have no phase, so it is `None` once the ring has been filled.
@@ -181,21 +213,34 @@ mod tests {
     }
 
     fn ids(ring: Ring) -> Vec<u64> {
-        ring.history().map(|entry| entry.completion(None).request_id.into()).collect()
+        ring.history().map(|(entry, ..)| entry.completion(None).request_id.into()).collect()
     }
 
     #[test]
     fn every_position_is_read_rightly() {
         for (depth, count) in [1, 2, 8].into_iter().flat_map(|depth| (0..5 * depth).map(move |count| (depth, count))) {
-            let bytes = ring_after(depth, count);
-            let (ring, oldest) = (Ring(&bytes), count.saturating_sub(depth));
-            assert_eq!(ids(ring), Vec::from_iter(oldest..count));
-            assert_eq!(ring.is_on_first_lap(), count < depth);
+            let ring = Ring::in_copy(&ring_after(depth, count), None).unwrap();
+            let oldest = count.saturating_sub(depth);
+            assert_eq!(ring.is_on_first_lap, count < depth);
             for polled in oldest..=count {
                 assert_eq!(ring.unpolled(polled), Some(count - polled), "{polled} of {count} in {depth}");
+                assert!(!ring.has_hidden_laps(polled));
             }
+            assert_eq!(ids(ring), Vec::from_iter(oldest..count));
         }
-        assert_eq!(Ring(&ring_after(8, 9)).unpolled(0), None);
+    }
+
+    #[test]
+    fn an_overrun_shows() {
+        let ring = |count| Ring::in_copy(&ring_after(16, count), Some(1)).unwrap();
+        assert_eq!(ring(18).unpolled(1), None);
+        assert!(ring(41).has_hidden_laps(1));
+    }
+
+    #[test]
+    fn every_unpolled_entry_of_a_large_ring_is_read_and_few_others() {
+        let length = |polled| Ring::in_copy(&ring_after(4096, 5000), Some(polled)).unwrap().history().count() as u64;
+        assert_eq!([length(5000), length(2000)], [HISTORY, 3000]);
     }
 
     #[test]
