@@ -17,7 +17,7 @@ const CONTEXTS: [(u32, u32, u32, u32); 6] =
     [(1, 1, 16, 128), (16, 16, 16, 16), (1, 64, 16, 4), (64, 1, 16, 8), (4, 4, 256, 16), (1, 1, 4096, 8)];
 
 /// QPs of this depth and their CQs are mostly fixed overhead, and miss the target: this is their limit.
-const SHALLOW: (u32, f64) = (16, 1.45);
+const SHALLOW: (u32, f64) = (16, 1.3);
 
 /// Returns the tests of this file.
 pub fn trials(rdma: &RdmaCore) -> Vec<Trial> {

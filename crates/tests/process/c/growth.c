@@ -138,6 +138,22 @@ static void reset_one(void)
 	reset_qp(NULL);
 }
 
+/* A job that ends often leaves an entry of each QP unread, and then resets or replaces them all. */
+static void count_with_a_backlog(void)
+{
+	for (size_t done = 0; done < qp_count; done += BATCH) {
+		post_batch(NULL);
+		complete_batch();
+	}
+	/* One call may pay for looking at the entries, but not each. */
+	chosen = next_qp();
+	reset_qp(NULL);
+	chosen = next_qp();
+	printf("reset_qp_with_a_backlog %zu\n", instructions(reset_qp));
+	destroy_qp(NULL);
+	printf("create_qp_with_a_backlog %zu\n", instructions(create_qp));
+}
+
 /* Prints `CALL INSTRUCTIONS` for each call. */
 CASE(count)
 {
@@ -150,4 +166,5 @@ CASE(count)
 	printf("create_qp %zu\n", instructions(create_qp));
 	printf("destroy_cq %zu\n", instructions(destroy_cq));
 	printf("create_cq %zu\n", instructions(create_cq));
+	count_with_a_backlog();
 }
