@@ -9,7 +9,7 @@ include(GNUInstallDirs)
 
 option(LIBEFA_TOOLS "Build and install libefa-run, efa-sim and efa-doctor" ON)
 option(LIBEFA_USDT "Build the provider with its USDT tracepoints" OFF)
-set(LIBEFA_RUST_TARGET "" CACHE STRING "Rust's name for the target, when cross-compiling")
+set(LIBEFA_RUST_TARGET "" CACHE STRING "Rust's name for the target, when cross-compiling, such as aarch64-unknown-linux-gnu")
 set(LIBEFA_CARGO_TARGET_DIR "${PROJECT_BINARY_DIR}/cargo" CACHE PATH "Where Cargo builds")
 
 include(cmake/build.cmake)

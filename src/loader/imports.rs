@@ -70,7 +70,7 @@ imports! {
     Commands {
         execute_ioctl: fn(*mut ibv_context, Any) -> c_int,
         verbs_init_cq: fn(*mut ibv_cq, *mut ibv_context, Any, Any),
-        // The signatures of these two depend on the release, so their callers cast them.
+        // These two gained an argument in releases 57 and 59, so their callers cast them.
         ibv_cmd_get_context: fn(),
         ibv_cmd_create_cq_ex: fn(),
         ibv_cmd_query_device_any: fn(*mut ibv_context, Any, Any, usize, Any, *mut usize) -> c_int,

@@ -136,6 +136,6 @@ impl fmt::Display for Unsupported<'_> {
             Self::Layout(abi, layout) => write!(f, "libibverbs has {abi} and an unknown layout ({layout})"),
             Self::OutOfMemory => return f.write_str("out of memory"),
         }?;
-        write!(f, ", and libefa-rs supports rdma-core 39 to {}", NEWEST.number)
+        write!(f, ", and libefa-rs knows rdma-core up to {}", NEWEST.number)
     }
 }

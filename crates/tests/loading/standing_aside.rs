@@ -11,8 +11,7 @@ use crate::host::Setup::{self, Installed, Launched, Preloaded, Stock, Upgraded};
 use crate::host::{Host, Printed, client, listed_by, served_by};
 
 const WITH_OURS: [Setup; 4] = [Launched, Preloaded, Installed, Upgraded];
-const UNKNOWN_ABI: &str =
-    "libibverbs has the unknown ABI IBVERBS_PRIVATE_66, and libefa-rs supports rdma-core 39 to 65";
+const UNKNOWN_ABI: &str = "libibverbs has the unknown ABI IBVERBS_PRIVATE_66, and libefa-rs knows rdma-core up to 65";
 
 /// These lines, and the one that says why `stock` has the device.
 #[track_caller]

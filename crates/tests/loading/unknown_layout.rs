@@ -75,7 +75,7 @@ fn check_refused(abi: u32, alteration: &str) -> Result<()> {
         assert_eq!(stderr.lines().count(), 1);
         assert!(stderr.starts_with("libefa: EFA devices are disabled: libibverbs has "));
         assert_eq!(stderr.contains("an unknown layout"), abi == 65);
-        assert!(stderr.ends_with("supports rdma-core 39 to 65; found no stock provider\n"));
+        assert!(stderr.ends_with("knows rdma-core up to 65; found no stock provider\n"));
     })
 }
 
