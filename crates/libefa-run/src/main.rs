@@ -64,7 +64,7 @@ fn run() -> Result<c_int> {
     ensure!(!(stock && require), "--stock asks for the stock provider, and --require forbids it");
 
     // An outer libefa-run may have been another installation's. Its --require holds unless this one says --stock.
-    edit_list("LD_PRELOAD", None, |item| !is_named(item, PRELOAD) && !(stock && is_named(item, REQUIRE)));
+    edit_list("LD_PRELOAD", None, |item| !(is_named(item, PRELOAD) || stock && is_named(item, REQUIRE)));
     edit_list("RDMAV_DRIVERS", None, |item| !is_named(item, PLUGIN));
     let is_disabled = env::var_os("LIBEFA_DISABLE").is_some_and(|value| !value.is_empty() && value != "0");
     if stock {

@@ -43,33 +43,6 @@ extern "C" fn take_development_name() {
 /// them in registers, so this type can hand on the arguments of any.
 type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> usize;
 
-macro_rules! forward {
-    ($first:expr => $($name:ident)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name(a: usize, b: usize, c: usize, d: usize) -> usize {
-            static TARGET: AtomicPtr<c_void> = AtomicPtr::new(first_call as *mut c_void);
-
-            unsafe extern "C" fn first_call(a: usize, b: usize, c: usize, d: usize) -> usize {
-                // SAFETY: the name ends in its only NUL, and the arguments are the application's.
-                unsafe {
-                    let name = CStr::from_bytes_with_nul_unchecked(concat!(stringify!($name), "\0").as_bytes());
-                    TARGET.store(find(name, $first, a), Release);
-                    $name(a, b, c, d)
-                }
-            }
-            // SAFETY: `TARGET` always holds a function that takes these arguments.
-            unsafe { mem::transmute::<*mut c_void, Function>(TARGET.load(Acquire))(a, b, c, d) }
-        }
-    )*};
-}
-
-forward!(First::Context =>
-    efadv_create_comp_cntr efadv_create_cq efadv_create_qp_ex efadv_get_max_rq_depth efadv_get_max_sq_depth
-    efadv_query_device);
-forward!(First::Object =>
-    efadv_cq_from_ibv_cq_ex efadv_create_driver_qp efadv_qp_from_ibv_qp_ex efadv_query_ah efadv_query_cq
-    efadv_query_mr efadv_query_qp_wqs);
-
 /// What a function's first argument points to.
 enum First {
     Context,
@@ -77,30 +50,90 @@ enum First {
     Object,
 }
 
-/// Finds the function `name`. A failure ends the process, as one of the dynamic loader's lazy binding does.
+/// One exported function.
+struct Export {
+    /// Its name, which ends in a NUL.
+    name: &'static str,
+    first: First,
+    /// The provider's function of that name, or null until the first call of any export.
+    target: AtomicPtr<c_void>,
+}
+
+macro_rules! forward {
+    ($($name:ident($first:ident),)*) => {
+        $(mod $name {
+            use super::*;
+
+            pub(super) static EXPORT: Export = Export {
+                name: concat!(stringify!($name), "\0"),
+                first: First::$first,
+                target: AtomicPtr::new(ptr::null_mut()),
+            };
+
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn $name(a: usize, b: usize, c: usize, d: usize) -> usize {
+                // SAFETY: a target takes these arguments, which are the application's.
+                unsafe {
+                    match mem::transmute::<*mut c_void, Option<Function>>(EXPORT.target.load(Acquire)) {
+                        Some(target) => target(a, b, c, d),
+                        None => first_call(a, b, c, d, &EXPORT),
+                    }
+                }
+            }
+        })*
+
+        static EXPORTS: &[&Export] = &[$(&$name::EXPORT),*];
+    };
+}
+
+forward! {
+    efadv_cq_from_ibv_cq_ex(Object),
+    efadv_create_comp_cntr(Context),
+    efadv_create_cq(Context),
+    efadv_create_driver_qp(Object),
+    efadv_create_qp_ex(Context),
+    efadv_get_max_rq_depth(Context),
+    efadv_get_max_sq_depth(Context),
+    efadv_qp_from_ibv_qp_ex(Object),
+    efadv_query_ah(Object),
+    efadv_query_cq(Object),
+    efadv_query_device(Context),
+    efadv_query_mr(Object),
+    efadv_query_qp_wqs(Object),
+}
+
+/// Finds every export's target, so that the data path never waits for the dynamic loader, and calls that of `called`.
+/// A failure ends the process, as one of lazy binding does.
 ///
 /// # Safety
-/// `argument` is null, or is the address of a live `first`.
-unsafe fn find(name: &CStr, first: First, argument: usize) -> *mut c_void {
+/// The arguments are those of a call of `called`.
+#[cold]
+unsafe extern "C" fn first_call(a: usize, b: usize, c: usize, d: usize, called: &Export) -> usize {
     let mut provider = our_provider();
-    // Ours cannot load on a host with no libibverbs. A wheel that bundles both libraries works there, on its own.
     // SAFETY: a context holds its device, which libibverbs follows with a pointer into its provider's data. Each handle
-    // that is used is open, and the format matches its arguments.
+    // that is used is open, each name is a C string, and the format matches its argument.
     unsafe {
-        if provider.is_null() && argument != 0 {
-            let context: *const ibv_context = match first {
-                First::Context => ptr::with_exposed_provenance(argument),
-                First::Object => *ptr::with_exposed_provenance(argument),
+        // Ours cannot load on a host with no libibverbs. A wheel that bundles both libraries works there, on its own.
+        if provider.is_null() && a != 0 {
+            let context: *const ibv_context = match called.first {
+                First::Context => ptr::with_exposed_provenance(a),
+                First::Object => *ptr::with_exposed_provenance(a),
             };
             let path = path_at(*(*context).device.add(1).cast());
             provider = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
         }
-        let function = if provider.is_null() { ptr::null_mut() } else { libc::dlsym(provider, name.as_ptr()) };
-        if function.is_null() || path_at(function) == own_path() {
-            dprintf(libc::STDERR_FILENO, c"libefa-run: found no provider that has %s\n".as_ptr(), name.as_ptr());
-            libc::_exit(127);
+        for export in EXPORTS.iter().filter(|_| !provider.is_null()) {
+            let function = libc::dlsym(provider, export.name.as_ptr().cast());
+            if path_at(function) != own_path() {
+                export.target.store(function, Release);
+            }
         }
-        function
+        libc::dlerror();
+        let Some(target) = mem::transmute::<*mut c_void, Option<Function>>(called.target.load(Acquire)) else {
+            dprintf(libc::STDERR_FILENO, c"libefa-run: found no provider that has %s\n".as_ptr(), called.name.as_ptr());
+            libc::_exit(127)
+        };
+        target(a, b, c, d)
     }
 }
 
