@@ -26,12 +26,19 @@ pub fn rustfmt() -> Result<()> {
 
 /// Runs clippy on all targets, with warnings denied.
 pub fn clippy() -> Result<()> {
-    clippy_with(cargo_with("clippy")?)
+    clippy_with(|| cargo_with("clippy"))
 }
 
-/// The same, with another toolchain's `cargo`.
-pub fn clippy_with(mut cargo: Command) -> Result<()> {
-    cargo.args(["clippy", "--locked", "--workspace", "--all-targets", "--", "-D", "warnings"]).run()
+/// The same, with the toolchain whose command `cargo` returns.
+pub fn clippy_with(cargo: impl Fn() -> Result<Command>) -> Result<()> {
+    const MUST_ABORT: [&str; 3] = ["libefa", "libefa-run-*", "efa-sim-audit"];
+    let clippy = |arguments: &[String]| {
+        cargo()?.args(["clippy", "--locked", "--all-targets"]).args(arguments).args(["--", "-D", "warnings"]).run()
+    };
+    // Tests always unwind. Where the other targets can too, which takes `std`, each dependency is checked only once.
+    let unwinding = ["--workspace", "--config=profile.dev.panic='unwind'"].map(String::from);
+    clippy(&[&unwinding[..], &MUST_ABORT.map(|name| format!("--exclude={name}"))].concat())?;
+    clippy(&MUST_ABORT.map(|name| format!("--package={name}")))
 }
 
 /// Lints all Python, and checks the types of the wheel's. `pyproject.toml` has the settings.

@@ -27,7 +27,7 @@ pub fn cargo() -> Result<Command> {
 
 /// Runs the clippy that a user of Debian 12 gets, whose lints differ. It also shows that every crate compiles there.
 pub fn clippy() -> Result<()> {
-    lint::clippy_with(cargo()?)
+    lint::clippy_with(cargo)
 }
 
 /// Builds the library with the oldest Rust, and tests what was built.
