@@ -20,12 +20,12 @@ pub fn program(file: &str) -> CProgram {
 
 /// The same, for a file that uses `tour.h`.
 pub fn touring(file: &str) -> CProgram {
-    program(file).life().source(source("tour"))
+    program(file).life().tap().source(source("tour"))
 }
 
-/// Adds `own_stack.h`, whose way across a guard page is just what the compiler's protection is meant to stop.
+/// Adds `own_stack.h` to a tour. Its way across a guard page is just what the compiler's protection is meant to stop.
 pub fn with_own_stack(program: CProgram) -> CProgram {
-    program.tap().source(source("own_stack")).flag("-fno-stack-clash-protection")
+    program.source(source("own_stack")).flag("-fno-stack-clash-protection")
 }
 
 /// Builds the program of a file that uses `scheduler.h`.

@@ -14,9 +14,7 @@ pub fn trials(rdma: &RdmaCore) -> Vec<Trial> {
     for settings in ["thread_domain=0 extended=0", "thread_domain=0 extended=1", "thread_domain=1 extended=1"] {
         trials.push(trial(&format!("footprint::waits[{settings}]"), rdma, |rdma| waits(rdma, settings)));
     }
-    for level in ["0", "4"] {
-        trials.push(trial(&format!("footprint::verbs[log={level}]"), rdma, |rdma| verbs(rdma, level)));
-    }
+    trials.push(trial("footprint::verbs", rdma, verbs));
     trials
 }
 
@@ -33,10 +31,17 @@ fn trace(rdma: &RdmaCore, provider: Provider, case: &str, log_level: &str) -> Re
     Ok(traced?.0)
 }
 
-fn verbs(rdma: &RdmaCore, log_level: &str) -> Result<()> {
-    let (stock, ours) = on_both(|provider| trace(rdma, provider, "verbs::footprint", log_level))?;
-    ensure!(ours.amount("make_ud_qp", "mmap") > 0, "the trace is empty");
-    check_listed(&ours.beyond(&stock))
+/// What is taken only when the log is on counts as the step `logging`.
+fn verbs(rdma: &RdmaCore) -> Result<()> {
+    let excesses_at = |log_level| {
+        let (stock, ours) = on_both(|provider| trace(rdma, provider, "verbs::footprint", log_level))?;
+        ensure!(ours.amount("make_ud_qp", "mmap") > 0, "the trace is empty");
+        Ok(ours.beyond(&stock))
+    };
+    let (quiet, mut logging) = (excesses_at("0")?, excesses_at("4")?);
+    logging.retain(|excess| !quiet.iter().any(|other| other.step == excess.step && other.thing == excess.thing));
+    logging.iter_mut().for_each(|excess| excess.step = "logging".into());
+    check_listed(&quiet).and(check_listed(&logging))
 }
 
 fn a_bad_guest_is_seen(rdma: &RdmaCore) -> Result<()> {

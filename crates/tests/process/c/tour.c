@@ -2,6 +2,10 @@
 /* `life.c` has the verbs that make and end objects. This adds queries, the data path and refusals. */
 #include "tour.h"
 
+#include <sys/resource.h>
+
+#include "tap.h"
+
 static struct rig rig;
 static struct ibv_wc wc;
 
@@ -91,11 +95,35 @@ static int refused_commands(void)
 	return 0;
 }
 
+static int have_no_memory(command_t *command)
+{
+	(void)command;
+	return ENOMEM;
+}
+
+static int exhausted_kernel(void)
+{
+	struct ibv_qp_init_attr_ex qp = qp_attr(rig.pd, rig.cq, 8, OPS_SEND);
+	__typeof__(tap.command) usual = tap.command;
+	struct rlimit locked;
+
+	/* A provider may look further into a limit that is finite. */
+	CHECK_OK(getrlimit(RLIMIT_MEMLOCK, &locked));
+	CHECK_OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 0, locked.rlim_max }));
+	tap.command = have_no_memory;
+	CHECK_NULL(ibv_reg_mr(rig.pd, rig.memory, 4096, 0), ENOMEM);
+	CHECK_NULL(ibv_create_cq(rig.context, 8, NULL, NULL, 0), ENOMEM);
+	CHECK_NULL(try_qp(&qp), ENOMEM);
+	CHECK_NULL(ibv_create_comp_cntr(rig.context, &(struct ibv_comp_cntr_init_attr){ 0 }), ENOMEM);
+	tap.command = usual;
+	return setrlimit(RLIMIT_MEMLOCK, &locked);
+}
+
 #define STEP(function) { .name = #function, .run = function }
 
 static const struct step first = STEP(list_devices), on_a_rig[] = {
 	STEP(efa_queries), STEP(arm_cq), STEP(post_sends), STEP(post_receive), STEP(poll_successes),
-	STEP(poll_failures), STEP(refused_post), STEP(refused_qp), STEP(refused_commands),
+	STEP(poll_failures), STEP(refused_post), STEP(refused_qp), STEP(refused_commands), STEP(exhausted_kernel),
 };
 
 void take_step(const struct step *step)
