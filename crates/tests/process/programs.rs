@@ -3,6 +3,7 @@
 
 use std::env;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use libtest_mimic::Trial;
@@ -40,6 +41,7 @@ pub fn stepping(file: &str, rdma: &RdmaCore) -> Result<PathBuf> {
 /// Describes a run in which the program plays the NIC. `keys` are the profile's, and `settings` the program's.
 pub fn passive(rdma: &RdmaCore, provider: Provider, keys: &str, settings: &str) -> Result<Sim> {
     let sim = Sim::new(rdma, provider).device(&Profile::default().with(keys))?.passive();
+    let sim = sim.time_limit(Duration::from_secs(300));
     let settings = settings.split_whitespace().filter_map(|setting| setting.split_once('='));
     Ok(settings.fold(sim, |sim, (key, value)| sim.setting(key, value)))
 }

@@ -28,8 +28,10 @@ static void reset_until_polled_enough(void)
 static void on_timer(int number)
 {
 	(void)number;
-	if (polls < POLLS)
-		poll_once();
+	poll_once();
+	/* On a slow machine, the signals could otherwise leave no time for the program to end. */
+	if (polls == POLLS)
+		CHECK_OK(setitimer(ITIMER_REAL, &(struct itimerval){ 0 }, NULL));
 }
 
 CASE(a_signal_handler_may_poll_beside_a_reset, PASSIVE "with_extended=false,true")
