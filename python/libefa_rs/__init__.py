@@ -4,7 +4,7 @@
 Under pytest, ask for the `efa_fabric` fixture. Elsewhere, use `Fabric` as a context manager.
 """
 
-from ._fabric import CommandError, Fabric, FabricError, RuleBroken
+from ._fabric import CommandError, Fabric, FabricError, HazardWarning, RuleBroken
 from ._files import EFA_DOCTOR, EFA_SIM, LIBEFA_RUN, PROVIDER
 from ._stats import Stats, Traffic
 
@@ -16,6 +16,7 @@ __all__ = [
     "CommandError",
     "Fabric",
     "FabricError",
+    "HazardWarning",
     "RuleBroken",
     "Stats",
     "Traffic",

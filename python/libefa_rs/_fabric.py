@@ -6,9 +6,11 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import secrets
 import signal
 import subprocess
 import tempfile
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,6 +34,10 @@ class RuleBroken(AssertionError):
     """A command broke a rule of the device, or loaded another provider than the one that was asked for."""
 
 
+class HazardWarning(UserWarning):
+    """A command did something that is usually wrong on EFA, such as reusing a buffer before its completion."""
+
+
 class CommandError(subprocess.CalledProcessError):
     """A command failed. The message includes what it printed."""
 
@@ -53,8 +59,10 @@ class Fabric:
         profile: The device's limits and capabilities: `full`, `efa1`, `efa0`, or the path of a profile. The default is
             the instance type's, or `full`.
         provider: The provider that commands must load: `bundled`, a path, or None for the system's.
-        reorder: Whether SRD requests arrive out of order.
-        seed: The seed for `reorder`, and for faults that hit a share of the requests.
+        reorder: SRD requests that are posted less than this many seconds apart are shuffled. True is efa-sim's
+            default, and False or 0 keeps requests and their bytes in order.
+        seed: The seed for `reorder`, and for faults that hit a share of the requests. None picks a new one.
+        strict: Whether a hazard counts as a broken rule. Otherwise it is a `HazardWarning`.
     """
 
     def __init__(
@@ -66,8 +74,9 @@ class Fabric:
         devices: int | None = None,
         profile: Word | None = None,
         provider: Word | None = "bundled",
-        reorder: bool = False,
-        seed: int = 0,
+        reorder: bool | float = True,
+        seed: int | None = None,
+        strict: bool = False,
     ) -> None:
         _refuse_string(hosts, "hosts")
         self.hosts = tuple(host.partition("@")[0] for host in hosts)
@@ -75,6 +84,9 @@ class Fabric:
         self._provider = _provider_option(provider)
         self._commands: list[subprocess.Popen[str]] = []
         self._violations_taken = 0
+        self._hazards_taken = 0
+        self.seed = secrets.randbits(32) if seed is None else seed
+        """The seed that repeats this fabric's order of requests and its faults."""
         self._scratch = tempfile.TemporaryDirectory(prefix="efa-fabric-")
         self.folder = Path(self._scratch.name, "fabric")
         """The folder that `efa-sim ctl` and `efa-sim run --join` take."""
@@ -85,7 +97,8 @@ class Fabric:
         given = {"instance": instance, "devices": devices, "profile": None if profile is None else os.fspath(profile)}
         options += [f"--{name}={value}" for name, value in given.items() if value is not None]
         options += ["--no-namespaces"] if instance is not None and not namespaces else []
-        options += [f"--seed={seed}", f"--stats={self._final_stats}", *(["--reorder"] if reorder else [])]
+        options += [f"--seed={self.seed}", f"--stats={self._final_stats}", *(["--strict"] if strict else [])]
+        options += [] if reorder is True else [f"--reorder={_time(reorder)}"]
         with self._log.open("w") as log:
             self._server = subprocess.Popen(
                 ["/bin/sh", "-c", _UNTIL_INPUT, "sh", EFA_SIM, "serve", self.folder, *options],
@@ -148,13 +161,13 @@ class Fabric:
             raise CommandError(process.returncode, args, stdout, stderr)
         return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
 
-    def partition(self, place: str, other_place: str) -> None:
-        """Cut the network between two places, in both directions."""
-        self._control("partition", place, other_place)
+    def partition(self, place: str, other_place: str, *, one_way: bool = False) -> None:
+        """Cut the network between two places, or with `one_way` only from the first to the second."""
+        self._control("partition", place, other_place, *(["--one-way"] if one_way else []))
 
     def delay(self, place: str, other_place: str, seconds: float) -> None:
         """Hold back the traffic between two places."""
-        self._control("delay", place, other_place, f"{round(seconds * 1e6)}us")
+        self._control("delay", place, other_place, _time(seconds))
 
     def heal(self, *places: str) -> None:
         """End the partition and the delay between two places. With no places, end them all."""
@@ -180,10 +193,14 @@ class Fabric:
         """Return the rules that were broken since the last call. Those no longer fail the test."""
         return self._take_violations(self.stats())
 
+    def take_hazards(self) -> list[dict[str, Any]]:
+        """Return the hazards since the last call, each with its `kind` and `message`. Those are not warned of."""
+        return self._take_hazards(self.stats())
+
     def check(self) -> None:
-        """Raise `RuleBroken` if there is a violation that has not been taken."""
+        """Warn of the hazards that have not been taken, and raise `RuleBroken` if a violation has not been."""
         if not self.closed:
-            _raise_for(self.take_violations())
+            self._check(self.stats())
 
     @property
     def closed(self) -> bool:
@@ -200,7 +217,7 @@ class Fabric:
             self._stop_server()
             if self._server.returncode not in (0, _RULE_BROKEN):
                 raise FabricError(f"efa-sim ended with status {self._server.returncode}: {self._log.read_text()}")
-            _raise_for(self._take_violations(Stats(json.loads(self._final_stats.read_text()))))
+            self._check(Stats(json.loads(self._final_stats.read_text())))
 
     def _stop_server(self) -> None:
         # Closing the pipe is not enough while a fork of this process, such as one of multiprocessing's, holds it too.
@@ -210,6 +227,19 @@ class Fabric:
         violations: list[str] = stats.json["violations"][self._violations_taken :]
         self._violations_taken += len(violations)
         return violations
+
+    def _take_hazards(self, stats: Stats) -> list[dict[str, Any]]:
+        hazards: list[dict[str, Any]] = stats.json["hazards"][self._hazards_taken :]
+        self._hazards_taken += len(hazards)
+        return hazards
+
+    def _check(self, stats: Stats) -> None:
+        violations = self._take_violations(stats)
+        for hazard in self._take_hazards(stats):
+            if hazard["message"] not in stats.json["violations"]:
+                warnings.warn(hazard["message"], HazardWarning, stacklevel=3)
+        if violations:
+            raise RuleBroken("a rule of the device was broken:\n" + "\n".join(violations))
 
     def _control(self, *words: str) -> str:
         result = subprocess.run([EFA_SIM, "ctl", self.folder, *words], capture_output=True, text=True)
@@ -235,9 +265,8 @@ def _provider_option(provider: Word | None) -> list[str]:
     return [f"--provider={os.path.abspath(provider)}"]
 
 
-def _raise_for(violations: list[str]) -> None:
-    if violations:
-        raise RuleBroken("a rule of the device was broken:\n" + "\n".join(violations))
+def _time(seconds: float) -> str:
+    return f"{round(seconds * 1e6)}us"
 
 
 def _descendants(ancestor: int) -> list[int]:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-"""Tests of the installed wheel. `cargo xtask test packaging` runs them, and sets RULE_BREAKER to a program's path."""
+"""Tests of the installed wheel. `cargo xtask test packaging` runs them, and sets RULE_BREAKER and HAZARD to programs."""
 
 import importlib.metadata
 import multiprocessing
@@ -16,6 +16,7 @@ import libefa_rs
 from libefa_rs import EFA_DOCTOR, PROVIDER, CommandError, Fabric, FabricError, RuleBroken, Traffic
 
 RULE_BREAKER = os.environ["RULE_BREAKER"]
+HAZARD = os.environ["HAZARD"]
 GIDS = ["sh", "-c", "cat /sys/class/infiniband/*/ports/1/gids/0"]
 
 
@@ -196,3 +197,31 @@ def test_a_broken_rule_fails_the_test_unless_it_is_taken(pytester):
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(failed=1, passed=1)
     result.stdout.fnmatch_lines(["*a rule of the device was broken*", "*doorbell*", "FAILED*test_ignores_it*"])
+
+
+def test_a_hazard_is_a_warning_unless_it_is_taken_or_the_test_is_strict(pytester):
+    pytester.makepyfile(f"""
+        import pytest
+
+        def test_warned(efa_fabric):
+            efa_fabric.run("a", [{HAZARD!r}])
+
+        def test_takes_it(efa_fabric):
+            efa_fabric.run("a", [{HAZARD!r}])
+            assert [hazard["kind"] for hazard in efa_fabric.take_hazards()] == ["source-changed"]
+
+        @pytest.mark.efa_fabric(strict=True, seed=77, reorder=0.001)
+        def test_strict(efa_fabric):
+            efa_fabric.run("a", [{HAZARD!r}], check=False)
+    """)
+    result = pytester.runpytest_subprocess()
+    result.assert_outcomes(failed=1, passed=2, warnings=1)
+    result.stdout.fnmatch_lines(["seed=77 repeats*", "*HazardWarning*source-changed*", "FAILED*test_strict*"])
+
+
+@pytest.mark.efa_fabric(reorder=False)
+def test_a_partition_can_be_one_way(efa_fabric):
+    efa_fabric.partition("b", "a", one_way=True)
+    efa_fabric.run("a", [EFA_DOCTOR, "peer", "--", *efa_fabric.command("b", [])], check=False)
+    stats = efa_fabric.stats()
+    assert stats.traffic("recv", "b").messages > stats.traffic("recv", "a").messages == 0

@@ -32,6 +32,9 @@ pub enum Action {
         one: String,
         /// The same
         other: String,
+        /// Cut only the way from the first to the second, which also loses its acknowledgements
+        #[arg(long)]
+        one_way: bool,
     },
     /// Make each request between two places take longer; 0s undoes it
     Delay {
@@ -91,6 +94,8 @@ pub enum Notice {
     Joined { number: u64, host: String },
     /// One of the job's processes has broken a rule.
     Violation(String),
+    /// One of them has done something that is usually wrong.
+    Hazard(String),
     /// Why the job must end now.
     Kill(String),
 }

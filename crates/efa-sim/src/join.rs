@@ -5,8 +5,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::ExitStatus;
 
-use anyhow::{Result, bail};
-use efa_sim_model::MAX_VIOLATIONS;
+use anyhow::{Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::child::{Child, Grace};
@@ -15,13 +14,14 @@ use crate::folder::host_folder;
 use crate::launch::{Launch, Placement};
 use crate::namespaces::{Namespaces, programs_folder};
 use crate::output::say;
-use crate::signals::Signals;
+use crate::reports::Findings;
+use crate::signals::{self, Signals};
 use crate::status::Ending;
 
 /// A job, as its command's parent sees it.
 struct Job {
     client: Client,
-    violations: usize,
+    findings: Findings,
 }
 
 /// How a command comes to its host.
@@ -58,10 +58,11 @@ pub fn run(folder: &Path, host: &str, mut launch: Launch, manner: Manner) -> Res
         Namespaces::step_aside();
     }
     let keep_going = manner == Manner::Run { keep_going: true };
-    let mut job = Job { client, violations: 0 };
+    let mut job = Job { client, findings: Findings::default() };
     let status = job.watch(&child, keep_going).inspect_err(|_| _ = child.kill_all())?;
-    job.leave(status);
-    Ok(if job.violations == 0 { Ending::Command(status) } else { Ending::RuleBroken })
+    let has_left = job.leave(status)?;
+    ensure!(has_left || !status.success(), "the cluster has not said whether the command broke a rule");
+    Ok(if job.findings.has_violations() { Ending::RuleBroken } else { Ending::Command(status) })
 }
 
 impl Job {
@@ -69,7 +70,7 @@ impl Job {
     fn watch(&mut self, child: &Child, keep_going: bool) -> Result<ExitStatus> {
         let mut grace = Grace::default();
         loop {
-            let left = grace.left(self.violations != 0 && !keep_going, child);
+            let left = grace.left(self.findings.has_violations() && !keep_going, child);
             let files = [self.client.as_fd(), child.signals().as_fd()];
             let mut watched = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
             if !self.client.has_buffered() {
@@ -95,24 +96,28 @@ impl Job {
 
     fn note(&mut self, notice: &Notice) {
         match notice {
-            Notice::Violation(message) => {
-                self.violations += 1;
-                if self.violations <= MAX_VIOLATIONS {
-                    say(format_args!("violation: {message}"));
-                }
-            }
-            Notice::Done(hint) if !hint.is_empty() => say(format_args!("{hint}")),
+            Notice::Violation(message) => self.findings.violation(message),
+            Notice::Hazard(message) => self.findings.hazard(message),
+            Notice::Done(hints) => hints.lines().for_each(|hint| say(format_args!("{hint}"))),
             _ => {}
         }
     }
 
-    /// Ends the job, and hears of any rule that its last doorbells broke.
-    fn leave(&mut self, status: ExitStatus) {
+    /// Ends the job, and hears of any rule that its last doorbells broke. Returns false if a signal has
+    /// told us to end, and the cluster does not answer.
+    fn leave(&mut self, status: ExitStatus) -> Result<bool> {
+        const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000_000 };
         self.client.send(&Order::Leave { failed: !status.success() });
-        while let Ok(notice) = self.client.receive() {
-            self.note(&notice);
-            if matches!(notice, Notice::Done(_)) {
-                break;
+        loop {
+            let mut watched = [PollFd::new(&self.client, PollFlags::IN)];
+            let wait = || rustix::event::poll(&mut watched, Some(&PATIENCE));
+            if self.client.has_buffered() || rustix::io::retry_on_intr(wait)? != 0 {
+                match self.client.receive().inspect(|notice| self.note(notice)) {
+                    Ok(Notice::Done(_)) | Err(_) => return Ok(true),
+                    Ok(_) => {}
+                }
+            } else if signals::told_to_end() {
+                return Ok(false);
             }
         }
     }

@@ -155,9 +155,13 @@ fn make_room_for_auditor(command: &mut Command, words: &[OsString]) {
     valgrind.push(std::env::var_os("VALGRIND_OPTS").unwrap_or_default());
     command.env("VALGRIND_OPTS", valgrind);
     // It sizes thread-local storage before it has seen the libraries. Every thread's stack pays for
-    // the reserve, so only programs that need it get it.
-    if words.iter().any(|word| needs_large_tls(word.as_ref())) {
-        append(command, "GLIBC_TUNABLES", "glibc.rtld.optional_static_tls=1048576".as_ref());
+    // the reserve, so most programs get only what an allocator such as jemalloc needs.
+    const TUNABLE: &str = "glibc.rtld.optional_static_tls=";
+    let reserve = if words.iter().any(|word| needs_large_tls(word.as_ref())) { 1 << 20 } else { 3072 };
+    let given = std::env::var("GLIBC_TUNABLES").unwrap_or_default();
+    let mut sizes = given.split(':').filter_map(|setting| setting.strip_prefix(TUNABLE));
+    if sizes.next_back().is_none_or(|size| size.parse().is_ok_and(|size: u32| size < reserve)) {
+        append(command, "GLIBC_TUNABLES", format!("{TUNABLE}{reserve}").as_ref());
     }
 }
 

@@ -3,25 +3,30 @@
 
 use std::io::Write;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use efa_sim_kernel::command_names;
 use efa_sim_model::Config;
 use efa_sim_model::fabric::{Host, MAX_DEVICES, MAX_HOSTS};
-use efa_sim_model::fault::Fault;
+use efa_sim_model::fault::{Fault, MAX_FAULTS, TIME_SYNTAX, parse_time};
 
 use crate::instance::Instance;
 use crate::reports::Reports;
-use crate::{namespaces, profiles};
+use crate::{namespaces, output, profiles};
 
 /// Without `--stats`, how many ended QPs and processes are remembered for `efa-sim ctl stats`.
 const SHORT_HISTORY: usize = 10_000;
+
+/// Long enough for a program's next post, and short enough to keep its round trips under a millisecond.
+const DEFAULT_REORDER: &str = "200us";
 
 /// The syntax of faults, for the end of `--help`.
 pub const FAULT_HELP: &str = "\
 Faults (without nth or share, a fault hits every time):
   status:code=CODE[,nth=N|share=P]        a work request fails with this status
   ud-loss[:nth=N|share=P]                 a datagram never arrives
+  ack-loss[:nth=N|share=P]                an SRD request arrives, and times out all the same
   delay:time=T[,nth=N|share=P]            a work request is held back
   counter-lag:time=T                      completion counters reach memory late
   command[:nth=N|share=P][,errno=E][,name=COMMAND]
@@ -39,24 +44,32 @@ pub struct DeviceOptions {
     /// How many NICs each host has [default: as many as the instance type, or 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=MAX_DEVICES as i64))]
     pub devices: Option<u8>,
-    /// Deliver SRD requests out of order
+    /// Shuffle the SRD requests that are posted less than TIME apart; 0 keeps requests and their bytes in order
+    #[arg(long, value_name = "TIME", num_args = 0..=1, require_equals = true, value_parser = time)]
+    #[arg(default_value = DEFAULT_REORDER, default_missing_value = DEFAULT_REORDER)]
+    reorder: Duration,
+    /// Fail the run for a hazard, as for a broken rule
     #[arg(long)]
-    reorder: bool,
+    strict: bool,
     /// Inject a fault; may be repeated
     #[arg(long = "fault", value_name = "KIND:KEY=VALUE,...")]
     faults: Vec<Fault>,
-    /// Seed for --reorder and for faults with a share
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    seed: u64,
+    /// Seed for --reorder and for faults with a share [default: a new one each time]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
     /// Print each QP's traffic and each process's leaks at the end, or write them to FILE as JSON
     #[arg(long, value_name = "FILE", num_args = 0..=1, require_equals = true)]
     stats: Option<Option<PathBuf>>,
     /// Print every command, WQE and CQE, or write them to FILE
     #[arg(long, value_name = "FILE", num_args = 0..=1, require_equals = true)]
     trace: Option<Option<PathBuf>>,
-    /// Catch every CQ overrun, in programs that poll only with ibv_poll_cq
+    /// Believe a CQ's doorbell where polls cannot be counted, as in a guest that uses ibv_poll_cq alone
     #[arg(long)]
     strict_cq: bool,
+}
+
+fn time(text: &str) -> Result<Duration> {
+    parse_time(text).ok_or_else(|| anyhow!("it must be 0 or {TIME_SYNTAX}"))
 }
 
 impl DeviceOptions {
@@ -70,9 +83,10 @@ impl DeviceOptions {
         let devices = self.devices.map_or(identities.len().max(1), usize::from);
         let config = Config {
             reorder: self.reorder,
+            strict: self.strict,
             strict_cq: self.strict_cq,
             fabric_id: fastrand::u32(..),
-            seed: self.seed,
+            seed: self.seed.unwrap_or_else(|| fastrand::u32(..).into()),
             faults: self.faults.clone(),
             history: if self.stats.is_some() { usize::MAX } else { SHORT_HISTORY },
             identities,
@@ -89,12 +103,20 @@ impl DeviceOptions {
 
     /// Creates the files of `--stats` and `--trace`. Also returns where the cluster is to write its trace.
     pub fn open_reports(&self) -> Result<(Reports, Option<Box<dyn Write>>)> {
-        Reports::open(self.stats.as_ref().map(Option::as_deref), self.trace.as_ref().map(Option::as_deref))
+        let [stats, trace] = [&self.stats, &self.trace].map(|report| report.as_ref().map(Option::as_deref));
+        let profile = self.profile.as_deref().filter(|path| path.is_file());
+        let files = [("--profile", profile), ("--stats", stats.flatten()), ("--trace", trace.flatten())];
+        for [(one, first), (other, second)] in [[files[0], files[1]], [files[0], files[2]], [files[1], files[2]]] {
+            let is_shared = first.zip(second).is_some_and(|(first, second)| output::is_one_file(first, second));
+            ensure!(!is_shared, "{one} and {other} name the same file");
+        }
+        Reports::open(stats, trace)
     }
 }
 
 /// Refuses a fault that could hit nothing in a cluster of these settings.
 fn check_faults(config: &Config, commands: &[&str]) -> Result<()> {
+    ensure!(config.faults.len() <= MAX_FAULTS, "--fault: there can be {MAX_FAULTS} at most");
     let check = |fault: &Fault| fault.check(config.devices, commands, config.passive);
     config.faults.iter().try_for_each(check).map_err(|reason| anyhow!("--fault: {reason}"))
 }

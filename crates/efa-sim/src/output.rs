@@ -6,12 +6,15 @@ use std::fmt;
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::signals;
@@ -23,7 +26,11 @@ const PATIENCE: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 pub fn say(message: fmt::Arguments<'_>) {
     static GIVEN_UP: AtomicBool = AtomicBool::new(false);
     if !GIVEN_UP.load(Relaxed) {
-        let written = write_all(io::stderr().as_fd(), format!("efa-sim: {message}\n").as_bytes());
+        // Programs choose the names and paths in a message, and must not work the terminal with them.
+        let escape =
+            |letter: char| if letter.is_control() { letter.escape_debug().collect() } else { letter.to_string() };
+        let text: String = message.to_string().chars().map(escape).collect();
+        let written = write_all(io::stderr().as_fd(), format!("efa-sim: {text}\n").as_bytes());
         GIVEN_UP.store(written == Err(Errno::TIMEDOUT), Relaxed);
     }
 }
@@ -55,6 +62,32 @@ fn write_all(file: BorrowedFd<'_>, mut bytes: &[u8]) -> Result<(), Errno> {
     Ok(())
 }
 
+/// Whether two paths lead to one file, or would once it is made. A terminal can take both.
+pub fn is_one_file(one: &Path, other: &Path) -> bool {
+    let place = |path: &Path| {
+        let path = std::path::absolute(path).ok()?;
+        Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?))
+    };
+    match (one.metadata(), other.metadata()) {
+        (Ok(one), Ok(other)) => {
+            (one.dev(), one.ino()) == (other.dev(), other.ino()) && !one.file_type().is_char_device()
+        }
+        _ => place(one).is_some_and(|one| Some(one) == place(other)),
+    }
+}
+
+/// Creates a file. A named pipe waits for its reader, unless a signal tells us to end.
+fn create(path: &Path) -> io::Result<File> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::CLOEXEC | OFlags::NONBLOCK;
+    let is_pipe = path.metadata().is_ok_and(|status| status.file_type().is_fifo());
+    loop {
+        match rustix::fs::open(path, flags, Mode::from(0o666)) {
+            Err(Errno::NXIO) if is_pipe && !signals::told_to_end() => std::thread::sleep(Duration::from_millis(10)),
+            result => return Ok(result?.into()),
+        }
+    }
+}
+
 /// A report's file. After a failed write it takes nothing more, and every clone remembers why.
 #[derive(Clone)]
 pub struct Sink(Rc<(File, Cell<Option<Errno>>)>);
@@ -63,7 +96,7 @@ impl Sink {
     /// Creates the file, or with no path uses standard error.
     pub fn open(path: Option<&Path>) -> Result<Self> {
         let file = match path {
-            Some(path) => File::create(path).with_context(|| format!("cannot write {}", path.display()))?,
+            Some(path) => create(path).with_context(|| format!("cannot write {}", path.display()))?,
             None => io::stderr().as_fd().try_clone_to_owned()?.into(),
         };
         Ok(Self(Rc::new((file, Cell::new(None)))))

@@ -1,14 +1,19 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Finding a profile by its name or file, and `efa-sim profiles`.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use efa_sim_model::profile::{BUILT_IN, Profile};
 
 use crate::instance::Instance;
 use crate::output;
+
+/// A profile with every key has about 1 KiB.
+const LARGEST_FILE: u64 = 1 << 20;
 
 /// The instance type of this name, unless a file has the name too.
 fn instance_type(source: &Path) -> Option<Instance> {
@@ -28,7 +33,11 @@ pub fn load(source: &Path) -> Result<Profile> {
         let names = BUILT_IN.iter().map(|&(name, _)| name).chain(Instance::all().map(|instance| instance.name));
         bail!("the profile {shown} is neither a file nor one of {}", names.collect::<Vec<_>>().join(", "));
     }
-    let text = std::fs::read_to_string(source).with_context(|| format!("cannot read {shown}"))?;
+    let mut bytes = Vec::new();
+    let read = File::open(source).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
+    let length = read.with_context(|| format!("cannot read {shown}"))?;
+    ensure!(length as u64 <= LARGEST_FILE, "{shown} is larger than a profile may be, which is 1 MiB");
+    let text = String::from_utf8(bytes).with_context(|| format!("{shown} is not UTF-8"))?;
     Profile::parse(&text).with_context(|| shown.to_string())
 }
 

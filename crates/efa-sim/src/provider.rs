@@ -24,6 +24,7 @@ pub struct Forced {
 impl Forced {
     /// Checks that the file is a shared library.
     pub fn locate(path: &Path) -> Result<Self> {
+        ensure!(path.is_file() || !path.exists(), "the provider {} is not a regular file", path.display());
         let mut magic = Vec::new();
         let read = std::fs::File::open(path).and_then(|file| file.take(4).read_to_end(&mut magic));
         read.with_context(|| format!("cannot read the provider {}", path.display()))?;

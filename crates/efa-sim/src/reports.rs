@@ -1,21 +1,70 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! What the user is told about a cluster: violations, the statistics, and the trace.
+//! What the user is told about a cluster: violations, hazards, the statistics, and the trace.
 
 use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use efa_sim_model::MAX_VIOLATIONS;
+use efa_sim_model::Cluster;
 use efa_sim_model::report::Stats;
 
 use crate::output::{Sink, say};
 
-/// The places that `--stats` and `--trace` name, and the count of violations.
+/// How many violations are printed, and how many hazards. It is enough to diagnose a runaway program.
+const MOST_PRINTED: usize = 100;
+
+/// The violations and hazards of a job or a cluster, as far as they are printed.
+#[derive(Default)]
+pub struct Findings {
+    violations: usize,
+    hazards: usize,
+}
+
+impl Findings {
+    /// Counts a broken rule, and returns whether it is to be printed.
+    pub fn count_violation(&mut self) -> bool {
+        self.violations += 1;
+        self.violations <= MOST_PRINTED
+    }
+
+    /// Counts a hazard, and returns whether it is to be printed.
+    pub fn count_hazard(&mut self) -> bool {
+        self.hazards += 1;
+        self.hazards <= MOST_PRINTED
+    }
+
+    /// Prints a broken rule, unless too many have been printed.
+    pub fn violation(&mut self, message: &str) {
+        if self.count_violation() {
+            say(format_args!("violation: {message}"));
+        }
+    }
+
+    /// Prints a hazard, unless too many have been printed.
+    pub fn hazard(&mut self, message: &str) {
+        if self.count_hazard() {
+            say(format_args!("hazard: {message}"));
+        }
+    }
+
+    /// Whether any rule has been broken.
+    pub fn has_violations(&self) -> bool {
+        self.violations != 0
+    }
+}
+
+/// What to tell the user of a run that has failed, if the seed had a part in it.
+pub fn how_to_repeat(cluster: &Cluster) -> Option<String> {
+    let seed = cluster.has_used_seed().then_some(cluster.config().seed)?;
+    Some(format!("note: --seed {seed} repeats this run's order of requests and its faults"))
+}
+
+/// The places that `--stats` and `--trace` name, and what has been found.
 pub struct Reports {
     /// Where the statistics go, and whether as JSON.
     stats: Option<(Sink, bool)>,
     trace: Option<Sink>,
-    violations: usize,
+    pub findings: Findings,
 }
 
 impl Reports {
@@ -25,20 +74,7 @@ impl Reports {
         let trace = trace.map(Sink::open).transpose()?;
         let stats = stats.map(|path| Sink::open(path).map(|sink| (sink, path.is_some()))).transpose()?;
         let writer = trace.clone().map(|sink| Box::new(sink) as Box<dyn Write>);
-        Ok((Self { stats, trace, violations: 0 }, writer))
-    }
-
-    /// Prints a broken rule, unless too many have been printed.
-    pub fn violation(&mut self, message: &str) {
-        self.violations += 1;
-        if self.violations <= MAX_VIOLATIONS {
-            say(format_args!("violation: {message}"));
-        }
-    }
-
-    /// Whether any rule has been broken.
-    pub fn has_violations(&self) -> bool {
-        self.violations != 0
+        Ok((Self { stats, trace, findings: Findings::default() }, writer))
     }
 
     /// Writes the statistics if they were asked for. Fails if they, or any of the trace, were lost.

@@ -8,7 +8,6 @@ use std::process::ExitCode;
 use anyhow::Result;
 use efa_sim_kernel::protocol::PROVIDER_VARIABLE;
 use efa_sim_model::Cluster;
-use efa_sim_model::fabric::HostId;
 
 use crate::child::Grace;
 use crate::folder::{Folder, host_folder};
@@ -33,8 +32,8 @@ pub struct Options {
     /// Run on a host of the cluster that is served in this folder
     #[arg(long, value_name = "FOLDER", requires = "host", conflicts_with_all = ["device_options", "hosts", "instance", "passive"])]
     join: Option<PathBuf>,
-    /// The host to run on, with --join
-    #[arg(long, value_name = "NAME", requires = "join")]
+    /// The host to run on [default without --join: the first]
+    #[arg(long, value_name = "NAME")]
     host: Option<String>,
     /// Let the command run on after it has broken a rule
     #[arg(long)]
@@ -63,13 +62,13 @@ pub fn run(options: Options) -> Result<ExitCode> {
     Ok(ending.exit())
 }
 
-/// Serves a cluster for as long as the command runs, on its first host.
+/// Serves a cluster for as long as the command runs on one of its hosts.
 fn on_own_cluster(options: &Options, mut launch: Launch) -> Result<Ending> {
     let config = options.cluster.config(options.passive)?;
     // Where nothing needs a view of all processes, each can run a kernel of its own, which knows no instance type.
     let is_plain = config.identities.is_empty() && !options.cluster.device.observes();
     let in_process = (options.passive && is_plain).then_some(config.devices);
-    let host = config.hosts[0].name.clone();
+    let host = options.host.clone().unwrap_or_else(|| config.hosts[0].name.clone());
     let (reports, trace) = options.cluster.device.open_reports()?;
 
     // From here on a signal must not end us before the folder is removed.
@@ -78,9 +77,9 @@ fn on_own_cluster(options: &Options, mut launch: Launch) -> Result<Ending> {
     let folder = host_folder(root.path(), &host);
     launch.programs = options.cluster.has_namespaces().then(|| programs_folder(root.path()));
     let mut server = Server::new(Cluster::new(config, trace), &options.cluster, root, reports, &signals)?;
-    let job = server.start_own_job(HostId(0), launch.provider.clone(), in_process.is_some());
+    let (id, job) = server.start_own_job(&host, launch.provider.clone(), in_process.is_some())?;
     let placement = Placement { folder: &folder, host: &host, job, in_process };
-    let child = match server.visit(HostId(0), || launch.spawn(&placement, signals))? {
+    let child = match server.visit(id, || launch.spawn(&placement, signals))? {
         Ok(child) => child,
         Err(ending) => return Ok(ending),
     };
@@ -99,8 +98,6 @@ fn on_own_cluster(options: &Options, mut launch: Launch) -> Result<Ending> {
             break status;
         }
     };
-    if let Some(hint) = server.end_job(job).filter(|_| !status.success()) {
-        say(format_args!("{hint}"));
-    }
+    server.end_job(job, !status.success()).lines().for_each(|hint| say(format_args!("{hint}")));
     Ok(if server.finish(child.signals())? { Ending::RuleBroken } else { Ending::Command(status) })
 }

@@ -50,8 +50,8 @@ fn over_libfabric_on_tcmalloc() -> Result<()> {
 }
 
 #[test]
-fn over_libfabric_out_of_order() -> Result<()> {
-    exchange(LIBFABRIC, |job| through_libfabric(job).option("--reorder"))
+fn over_libfabric_in_order() -> Result<()> {
+    exchange(LIBFABRIC, |job| through_libfabric(job).option("--reorder=0"))
 }
 
 #[test]

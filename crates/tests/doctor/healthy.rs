@@ -50,7 +50,7 @@ fn every_release_passes_on_both_providers() -> Result<()> {
 
 #[test]
 fn the_traffic_goes_through_the_device_and_nothing_is_left_behind() -> Result<()> {
-    let report = Host::new()?.sim("--reorder").examine()?;
+    let report = Host::new()?.sim("--strict").examine()?;
     report.assert_healthy();
     let qps = list(&report.stats["qps"]);
     for (transport, kind, longest) in

@@ -179,9 +179,10 @@ impl Host {
     pub fn examine(&self) -> Result<Report> {
         let output = self.output(&["--json"])?;
         let (Report { json, .. }, stats) = (Report::of(&output)?, self.stats()?);
-        // A preloaded provider speaks in every process, the doctor's own too.
+        // A preloaded provider speaks in every process, the doctor's own too. efa-sim gives a failed run's seed.
         let stderr = String::from_utf8_lossy(&output.stderr);
-        assert!(stderr.lines().all(|line| line.starts_with("libefa: standing aside")), "{stderr}");
+        let expected = ["libefa: standing aside", "efa-sim: note: --seed"];
+        assert!(stderr.lines().all(|line| expected.iter().any(|start| line.starts_with(start))), "{stderr}");
         // The simulator's own view of which provider opened a device.
         for mapped in list(&stats["processes"]).iter().flat_map(|process| list(&process["providers"])) {
             assert!(list(&json["providers"]).iter().any(|found| found["path"] == *mapped), "{mapped}: {json:#}");

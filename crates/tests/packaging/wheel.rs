@@ -25,6 +25,7 @@ fn install_and_test(Python(python, pytest): Python, requirement: &OsStr) -> Resu
     let rule_breaker = CProgram::new("early_doorbell").source("crates/tests/packaging/c/early_doorbell.c");
     let rdma = RdmaCore::system()?;
     let rule_breaker = rule_breaker.our_efadv().build(&rdma)?;
+    let hazard = CProgram::new("reused_buffer").source("crates/tests/packaging/c/reused_buffer.c").build(&rdma)?;
     let dir = tempfile::Builder::new().prefix("a project").tempdir()?;
     let bin = dir.path().join("venv/bin");
     let run = |program: &Path| {
@@ -44,6 +45,7 @@ fn install_and_test(Python(python, pytest): Python, requirement: &OsStr) -> Resu
         .args(["test_plugin.py", "test_fabric.py"])
         .env("PATH", env::join_paths([bin].into_iter().chain(env::split_paths(&path)))?)
         .env("RULE_BREAKER", rule_breaker)
+        .env("HAZARD", hazard)
         // Without root, the distribution's libibverbs may only have been unpacked.
         .envs((rdma.prefix != Path::new("/usr")).then_some(("LD_LIBRARY_PATH", &rdma.lib_dir)))
         .stdout_text()?;

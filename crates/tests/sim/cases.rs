@@ -62,7 +62,7 @@ macro_rules! files {
     )*};
 }
 
-files!(cluster faults garbage instance kernel peers process rules statuses traffic);
+files!(cluster faults garbage hazards instance kernel peers process rules statuses traffic);
 
 #[test]
 fn a_program_left_waiting_after_a_violation_is_ended() -> Result<()> {

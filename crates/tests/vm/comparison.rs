@@ -28,20 +28,14 @@ struct Comparison {
 
 const PLAIN: Comparison = Comparison { case: "", keys: "", fault: None, differences: &[] };
 
-const NO_PINNING_OR_DMABUFS: &[&str] = &[
-    "a region that was remapped",
-    "a region that was discarded",
-    "a region that was made read-only",
-    "a region in a plain memfd",
-    "a CQ in a plain memfd",
-];
+const NO_DMABUFS: &[&str] = &["a region in a plain memfd", "a CQ in a plain memfd"];
 
 pub fn trials() -> Vec<Trial> {
     let quick = [
         Comparison { case: "mutate::every_command", ..PLAIN },
         Comparison { case: "probe::objects", ..PLAIN },
         Comparison { case: "probe::transitions", ..PLAIN },
-        Comparison { case: "probe::memory", differences: NO_PINNING_OR_DMABUFS, ..PLAIN },
+        Comparison { case: "probe::memory", differences: NO_DMABUFS, ..PLAIN },
         Comparison { case: "probe::locked_memory", keys: "memlock=true", ..PLAIN },
         Comparison { case: "probe::without_counters", keys: "counters=false counter_commands=true", ..PLAIN },
     ];

@@ -33,6 +33,8 @@ pub struct QpRecord {
     pub caps: [u32; 5],
     /// The process that made it, which may be a child of the one that opened the device.
     pub pid: i32,
+    /// The address of its `ibv_qp`, if libibverbs made it.
+    pub user_handle: u64,
 }
 
 /// What a handle stands for. The numbers are the device's.
@@ -107,8 +109,10 @@ pub struct Context {
     /// By the inode number of their pipes.
     pub completion_channels: BTreeMap<u64, Rc<Channel>>,
     pub async_channels: Vec<Rc<Channel>>,
-    /// The numbers of the CQs that raise events, by the program's own handles for them.
-    pub notifying_cqs: BTreeMap<u64, u16>,
+    /// The numbers of the CQs, by the program's own handles for them.
+    pub cq_numbers: BTreeMap<u64, u16>,
+    /// Whether the preloaded library has been told of any CQ.
+    pub has_announced_cq: bool,
     pub objects: Table<Object>,
     /// What each object has pinned, by its handle, if the limit on locked memory applies.
     pub pinned: BTreeMap<u32, Vec<PinnedPages>>,
@@ -125,7 +129,8 @@ impl Context {
             uar: None,
             completion_channels: BTreeMap::new(),
             async_channels: Vec::new(),
-            notifying_cqs: BTreeMap::new(),
+            cq_numbers: BTreeMap::new(),
+            has_announced_cq: false,
             objects: Table::new(u32::MAX),
             pinned: BTreeMap::new(),
         }
@@ -188,7 +193,7 @@ impl Context {
         self.objects.remove(handle as u32);
         self.pinned.remove(&(handle as u32));
         let Object::Cq { number, user_handle, .. } = object else { return Ok(0) };
-        self.notifying_cqs.remove(&user_handle);
+        self.cq_numbers.remove(&user_handle);
         let subscriber = driver.subscribers.remove(&number);
         Ok(subscriber.map_or(0, |subscriber| subscriber.events.wrapping_sub(subscriber.channel.withdraw(user_handle))))
     }
@@ -203,7 +208,7 @@ impl Context {
         for &(handle, _) in &left {
             let _ = self.destroy(handle.into(), driver, cluster);
         }
-        self.notifying_cqs.values().for_each(|cq| _ = driver.subscribers.remove(cq));
+        self.cq_numbers.values().for_each(|cq| _ = driver.subscribers.remove(cq));
         if let Some(uar) = self.uar {
             let _ = driver.admin(cluster, |admin| admin.dealloc_uar(uar));
         }

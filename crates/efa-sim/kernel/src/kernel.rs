@@ -6,8 +6,9 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::rc::Rc;
 
 use efa_sim_model::fabric::{HostId, NicId};
+use efa_sim_model::memory::{Memory, Window};
 use efa_sim_model::report::{ProcessStats, Stats};
-use efa_sim_model::{Activity, Cluster, Event, Health};
+use efa_sim_model::{Activity, Cluster, Event, Health, Hurry};
 
 use crate::arena::Arena;
 use crate::context::Context;
@@ -68,11 +69,14 @@ impl Kernel {
     /// Answers one request from a process on a host. Some calls are not the kernel's, and do nothing here.
     pub fn serve(&mut self, host: HostId, process: &Rc<Process>, request: Request, payload: &[u8]) -> Reply {
         let [first, second] = request.arguments;
-        if let Some((nic, cq)) = self.notifying_cq(request.context, first).filter(|_| request.call == Call::Armed) {
-            self.cluster.expect_arming(nic, cq);
-        }
-        // Real hardware would have seen by now any doorbell that was rung before this call.
-        self.poll();
+        self.take_note(process, request);
+        // Real hardware would have seen by now any doorbell that was rung before this call, and
+        // sent what was posted before a command.
+        match request.call {
+            Call::Posted | Call::Polled | Call::Tally | Call::Unmapped | Call::Discarded => return Reply::default(),
+            Call::Ioctl | Call::Closed | Call::ReadCounters => self.poll_hurrying(Hurry::Owner(process.owner())),
+            _ => self.poll(),
+        };
         let result = match request.call {
             Call::Open => self.open(host, process, first, second),
             Call::Ioctl => {
@@ -86,33 +90,48 @@ impl Kernel {
                 self.release_if_closed(request.context);
                 Ok(Reply::default())
             }
-            Call::DoorbellHandedOut => {
-                if let Some((nic, cq)) = self.notifying_cq(request.context, first) {
-                    self.cluster.assume_arming(nic, cq);
-                }
-                Ok(Reply::default())
-            }
             Call::Netlink => self.netlink(host, payload, first as u32),
-            Call::Armed | Call::Introduce | Call::Callers | Call::ReadCounters | Call::Unreached => {
-                Ok(Reply::default())
-            }
+            _ => Ok(Reply::default()),
         };
         result.unwrap_or_else(Reply::from)
     }
 
+    /// Passes on to the NICs what a call tells of the program.
+    fn take_note(&mut self, process: &Rc<Process>, request: Request) {
+        let [first, second] = request.arguments;
+        let words = |count: u64| Window::new(Rc::clone(process) as Rc<dyn Memory>, second, 8 * count);
+        if matches!(request.call, Call::Unmapped | Call::Discarded) {
+            return process.pins.borrow_mut().lose(first..second, request.context, request.call == Call::Discarded);
+        }
+        let Some(Context { nic, cq_numbers, .. }) = self.contexts.get(&request.context) else { return };
+        match (request.call, cq_numbers.get(&first)) {
+            (Call::Posted, _) => self.cluster.watch_post(*nic, first as u16, words(1)),
+            (Call::Polled, Some(&cq)) => self.cluster.watch_poll(*nic, cq),
+            (Call::Tally, Some(&cq)) => self.cluster.set_tally(*nic, cq, (second != 0).then(|| words(2))),
+            (Call::Armed, Some(&cq)) => self.cluster.expect_arming(*nic, cq),
+            (Call::DoorbellHandedOut, Some(&cq)) => self.cluster.assume_arming(*nic, cq),
+            _ => {}
+        }
+    }
+
     /// Lets the NICs make one pass, and delivers the events that come of it.
     pub fn poll(&mut self) -> Activity {
-        let activity = self.cluster.poll();
+        self.poll_hurrying(Hurry::Nobody)
+    }
+
+    /// As [`poll`](Self::poll), for a pass that lets held requests go.
+    pub fn poll_hurrying(&mut self, hurry: Hurry) -> Activity {
+        let activity = self.cluster.poll_hurrying(hurry);
         while let Some(event) = self.cluster.next_event() {
             match event {
                 Event::Completion { nic, cq } => self.drivers[nic.0].notify(cq),
-                Event::Violation { .. } => self.events.push_back(event),
+                Event::Violation { .. } | Event::Hazard { .. } => self.events.push_back(event),
             }
         }
         activity
     }
 
-    /// The oldest violation that the caller has not heard of.
+    /// The oldest violation or hazard that the caller has not heard of.
     pub fn next_event(&mut self) -> Option<Event> {
         self.events.pop_front()
     }
@@ -127,11 +146,6 @@ impl Kernel {
         let nics = self.cluster.fabric().nics_of(host).iter().collect();
         let contexts = |nic| self.contexts.values().filter(|context| context.nic == nic).collect();
         Reply::with_file(&netlink::Host { cluster: &self.cluster, nics, contexts: &contexts }.answer(request, port)?)
-    }
-
-    fn notifying_cq(&self, inode: u64, user_handle: u64) -> Option<(NicId, u16)> {
-        let context = self.contexts.get(&inode)?;
-        Some((context.nic, *context.notifying_cqs.get(&user_handle)?))
     }
 
     fn open(&mut self, host: HostId, process: &Rc<Process>, index: u64, page_size: u64) -> Result<Reply> {
@@ -198,7 +212,7 @@ impl Kernel {
         self.processes.get_mut(process.record.get()?.checked_sub(self.forgotten)?)
     }
 
-    /// Silences the QPs of a process that has ended, and frees the contexts that only it held.
+    /// Stops the QPs of a process that has ended, and frees the contexts that only it held.
     pub fn process_exited(&mut self, process: &Process) {
         process.mark_exited();
         let pid = process.pid();

@@ -14,6 +14,7 @@ pub mod identity;
 mod kernel;
 pub mod maps;
 mod netlink;
+mod pins;
 mod privilege;
 mod process;
 pub mod protocol;

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 
 use rustix::fs::{Mode, OFlags};
 
+use crate::pins::Backing;
 use crate::{Errno, Result};
 
 /// Reads a file without libc, whose functions the program around us may have replaced.
@@ -37,9 +38,16 @@ struct Area {
     addresses: Range<u64>,
     readable: bool,
     writable: bool,
+    shared: bool,
     /// Which file is mapped, and from where in it.
     inode: u64,
     offset: u64,
+}
+
+impl Area {
+    fn backing(&self) -> Option<Backing> {
+        self.shared.then_some((self.inode, self.offset.wrapping_sub(self.addresses.start)))
+    }
 }
 
 /// One line of `/proc/PID/maps`.
@@ -54,9 +62,9 @@ fn parse(line: &[u8]) -> Option<Line<'_>> {
     let hex = |digits| u64::from_str_radix(digits, 16).ok();
     let (start, end) = text()?.split_once('-')?;
     let rights = text()?;
-    let (readable, writable) = (rights.contains('r'), rights.contains('w'));
+    let [readable, writable, shared] = ['r', 'w', 's'].map(|right| rights.contains(right));
     let (offset, _device, inode) = (hex(text()?)?, text()?, text()?.parse().ok()?);
-    let area = Area { addresses: hex(start)?..hex(end)?, readable, writable, inode, offset };
+    let area = Area { addresses: hex(start)?..hex(end)?, readable, writable, shared, inode, offset };
     Some(Line { area, path: fields.next().unwrap_or_default().trim_ascii() })
 }
 
@@ -110,7 +118,62 @@ pub(crate) fn never_touched(smaps: &[u8], inode: u64, offset: u64) -> bool {
     found
 }
 
-/// Fails as pinning would, unless all of `addresses` is mapped with the rights needed.
+/// The size of the pages that a process's `smaps` show for all of `addresses`, if those are huge ones.
+///
+/// Pinning would fault them in, so a range that has asked for transparent huge pages counts as having them.
+pub(crate) fn huge_page_size(smaps: &[u8], addresses: &Range<u64>) -> Option<u64> {
+    const TRANSPARENT: u64 = 2 << 20;
+    // For each area in the range: the size of its pages, how much of it is in the range, and whether it is eligible.
+    let (mut areas, mut inside) = (Vec::new(), false);
+    for line in lines(smaps) {
+        if let Some(Line { area, .. }) = parse(line) {
+            let length =
+                area.addresses.end.min(addresses.end).saturating_sub(area.addresses.start.max(addresses.start));
+            inside = length != 0;
+            areas.extend(inside.then_some((None, length, false)));
+        } else if let (Some((size, length, eligible)), Ok(text)) =
+            (areas.last_mut().filter(|_| inside), std::str::from_utf8(line))
+        {
+            let mut words = text.split_whitespace();
+            let (label, number) = (words.next(), words.clone().next().and_then(|word| word.parse::<u64>().ok()));
+            match (label, number) {
+                (Some("KernelPageSize:"), Some(kib)) if kib > 64 => *size = Some(kib << 10),
+                (Some("AnonHugePages:"), Some(kib)) if kib << 10 >= *length => *size = Some(TRANSPARENT),
+                (Some("THPeligible:"), Some(1)) => *eligible = true,
+                (Some("VmFlags:"), _) if *eligible && words.any(|flag| flag == "hg") => *size = Some(TRANSPARENT),
+                _ => {}
+            }
+        }
+    }
+    areas.into_iter().map(|(size, ..)| size).min()?
+}
+
+/// Finds a process's mappings by address.
+struct Finder<'a> {
+    maps: &'a OwnedFd,
+    /// The whole list, once it has had to be read.
+    listed: Option<Vec<Area>>,
+}
+
+impl Finder<'_> {
+    fn area_at(&mut self, address: u64) -> Result<Area> {
+        if let Some(area) = query(self.maps, address) {
+            return Ok(area);
+        }
+        if self.listed.is_none() {
+            self.listed = Some(lines(&read_all(self.maps)?).filter_map(parse).map(|line| line.area).collect());
+        }
+        self.listed.iter().flatten().find(|area| area.addresses.contains(&address)).cloned().ok_or(Errno::FAULT)
+    }
+}
+
+/// The shared file that is mapped at an address, if any.
+pub(crate) fn backing_at(maps: &OwnedFd, address: u64) -> Option<Backing> {
+    Finder { maps, listed: None }.area_at(address).ok()?.backing()
+}
+
+/// Fails as pinning would, unless all of `addresses` is mapped with the rights needed. Returns the
+/// shared file that is mapped there, if any.
 ///
 /// `has_no_pages` says whether part of a file, given by its inode and offsets, stands for a device's own memory.
 pub(crate) fn check_pinnable(
@@ -118,19 +181,11 @@ pub(crate) fn check_pinnable(
     addresses: Range<u64>,
     write: bool,
     has_no_pages: impl Fn(u64, Range<u64>) -> bool,
-) -> Result<()> {
-    let mut listed: Option<Vec<Area>> = None;
-    let mut next = addresses.start;
+) -> Result<Option<Backing>> {
+    let (mut finder, mut next, mut backing) = (Finder { maps, listed: None }, addresses.start, None);
     while next < addresses.end {
-        let area = match query(maps, next) {
-            Some(area) => area,
-            None => {
-                if listed.is_none() {
-                    listed = Some(lines(&read_all(maps)?).filter_map(parse).map(|line| line.area).collect());
-                }
-                listed.iter().flatten().find(|area| area.addresses.contains(&next)).ok_or(Errno::FAULT)?.clone()
-            }
-        };
+        let area = finder.area_at(next)?;
+        backing = backing.or(area.backing());
         let [first, end] =
             [next, addresses.end.min(area.addresses.end)].map(|at| at - area.addresses.start + area.offset);
         if !(area.writable || (area.readable && !write)) || has_no_pages(area.inode, first..end) {
@@ -138,7 +193,7 @@ pub(crate) fn check_pinnable(
         }
         next = area.addresses.end;
     }
-    Ok(())
+    Ok(backing)
 }
 
 /// Finds the mapping at an address with `PROCMAP_QUERY` (Linux 6.11), which is far quicker than reading the whole list.
@@ -154,6 +209,7 @@ fn query(maps: &OwnedFd, address: u64) -> Option<Area> {
         addresses: start..end,
         readable: rights & 1 != 0,
         writable: rights & 2 != 0,
+        shared: rights & 8 != 0,
         inode,
         offset,
     })

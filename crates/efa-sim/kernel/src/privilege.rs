@@ -20,10 +20,13 @@ fn field(process: &Process, file: &str, label: &str) -> Option<String> {
     Some(rest.lines().find_map(|line| line.strip_prefix(label))?.split_whitespace().next()?.to_owned())
 }
 
-/// Whether the process has this capability now.
+/// Whether the process has this capability now. One that it has only in a user namespace does not count.
 pub fn has(process: &Process, capability: Capability) -> bool {
     let mask = field(process, "status", "CapEff:").and_then(|digits| u64::from_str_radix(&digits, 16).ok());
+    // Only the first namespace maps every user id. A kernel without namespaces has no such file.
+    let is_confined = |map: Vec<u8>| !map.trim_ascii_end().ends_with(b" 4294967295");
     mask.is_some_and(|mask| mask & (1 << capability as u32) != 0)
+        && !maps::read_file(process.proc_path("uid_map")).is_ok_and(is_confined)
 }
 
 /// Pages that count against a process's `RLIMIT_MEMLOCK` for as long as this value lasts.

@@ -14,6 +14,7 @@ use efa_sim_model::memory::{Memory, MemoryError, Window, pieces};
 use rustix::fs::{Dir, Mode, OFlags};
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::pins::{Backing, PinId, Pins};
 use crate::{Errno, Result, maps};
 
 /// A process that uses the devices.
@@ -30,6 +31,7 @@ pub struct Process {
     pub(crate) record: Cell<Option<usize>>,
     /// The bytes that count against its limit on locked memory.
     pub(crate) pinned: Cell<u64>,
+    pub(crate) pins: RefCell<Pins>,
 }
 
 impl Process {
@@ -42,6 +44,7 @@ impl Process {
             held: RefCell::default(),
             record: Cell::new(None),
             pinned: Cell::new(0),
+            pins: RefCell::default(),
         })
     }
 
@@ -132,7 +135,16 @@ impl Process {
         Ok(Window::new(Rc::new(Dmabuf(file)), start, length))
     }
 
-    fn transfer(&self, theirs: &[Range<u64>], mut ours: Transfer<'_>) -> MemoryResult {
+    /// A range of its memory for the device, which reaches it only while it has the pages that it has now.
+    /// Also returns the registration's serial number.
+    pub(crate) fn pin(self: &Rc<Self>, addresses: Range<u64>, shared: Option<Backing>) -> (Window, u64) {
+        let id = self.pins.borrow_mut().add(addresses.clone(), shared);
+        let memory = Rc::new(Pinned { process: Rc::clone(self), id });
+        (Window::new(memory, addresses.start, addresses.end - addresses.start), id.1)
+    }
+
+    /// With `forced`, a page's protection is no obstacle, as it is none to a device.
+    fn transfer(&self, theirs: &[Range<u64>], mut ours: Transfer<'_>, forced: bool) -> MemoryResult {
         if !self.alive.get() {
             return Err(MemoryError::Gone);
         }
@@ -141,6 +153,7 @@ impl Process {
             Err(Errno::SRCH) => MemoryError::Gone,
             Err(Errno::PERM | Errno::ACCESS) => MemoryError::Denied,
             Err(Errno::NOSYS) if self.pid == std::process::id() as i32 => return ours.directly(theirs),
+            Err(_) if forced => MemoryError::Unmapped,
             Err(_) => return Err(MemoryError::Unmapped),
         };
         // The main thread may have ended alone, or the process may have stopped being dumpable.
@@ -155,11 +168,37 @@ type MemoryResult = std::result::Result<(), MemoryError>;
 
 impl Memory for Process {
     fn read(&self, address: u64, bytes: &mut [u8]) -> MemoryResult {
-        self.transfer(&[range(address, bytes.len())?], Transfer::Read(bytes))
+        self.transfer(&[range(address, bytes.len())?], Transfer::Read(bytes), false)
     }
 
     fn write(&self, address: u64, bytes: &[u8]) -> MemoryResult {
-        self.transfer(&[range(address, bytes.len())?], Transfer::Write(bytes))
+        self.transfer(&[range(address, bytes.len())?], Transfer::Write(bytes), false)
+    }
+}
+
+/// A process's memory, as one registration reaches it.
+struct Pinned {
+    process: Rc<Process>,
+    id: PinId,
+}
+
+impl Pinned {
+    fn transfer(&self, theirs: &[Range<u64>], ours: Transfer<'_>) -> MemoryResult {
+        let backing_at = |address| maps::backing_at(&self.process.maps().ok()?, address);
+        if self.process.alive.get() && !self.process.pins.borrow().is_intact(self.id, theirs, backing_at) {
+            return Err(MemoryError::Unmapped);
+        }
+        self.process.transfer(theirs, ours, true)
+    }
+}
+
+impl Memory for Pinned {
+    fn read(&self, address: u64, bytes: &mut [u8]) -> MemoryResult {
+        self.read_ranges(&[range(address, bytes.len())?], bytes)
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) -> MemoryResult {
+        self.write_ranges(&[range(address, bytes.len())?], bytes)
     }
 
     fn read_ranges(&self, ranges: &[Range<u64>], bytes: &mut [u8]) -> MemoryResult {
@@ -168,6 +207,12 @@ impl Memory for Process {
 
     fn write_ranges(&self, ranges: &[Range<u64>], bytes: &[u8]) -> MemoryResult {
         self.transfer(ranges, Transfer::Write(bytes))
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        self.process.pins.borrow_mut().remove(self.id);
     }
 }
 

@@ -51,6 +51,18 @@ pub enum Call {
     Closed,
     /// `ibv_req_notify_cq` has just succeeded. The argument is the CQ's user handle.
     Armed,
+    /// A post has just succeeded. The arguments are the QP's number, and the address of a word that
+    /// changes once the caller has its reply.
+    Posted,
+    /// A poll is about to return completions that it has yet to count. The argument is the CQ's user handle.
+    Polled,
+    /// The arguments are a CQ's user handle, and the address of its tally or 0 if it no longer has one.
+    Tally,
+    /// The pages between the two arguments have been unmapped. `context` is the latest serial number
+    /// from [`news::REGISTERED`] before that.
+    Unmapped,
+    /// As `Unmapped`, but the mapping stays, and only private pages are lost.
+    Discarded,
     /// `efadv_query_cq` has just succeeded. The argument is the CQ's user handle.
     DoorbellHandedOut,
     /// The payload is an RDMA netlink request, and the argument its socket's port. The replies come
@@ -76,6 +88,19 @@ pub struct Request {
     pub arguments: [u64; 2],
 }
 
+/// The values of [`Outcome::news`]. There is none with `--passive`.
+pub mod news {
+    /// An `ibv_cq` is being made. The details are its address, whether it is its context's first, and
+    /// whether it has a channel.
+    pub const CQ_CREATED: u64 = 1;
+    /// The `ibv_qp` at the first detail has left RESET, so its provider has finished making it and its CQs.
+    pub const QP_STARTED: u64 = 2;
+    /// The CQ or QP that was at the first detail is no more.
+    pub const OBJECT_GONE: u64 = 3;
+    /// Memory has been pinned. The details are its start, its end, and a serial number from 1.
+    pub const REGISTERED: u64 = 4;
+}
+
 /// The fixed start of a reply. Echo records follow it.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -86,8 +111,10 @@ pub struct Outcome {
     pub descriptor_width: u32,
     /// Where the program expects the number of the descriptor that comes with the reply.
     pub descriptor_address: u64,
-    /// After an ioctl that made a CQ with a channel, the address of its `ibv_context`.
-    pub value: u64,
+    /// What an ioctl has done that the library must follow, from [`news`], or 0.
+    pub news: u64,
+    /// As the news describes them.
+    pub details: [u64; 3],
     /// 1 after the ioctl that set the context up.
     pub set_up: u64,
 }
@@ -109,6 +136,11 @@ impl Reply {
         let mut file = std::fs::File::from(rustix::fs::memfd_create("efa-sim-reply", MemfdFlags::CLOEXEC)?);
         file.write_all(bytes).map_err(|_| Errno::NOBUFS)?;
         Ok(Self { descriptor: Some(file.into()), ..Self::default() })
+    }
+
+    /// Gives the preloaded library one piece of [`news`].
+    pub(crate) fn announce(&mut self, news: u64, details: [u64; 3]) {
+        (self.outcome.news, self.outcome.details) = (news, details);
     }
 
     /// Has the preloaded library repeat a write to the program's memory, if the reply has room for it.

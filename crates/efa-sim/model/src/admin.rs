@@ -18,8 +18,8 @@ use crate::device::refusal::{Result, require};
 use crate::device::ring::Ring;
 use crate::device::schedule::Watched;
 use crate::fabric::{Gid, NicId};
-use crate::log::Owner;
 use crate::memory::Window;
+use crate::owner::Owner;
 use crate::profile::Profile;
 use crate::report::PortCounters;
 
@@ -183,7 +183,9 @@ impl Admin<'_> {
 
     /// Ends a registration.
     pub fn dereg_mr(&mut self, key: u32) -> Result {
-        self.nic()?.0.domains.deregister(key)
+        self.nic()?.0.domains.deregister(key)?;
+        self.cluster.pass(Instant::now()).watch_deregistration(self.id, key);
+        Ok(())
     }
 
     /// A region's interconnects. The ids are made up, and differ so that a mix-up shows.
@@ -196,13 +198,15 @@ impl Admin<'_> {
     }
 
     /// Makes an address handle, and returns its number. Handles for one address in one PD share a
-    /// number, which is how a receiver can name the sender. An address in another zone is refused.
+    /// number, which is how a receiver can name the sender. An address that no NIC in this zone has is
+    /// refused, except that a passive cluster, in which nothing travels, takes any.
     pub fn create_ah(&mut self, pd: u16, gid: Gid) -> Result<u16> {
-        let target = self.cluster.fabric.nic_at(&gid);
-        let same_zone = target.is_none_or(|target| self.cluster.fabric.share_a_zone(self.id, target));
-        let (nic, profile) = self.nic()?;
-        require(same_zone, Refusal::IllegalParameter)?;
-        nic.domains.create_ah(pd, gid, target, profile)
+        let Cluster { fabric, config, .. } = &*self.cluster;
+        let target = fabric.nic_at(&gid);
+        let is_known = target.map_or(config.passive, |target| fabric.share_a_zone(self.id, target));
+        let nic = self.nic()?.0;
+        require(is_known, Refusal::IllegalParameter)?;
+        nic.domains.create_ah(pd, gid, target)
     }
 
     /// Undoes one `create_ah`. With the last, the requests that use the number are flushed.
@@ -290,6 +294,7 @@ impl Admin<'_> {
         if !self.cluster.config.passive && !qp.borrow().abandoned {
             self.cluster.pass(Instant::now()).flush_last_sends(&mut qp.borrow_mut());
         }
+        qp.borrow().end_loans();
         self.nic()?.0.remove_qp(&qp.borrow());
         self.cluster.remember(&qp.borrow());
         self.cluster.engine.schedule.forget(&Watched::Qp(qp));

@@ -12,14 +12,17 @@ use rustix::io::Errno;
 use crate::config::Config;
 use crate::device::Shared;
 use crate::device::cq::Cq;
+use crate::device::flight::Poster;
 use crate::device::nic::{Health, Nic};
-use crate::device::pass::{Activity, Engine, Pass};
+use crate::device::pass::{Activity, Engine, Hurry, Pass};
 use crate::device::qp::Qp;
 use crate::device::schedule::Watched;
 use crate::fabric::{Fabric, NicId, NicSet};
-use crate::fault::Fault;
+use crate::fault::{Fault, MAX_FAULTS};
 use crate::injector::Injector;
-use crate::log::{Event, Log, Owner};
+use crate::log::{Event, Log};
+use crate::memory::Window;
+use crate::owner::Owner;
 use crate::profile::Profile;
 use crate::report::{NicStats, PortCounters, QpStats, Stats};
 
@@ -58,7 +61,7 @@ impl Cluster {
             fabric,
             engine: Engine::default(),
             injector: Injector::new(&config.faults, config.seed),
-            log: Log::new(trace),
+            log: Log::new(trace, config.strict),
             history: VecDeque::new(),
             config,
         }
@@ -91,18 +94,24 @@ impl Cluster {
 
     /// Makes one pass: looks at the doorbells that are due, and does a bounded amount of work.
     pub fn poll(&mut self) -> Activity {
+        self.poll_hurrying(Hurry::Nobody)
+    }
+
+    /// Makes a pass that lets some of the requests go that are held for reordering. A front end does
+    /// so before whatever would take far longer than a request on real hardware, such as a command.
+    pub fn poll_hurrying(&mut self, hurry: Hurry) -> Activity {
         let now = Instant::now();
         let fault_waits = self.injector.on_time(now);
         self.stop_failing_nics();
-        let activity = if self.config.passive { Activity::Off } else { self.serve_due_queues(now) };
+        let activity = if self.config.passive { Activity::Off } else { self.serve_due_queues(now, hurry) };
         self.stop_failing_nics();
         let counter_waits = self.engine.publisher.publish_due(now);
         if fault_waits || counter_waits { activity.max(Activity::Idle) } else { activity }
     }
 
-    fn serve_due_queues(&mut self, now: Instant) -> Activity {
+    fn serve_due_queues(&mut self, now: Instant, hurry: Hurry) -> Activity {
         let due = self.engine.schedule.take_due(now);
-        let mut pass = self.pass(now);
+        let mut pass = Pass { hurry, ..self.pass(now) };
         if pass.engine.schedule.is_watching() {
             pass.note(Activity::Idle);
         }
@@ -118,7 +127,7 @@ impl Cluster {
     pub(crate) fn pass(&mut self, now: Instant) -> Pass<'_> {
         self.engine.passes += 1;
         let Self { config, fabric, nics, engine, injector, log, .. } = self;
-        Pass { config, fabric, nics, engine, injector, log, now, activity: Activity::Off }
+        Pass { config, fabric, nics, engine, injector, log, now, hurry: Hurry::Nobody, activity: Activity::Off }
     }
 
     /// The oldest event that the front end has not taken.
@@ -178,8 +187,37 @@ impl Cluster {
         }
     }
 
-    /// Makes a QP fall silent because its owner has died. Once destroyed, it keeps its number, and
-    /// stays silent, until the NIC needs the room.
+    /// Says that a program has just posted to a QP, and waits, so that the device can see its buffers as
+    /// they were posted. The first 8 bytes of `resumed` change once the program runs again.
+    pub fn watch_post(&mut self, nic: NicId, qp: u16, resumed: Window) {
+        let Some(shared) = self.working_qp(nic, qp) else { return };
+        let (mut pass, qp) = (self.pass(Instant::now()), &mut *shared.borrow_mut());
+        pass.take_wqes(qp);
+        pass.watch_post(qp);
+        qp.flight.poster = (!qp.flight.held.is_empty()).then(|| Poster::new(resumed)).flatten();
+        self.engine.schedule.wake(&shared, qp);
+    }
+
+    /// Lends the device a CQ's [`tally`](crate::tally), or says that it no longer counts every poll.
+    pub fn set_tally(&mut self, nic: NicId, cq: u16, tally: Option<Window>) {
+        if let Some(cq) = self.working_cq(nic, cq) {
+            cq.borrow_mut().reader.set_tally(tally);
+        }
+    }
+
+    /// Says that a program is about to be given completions that the tally does not count yet, and waits.
+    pub fn watch_poll(&mut self, nic: NicId, cq: u16) {
+        if let Some(cq) = self.working_cq(nic, cq) {
+            self.pass(Instant::now()).watch_poll(&mut cq.borrow_mut());
+        }
+    }
+
+    /// Whether the seed has decided anything so far.
+    pub fn has_used_seed(&self) -> bool {
+        self.engine.has_shuffled || self.injector.has_drawn
+    }
+
+    /// Stops a QP whose owner has died. Its requests get no completions, and its peers find no such QP.
     pub fn abandon_qp(&mut self, nic: NicId, qp: u16) {
         if let Some(qp) = self.nics[nic.0].qp(qp) {
             qp.borrow_mut().abandoned = true;
@@ -199,8 +237,12 @@ impl Cluster {
     }
 
     /// Adds a fault that has passed [`Fault::check`], on some NICs or on all. Its clock starts now.
-    pub fn inject(&mut self, fault: Fault, scope: Option<NicSet>) {
+    pub fn inject(&mut self, fault: Fault, scope: Option<NicSet>) -> Result<(), String> {
+        if self.injector.count() == MAX_FAULTS {
+            return Err(format!("there can be {MAX_FAULTS} faults at most: `clear-faults` removes them"));
+        }
         self.injector.add(fault, scope, Some(Instant::now()));
+        Ok(())
     }
 
     /// Removes every fault. A NIC that has already stopped stays so.
@@ -271,6 +313,14 @@ impl Cluster {
             state: self.health(nic).name(),
             counters: self.port_counters(nic),
         });
-        Stats { version: 1, processes: Vec::new(), qps, nics: nics.collect(), violations: self.log.violations.clone() }
+        Stats {
+            version: 1,
+            seed: self.config.seed,
+            hazards: self.log.hazards.clone(),
+            processes: Vec::new(),
+            qps,
+            nics: nics.collect(),
+            violations: self.log.violations.clone(),
+        }
     }
 }

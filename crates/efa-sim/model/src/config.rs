@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The settings of a cluster.
 
+use std::time::Duration;
+
 use crate::fabric::{Host, NicIdentity};
 use crate::fault::Fault;
 use crate::profile::Profile;
@@ -20,8 +22,11 @@ pub struct Config {
     pub fabric_id: u32,
     /// The NICs answer admin commands, but never read a doorbell or write a ring.
     pub passive: bool,
-    /// SRD requests arrive out of order.
-    pub reorder: bool,
+    /// How long a QP waits for more SRD requests to shuffle with those that it has. With zero,
+    /// requests and their bytes arrive in order.
+    pub reorder: Duration,
+    /// A hazard is also a violation.
+    pub strict: bool,
     /// The consumer index in a CQ's doorbell is taken to be up to date.
     pub strict_cq: bool,
     /// The seed for reordering, and for faults that hit a share of their events.
@@ -42,7 +47,8 @@ impl Config {
             identities: Vec::new(),
             fabric_id: 0,
             passive: false,
-            reorder: false,
+            reorder: Duration::ZERO,
+            strict: false,
             strict_cq: false,
             seed: 0,
             faults: Vec::new(),

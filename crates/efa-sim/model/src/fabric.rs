@@ -82,7 +82,7 @@ impl NicSet {
     }
 }
 
-/// The way between two NICs. It is the same in both directions.
+/// The way from one NIC to another.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Link {
     /// Nothing gets through.
@@ -97,7 +97,7 @@ pub struct Fabric {
     nics_per_host: usize,
     identities: Vec<NicIdentity>,
     id: u32,
-    /// The links that have been cut or slowed, by their two ends, the lower first.
+    /// The links that have been cut or slowed, by their starts and ends.
     impaired: BTreeMap<(NicId, NicId), Link>,
 }
 
@@ -208,17 +208,17 @@ impl Fabric {
         })
     }
 
-    /// The state of the link between two NICs.
-    pub fn link(&self, one: NicId, other: NicId) -> Link {
-        self.impaired.get(&(one.min(other), one.max(other))).copied().unwrap_or_default()
+    /// The state of the link from one NIC to another.
+    pub fn link(&self, from: NicId, to: NicId) -> Link {
+        self.impaired.get(&(from, to)).copied().unwrap_or_default()
     }
 
-    /// Changes every link between a NIC of one set and a NIC of the other. A NIC's way to itself
+    /// Changes every link from a NIC of `these` to a NIC of `those`. A NIC's way to itself
     /// is not a link.
     pub fn change_links(&mut self, these: &NicSet, those: &NicSet, change: impl Fn(&mut Link)) {
         for one in these.iter() {
             for other in those.iter().filter(|&other| other != one) {
-                change(self.impaired.entry((one.min(other), one.max(other))).or_default());
+                change(self.impaired.entry((one, other)).or_default());
             }
         }
         self.impaired.retain(|_, link| *link != Link::default());

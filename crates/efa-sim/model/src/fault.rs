@@ -16,6 +16,8 @@ pub enum Fault {
     Status(Status, Choice),
     /// A datagram is sent and never arrives.
     UdLoss(Choice),
+    /// An SRD request arrives, and its acknowledgement never does.
+    AckLoss(Choice),
     /// A work request is held back for this long.
     Delay(Duration, Choice),
     /// Each change to a completion counter takes this long to reach memory.
@@ -47,6 +49,19 @@ pub enum Moment {
 }
 
 impl Fault {
+    /// Whether the seed decides what the fault hits.
+    pub(crate) fn is_random(&self) -> bool {
+        let (Self::Status(_, choice)
+        | Self::UdLoss(choice)
+        | Self::AckLoss(choice)
+        | Self::Delay(_, choice)
+        | Self::Command(_, _, choice)) = self
+        else {
+            return false;
+        };
+        matches!(*choice, Choice::Share(share) if 0.0 < share && share < 1.0)
+    }
+
     /// Checks what the syntax cannot: that the fault can hit something. `devices` is the number of
     /// NICs that it applies to, and `commands` are the names that the front end knows.
     pub fn check(&self, devices: usize, commands: &[&str], passive: bool) -> Result<(), String> {
@@ -57,7 +72,7 @@ impl Fault {
             Self::Command(_, Some(name), _) if !commands.contains(&name.as_str()) => {
                 Err(format!("`name` must be one of {}, not `{name}`", commands.join(", ")))
             }
-            Self::Status(..) | Self::UdLoss(_) | Self::Delay(..) if passive => {
+            Self::Status(..) | Self::UdLoss(_) | Self::AckLoss(_) | Self::Delay(..) if passive => {
                 Err("--passive runs no work requests for a fault to hit".into())
             }
             _ => Ok(()),
@@ -65,12 +80,17 @@ impl Fault {
     }
 }
 
+/// The most faults that can be in force at once. Each is looked at for every request.
+pub const MAX_FAULTS: usize = 4096;
+
 /// What [`parse_time`] accepts, for error messages.
 pub const TIME_SYNTAX: &str = "a time of up to a day, such as 5ms";
 
 /// Reads a time such as `5ms`. The limit of a day keeps every sum of times from overflowing.
 pub fn parse_time(text: &str) -> Option<Duration> {
-    humantime::parse_duration(text).ok().filter(|time| time.as_secs() <= 86_400)
+    // humantime panics on a sum that just overflows, which takes more digits than a day does.
+    let is_short = text.bytes().filter(u8::is_ascii_digit).count() <= 15;
+    is_short.then(|| humantime::parse_duration(text).ok())?.filter(|time| time.as_secs() <= 86_400)
 }
 
 const ERRNOS: [(&str, Errno); 10] = [
@@ -163,12 +183,13 @@ impl FromStr for Fault {
                 Self::Status(status.ok_or("`code` is missing")?, settings.choice()?)
             }
             "ud-loss" => Self::UdLoss(settings.choice()?),
+            "ack-loss" => Self::AckLoss(settings.choice()?),
             "delay" => Self::Delay(settings.time()?, settings.choice()?),
             "counter-lag" => Self::CounterLag(settings.time()?),
             "command" => settings.command()?,
             "firmware-hang" => settings.firmware_hang()?,
             _ => {
-                let kinds = "status, ud-loss, delay, counter-lag, command and firmware-hang";
+                let kinds = "status, ud-loss, ack-loss, delay, counter-lag, command and firmware-hang";
                 return Err(format!("the kinds of fault are {kinds}"));
             }
         };

@@ -15,6 +15,7 @@ use crate::status::Status;
 pub struct Fate {
     pub status: Option<Status>,
     pub lost: bool,
+    pub loses_ack: bool,
     pub delay: Duration,
 }
 
@@ -52,6 +53,8 @@ fn hits(choice: Choice, seen: &mut u64, rng: &mut Rng) -> bool {
 pub struct Injector {
     faults: Vec<Active>,
     command_rng: Rng,
+    /// Whether there has been a fault whose hits the seed decides.
+    pub has_drawn: bool,
     /// The NICs whose moment has come, for the cluster to stop.
     pub failing: Vec<NicId>,
 }
@@ -59,14 +62,21 @@ pub struct Injector {
 impl Injector {
     /// Starts with `faults` active on every NIC.
     pub fn new(faults: &[Fault], seed: u64) -> Self {
-        let mut injector = Self { faults: Vec::new(), command_rng: Rng::with_seed(seed), failing: Vec::new() };
+        let mut injector =
+            Self { faults: Vec::new(), command_rng: Rng::with_seed(seed), has_drawn: false, failing: Vec::new() };
         faults.iter().for_each(|fault| injector.add(fault.clone(), None, None));
         injector
     }
 
     /// Activates a fault on the NICs of `scope`, or on all. A fault with a time counts it from `since`.
     pub fn add(&mut self, fault: Fault, scope: Option<NicSet>, since: Option<Instant>) {
+        self.has_drawn |= fault.is_random();
         self.faults.push(Active { fault, scope, seen: 0, since });
+    }
+
+    /// How many faults are in force.
+    pub fn count(&self) -> usize {
+        self.faults.len()
     }
 
     /// Ends every fault. What they have already done stays done.
@@ -88,6 +98,7 @@ impl Injector {
             match active.fault {
                 Fault::Status(status, choice) if hits(choice, seen, rng) => fate.status = Some(status),
                 Fault::UdLoss(choice) if datagram && hits(choice, seen, rng) => fate.lost = true,
+                Fault::AckLoss(choice) if !datagram && hits(choice, seen, rng) => fate.loses_ack = true,
                 Fault::Delay(time, choice) if hits(choice, seen, rng) => fate.delay += time,
                 Fault::FirmwareHang(index, Moment::Request(nth)) if hits(Choice::Nth(nth), seen, rng) => {
                     self.failing.extend(active.victims(index));

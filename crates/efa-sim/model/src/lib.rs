@@ -14,23 +14,30 @@
 
 #![forbid(unsafe_code)]
 pub mod admin;
+mod allowance;
 mod cluster;
 mod config;
 mod device;
 pub mod fabric;
 pub mod fault;
+mod hazard;
 mod injector;
 mod log;
 pub mod memory;
+mod owner;
 pub mod profile;
 pub mod report;
 mod status;
 pub mod table;
 
+pub use allowance::Allowance;
 pub use cluster::{Cluster, Doorbell};
 pub use config::Config;
 pub use device::nic::Health;
-pub use device::pass::Activity;
-pub use log::{Event, MAX_VIOLATIONS, Owner};
+pub use device::pass::{Activity, Hurry};
+pub use device::reader::tally;
+pub use hazard::Hazard;
+pub use log::Event;
+pub use owner::Owner;
 pub use rustix::io::Errno;
 pub use status::Status;

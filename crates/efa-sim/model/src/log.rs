@@ -1,30 +1,17 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! What the device tells its front end as it works: events, and the trace.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
 use std::io::Write;
 use std::time::Instant;
 
-use crate::fabric::NicId;
+use crate::fabric::{Fabric, NicId};
+use crate::hazard::{Hazard, Kind, Subject};
+use crate::owner::Owner;
 
-/// How many violations are kept. It is enough to diagnose a run, however many a runaway program causes.
-pub const MAX_VIOLATIONS: usize = 100;
-
-/// A front end's label for whoever made a queue, such as `pid 812`. The device only repeats it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Owner {
-    /// What the number counts.
-    pub kind: &'static str,
-    /// The number, which the statistics give as `pid`.
-    pub id: i32,
-}
-
-impl fmt::Display for Owner {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.kind, self.id)
-    }
-}
+/// How many violations the statistics list, and how many hazards.
+const MOST_LISTED: usize = 10_000;
 
 /// Something that the front end must act on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,18 +30,37 @@ pub enum Event {
         /// A sentence for the user, which names the queue and the rule.
         message: String,
     },
+    /// Software has done something that is usually wrong. One that fails the run comes as a `Violation`.
+    Hazard {
+        /// Who did it.
+        owner: Owner,
+        /// Sentences for the user.
+        message: String,
+    },
 }
 
 pub(crate) struct Log {
     trace: Option<(Box<dyn Write>, Instant)>,
     pub events: VecDeque<Event>,
     pub violations: Vec<String>,
+    pub hazards: Vec<Hazard>,
+    /// The kinds of hazard that each owner's QPs have had.
+    reported: BTreeSet<(Kind, i32, NicId, u16)>,
+    /// Whether a hazard is also a violation.
+    strict: bool,
 }
 
 impl Log {
     /// Makes an empty log, which writes a trace if it is given somewhere to.
-    pub fn new(trace: Option<Box<dyn Write>>) -> Self {
-        Self { trace: trace.map(|sink| (sink, Instant::now())), events: VecDeque::new(), violations: Vec::new() }
+    pub fn new(trace: Option<Box<dyn Write>>, strict: bool) -> Self {
+        Self {
+            trace: trace.map(|sink| (sink, Instant::now())),
+            events: VecDeque::new(),
+            violations: Vec::new(),
+            hazards: Vec::new(),
+            reported: BTreeSet::new(),
+            strict,
+        }
     }
 
     /// Whether lines given to `trace` go anywhere.
@@ -73,9 +79,27 @@ impl Log {
 
     /// Records that `owner` has broken a rule of the device, and tells the front end.
     pub fn violation(&mut self, owner: Owner, message: String) {
-        if self.violations.len() < MAX_VIOLATIONS {
+        if self.violations.len() < MOST_LISTED {
             self.violations.push(message.clone());
         }
         self.events.push_back(Event::Violation { owner, message });
+    }
+
+    /// Records a hazard and tells the front end, unless the QP has had one of this kind.
+    pub fn hazard(&mut self, fabric: &Fabric, kind: Kind, subject: Subject, address: u64, deed: fmt::Arguments<'_>) {
+        let owner = subject.owner;
+        if !self.reported.insert((kind, owner.id, subject.nic, subject.qp)) {
+            return;
+        }
+        let hazard = Hazard::new(fabric, kind, subject, address, deed);
+        // After a stale registration the run is no longer what it would be on EFA.
+        if self.strict || kind == Kind::StaleRegistration {
+            self.violation(owner, hazard.message.clone());
+        } else {
+            self.events.push_back(Event::Hazard { owner, message: hazard.message.clone() });
+        }
+        if self.hazards.len() < MOST_LISTED {
+            self.hazards.push(hazard);
+        }
     }
 }

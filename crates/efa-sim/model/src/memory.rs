@@ -8,8 +8,7 @@ use std::sync::atomic::AtomicU32;
 /// Why an access failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemoryError {
-    /// Nothing is at the address. Hardware would still hold the pages and see no error, so the
-    /// device drops the write, or reads zeros.
+    /// The pages that the device was given are no longer at the address. The request fails.
     Unmapped,
     /// The whole address space has ended. The request meets silence.
     Gone,
@@ -103,6 +102,11 @@ impl Window {
     /// Stores `bytes` at `offset` bytes into the window.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result {
         self.memory.write(self.locate(offset, bytes.len() as u64)?, bytes)
+    }
+
+    /// How far into an aligned block of `size` bytes the byte at `offset` lies.
+    pub(crate) fn offset_in_block(&self, offset: u64, size: u64) -> u64 {
+        (self.start + offset) % size
     }
 
     pub(crate) fn word(&self, offset: u64) -> Option<&AtomicU32> {

@@ -6,11 +6,15 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::hazard::Hazard;
+
 /// The document that `--stats=FILE` writes. Members may be added, but never changed or removed.
 #[derive(Debug, Serialize)]
 pub struct Stats {
     /// The version of this format.
     pub version: u32,
+    /// The seed that repeats the run.
+    pub seed: u64,
     /// Filled in by a front end that knows of processes.
     pub processes: Vec<ProcessStats>,
     /// The QPs, live or destroyed, in the order of their owners.
@@ -19,6 +23,8 @@ pub struct Stats {
     pub nics: Vec<NicStats>,
     /// The messages that failed the run.
     pub violations: Vec<String>,
+    /// What was done that is usually wrong.
+    pub hazards: Vec<Hazard>,
 }
 
 /// A process that has opened a device.
@@ -168,7 +174,7 @@ impl fmt::Display for Stats {
         for process in &self.processes {
             let left: Vec<_> = process.undestroyed.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
             let left = if left.is_empty() { "nothing".to_owned() } else { left.join(", ") };
-            writeln!(f, "pid {} ({}) left undestroyed: {left}", process.pid, process.command)?;
+            writeln!(f, "pid {} ({}) left undestroyed: {left}", process.pid, process.command.escape_debug())?;
         }
         Ok(())
     }

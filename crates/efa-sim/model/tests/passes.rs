@@ -3,10 +3,10 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Instant;
 
-use efa_sim_model::admin::{CqShape, CreateCq, CreateQp, DoorbellSource, Transport, WorkQueue};
+use efa_sim_model::admin::{CqShape, CreateCq, CreateQp, DoorbellSource, ModifyQp, QpState, Transport, WorkQueue};
 use efa_sim_model::fabric::NicId;
 use efa_sim_model::memory::{Memory, MemoryError, Window};
 use efa_sim_model::profile::Profile;
@@ -14,7 +14,10 @@ use efa_sim_model::{Cluster, Config, Owner};
 
 const OWNER: Owner = Owner { kind: "test", id: 0 };
 
-/// Memory that is all zeros, and counts the looks at its doorbell.
+/// A signalled send of no bytes, to QP 0 through AH 0.
+const SEND: u32 = 0x1c80_0000;
+
+/// Memory in which each WQE is `SEND`, and that counts the looks at its doorbell.
 #[derive(Default)]
 struct Quiet {
     doorbell: AtomicU32,
@@ -24,6 +27,7 @@ struct Quiet {
 impl Memory for Quiet {
     fn read(&self, _address: u64, bytes: &mut [u8]) -> Result<(), MemoryError> {
         bytes.fill(0);
+        bytes[..4].copy_from_slice(&SEND.to_le_bytes());
         Ok(())
     }
 
@@ -79,4 +83,23 @@ fn with_many_queues_the_looks_follow_the_clock_and_not_the_passes() {
     let looks: u128 = memories.iter().map(|memory| memory.looks.get()).sum();
     assert!(looks <= allowed, "{looks} looks, where the time allows {allowed}");
     assert!(memories.iter().all(|memory| memory.looks.get() >= 1));
+}
+
+#[test]
+fn qps_that_wait_for_a_receive_are_not_looked_at_in_every_pass() {
+    let (mut cluster, memories) = idle_qps(1000);
+    let (nic, ready) = (NicId(0), ModifyQp { state: Some(QpState::Rts), ..ModifyQp::default() });
+    let gid = cluster.fabric().gid(nic);
+    cluster.admin(nic).create_ah(0, gid).unwrap();
+    let start = Instant::now();
+    for (number, memory) in (0..).zip(&memories) {
+        memory.doorbell.store(1, Relaxed);
+        cluster.admin(nic).modify_qp(number, ready).unwrap();
+        cluster.poll();
+    }
+    // Each has its own first looks, and there is a turn of two looks every 10 µs.
+    let allowed = 4 * 1000 + start.elapsed().as_micros() / 5;
+    let looks: u128 = memories.iter().map(|memory| memory.looks.get()).sum();
+    assert!(looks <= allowed, "{looks} looks, where the time allows {allowed}");
+    assert!(cluster.stats().qps.iter().all(|qp| qp.rnr_waits == 1));
 }

@@ -14,42 +14,19 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use efa_sim_kernel::protocol::Call;
 
-use crate::client::ask;
-use crate::descriptor::context_of;
+use crate::polling;
+use crate::verbs::{Context, Cq, POST_RECV, REQ_NOTIFY_CQ};
 
 type Notify = unsafe extern "C" fn(*mut Cq, c_int) -> c_int;
 
-/// The start of the public `struct ibv_context`.
-#[repr(C)]
-struct Context {
-    device: *mut c_void,
-    operations: [AtomicPtr<c_void>; 32],
-    cmd_fd: c_int,
-}
-
-/// The start of the public `struct ibv_cq`.
-#[repr(C)]
-struct Cq {
-    context: *const Context,
-    channel: *const c_void,
-}
-
 type Query = unsafe extern "C" fn(*mut Cq, *mut c_void, u32) -> c_int;
-
-// Places in `Context::operations`.
-const POLL_CQ: usize = 11;
-const REQ_NOTIFY_CQ: usize = 12;
 
 /// Every simulated device in a process has the same provider.
 static PROVIDER_NOTIFY: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 
 /// Wraps the context's `ibv_req_notify_cq`.
-///
-/// # Safety
-/// `context` must point to a live `ibv_context`.
-pub unsafe fn watch(context: *mut c_void) {
-    // SAFETY: passed on from the caller.
-    let slot = unsafe { &(*context.cast::<Context>()).operations[REQ_NOTIFY_CQ] };
+pub fn watch(context: &Context) {
+    let slot = &context.operations[REQ_NOTIFY_CQ];
     let (current, ours) = (slot.load(Acquire), notify as Notify as *mut c_void);
     if current != ours && !current.is_null() {
         PROVIDER_NOTIFY.store(current, Release);
@@ -60,30 +37,30 @@ pub unsafe fn watch(context: *mut c_void) {
 unsafe extern "C" fn notify(cq: *mut Cq, solicited_only: c_int) -> c_int {
     // SAFETY: `watch` saved the provider's function before it installed this one, and the caller
     // passes a live CQ.
-    let (result, descriptor) = unsafe {
+    unsafe {
         let provider = std::mem::transmute::<*mut c_void, Notify>(PROVIDER_NOTIFY.load(Acquire));
-        (provider(cq, solicited_only), (*(*cq).context).cmd_fd)
-    };
-    if let Some(context) = context_of(descriptor).filter(|_| result == 0) {
-        let _ = ask(Call::Armed, context, [cq as u64, 0]);
+        let result = provider(cq, solicited_only);
+        if result == 0 {
+            (*(*cq).context).tell(Call::Armed, [cq as u64, 0]);
+        }
+        result
     }
-    result
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn efadv_query_cq(cq: *mut Cq, attributes: *mut c_void, length: u32) -> c_int {
     // SAFETY: the caller passes a live CQ, and the arguments go to the function that it meant.
-    let (result, descriptor) = unsafe {
+    unsafe {
         let Some(query) = providers_query(cq) else { return libc::EOPNOTSUPP };
-        match query(cq, attributes, length) {
-            0 if !(*cq).channel.is_null() => (0, (*(*cq).context).cmd_fd),
-            result => return result,
+        let result = query(cq, attributes, length);
+        if result == 0 {
+            polling::stop_counting(cq);
+            if !(*cq).channel.is_null() {
+                (*(*cq).context).tell(Call::DoorbellHandedOut, [cq as u64, 0]);
+            }
         }
-    };
-    if let Some(context) = context_of(descriptor) {
-        let _ = ask(Call::DoorbellHandedOut, context, [cq as u64, 0]);
+        result
     }
-    result
 }
 
 /// The `efadv_query_cq` that the caller would have reached. A provider that was loaded for a
@@ -98,7 +75,7 @@ unsafe fn providers_query(cq: *const Cq) -> Option<Query> {
     unsafe {
         let mut found = libc::dlsym(libc::RTLD_NEXT, name);
         let mut provider: libc::Dl_info = std::mem::zeroed();
-        if found.is_null() && libc::dladdr((*(*cq).context).operations[POLL_CQ].load(Acquire), &mut provider) != 0 {
+        if found.is_null() && libc::dladdr((*(*cq).context).operations[POST_RECV].load(Acquire), &mut provider) != 0 {
             let handle = libc::dlopen(provider.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD);
             if !handle.is_null() {
                 found = libc::dlsym(handle, name);

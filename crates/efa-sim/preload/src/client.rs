@@ -56,6 +56,7 @@ pub fn ask_with(call: Call, context: u64, arguments: [u64; 2], payload: &[u8]) -
     };
     match answer.outcome.errno {
         0 => Ok(answer),
+        libc::ENFILE => Err(explain::once(Obstacle::ServerFull, Errno::NFILE)),
         errno => Err(Errno::from_raw_os_error(errno)),
     }
 }

@@ -3,8 +3,8 @@
 
 use std::ffi::{c_int, c_ulong, c_void};
 use std::os::fd::IntoRawFd;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use efa_sim_kernel::identity::DeviceIndex;
 use efa_sim_kernel::protocol::Call;
@@ -14,8 +14,9 @@ use rustix::io::FdFlags;
 use crate::client::ask;
 use crate::descriptor::context_of;
 use crate::explain::{self, Obstacle};
-use crate::real::{self, fail, next};
-use crate::{admission, arming};
+use crate::real::{early, fail, next, page_size};
+use crate::unmapping::Before;
+use crate::{admission, news};
 
 const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
 
@@ -34,9 +35,7 @@ fn no_descriptor() -> Errno {
 
 fn try_open(id: DeviceIndex, flags: c_int) -> Result<c_int> {
     admission::introduce()?;
-    // SAFETY: `sysconf` has no preconditions.
-    let page_size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
-    let file = ask(Call::Open, 0, [id.0 as u64, page_size as u64])?.descriptor.ok_or_else(no_descriptor)?;
+    let file = ask(Call::Open, 0, [id.0 as u64, page_size() as u64])?.descriptor.ok_or_else(no_descriptor)?;
     if flags & libc::O_CLOEXEC == 0 {
         rustix::io::fcntl_setfd(&file, FdFlags::empty())?;
     }
@@ -83,21 +82,17 @@ fn command(context: u64, descriptor: c_int, header: *mut c_void) -> Result<()> {
     if outcome.set_up != 0 {
         admission::name_callers()?;
     }
-    if outcome.value != 0 {
-        // SAFETY: the kernel found an `ibv_context` of this device there.
-        unsafe { arming::watch(outcome.value as *mut c_void) };
-    }
+    // SAFETY: the outcome is the kernel's.
+    unsafe { news::follow(&outcome) };
     Ok(())
 }
 
-type Mmap = unsafe extern "C" fn(*mut c_void, usize, c_int, c_int, c_int, i64) -> *mut c_void;
-
-/// Found by the constructor: an allocator may call `mmap` at a time when `dlsym` cannot run.
-static NEXT_MMAP: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
-
-/// Finds the `mmap` that this library's own passes calls on to.
-pub fn resolve_mmap() {
-    NEXT_MMAP.store(real::find("mmap\0"), Relaxed);
+early! {
+    pub fn resolve_mmap {
+        real_mmap = mmap or SYS_mmap(
+            address: *mut c_void, length: usize, rights: c_int, flags: c_int, descriptor: c_int, offset: i64
+        ) -> *mut c_void;
+    }
 }
 
 unsafe extern "C" fn map(
@@ -116,17 +111,13 @@ unsafe extern "C" fn map(
             return fail(errno, libc::MAP_FAILED);
         }
     }
-    // SAFETY: the arguments go to the function that the caller meant them for, or to its system
-    // call, and the pointer is null or that function.
-    unsafe {
-        match std::mem::transmute::<*mut c_void, Option<Mmap>>(NEXT_MMAP.load(Relaxed)) {
-            Some(real) => real(address, length, rights, flags, descriptor, offset),
-            None => {
-                let [rights, flags, descriptor] = [rights, flags, descriptor].map(i64::from);
-                libc::syscall(libc::SYS_mmap, address, length, rights, flags, descriptor, offset) as *mut c_void
-            }
-        }
+    // SAFETY: the arguments go to the function that the caller meant them for.
+    let (before, mapping) = (Before::now(), unsafe { real_mmap(address, length, rights, flags, descriptor, offset) });
+    if mapping != libc::MAP_FAILED {
+        // Whatever was registered there has been replaced, or was unmapped in some way that went unseen.
+        before.unmapped(mapping, length);
     }
+    mapping
 }
 
 macro_rules! mmap {

@@ -2,7 +2,8 @@
 //! The library that `efa-sim` loads into every program of a run.
 //!
 //! It holds no device state. It points the device's paths at the run's folder, and turns the
-//! system calls made on an open device into requests to the `efa-sim` process.
+//! system calls made on an open device into requests to the `efa-sim` process. It also tells the
+//! device what the rings cannot: when the program posts, polls, and unmaps registered memory.
 //!
 //! Every export is a C function, and has the safety contract of the one that it replaces.
 
@@ -17,9 +18,16 @@ mod explain;
 mod files;
 mod in_process;
 mod netlink;
+mod news;
+mod objects;
 mod paths;
+mod polling;
+mod posting;
 mod real;
+mod sampling;
 mod settings;
+mod unmapping;
+mod verbs;
 
 use std::ffi::c_char;
 
@@ -36,6 +44,8 @@ static CONSTRUCTOR: extern "C" fn() = {
         // The settings are read now, before the program can change its environment.
         settings::settings();
         device::resolve_mmap();
+        unmapping::resolve_calls();
+        unmapping::resolve_allocator();
     }
     construct
 };

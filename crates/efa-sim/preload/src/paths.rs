@@ -4,11 +4,13 @@
 use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
 
+use efa_sim_kernel::Errno;
 use efa_sim_kernel::identity::DeviceIndex;
 use efa_sim_kernel::protocol::{ALLOWED_NODES_FILE, Call, LONGEST_FOLDER};
 use efa_sim_model::fabric::MAX_DEVICES;
 
 use crate::client::ask;
+use crate::explain::{self, Obstacle};
 use crate::settings::settings;
 
 /// The paths that start with one of these have stand-ins. That also hides the machine's own RDMA devices.
@@ -81,8 +83,12 @@ impl PathBuffer {
         // SAFETY: passed on from the caller.
         let bytes = unsafe { bytes(path) };
         // The path may be relative to a device's folder. A needless update does no harm.
-        if bytes.split(|&byte| byte == b'/').any(|part| part == COUNTERS) {
-            let _ = ask(Call::ReadCounters, 0, [0; 2]);
+        if bytes.split(|&byte| byte == b'/').any(|part| part == COUNTERS)
+            && matches!(ask(Call::ReadCounters, 0, [0; 2]), Err(Errno::NOSPC))
+        {
+            // No file has the empty name, so the call fails rather than give a stale or empty value.
+            explain::once(Obstacle::CountersUnwritten, Errno::NOSPC);
+            return c"".as_ptr();
         }
         let [slash, stand_in] = if has_stand_in(bytes) {
             [b"", bytes]

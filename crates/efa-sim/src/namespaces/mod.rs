@@ -56,7 +56,9 @@ impl HostNamespaces {
             let home = Namespaces::gain_rights().and_then(|()| Namespaces::create())?;
             let bridge = Bridge::create().context("cannot make a bridge")?;
             let mut all = Self { home, bridge, hosts: fabric.hosts().map(|_| None).collect(), root: root.into() };
-            fabric.hosts().try_for_each(|host| all.boot(host, fabric.host_name(host)))?;
+            // Many hosts take seconds, which a signal must not have to wait for.
+            let mut hosts = fabric.hosts().take_while(|_| !crate::signals::told_to_end());
+            hosts.try_for_each(|host| all.boot(host, fabric.host_name(host)))?;
             Ok(all)
         };
         attempt().context(FORBIDDEN)

@@ -18,7 +18,7 @@ use super::function::Function;
 use super::vfio_user;
 use crate::options::{DeviceOptions, FAULT_HELP};
 use crate::output;
-use crate::reports::Reports;
+use crate::reports::{Reports, how_to_repeat};
 use crate::signals::Signals;
 use crate::status::RULE_BROKEN;
 
@@ -123,7 +123,9 @@ pub fn run(options: Options) -> Result<ExitCode> {
 
     let mut server = Server { cluster, devices, reports };
     server.serve(&signals)?;
-    let status = if server.reports.has_violations() { RULE_BROKEN } else { 0 };
+    let status = if server.reports.findings.has_violations() { RULE_BROKEN } else { 0 };
+    // How the guests' programs fared is unknown here.
+    how_to_repeat(&server.cluster).into_iter().for_each(|hint| output::say(format_args!("{hint}")));
     server.reports.finish(&server.cluster.stats())?;
     Ok(status.into())
 }
@@ -175,7 +177,8 @@ impl Server {
         while let Some(event) = self.cluster.next_event() {
             match event {
                 Event::Completion { nic, cq } => self.devices[nic.0].1.post_completion_event(cq),
-                Event::Violation { message, .. } => self.reports.violation(&message),
+                Event::Violation { message, .. } => self.reports.findings.violation(&message),
+                Event::Hazard { message, .. } => self.reports.findings.hazard(&message),
             }
         }
     }

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use efa_sim_model::Activity;
+use efa_sim_model::{Activity, Hurry};
 
 use super::connection::Connection;
 use super::orders::DYING_TIME;
@@ -63,7 +63,8 @@ impl Server {
 
     fn forget_user(&mut self, pid: i32) {
         // Its last doorbells may have broken a rule, and its job must hear of that.
-        self.kernel.poll();
+        let owner = self.users.get(&pid).map(|user| user.process.owner());
+        self.kernel.poll_hurrying(owner.map_or(Hurry::Nobody, Hurry::Owner));
         self.handle_events();
         if let Some(user) = self.users.remove(&pid) {
             self.kernel.process_exited(&user.process);
@@ -72,9 +73,9 @@ impl Server {
 
     fn do_chores(&mut self) {
         self.kernel.sweep(CONTEXTS_PER_CHORE);
-        for host in self.hosts.iter_mut().filter(|host| host.files.is_watched) {
+        for files in self.hosts.iter_mut().filter_map(|host| host.files.as_mut()).filter(|files| files.is_watched) {
             // A file that could not be written is tried again next time.
-            let _ = host.files.update_counters(&mut self.kernel);
+            let _ = files.update_counters(&mut self.kernel);
         }
     }
 

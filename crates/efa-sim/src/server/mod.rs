@@ -6,6 +6,7 @@
 //! `run --join`.
 
 mod connection;
+mod descriptors;
 mod event_loop;
 mod orders;
 mod poller;

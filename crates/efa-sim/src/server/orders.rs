@@ -4,10 +4,9 @@
 use std::time::{Duration, Instant};
 
 use efa_sim_kernel::command_names;
-use efa_sim_model::Health;
 use efa_sim_model::fabric::Link;
 use efa_sim_model::fault::{Fault, TIME_SYNTAX, parse_time};
-use rustix::net::{self, SocketFlags};
+use efa_sim_model::{Health, Hurry};
 
 use super::connection::Connection;
 use super::poller::Source;
@@ -24,9 +23,7 @@ pub const DYING_TIME: Duration = Duration::from_secs(10);
 impl Server {
     /// Takes one connection from the control socket.
     pub(super) fn accept_client(&mut self) {
-        let Ok(socket) = net::accept_with(&self.folder.control, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) else {
-            return;
-        };
+        let Some(socket) = self.reserve.accept(&self.folder.control) else { return };
         self.last_client += 1;
         if self.poller.add(&socket, Source::Client(self.last_client)).is_ok() {
             self.clients.insert(self.last_client, Connection::new(socket));
@@ -37,11 +34,12 @@ impl Server {
     pub(super) fn hear_client(&mut self, client: u64) {
         if !self.clients.get_mut(&client).is_some_and(Connection::fill) {
             self.clients.remove(&client);
-            self.end_job(client);
+            self.end_job(client, false);
         }
         while let Some(order) = self.clients.get_mut(&client).and_then(Connection::next_order) {
             // What was posted before the order must not feel it.
-            self.kernel.poll();
+            let changes_something = matches!(&order, Ok(Order::Act(action)) if !matches!(action, Action::Stats));
+            self.kernel.poll_hurrying(if changes_something { Hurry::Everybody } else { Hurry::Nobody });
             let answer = order.and_then(|order| self.obey(client, order));
             self.kernel.poll();
             self.handle_events();
@@ -55,9 +53,7 @@ impl Server {
     fn obey(&mut self, client: u64, order: Order) -> Result<Option<Notice>, String> {
         match order {
             Order::Act(action) => Ok(self.act(client, action)?.map(Notice::Done)),
-            Order::Leave { failed } => {
-                Ok(Some(Notice::Done(self.end_job(client).filter(|_| failed).unwrap_or_default())))
-            }
+            Order::Leave { failed } => Ok(Some(Notice::Done(self.end_job(client, failed)))),
             Order::Join { .. } if self.stopping => Err("the cluster is stopping".into()),
             Order::Join { host, provider, is_login } => self.join(client, &host, provider, is_login).map(|()| None),
         }
@@ -77,6 +73,8 @@ impl Server {
         if is_login && cluster.fabric().nics_of(host).iter().all(|nic| cluster.health(nic) == Health::Off) {
             return Err(format!("host {name} is down; `efa-sim run --join` boots it"));
         }
+        self.reserve.check_room(&self.folder.control)?;
+        self.write_files(host).map_err(|error| format!("{error:#}"))?;
         if let Some(all) = &mut self.namespaces {
             all.boot(host, &name).map_err(|error| format!("{error:#}"))?;
         }
@@ -92,13 +90,15 @@ impl Server {
     /// Returns what `ctl` is to print, unless the action has yet to take effect.
     fn act(&mut self, client: u64, action: Action) -> Result<Option<String>, String> {
         match action {
-            Action::Partition { one, other } => self.change_links(&one, &other, |link| link.cut = true)?,
+            Action::Partition { one, other, one_way } => {
+                self.change_links(&one, &other, one_way, |link| link.cut = true)?
+            }
             Action::Delay { one, other, time } => {
                 let time = parse_time(&time).ok_or_else(|| format!("the delay must be {TIME_SYNTAX}, not `{time}`"))?;
-                self.change_links(&one, &other, |link| link.delay = time)?;
+                self.change_links(&one, &other, false, |link| link.delay = time)?;
             }
             Action::Heal { one: Some(one), other: Some(other) } => {
-                self.change_links(&one, &other, |link| *link = Link::default())?;
+                self.change_links(&one, &other, false, |link| *link = Link::default())?;
             }
             Action::Heal { .. } => self.kernel.cluster_mut().fabric_mut().heal(),
             Action::Fault { spec, on } => self.inject(&spec, on.as_deref())?,
@@ -118,13 +118,22 @@ impl Server {
         Ok(Some(String::new()))
     }
 
-    fn change_links(&mut self, one: &str, other: &str, change: impl Fn(&mut Link)) -> Result<(), String> {
+    fn change_links(
+        &mut self,
+        one: &str,
+        other: &str,
+        one_way: bool,
+        change: impl Fn(&mut Link),
+    ) -> Result<(), String> {
         let fabric = self.kernel.cluster_mut().fabric_mut();
         let (these, those) = (fabric.find(one)?, fabric.find(other)?);
         if these == those && these.iter().len() == 1 {
             return Err(format!("`{one}` and `{other}` are the same NIC, so no link lies between them"));
         }
-        fabric.change_links(&these, &those, change);
+        fabric.change_links(&these, &those, &change);
+        if !one_way {
+            fabric.change_links(&those, &these, change);
+        }
         Ok(())
     }
 
@@ -138,8 +147,7 @@ impl Server {
         let checked = spec
             .parse()
             .and_then(|fault: Fault| fault.check(devices, &command_names(), cluster.config().passive).map(|()| fault));
-        cluster.inject(checked.map_err(|reason| format!("bad fault `{spec}`: {reason}"))?, scope);
-        Ok(())
+        cluster.inject(checked.map_err(|reason| format!("bad fault `{spec}`: {reason}"))?, scope)
     }
 
     /// Answers each `kill-host` whose host is now empty.

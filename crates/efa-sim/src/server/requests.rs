@@ -10,7 +10,7 @@ use std::rc::Rc;
 use efa_sim_kernel::protocol::{Call, MAX_MESSAGE, Reply, Request};
 use efa_sim_kernel::{Errno, Process, maps};
 use efa_sim_model::fabric::HostId;
-use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags};
+use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::Pid;
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
@@ -22,8 +22,7 @@ use crate::provider;
 impl Server {
     /// Takes one connection from a host's socket. Its request has usually arrived already.
     pub(super) fn accept_request(&mut self, host: HostId) {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let Ok(connection) = net::accept_with(&self.hosts[host.0].listener, flags) else { return };
+        let Some(connection) = self.reserve.accept(&self.hosts[host.0].listener) else { return };
         let number = connection.as_raw_fd();
         if self.answer(&connection, host) == Err(Errno::AGAIN)
             && self.poller.add(&connection, Source::Request(number)).is_ok()
@@ -46,7 +45,12 @@ impl Server {
         let (length, _) = net::recv(connection, &mut bytes, RecvFlags::empty())?;
         let (request, payload) = Request::try_read_from_prefix(&bytes[..length]).map_err(|_| Errno::INVAL)?;
         let pid = peer_of(connection).ok_or(Errno::SRCH)?;
-        let reply = self.serve(host, pid, request, payload).unwrap_or_else(Reply::from);
+        let mut reply = self.serve(host, pid, request, payload).unwrap_or_else(Reply::from);
+        if reply.outcome.errno == libc::EMFILE {
+            // The descriptors that have run out are ours, and not the program's.
+            self.reserve.complain();
+            reply = Errno::NFILE.into();
+        }
         self.handle_events();
 
         let descriptors: Vec<_> = reply.descriptor.iter().map(AsFd::as_fd).collect();
@@ -66,6 +70,9 @@ impl Server {
         match request.call {
             Call::Unreached => job.unreached = Some(number),
             _ => job.reached = true,
+        }
+        if matches!(request.call, Call::Introduce | Call::Open) {
+            self.reserve.check_room(&self.folder.control).map_err(|_| Errno::MFILE)?;
         }
         let process = match self.users.entry(number) {
             Entry::Occupied(mut user) => {
@@ -88,9 +95,9 @@ impl Server {
         }
         let reply = self.kernel.serve(host, &process, request, payload);
         if request.call == Call::ReadCounters {
-            let files = &mut self.hosts[host.0].files;
+            let files = self.hosts[host.0].files.as_mut().ok_or(Errno::IO)?;
             files.is_watched = true;
-            files.update_counters(&mut self.kernel).map_err(|_| Errno::IO)?;
+            files.update_counters(&mut self.kernel).map_err(|_| Errno::NOSPC)?;
         }
         Ok(reply)
     }

@@ -3,16 +3,18 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{OwnedFd, RawFd};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use efa_sim_kernel::Kernel;
 use efa_sim_kernel::identity::DeviceIndex;
 use efa_sim_model::fabric::{HostId, MAX_DEVICES};
-use efa_sim_model::{Cluster, Event, MAX_VIOLATIONS};
+use efa_sim_model::{Cluster, Event};
 use rustix::process::{Resource, getrlimit};
 
 use super::connection::Connection;
+use super::descriptors::Reserve;
 use super::poller::{Poller, Source};
 use super::user::User;
 use crate::control::Notice;
@@ -20,7 +22,7 @@ use crate::folder::Folder;
 use crate::namespaces::HostNamespaces;
 use crate::options::ClusterOptions;
 use crate::provider::Forced;
-use crate::reports::Reports;
+use crate::reports::{Findings, Reports, how_to_repeat};
 use crate::signals::Signals;
 use crate::sysfs::{HostFiles, Machine};
 
@@ -36,13 +38,15 @@ pub(super) struct Job {
     pub reached: bool,
     /// One of its processes that loaded a libibverbs and never asked.
     pub unreached: Option<i32>,
-    pub violations: usize,
+    pub findings: Findings,
 }
 
 /// The socket that a host's programs connect to, and the files that they see.
 pub(super) struct Host {
     pub listener: OwnedFd,
-    pub files: HostFiles,
+    pub path: PathBuf,
+    /// Written for the host's first job, so that a large cluster starts at once.
+    pub files: Option<HostFiles>,
 }
 
 /// A `kill-host` that has yet to take full effect.
@@ -58,8 +62,10 @@ pub struct Server {
     pub(super) kernel: Kernel,
     pub(super) reports: Reports,
     pub(super) poller: Poller,
+    pub(super) reserve: Reserve,
     pub(super) hosts: Vec<Host>,
     pub(super) namespaces: Option<HostNamespaces>,
+    machine: Machine,
     /// The programs' connections whose requests have yet to arrive.
     pub(super) waiting: BTreeMap<RawFd, (OwnedFd, HostId)>,
     /// By pid.
@@ -105,8 +111,7 @@ impl Server {
         let add_host = |id| -> std::io::Result<()> {
             let (path, listener) = folder.add_host(cluster.fabric().host_name(id))?;
             poller.add(&listener, Source::Host(id))?;
-            let files = HostFiles::create(path, id, &cluster, &machine, hosts.first().map(|first| &first.files))?;
-            hosts.push(Host { listener, files });
+            hosts.push(Host { listener, path, files: None });
             Ok(())
         };
         let added = cluster.fabric().hosts().try_for_each(add_host);
@@ -117,6 +122,8 @@ impl Server {
                 .has_namespaces()
                 .then(|| HostNamespaces::create(folder.path(), cluster.fabric()))
                 .transpose()?,
+            machine,
+            reserve: Reserve::default(),
             kernel: Kernel::new(cluster),
             reports,
             poller,
@@ -141,13 +148,26 @@ impl Server {
 
     /// Whether any process has broken a rule.
     pub fn has_violations(&self) -> bool {
-        self.reports.has_violations()
+        self.reports.findings.has_violations()
     }
 
-    /// Starts the job of this process's own command, and returns its number.
-    pub fn start_own_job(&mut self, host: HostId, provider: Option<Forced>, in_process: bool) -> u64 {
+    /// Starts the job of this process's own command, and returns its host and its number.
+    pub fn start_own_job(&mut self, host: &str, provider: Option<Forced>, in_process: bool) -> Result<(HostId, u64)> {
+        let host = self.kernel.cluster().fabric().find_host(host).map_err(anyhow::Error::msg)?;
+        self.write_files(host)?;
         self.start_job(OWN_JOB, host, provider, in_process);
-        OWN_JOB
+        Ok((host, OWN_JOB))
+    }
+
+    /// Writes a host's `/sys` and `/dev`, unless an earlier job has needed them.
+    pub(super) fn write_files(&mut self, host: HostId) -> Result<()> {
+        let Host { path, files: None, .. } = &self.hosts[host.0] else { return Ok(()) };
+        let twin = self.hosts.iter().find_map(|host| host.files.as_ref());
+        let files = HostFiles::create(path.clone(), host, self.kernel.cluster(), &self.machine, twin);
+        let files = files.inspect_err(|_| HostFiles::remove(path));
+        self.hosts[host.0].files =
+            Some(files.with_context(|| format!("cannot write the files in {}", path.display()))?);
+        Ok(())
     }
 
     /// Runs `start` in a host's namespaces, if it has any.
@@ -167,25 +187,34 @@ impl Server {
         in_process: bool,
     ) -> &mut Job {
         self.kernel.switch_on(host);
-        let job = Job { host, provider, in_process, is_login: false, reached: false, unreached: None, violations: 0 };
+        let job = Job {
+            host,
+            provider,
+            in_process,
+            is_login: false,
+            reached: false,
+            unreached: None,
+            findings: Findings::default(),
+        };
         self.jobs.entry(number).or_insert(job)
     }
 
     /// Ends a job that is no login, and kills the processes of it that have used a device and are still there.
-    /// Returns a hint that is worth giving if its command has failed.
-    pub fn end_job(&mut self, number: u64) -> Option<String> {
+    /// If its command has `failed` or broken a rule, returns hints for the user, one to a line.
+    pub fn end_job(&mut self, number: u64, failed: bool) -> String {
         self.kernel.poll();
         self.handle_events();
-        if self.jobs.get(&number)?.is_login {
-            return None;
-        }
-        let job = self.jobs.remove(&number)?;
+        let is_login = self.jobs.get(&number).is_some_and(|job| job.is_login);
+        let Some(job) = (!is_login).then(|| self.jobs.remove(&number)).flatten() else { return String::new() };
         self.users.values().filter(|user| user.job == number).for_each(User::kill);
-        let pid = job.unreached.filter(|_| !job.reached)?;
-        Some(format!(
-            "note: pid {pid} loaded libibverbs, but nothing looked for efa-sim's devices. \
-             A libibverbs that is loaded with dlmopen or RTLD_DEEPBIND cannot see them"
-        ))
+        let unreached = job.unreached.filter(|_| failed && !job.reached).map(|pid| {
+            format!(
+                "note: pid {pid} loaded libibverbs, but nothing looked for efa-sim's devices. \
+                 A libibverbs that is loaded with dlmopen or RTLD_DEEPBIND cannot see them"
+            )
+        });
+        let seed = how_to_repeat(self.kernel.cluster()).filter(|_| failed || job.findings.has_violations());
+        unreached.into_iter().chain(seed).collect::<Vec<_>>().join("\n")
     }
 
     /// Kills the joined commands and the users of devices, on one host or on all.
@@ -217,16 +246,23 @@ impl Server {
         while let Some(event) = self.kernel.next_event() {
             match event {
                 Event::Violation { owner, message } => {
-                    self.reports.violation(&message);
-                    let Some(number) = self.users.get(&owner.id).map(|user| user.job) else { continue };
-                    let Some(job) = self.jobs.get_mut(&number) else { continue };
-                    job.violations += 1;
-                    if job.violations <= MAX_VIOLATIONS {
-                        self.tell(number, &Notice::Violation(message));
-                    }
+                    self.reports.findings.violation(&message);
+                    self.tell_job_of(owner.id, Findings::count_violation, &Notice::Violation(message));
+                }
+                Event::Hazard { owner, message } => {
+                    self.reports.findings.hazard(&message);
+                    self.tell_job_of(owner.id, Findings::count_hazard, &Notice::Hazard(message));
                 }
                 Event::Completion { .. } => {}
             }
+        }
+    }
+
+    /// Counts a finding for the job of a process, and passes it on unless the job has had too many.
+    fn tell_job_of(&mut self, pid: i32, count: fn(&mut Findings) -> bool, notice: &Notice) {
+        let Some(number) = self.users.get(&pid).map(|user| user.job) else { return };
+        if self.jobs.get_mut(&number).is_some_and(|job| count(&mut job.findings)) {
+            self.tell(number, notice);
         }
     }
 }

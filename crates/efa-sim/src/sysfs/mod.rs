@@ -9,7 +9,7 @@ mod tree;
 use std::fs::{self, File};
 use std::io::Result;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use efa_sim_kernel::Kernel;
 use efa_sim_kernel::identity::{CHAR_MAJOR, DRIVER_ABI, DeviceIndex, NODE_TYPE};
@@ -57,6 +57,12 @@ impl HostFiles {
         let nics =
             nics.map(|(nic, function)| NicFiles::create(&tree, cluster, nic, function)).collect::<Result<_>>()?;
         Ok(Self { tree, nics, is_watched: false })
+    }
+
+    /// Removes what a failed `create` has left under `root`, so that it can be tried again.
+    pub fn remove(root: &Path) {
+        let _ = fs::remove_file(root.join(PROFILE_FILE));
+        ["sys", "dev"].iter().for_each(|folder| _ = fs::remove_dir_all(root.join(folder)));
     }
 
     /// Rewrites the `hw_counters` that have changed.

@@ -100,18 +100,20 @@ CASE(query_mr)
 	}
 }
 
-static struct ibv_ah *try_ah(struct ibv_pd *pd, uint8_t host)
+static struct ibv_ah *try_ah(struct ibv_pd *pd)
 {
 	struct ibv_ah_attr attr = { .is_global = 1, .port_num = 1 };
 
-	attr.grh.dgid = (union ibv_gid){ .raw = { 0xfe, 0x80, [15] = host } };
+	CHECK_OK(ibv_query_gid(pd->context, 1, 0, &attr.grh.dgid));
 	return ibv_create_ah(pd, &attr);
 }
 
 CASE(address_handles, "max_ah=2")
 {
 	struct ibv_pd *pd = MUST(ibv_alloc_pd(open_device()));
-	struct ibv_ah *first = MUST(try_ah(pd, 101)), *second = MUST(try_ah(pd, 102));
+	/* AHs for one address share a number only within a PD. */
+	struct ibv_pd *second_pd = MUST(ibv_alloc_pd(pd->context)), *third_pd = MUST(ibv_alloc_pd(pd->context));
+	struct ibv_ah *first = MUST(try_ah(pd)), *second = MUST(try_ah(second_pd));
 	struct efadv_ah_attr attr;
 
 	CHECK(first->pd == pd && first->context == pd->context);
@@ -121,9 +123,9 @@ CASE(address_handles, "max_ah=2")
 	CHECK_EQ(attr.comp_mask, 0);
 	CHECK(all_bytes_are(attr.reserved, sizeof(attr.reserved), 0));
 
-	CHECK_NULL(try_ah(pd, 103), ENOMEM);
+	CHECK_NULL(try_ah(third_pd), ENOMEM);
 	CHECK_OK(ibv_destroy_ah(first));
-	MUST(try_ah(pd, 103));
+	MUST(try_ah(third_pd));
 }
 
 CASE(create_ah_keeps_the_kernels_errno)

@@ -140,8 +140,8 @@ int main(int argc, char **argv)
 	setlinebuf(stdout);
 	device = context->device->name;
 	/* Keeps the numbers away from 0, and from each other. */
-	for (uint8_t i = 0; i < 7; i++)
-		MUST(ibv_create_ah(pd, &(struct ibv_ah_attr){ .is_global = 1, .port_num = 1, .grh.dgid.raw = { 1, i } }));
+	for (int i = 0; i < 7; i++)
+		make_ah(MUST(ibv_alloc_pd(context)));
 	for (int i = 0; i < 3; i++)
 		qp_on(pd, make_cq(context, 16));
 	mr = make_mr(pd, 200000, ACCESS_ALL);

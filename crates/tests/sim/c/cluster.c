@@ -127,6 +127,47 @@ CASE(the_timeout_runs_from_the_last_answer, "--devices=2")
 	EXPECT(&a, UNRESPONSIVE);
 }
 
+CASE(a_one_way_partition_loses_requests_one_way_and_answers_the_other, "--devices=2")
+{
+	struct rig a = END(), b = END(.device = 1);
+
+	a.ah = ah_to(&a, &b);
+	b.ah = ah_to(&b, &a);
+	receive(&a, 0, 64);
+	for (int i = 0; i < 3; i++)
+		receive(&b, 0, 64);
+	ctl("partition local/1 local/0 --one-way");
+	send_to(&b, a.qp->qp_num, 0, 64);
+	EXPECT(&b, UNREACHABLE);
+	memset(b.memory, 1, 64);
+	rdma(&a, &b, IBV_WR_RDMA_READ, 64);
+	EXPECT(&a, UNREACHABLE);
+	CHECK(all_bytes_are(a.memory, 64, 0));
+	for (int i = 0; i < 2; i++)
+		send_to(&a, b.qp->qp_num, 0, 64);
+	for (int i = 0; i < 2; i++) {
+		EXPECT(&b, OK);
+		EXPECT(&a, UNREACHABLE);
+	}
+	CHECK_POLL(&b, ENOENT);
+}
+
+CASE(an_acknowledgement_that_comes_late_brings_no_duplicate, "--devices=2 response_timeout_us=600000000")
+{
+	struct rig a = END(), b = END(.device = 1);
+
+	a.ah = ah_to(&a, &b);
+	for (int i = 0; i < 2; i++)
+		receive(&b, 0, 64);
+	ctl("partition local/1 local/0 --one-way");
+	send_to(&a, b.qp->qp_num, 0, 64);
+	EXPECT(&b, OK);
+	CHECK_POLL(&a, ENOENT);
+	ctl("heal local/0 local/1");
+	EXPECT(&a, OK);
+	CHECK_POLL(&b, ENOENT);
+}
+
 CASE(a_slow_link_holds_up_only_its_own_requests, HOSTS)
 {
 	struct rig a = END();
@@ -153,15 +194,12 @@ CASE(a_peer_in_another_zone_has_no_ah, HOSTS)
 	CHECK_NULL(try_ah(&a, &far), EINVAL);
 }
 
-CASE(a_peer_in_another_run_is_unreachable)
+CASE(a_peer_in_another_run_has_no_ah)
 {
 	struct rig a = END();
 	struct peer other = start_peer("");
 
-	/* Were the two addresses the same, the message would land here. */
-	CHECK_EQ(other.qp_num, a.qp->qp_num);
-	receive(&a, 0, 64);
-	SEND(&a, &other, UNREACHABLE);
+	CHECK_NULL(try_ah(&a, &other), EINVAL);
 	CHECK_OK(kill(other.pid, SIGKILL));
 	pclose(other.output);
 }

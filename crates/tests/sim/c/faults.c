@@ -1,5 +1,7 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 #include <poll.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
 
 #include "support.h"
 
@@ -44,6 +46,19 @@ CASE(loss_hits_datagrams_alone, "--fault=ud-loss:nth=2")
 	}
 	CHECK_EQ(EXPECT(&b, OK).byte_len, 41);
 	CHECK_EQ(EXPECT(&b, OK).byte_len, 43);
+}
+
+CASE(a_send_that_timed_out_may_have_arrived, "--fault=ack-loss:nth=1")
+{
+	struct rig a = END(), b = END();
+
+	for (int attempt = 0; attempt < 2; attempt++) {
+		receive(&b, 0, 64);
+		send_to(&a, b.qp->qp_num, 0, 64);
+		EXPECT(&a, attempt ? OK : UNRESPONSIVE);
+		EXPECT(&b, OK);
+	}
+	CHECK_POLL(&b, ENOENT);
 }
 
 CASE(delay, "--fault=delay:time=200ms")
@@ -120,6 +135,57 @@ CASE(the_page_budget_runs_out, "page_budget=5")
 	CHECK_NULL(ibv_reg_mr(pd, memory, 1, 0), ENOMEM);
 	CHECK_OK(ibv_dereg_mr(two));
 	MUST(ibv_reg_mr(pd, memory, 2 * page, 0));
+}
+
+static void *reserve(size_t length, int flags)
+{
+	void *memory = mmap(NULL, length, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | flags, -1, 0);
+
+	CHECK(memory != MAP_FAILED);
+	return memory;
+}
+
+CASE(a_nic_holds_25165824_pages)
+{
+	struct ibv_pd *pd = MUST(ibv_alloc_pd(open_device()));
+	size_t half = 25165824 / 2 * 4096ul;
+	void *memory = reserve(half, 0);
+
+	CHECK_OK(madvise(memory, half, MADV_NOHUGEPAGE));
+	for (int i = 0; i < 2 * sysconf(_SC_PAGESIZE) / 4096; i++)
+		MUST(ibv_reg_mr(pd, memory, half, 0));
+	CHECK_NULL(ibv_reg_mr(pd, memory, 1, 0), ENOMEM);
+}
+
+CASE(a_huge_page_counts_once, "page_budget=40")
+{
+	struct ibv_pd *pd = MUST(ibv_alloc_pd(open_device()));
+	/* The pages need not exist, since nothing touches them. */
+	void *huge = reserve(64 << 20, MAP_HUGETLB | 21 << MAP_HUGE_SHIFT);
+
+	MUST(ibv_reg_mr(pd, huge, 64 << 20, 0));
+	MUST(ibv_reg_mr(pd, huge, 16 << 20, 0));
+	CHECK_NULL(ibv_reg_mr(pd, huge, 2 << 20, 0), ENOMEM);
+}
+
+CASE(ahs_for_one_address_share_one_of_the_devices, "--devices=2 max_ah=1")
+{
+	struct rig a = END(), b = END(.device = 1);
+	struct ibv_ah_attr other = { .is_global = 1, .port_num = 1 };
+
+	for (int i = 0; i < 1025; i++)
+		CHECK_EQ(ah_number(make_ah(a.pd)), ah_number(a.ah));
+	CHECK_OK(ibv_query_gid(b.context, 1, 0, &other.grh.dgid));
+	CHECK_NULL(ibv_create_ah(a.pd, &other), ENOMEM);
+}
+
+/* Its test makes it root of a user namespace. */
+CASE(locked_memory_runs_out, "manual")
+{
+	struct ibv_pd *pd = MUST(ibv_alloc_pd(open_device()));
+
+	CHECK_OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 1, 1 }));
+	CHECK_NULL(ibv_reg_mr(pd, &pd, 1, 0), ENOMEM);
 }
 
 CASE(contexts_run_out, "max_contexts=2")

@@ -12,7 +12,7 @@ static void *shared(size_t length)
 	return mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 }
 
-CASE(a_killed_peer_falls_silent_and_takes_nobody_down)
+CASE(a_killed_peer_loses_its_qp_and_takes_nobody_down)
 {
 	volatile uint32_t *victim = shared(sizeof(*victim));
 	struct rig a = END(), stranger = END();
@@ -33,9 +33,10 @@ CASE(a_killed_peer_falls_silent_and_takes_nobody_down)
 	send_to(&a, *victim, 0, 64);
 	CHECK_OK(kill(child, SIGKILL));
 	CHECK_EQ(waitpid(child, NULL, 0), child);
-	EXPECT(&a, UNRESPONSIVE);
+	EXPECT(&a, BAD_DEST_QP);
 	send_to(&stranger, *victim, 0, 64);
-	EXPECT(&stranger, UNREACHABLE);
+	EXPECT(&stranger, BAD_DEST_QP);
+	CHECK_EQ(END().qp->qp_num, *victim);
 	rdma(&a, &stranger, IBV_WR_RDMA_READ, 64);
 	EXPECT(&a, OK);
 }
@@ -97,7 +98,7 @@ static void take_part(struct meeting *meeting, int rank)
 	}
 }
 
-CASE(sixteen_processes_all_to_all, "--reorder")
+CASE(sixteen_processes_all_to_all, "--strict")
 {
 	struct meeting *meeting = shared(sizeof(*meeting));
 	pthread_barrierattr_t attr;

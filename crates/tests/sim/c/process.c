@@ -109,3 +109,32 @@ CASE(exec_frees_what_was_open, "max_pd=1")
 	if (!getenv("AGAIN") && !setenv("AGAIN", "1", 1))
 		CHECK_OK(execl("/proc/self/exe", "cases", "process::exec_frees_what_was_open", NULL));
 }
+
+/* Opens the device in 40 processes at once, and prints how many of them could. */
+CASE(a_crowd, "manual")
+{
+	int answers[2], opened = 0;
+
+	CHECK_OK(pipe(answers));
+	for (int i = 0; i < 40; i++) {
+		if (!fork()) {
+			struct ibv_device **devices = MUST(ibv_get_device_list(NULL));
+			char is_open = MUST(*devices) && ibv_open_device(*devices);
+
+			CHECK_OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
+			CHECK_EQ(write(answers[1], &is_open, 1), 1);
+			pause();
+		}
+	}
+	for (char is_open, i = 0; i < 40; i++, opened += is_open)
+		CHECK_EQ(read(answers[0], &is_open, 1), 1);
+	printf("%d\n", opened);
+	/* The server still answers. */
+	ctl("heal");
+}
+
+CASE(with_an_unruly_name, "manual")
+{
+	CHECK_OK(prctl(PR_SET_NAME, "a\033[2J\nb"));
+	open_device();
+}

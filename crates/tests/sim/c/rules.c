@@ -70,16 +70,25 @@ static void complete_sends(const struct rig *end, int count)
 	}
 }
 
+/* Once a program has the ring's address, its polls are no longer counted. */
+static struct rig direct_end(void)
+{
+	struct rig end = END(.cq_depth = 8);
+
+	CHECK_OK(efadv_query_cq(end.cq, &(struct efadv_cq_attr){ 0 }, sizeof(struct efadv_cq_attr)));
+	return end;
+}
+
 CASE(cq_never_polled, "=> QP 0: CQ overrun")
 {
-	struct rig a = END(.cq_depth = 8);
+	struct rig a = direct_end();
 
 	complete_sends(&a, 9);
 }
 
 CASE(cq_overrun_in_one_burst, "=> QP 0: CQ overrun")
 {
-	struct rig a = END(.cq_depth = 8);
+	struct rig a = direct_end();
 
 	complete_sends(&a, 1);
 	EXPECT(&a, BAD_DEST_QP);
@@ -88,9 +97,18 @@ CASE(cq_overrun_in_one_burst, "=> QP 0: CQ overrun")
 	CHECK_OK(move_qp(a.qp, IBV_QPS_ERR));
 }
 
-CASE(cq_overrun_by_its_index, "--strict-cq => QP 0: CQ overrun")
+CASE(cq_overrun_by_one, "=> QP 0: CQ overrun")
 {
 	struct rig a = END(.cq_depth = 8);
+
+	complete_sends(&a, 1);
+	EXPECT(&a, BAD_DEST_QP);
+	complete_sends(&a, 9);
+}
+
+CASE(cq_overrun_by_its_index, "--strict-cq => QP 0: CQ overrun")
+{
+	struct rig a = direct_end();
 
 	complete_sends(&a, 1);
 	EXPECT(&a, BAD_DEST_QP);

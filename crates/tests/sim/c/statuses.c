@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* Each completion status, from its real cause. Statuses 2 and 13 are in rules.c and peers.c. */
+/* Each completion status, from its real cause. Status 2 is in rules.c, and 13 and 15 in cluster.c. */
 #include "support.h"
 
 CASE(error_state_flushes_sends_and_receives)
@@ -128,7 +128,7 @@ CASE(rnr_retries_run_out, "rnr_timer_us=20000")
 	CHECK(seconds_now() - start >= 3 * 0.02);
 }
 
-CASE(rnr_waits_for_ever_in_order_and_holds_up_nobody)
+CASE(rnr_waits_for_ever_in_order_and_holds_up_nobody, "--reorder=0")
 {
 	struct rig a = END(), b = END(), c = END();
 
@@ -176,14 +176,12 @@ CASE(rdma_to_a_peer_without_an_ah)
 	EXPECT(&a, UNKNOWN_PEER);
 }
 
-CASE(address_that_never_answers)
+CASE(an_address_that_no_nic_has_gets_no_ah)
 {
 	struct rig a = END();
 	struct ibv_ah_attr attr = { .is_global = 1, .port_num = 1, .grh.dgid.raw = { 0xfe, 0x80, 9 } };
 
-	a.ah = MUST(ibv_create_ah(a.pd, &attr));
-	send_to(&a, 0, 0, 64);
-	EXPECT(&a, UNREACHABLE);
+	CHECK_NULL(ibv_create_ah(a.pd, &attr), EINVAL);
 }
 
 CASE(unsolicited_writes_on_one_side_only)

@@ -87,18 +87,71 @@ static int stream(int total)
 	return overtaken;
 }
 
-CASE(indices_wrap_on_two_sub_cqs, "base=\"efa0\" --strict-cq")
+CASE(indices_wrap_on_two_sub_cqs, "base=\"efa0\" --strict-cq --reorder=0")
 {
 	CHECK_EQ(stream(70000), 0);
 }
 
-CASE(reorder_delivers_out_of_order, "--reorder")
+CASE(delivery_is_out_of_order)
 {
 	CHECK(stream(1000) > 0);
 }
 
+/* Prints the order in which 16 messages arrive, for the test of seeds. */
+CASE(order, "manual")
+{
+	struct rig a = END(), b = END();
+
+	for (int i = 0; i < 16; i++)
+		receive(&b, 0, 16);
+	for (int i = 0; i < 16; i++) {
+		send_to(&a, b.qp->qp_num, 0, i);
+		usleep(20);
+	}
+	for (int i = 0; i < 16; i++)
+		printf("%u ", EXPECT(&b, OK).byte_len);
+}
+
+/* However a payload is cut up, each byte must reach its place, and no other. */
+CASE(torn_payloads_are_whole_in_the_end, "data_polling_128=false")
+{
+	struct rig a = END(), b = END();
+	uint8_t *start = b.memory;
+
+	for (uint32_t length = 1; length < MEMORY / 2; length = length * 3 / 2 + 1) {
+		size_t offset = 1 + length % 131;
+
+		memset(start, 0, offset + length + 1);
+		fill_pattern(a.memory, length, length);
+		b.memory = start + offset;
+		rdma(&a, &b, IBV_WR_RDMA_WRITE, length);
+		EXPECT(&a, OK);
+		CHECK(has_pattern(b.memory, length, length) && !b.memory[-1] && !b.memory[length]);
+	}
+}
+
+/* A reader may take the last byte of an aligned block of 128 as the flag of that block. */
+CASE(an_aligned_block_lands_whole)
+{
+	struct rig a = END(), b = END();
+
+	b.memory += 100;
+	for (int round = 1; round <= 50; round++) {
+		memset(a.memory, round, 28 + 3 * 128);
+		rdma(&a, &b, IBV_WR_RDMA_WRITE, 28 + 3 * 128);
+		for (int block = 2; block >= 0; block--) {
+			volatile uint8_t *bytes = b.memory + 28 + 128 * block;
+
+			while (bytes[127] != round)
+				;
+			CHECK(all_bytes_are((uint8_t *)bytes, 128, round));
+		}
+		EXPECT(&a, OK);
+	}
+}
+
 /* Sends that wait for receives all move in one pass, in batches. One of them is too long. */
-CASE(a_run_of_small_messages_lands_in_the_right_buffers)
+CASE(a_run_of_small_messages_lands_in_the_right_buffers, "--reorder=0")
 {
 	enum { COUNT = 200, SLOT = 256, ODD_ONE = 100 };
 	struct rig a = END(.depth = 256, .cq_depth = 512), b = END(.depth = 256, .cq_depth = 512);
@@ -194,20 +247,11 @@ CASE(a_memfd_stands_in_for_a_dmabuf)
 	CHECK(pread(file, arrived, 100, 1 << 16) == 100 && has_pattern(arrived, 100, 4));
 }
 
-CASE(memory_that_is_unmapped_while_registered)
+CASE(read_only_memory_cannot_be_registered_for_writing)
 {
-	struct rig a = END(), b = END();
+	void *memory = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
-	b.memory = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	CHECK_NULL(ibv_reg_mr(b.pd, b.memory, 4096, ACCESS_ALL), EFAULT);
-	CHECK_OK(mprotect(b.memory, 4096, PROT_READ | PROT_WRITE));
-	b.mr = MUST(ibv_reg_mr(b.pd, b.memory, 4096, ACCESS_ALL));
-	CHECK_OK(munmap(b.memory, 4096));
-	CHECK_NULL(ibv_reg_mr(b.pd, b.memory, 4096, 0), EFAULT);
-	rdma(&a, &b, IBV_WR_RDMA_WRITE, 4096);
-	EXPECT(&a, OK);
-	rdma(&a, &b, IBV_WR_RDMA_READ, 4096);
-	EXPECT(&a, OK);
+	CHECK_NULL(ibv_reg_mr(END().pd, memory, 4096, ACCESS_ALL), EFAULT);
 }
 
 /* What the tests of --stats and --trace run: 3 sends of 100 bytes, a write of 20000, one error. */

@@ -283,7 +283,8 @@ CALL(query_gid, struct ibv_gid_entry entry, ibv_query_gid_ex(rig.context, 1, 0, 
 CALL(query_gid_table, struct ibv_gid_entry entry, ibv_query_gid_table(rig.context, &entry, 1, 0))
 CALL(alloc_pd, , ibv_alloc_pd(rig.context))
 CALL(dealloc_pd, struct ibv_pd *pd = MUST(ibv_alloc_pd(rig.context)), ibv_dealloc_pd(pd))
-CALL(create_ah, , ibv_create_ah(rig.pd, &(struct ibv_ah_attr){ .grh.dgid.raw[0] = 1, .is_global = 1, .port_num = 1 }))
+CALL(create_ah, struct ibv_ah_attr own = { .is_global = 1 }; own.port_num = 1;
+     CHECK_OK(ibv_query_gid(rig.context, 1, 0, &own.grh.dgid)), ibv_create_ah(rig.pd, &own))
 CALL(destroy_ah, struct ibv_ah *ah = make_ah(rig.pd), ibv_destroy_ah(ah))
 CALL(reg_mr, , try_mr())
 CALL(reg_dmabuf_mr, , ibv_reg_dmabuf_mr(rig.pd, 4096, 4096, 0, dmabuf_fd, IBV_ACCESS_LOCAL_WRITE))

@@ -116,8 +116,6 @@ static void receive_after(struct rig *rig, const char *question, void (*disturb)
 	printf("a region that was %s: the data is %s\n", question, *page ? "seen" : "not seen");
 }
 
-static void remap(void *page) { map_page(page, PROT_READ | PROT_WRITE); }
-static void discard(void *page) { CHECK_OK(madvise(page, 4096, MADV_DONTNEED)); }
 static void make_read_only(void *page) { CHECK_OK(mprotect(page, 4096, PROT_READ)); }
 
 CASE(memory)
@@ -128,8 +126,6 @@ CASE(memory)
 	int memfd = memfd_create("plain", 0), zero = open("/dev/zero", O_RDWR);
 	void *read_only = map_page(NULL, PROT_READ);
 
-	receive_after(&rig, "remapped", remap);
-	receive_after(&rig, "discarded", discard);
 	receive_after(&rig, "made read-only", make_read_only);
 	ANSWER_MADE("reading read-only memory", ibv_reg_mr(rig.pd, read_only, 4096, IBV_ACCESS_REMOTE_READ));
 	ANSWER_MADE("writing read-only memory", ibv_reg_mr(rig.pd, read_only, 4096, IBV_ACCESS_LOCAL_WRITE));

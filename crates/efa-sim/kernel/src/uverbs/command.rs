@@ -2,18 +2,18 @@
 //! What a command's handler works on.
 
 use std::fmt::{self, Write};
-use std::rc::Rc;
 
 use efa_sim_model::Cluster;
 use efa_sim_model::admin::{Admin, Refusal};
-use efa_sim_model::memory::{Memory, Window};
+use efa_sim_model::memory::Window;
 use efa_sim_model::profile::Profile;
 
 use super::call::{Call, DRIVER_IN, require};
-use crate::context::{Context, Object};
+use crate::context::{Context, Object, QpRecord};
 use crate::driver::Driver;
 use crate::maps;
 use crate::privilege::PinnedPages;
+use crate::protocol::news;
 use crate::{Errno, Result};
 
 /// All that the handler of a command works on.
@@ -59,8 +59,26 @@ impl Command<'_> {
             self.pinned.push(PinnedPages::charge(process, pages * arena.page_size)?);
         }
         let is_on_the_device = |inode, offsets| inode == arena.inode && arena.is_device_memory(offsets);
-        maps::check_pinnable(&process.maps()?, start..end, write, is_on_the_device)?;
-        Ok(Window::new(Rc::clone(process) as Rc<dyn Memory>, start, length))
+        let shared = maps::check_pinnable(&process.maps()?, start..end, write, is_on_the_device)?;
+        let (window, serial) = process.pin(start..end, shared);
+        self.announce(news::REGISTERED, [start, end, serial]);
+        Ok(window)
+    }
+
+    /// Gives the preloaded library one piece of [`news`], unless no NIC will look at the rings.
+    pub fn announce(&mut self, news: u64, details: [u64; 3]) {
+        if !self.cluster.config().passive {
+            self.call.reply.announce(news, details);
+        }
+    }
+
+    /// Whether a user handle is the address of an `ibv_cq` or `ibv_qp` of this context, as libibverbs makes it.
+    pub fn is_verbs_object(&self, user_handle: u64) -> bool {
+        const CMD_FD_OFFSET: u64 = 264;
+        let process = &self.call.process;
+        let descriptor = |context: u64| process.read_value(context.saturating_add(CMD_FD_OFFSET));
+        !self.cluster.config().passive
+            && process.read_value(user_handle).and_then(descriptor) == Ok(self.call.descriptor)
     }
 
     /// Gives a handle to an object that the device has just made.
@@ -78,7 +96,11 @@ impl Command<'_> {
     pub fn destroy(&mut self, kind: &str) -> Result<u32> {
         let handle = self.call.object(0)?;
         self.note(format_args!("handle={handle}"));
-        require(self.context.object(handle)?.kind() == kind, Errno::INVAL)?;
+        let object = *self.context.object(handle)?;
+        require(object.kind() == kind, Errno::INVAL)?;
+        if let Object::Cq { user_handle, .. } | Object::Qp(QpRecord { user_handle, .. }) = object {
+            self.announce(news::OBJECT_GONE, [user_handle, 0, 0]);
+        }
         self.context.destroy(handle, self.driver, self.cluster)
     }
 

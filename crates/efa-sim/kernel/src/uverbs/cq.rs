@@ -13,6 +13,7 @@ use super::command::Command;
 use crate::channel::Channel;
 use crate::context::Object;
 use crate::driver::Subscriber;
+use crate::protocol::news;
 use crate::{Errno, Result};
 
 const HANDLE: u16 = 0;
@@ -133,22 +134,16 @@ pub fn create(command: &mut Command<'_>) -> Result<()> {
     command.note(format_args!("cq={number}"));
     if let Some(channel) = channel.filter(|_| interrupts && !command.cluster.config().passive) {
         command.driver.subscribers.insert(number, Subscriber { channel, user_handle, events: 0 });
-        command.context.notifying_cqs.insert(user_handle, number);
-        command.call.reply.outcome.value = verbs_context_of(command, user_handle).unwrap_or(0);
+    }
+    command.context.cq_numbers.insert(user_handle, number);
+    if command.is_verbs_object(user_handle) {
+        let is_first = !std::mem::replace(&mut command.context.has_announced_cq, true);
+        command.announce(news::CQ_CREATED, [user_handle, is_first.into(), interrupts.into()]);
     }
     let handle = command.create(Object::Cq { number, depth, user_handle })?;
     command.call.output(DEPTH_REPLY, depth);
     command.call.output(DRIVER_OUT, reply);
     command.call.output_handle(HANDLE, handle)
-}
-
-/// The `ibv_context` of the `ibv_cq` at `user_handle`, if that is what the handle is.
-fn verbs_context_of(command: &Command<'_>, user_handle: u64) -> Option<u64> {
-    const CMD_FD_OFFSET: u64 = 264;
-    let process = &command.call.process;
-    let context: u64 = process.read_value(user_handle).ok()?;
-    let descriptor: i32 = process.read_value(context.checked_add(CMD_FD_OFFSET)?).ok()?;
-    (descriptor == command.call.descriptor).then_some(context)
 }
 
 /// The command behind `ibv_destroy_cq`.

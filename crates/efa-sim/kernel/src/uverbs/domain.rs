@@ -2,6 +2,7 @@
 //! Protection domains, and the memory regions and address handles in them.
 
 use std::net::Ipv6Addr;
+use std::ops::Range;
 
 use efa_sim_model::admin::{RegMr, access};
 use efa_sim_model::memory::Window;
@@ -10,7 +11,7 @@ use super::abi::{CreateAh, EfaNumberReply, RegisterMr, mask};
 use super::call::{CORE_OUT, DRIVER_OUT, require};
 use super::command::Command;
 use crate::context::Object;
-use crate::{Errno, Result};
+use crate::{Errno, Result, maps};
 
 const REMOTE_ATOMIC: u32 = 1 << 3;
 const RELAXED_ORDERING: u32 = 1 << 20;
@@ -47,10 +48,11 @@ pub fn create_ah(command: &mut Command<'_>) -> Result<()> {
 }
 
 /// Checks a registration as the core and the driver do, and makes it. Returns its handle and key.
+/// `pin` gives the memory, and the size of its pages.
 fn register_window(
     command: &mut Command<'_>,
     request: &RegisterMr,
-    pin: impl FnOnce(&mut Command<'_>, bool) -> Result<Window>,
+    pin: impl FnOnce(&mut Command<'_>, bool) -> Result<(Window, u64)>,
 ) -> Result<(u32, u32)> {
     const KNOWN: u32 = 0x3ff;
     const OPTIONAL: u32 = 0x3ff << 20;
@@ -63,19 +65,30 @@ fn register_window(
     let pd = command.context.pd(pd.into())?;
     let profile = command.profile();
     require(rights & !mask([true, profile.rdma_write, profile.rdma_read]) == 0, Errno::OPNOTSUPP)?;
-    let window = pin(command, writable)?;
+    let (window, page_size) = pin(command, writable)?;
     let pages = (start % page_size + window.length()).div_ceil(page_size);
     let key = command.admin(|admin| admin.reg_mr(RegMr { pd, window, iova, access: rights, pages }))?;
     command.note(format_args!("key={key:#x}"));
     Ok((command.create(Object::Mr { key, pd, length })?, key))
 }
 
+/// The size of the pages by which a range counts against the device's budget. Finding huge ones is
+/// slow, so it is left undone for a range that takes under a thousandth of the budget anyway.
+fn page_size_of(command: &Command<'_>, addresses: Range<u64>) -> u64 {
+    let (small, budget) = (command.context.arena.page_size, command.profile().page_budget);
+    let matters = budget != 0 && (addresses.end - addresses.start) / small > budget / 1000;
+    let smaps = matters.then(|| maps::read_file(command.call.process.proc_path("smaps")).ok()).flatten();
+    smaps.and_then(|smaps| maps::huge_page_size(&smaps, &addresses)).unwrap_or(small)
+}
+
 /// The command behind `ibv_reg_mr`.
 pub fn register(command: &mut Command<'_>) -> Result<()> {
     let request: RegisterMr = command.call.request()?;
     command.refuse_driver_input()?;
-    let (handle, key) =
-        register_window(command, &request, |command, writable| command.pin(request.start, request.length, writable))?;
+    let RegisterMr { start, length, .. } = request;
+    let (handle, key) = register_window(command, &request, |command, writable| {
+        Ok((command.pin(start, length, writable)?, page_size_of(command, start..start + length)))
+    })?;
     command.call.output_padded(CORE_OUT, [handle, key, key]);
     Ok(())
 }
@@ -98,7 +111,7 @@ pub fn register_dmabuf(command: &mut Command<'_>) -> Result<()> {
     };
     let descriptor = call.input(descriptor)?;
     let (handle, key) = register_window(command, &request, |command, _| {
-        command.call.process.dmabuf(descriptor, request.start, request.length)
+        Ok((command.call.process.dmabuf(descriptor, request.start, request.length)?, command.context.arena.page_size))
     })?;
     command.call.output(lkey, key);
     command.call.output(rkey, key);

@@ -13,12 +13,14 @@ use super::cq::check_event_file;
 use crate::arena::Region;
 use crate::context::{Object, QpRecord};
 use crate::privilege::{self, Capability};
+use crate::protocol::news;
 use crate::{Errno, Result};
 
 const HANDLE: u16 = 0;
 const PD: u16 = 2;
 const SEND_CQ: u16 = 4;
 const RECV_CQ: u16 = 5;
+const USER_HANDLE: u16 = 7;
 const CAPS: u16 = 8;
 const TYPE: u16 = 9;
 const FLAGS: u16 = 10;
@@ -105,7 +107,7 @@ pub fn create(command: &mut Command<'_>) -> Result<()> {
         ring: ring.into_window(),
         doorbell: DoorbellSource::Polled(doorbell.into_window()),
     };
-    let (pid, flags) = (process.pid(), request.flags);
+    let (pid, flags, user_handle) = (process.pid(), request.flags, command.call.input(USER_HANDLE)?);
     let request = CreateQp {
         owner: process.owner(),
         pd,
@@ -128,7 +130,10 @@ pub fn create(command: &mut Command<'_>) -> Result<()> {
         sq_psn: 0,
         caps: zerocopy::transmute!(caps),
         pid,
+        user_handle,
     };
+    // A QP whose context was closed under it may have had this address.
+    command.announce(news::OBJECT_GONE, [user_handle, 0, 0]);
     let handle = command.create(Object::Qp(record))?;
     let reply = EfaQpReply { send_sub_cq: created.send_sub_cq, recv_sub_cq: created.receive_sub_cq, ..reply };
     command.call.output(DRIVER_OUT, reply);
@@ -241,5 +246,8 @@ pub fn modify(command: &mut Command<'_>) -> Result<()> {
     };
     command.admin(|admin| admin.modify_qp(qp.number, change))?;
     *command.context.qp(request.qp.into())? = QpRecord { state: to, sq_psn: change.sq_psn.unwrap_or(qp.sq_psn), ..qp };
+    if qp.state == QpState::Reset && command.is_verbs_object(qp.user_handle) {
+        command.announce(news::QP_STARTED, [qp.user_handle, 0, 0]);
+    }
     Ok(())
 }

@@ -6,8 +6,10 @@ use std::collections::VecDeque;
 
 use super::Shared;
 use super::domain::access;
+use super::flight::Request;
+use super::nic::Health;
 use super::pass::Pass;
-use super::qp::{Qp, Request};
+use super::qp::Qp;
 use super::responder::accepts;
 use super::wire::Operation;
 use crate::fabric::Link;
@@ -32,7 +34,7 @@ impl Pass<'_> {
     /// Delivers the payloads of the first requests, up to `most` of them, as far as each is sure to
     /// succeed. Anything unusual, a failed copy included, is left to the request's own turn.
     pub(super) fn deliver_ahead(&mut self, qp: &Shared<Qp>, requests: &mut VecDeque<Request>, most: u32) {
-        if requests.len() < 2 || requests[0].delivered {
+        if requests.len() < 2 || requests[0].delivered || self.would_tear(requests[0].wqe.length()) {
             return;
         }
         let (qp, first, mut plan) = (qp.borrow(), &requests[0].wqe, Plan::default());
@@ -62,7 +64,7 @@ impl Pass<'_> {
         (plain && request.due <= self.now && !request.lost).then_some(())?;
         let (sender, _) = self.check_locally(qp, request).ok()?;
         let nic = self.nic(request.target.filter(|&target| self.fabric.link(qp.nic, target) == Link::default())?);
-        let peer = nic.qp(wqe.destination()).filter(|_| !nic.is_silent(wqe.destination()))?.borrow();
+        let peer = nic.qp(wqe.destination()).filter(|_| nic.health == Health::Up)?.borrow();
         accepts(&peer, &sender, request).then_some(())?;
         let receive = peer.peek_receive(plan.descriptors, self.config.profile.max_rq_sge).ok()??;
         let buffers = nic.domains.translate(peer.pd, receive.buffers.iter().copied(), access::LOCAL_WRITE)?;

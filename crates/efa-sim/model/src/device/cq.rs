@@ -7,11 +7,14 @@ use std::sync::atomic::{AtomicU32, fence};
 use zerocopy::IntoBytes;
 
 use super::doorbell::DoorbellSource;
+use super::loan::Loan;
+use super::reader::Reader;
 use super::refusal::{self, Refusal, require};
 use super::wire::{Completion, Violation};
 use crate::fabric::NicId;
-use crate::log::{Event, Log, Owner};
+use crate::log::{Event, Log};
 use crate::memory::Window;
+use crate::owner::Owner;
 use crate::profile::Profile;
 
 // The doorbell's low half is the consumer index. Its sequence number counts, modulo 4, the events
@@ -90,6 +93,9 @@ pub struct Cq {
     pub work_queues: u32,
     /// Whether software may arm the polled doorbell unseen.
     pub assumes_arming: bool,
+    pub reader: Reader,
+    /// How many entries it has had, in all its sub-CQs.
+    pub written: u64,
     owner: Owner,
     nic_name: String,
     ring: Window,
@@ -97,7 +103,6 @@ pub struct Cq {
     interrupts: bool,
     sub_cqs: Vec<SubCq>,
     next_sub_cq: u16,
-    written: u64,
     /// The consumer index, as the doorbell last showed it.
     consumer_index: u16,
     armed: bool,
@@ -116,6 +121,7 @@ impl Cq {
             shape,
             work_queues: 0,
             assumes_arming: false,
+            reader: Reader::new(shape.sub_cqs == 1),
             owner,
             nic_name,
             ring,
@@ -165,7 +171,10 @@ impl Cq {
         }
         if overrun {
             self.broken = true;
-            return Err(format!("CQ overrun: all {depth} entries of CQ {} are unread", self.number));
+            return Err(format!(
+                "CQ overrun: all {depth} entries of CQ {} are unread. EFA would lose completions, with no event",
+                self.number
+            ));
         }
         Ok(())
     }
@@ -185,8 +194,8 @@ impl Cq {
         }
     }
 
-    /// The consumer index may be absent or late, so a ring that looks full is overrun only on
-    /// further evidence.
+    /// The consumer index may be absent or late, so a ring that looks full is overrun only if the
+    /// tally agrees. With no tally, it takes a burst larger than the ring, or a ring that was never read.
     fn would_overrun(&mut self, sub_cq: usize, pass: u64, trust_index: bool) -> bool {
         let depth = u64::from(self.shape.depth);
         let sub_cq = &mut self.sub_cqs[sub_cq];
@@ -201,9 +210,21 @@ impl Cq {
         }
         // The index is a total, so the other sub-CQs may account for some of what is unread.
         let elsewhere = self.sub_cqs.iter().map(|other| other.written.min(depth)).sum::<u64>() - depth;
+        let is_full = |cq: &Self| cq.written.saturating_sub(cq.reader.consumed()) >= depth + elsewhere;
+        if elsewhere == 0 && !is_full(self) {
+            return false;
+        }
+        if is_full(self) && self.reader.refresh() && (elsewhere == 0 || is_full(self)) {
+            return is_full(self);
+        }
         written - before_burst >= depth
             || (trust_index && index_counts && unreported >= depth + elsewhere)
             || (written == depth && self.ring.never_read())
+    }
+
+    /// Takes out the unpolled requests in whose loans `find` finds an address.
+    pub fn take_unpolled(&mut self, find: impl Fn(&Loan) -> Option<u64>) -> Vec<(Loan, u64)> {
+        self.reader.take_unpolled(find, || self.ring.never_read())
     }
 
     /// How many entries lie beyond the last consumer index.

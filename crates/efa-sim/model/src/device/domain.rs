@@ -42,7 +42,7 @@ pub struct RegMr {
 pub struct Route {
     pd: u16,
     gid: Gid,
-    /// The NIC at that address, if there is one.
+    /// The NIC at that address, which only a passive cluster may lack.
     pub target: Option<NicId>,
     /// How many address handles share the number.
     handles: Cell<u32>,
@@ -57,7 +57,6 @@ pub struct Domains {
     pages: u64,
     routes: Table<Rc<Route>>,
     route_numbers: BTreeMap<(u16, Gid), u16>,
-    address_handles: u32,
 }
 
 impl Domains {
@@ -70,7 +69,6 @@ impl Domains {
             pages: 0,
             routes: Table::new(profile.max_ah),
             route_numbers: BTreeMap::new(),
-            address_handles: 0,
         }
     }
 
@@ -139,27 +137,26 @@ impl Domains {
         self.regions.contains_key(&key)
     }
 
-    /// The only way from keys and addresses to memory. A buffer of no bytes touches no memory, so
-    /// its key is not looked at.
+    /// The only way from a key and an address to memory.
+    pub fn window(&self, pd: u16, buffer: Buffer, rights: u32) -> Option<Window> {
+        let region = self.regions.get(&buffer.key)?;
+        (region.pd == pd && region.access & rights == rights).then_some(())?;
+        region.window.part(buffer.address.checked_sub(region.iova)?, buffer.length.into())
+    }
+
+    /// The windows of a list of buffers. A buffer of no bytes touches no memory, and is left out.
     pub fn translate(&self, pd: u16, buffers: impl Iterator<Item = Buffer>, rights: u32) -> Option<Vec<Window>> {
-        let window = |buffer: Buffer| {
-            let region = self.regions.get(&buffer.key)?;
-            (region.pd == pd && region.access & rights == rights).then_some(())?;
-            region.window.part(buffer.address.checked_sub(region.iova)?, buffer.length.into())
-        };
-        buffers.filter(|buffer| buffer.length != 0).map(window).collect()
+        buffers.filter(|buffer| buffer.length != 0).map(|buffer| self.window(pd, buffer, rights)).collect()
     }
 
     /// Creates an address handle, and returns its number. Handles for one address in one PD share a number.
-    pub fn create_ah(&mut self, pd: u16, gid: Gid, target: Option<NicId>, profile: &Profile) -> Result<u16> {
+    pub fn create_ah(&mut self, pd: u16, gid: Gid, target: Option<NicId>) -> Result<u16> {
         require(self.has_pd(pd), Refusal::IllegalParameter)?;
-        require(self.address_handles < profile.max_ah, Refusal::OutOfResources)?;
         let make = |_| Rc::new(Route { pd, gid, target, handles: Cell::new(0) });
         let number = self.route_number(pd, gid).or_else(|| Some(self.routes.insert(make)? as u16));
         let number = number.ok_or(Refusal::OutOfResources)?;
         self.route(pd, number).into_iter().for_each(|route| route.handles.set(route.handles.get() + 1));
         self.route_numbers.insert((pd, gid), number);
-        self.address_handles += 1;
         self.hold_pd(pd);
         Ok(number)
     }
@@ -171,7 +168,6 @@ impl Domains {
             self.route_numbers.remove(&(pd, route.gid));
             self.routes.remove(number.into());
         }
-        self.address_handles -= 1;
         self.release_pd(pd);
         Ok(())
     }

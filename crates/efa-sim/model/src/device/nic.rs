@@ -2,7 +2,7 @@
 //! One NIC's tables of objects.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use super::Shared;
 use super::counter::Counter;
@@ -35,7 +35,7 @@ impl Health {
 /// A place in the table of QPs. The low bits of a QP's number are its place.
 struct QpPlace {
     number: u16,
-    /// Absent once an abandoned QP has been destroyed.
+    /// Absent between `take_qp_number` and `place_qp`.
     qp: Option<Shared<Qp>>,
 }
 
@@ -51,8 +51,6 @@ pub struct Nic {
     place_mask: u32,
     /// How often each place has been used, if numbers are not to come back exactly.
     generations: BTreeMap<u32, u32>,
-    /// The places that abandoned QPs keep until the room is needed, the oldest first.
-    abandoned: VecDeque<u32>,
 }
 
 impl Nic {
@@ -68,7 +66,6 @@ impl Nic {
             qps: Table::new(profile.max_qp),
             place_mask: profile.max_qp.next_power_of_two() - 1,
             generations: BTreeMap::new(),
-            abandoned: VecDeque::new(),
         }
     }
 
@@ -86,27 +83,20 @@ impl Nic {
         self.qps.iter().filter_map(|(_, place)| place.qp.as_ref())
     }
 
-    /// Whether requests for this QP number get no answer at all.
-    pub fn is_silent(&self, number: u16) -> bool {
-        let abandoned = |place: &QpPlace| place.qp.as_ref().is_none_or(|qp| qp.borrow().abandoned);
-        self.health != Health::Up || self.place(number).is_some_and(abandoned)
-    }
-
     /// Reserves a number for a QP, which `place_qp` must then bring.
     pub fn take_qp_number(&mut self, profile: &Profile) -> Result<u16> {
-        if self.qps.is_full() {
-            self.qps.remove(self.abandoned.pop_front().ok_or(Refusal::OutOfResources)?);
-        }
         let mut number = 0;
-        self.qps.insert(|place| {
-            number = place as u16;
-            if !profile.qp_number_reuse {
-                let generation = self.generations.entry(place).or_default();
-                number |= generation.wrapping_mul(self.place_mask + 1) as u16;
-                *generation = generation.wrapping_add(1);
-            }
-            QpPlace { number, qp: None }
-        });
+        self.qps
+            .insert(|place| {
+                number = place as u16;
+                if !profile.qp_number_reuse {
+                    let generation = self.generations.entry(place).or_default();
+                    number |= generation.wrapping_mul(self.place_mask + 1) as u16;
+                    *generation = generation.wrapping_add(1);
+                }
+                QpPlace { number, qp: None }
+            })
+            .ok_or(Refusal::OutOfResources)?;
         Ok(number)
     }
 
@@ -118,16 +108,9 @@ impl Nic {
         }
     }
 
-    /// Forgets a QP. One that was abandoned keeps its number, so that its peers go on meeting silence.
+    /// Forgets a QP, and frees its number.
     pub fn remove_qp(&mut self, qp: &Qp) {
-        let index = u32::from(qp.number) & self.place_mask;
-        match self.qps.get_mut(index) {
-            Some(place) if qp.abandoned => {
-                place.qp = None;
-                self.abandoned.push_back(index);
-            }
-            _ => _ = self.qps.remove(index),
-        }
+        self.qps.remove(u32::from(qp.number) & self.place_mask);
         self.domains.release_pd(qp.pd);
     }
 }

@@ -2,7 +2,8 @@
 //! What one pass of the NICs works with, and how it records finished work.
 
 use std::cell::RefMut;
-use std::time::Instant;
+use std::fmt;
+use std::time::{Duration, Instant};
 
 use super::counter::{Change, Publisher};
 use super::cq::Cq;
@@ -10,10 +11,13 @@ use super::nic::{Health, Nic};
 use super::qp::{Qp, QpState};
 use super::schedule::Schedule;
 use super::wire::{Completion, Violation};
+use crate::allowance::Allowance;
 use crate::config::Config;
 use crate::fabric::{Fabric, NicId};
+use crate::hazard::{Kind, Subject};
 use crate::injector::Injector;
 use crate::log::Log;
+use crate::owner::Owner;
 use crate::report::PortCounters;
 use crate::status::Status;
 
@@ -33,13 +37,40 @@ pub enum Activity {
     Backlog,
 }
 
+/// Whose held requests a pass lets go at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hurry {
+    /// Each QP waits for its program to pause.
+    Nobody,
+    /// Those of this owner's QPs.
+    Owner(Owner),
+    /// All.
+    Everybody,
+}
+
 /// What the NICs share, and keep from one pass to the next.
-#[derive(Default)]
 pub struct Engine {
     pub schedule: Schedule,
     pub publisher: Publisher,
     pub passes: u64,
+    /// The time for pauses in the middle of a payload.
+    pub pauses: Allowance,
+    /// Whether the seed has decided the order of any requests.
+    pub has_shuffled: bool,
     staging: Vec<u8>,
+}
+
+impl Default for Engine {
+    fn default() -> Self {
+        Self {
+            schedule: Schedule::default(),
+            publisher: Publisher::default(),
+            passes: 0,
+            pauses: Allowance::new(Duration::from_millis(20), 10),
+            has_shuffled: false,
+            staging: Vec::new(),
+        }
+    }
 }
 
 impl Engine {
@@ -74,6 +105,7 @@ pub struct Pass<'a> {
     pub injector: &'a mut Injector,
     pub log: &'a mut Log,
     pub now: Instant,
+    pub hurry: Hurry,
     pub activity: Activity,
 }
 
@@ -105,6 +137,11 @@ impl<'a> Pass<'a> {
         self.log.violation(qp.owner, format!("{qp}: {rule}"));
         qp.state = QpState::Error;
         self.note(Activity::Backlog);
+    }
+
+    /// Reports a hazard. `deed` completes a sentence that starts with the request.
+    pub(super) fn hazard(&mut self, kind: Kind, subject: Subject, address: u64, deed: fmt::Arguments<'_>) {
+        self.log.hazard(self.fabric, kind, subject, address, deed);
     }
 
     /// How many packets carry a payload of this size.
@@ -148,11 +185,12 @@ impl<'a> Pass<'a> {
     }
 
     /// Writes a completion to the CQ of the queue that it belongs to, and reports an overrun.
-    pub fn write_completion(&mut self, qp: &Qp, completion: &Completion) {
-        let ring = if completion.arrival.is_some() { &qp.rq } else { &qp.sq };
+    pub fn write_completion(&mut self, qp: &mut Qp, completion: &Completion) {
         self.log.trace(format_args!("{qp} cqe {completion}"));
+        let ring = if completion.arrival.is_some() { &mut qp.rq } else { &mut qp.sq };
         let evidence = (self.engine.passes, self.config.strict_cq);
         let pushed = ring.cq.borrow_mut().push(ring.sub_cq, completion, evidence, self.log);
+        ring.last_entry = ring.cq.borrow().written;
         if let Err(rule) = pushed {
             self.log.violation(qp.owner, format!("{qp}: {rule}"));
         }

@@ -1,22 +1,22 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! A queue pair: its state, its two rings, and the requests that it has in flight.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::fmt;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::time::Instant;
 
 use fastrand::Rng;
 
 use super::Shared;
 use super::counter::Counter;
-use super::domain::Route;
+use super::flight::Flight;
 use super::ring::Ring;
-use super::wire::{Buffer, ReceiveDescriptor, Violation, Wqe};
+use super::wire::{Buffer, ReceiveDescriptor, Violation};
 use crate::fabric::{Fabric, Gid, NicId};
-use crate::log::Owner;
+use crate::hazard::Subject;
+use crate::owner::Owner;
 use crate::report::QpStats;
-use crate::status::Status;
 
 pub const RETRY_FOR_EVER: u8 = 7;
 
@@ -76,46 +76,10 @@ pub struct QpShape {
     pub id64: bool,
 }
 
-/// A WQE that the device has taken and not yet completed.
-pub struct Request {
-    pub wqe: Wqe,
-    /// Absent if the WQE names no AH; dead if the AH has been destroyed since.
-    pub route: Option<Weak<Route>>,
-    /// The NIC that the AH stood for when the WQE was taken, if there is one.
-    pub target: Option<NicId>,
-    /// When it leaves.
-    pub due: Instant,
-    /// A status that it has been given in advance.
-    pub verdict: Option<Status>,
-    /// Whether it is a datagram that a fault makes disappear.
-    pub lost: bool,
-    /// Bytes moved so far.
-    pub progress: u32,
-    /// The incarnation of the peer QP that has answered it, once one has.
-    pub peer_incarnation: Option<Weak<()>>,
-    /// Whether it has found the peer without a receive.
-    pub met_rnr: bool,
-    /// When the peer last answered it, or the request before it.
-    pub answered: Option<Instant>,
-    /// How often it has been sent again to a silent peer.
-    pub retransmissions: u32,
-    /// Whether its payload has gone ahead, in a batch.
-    pub delivered: bool,
-}
-
 /// A receive work request.
 pub struct Receive {
     pub id: u16,
     pub buffers: Vec<Buffer>,
-}
-
-/// The requests of a QP that are in flight.
-#[derive(Default)]
-pub struct Flight {
-    /// In the order in which they will arrive.
-    pub queue: VecDeque<Request>,
-    /// By AH and destination QP: those that wait for the peer, so that they hold up nobody else.
-    pub stalled: BTreeMap<(u16, u16), VecDeque<Request>>,
 }
 
 /// The device's side of a queue pair.
@@ -129,7 +93,7 @@ pub struct Qp {
     pub pd: u16,
     pub shape: QpShape,
     pub state: QpState,
-    /// Whether its owner has died, which makes it silent.
+    /// Whether its owner has died. It does nothing more, and to its peers it is already destroyed.
     pub abandoned: bool,
     pub qkey: u32,
     pub sq_psn: u32,
@@ -139,6 +103,8 @@ pub struct Qp {
     pub flight: Flight,
     /// How many WQEs have been taken and not completed.
     pub in_flight: u32,
+    /// How many of those have a sample.
+    pub sampled: u32,
     /// Replaced at each reset, so that a peer in the middle of a request can tell.
     pub incarnation: Rc<()>,
     /// The NICs that have ever answered this QP.
@@ -149,7 +115,10 @@ pub struct Qp {
     pub busy_until: Option<Instant>,
     /// The pass in which it last had a turn.
     pub last_pass: u64,
+    /// Draws the faults that hit its requests.
     pub rng: Rng,
+    /// Shuffles its requests. It ignores the QP's number, which depends on how processes race to start.
+    pub order_rng: Rng,
     pub stats: QpStats,
 }
 
@@ -190,12 +159,14 @@ impl Qp {
             rq,
             flight: Flight::default(),
             in_flight: 0,
+            sampled: 0,
             incarnation: Rc::default(),
             answered_by: BTreeSet::new(),
             counters: Default::default(),
             busy_until: None,
             last_pass: 0,
             rng: Rng::with_seed(seed ^ stream),
+            order_rng: Rng::with_seed(seed),
             stats,
         }
     }
@@ -203,12 +174,25 @@ impl Qp {
     /// Moves to `state`. RESET also forgets the QP's requests and attributes.
     pub fn enter(&mut self, state: QpState) {
         self.state = state;
+        if matches!(state, QpState::Reset | QpState::Error) {
+            self.end_loans();
+        }
         if state == QpState::Reset {
             self.sq.reset();
             self.rq.reset();
-            (self.flight, self.in_flight, self.incarnation) = (Flight::default(), 0, Rc::default());
+            (self.flight, self.in_flight, self.sampled, self.incarnation) = (Flight::default(), 0, 0, Rc::default());
             (self.qkey, self.sq_psn, self.rnr_retry) = (0, 0, RETRY_FOR_EVER);
         }
+    }
+
+    /// Gives the buffers of unpolled completions back to the program, which has stopped the QP.
+    pub fn end_loans(&self) {
+        self.sq.cq.borrow_mut().reader.forget(self.number);
+    }
+
+    /// One of its requests, for a hazard to name.
+    pub(crate) fn subject(&self, noun: &'static str, id: u64) -> Subject {
+        Subject { owner: self.owner, nic: self.nic, qp: self.number, noun, id }
     }
 
     /// Takes one store to the send doorbell. `max_batch` is in units of 64 bytes, and 0 is no limit.

@@ -6,9 +6,10 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::Shared;
+use super::flight::{Flight, Request};
 use super::nic::Health;
-use super::pass::{Activity, Pass, Work};
-use super::qp::{Flight, Qp, QpState, RETRY_FOR_EVER, Request, Transport};
+use super::pass::{Activity, Hurry, Pass, Work};
+use super::qp::{Qp, QpState, RETRY_FOR_EVER, Transport};
 use super::responder::Answer;
 use super::wire::{Arrival, Completion, Operation, Violation, Wqe, WqeLimits};
 use crate::fabric::NicId;
@@ -18,8 +19,8 @@ use crate::status::Status;
 /// another for each `BYTES_PER_UNIT` of RDMA.
 const UNITS_PER_PASS: u32 = 256;
 const BYTES_PER_UNIT: u32 = 8192;
-/// With `--reorder`, each SRD request takes up to this much longer than the next.
-const REORDER_WINDOW_NS: u64 = 200_000;
+/// How many requests of a QP are shuffled together at most.
+const MOST_HELD: u32 = 32;
 /// How often a request goes to a silent peer, at even intervals, before the response timeout ends it.
 const ATTEMPTS: u32 = 4;
 
@@ -31,6 +32,8 @@ enum Step {
     Moving,
     /// It waits for its peer.
     Stalled,
+    /// The peer has dealt with it, but the sender has not heard.
+    Unacknowledged,
 }
 
 impl Pass<'_> {
@@ -53,19 +56,36 @@ impl Pass<'_> {
             return;
         }
         self.note(Activity::Idle);
-        self.engine.schedule.keep_busy(shared, &mut qp, self.now);
+        let is_hurried = self.hurry == Hurry::Everybody || self.hurry == Hurry::Owner(qp.owner);
+        if !qp.flight.held.is_empty() && (is_hurried || qp.flight.has_paused(self.now, self.config.reorder)) {
+            self.release(&mut qp);
+        }
         // A NIC that this pass has doomed must stop before the request that doomed it moves.
         if !self.injector.failing.is_empty() {
-            return;
+            return self.engine.schedule.wake(shared, &mut qp);
         }
         // A QP may be its own peer, so it must not stay borrowed while its requests travel.
         let mut flight = std::mem::take(&mut qp.flight);
         drop(qp);
-        self.advance(shared, &mut flight);
-        shared.borrow_mut().flight = flight;
+        let has_worked = self.advance(shared, &mut flight);
+        let mut qp = shared.borrow_mut();
+        if has_worked {
+            self.engine.schedule.keep_busy(shared, &mut qp, self.now);
+        } else if !flight.held.is_empty() {
+            self.engine.schedule.wake(shared, &mut qp);
+        }
+        qp.flight = flight;
+        if qp.in_flight != 0 {
+            self.engine.schedule.revisit(shared, &mut qp);
+        }
     }
 
-    fn take_wqes(&mut self, qp: &mut Qp) {
+    fn release(&mut self, qp: &mut Qp) {
+        self.engine.has_shuffled |= qp.flight.release(self.now, &mut qp.order_rng);
+    }
+
+    /// Takes the WQEs that the send doorbell announces.
+    pub fn take_wqes(&mut self, qp: &mut Qp) {
         let announced = match qp.sq.announced("send", qp.in_flight) {
             Ok(0) => return,
             Ok(announced) if matches!(qp.state, QpState::Rts | QpState::Error) => Ok(announced),
@@ -102,73 +122,89 @@ impl Pass<'_> {
 
         let datagram = qp.shape.transport == Transport::Ud;
         let fate = self.injector.on_request(qp.nic, datagram, &mut qp.rng);
-        let (queue, mut due) = (&mut qp.flight.queue, self.now + fate.delay);
-        let mut place = queue.len();
-        if self.config.reorder && !datagram {
-            due += Duration::from_nanos(qp.rng.u64(..REORDER_WINDOW_NS));
-            place = queue.partition_point(|earlier| earlier.due <= due);
-        }
-        let verdict = if checked.is_ok() { fate.status } else { Some(Status::QP_ERROR) };
         let route = self.nic(qp.nic).domains.route(qp.pd, wqe.ah());
-        queue.insert(
-            place,
-            Request {
-                wqe,
-                route: route.map(Rc::downgrade),
-                target: route.and_then(|route| route.target),
-                due,
-                verdict,
-                lost: fate.lost,
-                progress: 0,
-                peer_incarnation: None,
-                met_rnr: false,
-                answered: None,
-                retransmissions: 0,
-                delivered: false,
-            },
-        );
+        let mut request = Request {
+            route: route.map(Rc::downgrade),
+            target: route.and_then(|route| route.target),
+            due: self.now + fate.delay,
+            verdict: if checked.is_ok() { fate.status } else { Some(Status::QP_ERROR) },
+            lost: fate.lost,
+            loses_ack: fate.loses_ack,
+            outcome: None,
+            overtaken: false,
+            unmoved: 0..wqe.length() as u32,
+            sample: None,
+            peer_incarnation: None,
+            met_rnr: false,
+            answered: None,
+            retransmissions: 0,
+            delivered: false,
+            wqe,
+        };
+        if checked.is_ok() {
+            self.watch_request(qp, &mut request);
+        }
+        if datagram || self.config.reorder.is_zero() {
+            qp.flight.queue.push_back(request);
+        } else {
+            qp.flight.held.push(request);
+            qp.flight.last_post = Some(self.now);
+            if qp.flight.held.len() as u32 == MOST_HELD.min(qp.sq.depth) {
+                self.release(qp);
+            }
+        }
         checked.map_err(|rule| format!("WQE {index}: {rule}"))
     }
 
-    fn advance(&mut self, qp: &Shared<Qp>, flight: &mut Flight) {
+    /// Gives the requests their turns. Returns whether any of them got further.
+    fn advance(&mut self, qp: &Shared<Qp>, flight: &mut Flight) -> bool {
         let mut budget = UNITS_PER_PASS;
-        flight.stalled.retain(|_, waiting| {
-            while self.step_first(qp, waiting, &mut budget).is_some_and(|step| step != Step::Stalled) {}
+        let Flight { queue, stalled, unacknowledged, .. } = flight;
+        unacknowledged.retain_mut(|request| self.step(qp, request) != Step::Completed);
+        stalled.retain(|_, waiting| {
+            while self.step_first(qp, waiting, unacknowledged, &mut budget).is_some_and(|step| step != Step::Stalled) {}
             !waiting.is_empty()
         });
-        while let Some(request) = flight.queue.front().filter(|request| request.due <= self.now) {
+        while let Some(request) = queue.front().filter(|request| request.due <= self.now) {
             let flow = request.wqe.flow();
-            // Messages to one peer keep their order, but plain RDMA does not wait for receives.
+            // Messages to one peer wait for receives in turn, but plain RDMA needs none.
             let is_message = request.wqe.operation() == Some(Operation::Send) || request.wqe.immediate().is_some();
-            let step = if is_message && flight.stalled.contains_key(&flow) {
+            let step = if is_message && stalled.contains_key(&flow) {
                 Some(Step::Stalled)
             } else {
-                self.step_first(qp, &mut flight.queue, &mut budget)
+                self.step_first(qp, queue, unacknowledged, &mut budget)
             };
             match step {
-                Some(Step::Stalled) => flight.stalled.entry(flow).or_default().extend(flight.queue.pop_front()),
-                Some(Step::Completed | Step::Moving) => {}
+                Some(Step::Stalled) => stalled.entry(flow).or_default().extend(queue.pop_front()),
+                Some(_) => {}
                 None => break,
             }
         }
+        budget < UNITS_PER_PASS
     }
 
-    /// Gives the first request a turn if the budget allows, and removes it if it completes.
-    fn step_first(&mut self, qp: &Shared<Qp>, requests: &mut VecDeque<Request>, budget: &mut u32) -> Option<Step> {
+    /// Gives the first request a turn if the budget allows, and removes it once the peer has dealt with it.
+    fn step_first(
+        &mut self,
+        qp: &Shared<Qp>,
+        requests: &mut VecDeque<Request>,
+        unacknowledged: &mut Vec<Request>,
+        budget: &mut u32,
+    ) -> Option<Step> {
         self.deliver_ahead(qp, requests, *budget);
         let request = requests.front_mut()?;
         if *budget == 0 {
             self.note(Activity::Backlog);
             return None;
         }
-        let before = request.progress;
+        let before = request.unmoved.len();
         let step = self.step(qp, request);
         if step != Step::Stalled {
-            *budget = budget.saturating_sub(1 + (request.progress - before) / BYTES_PER_UNIT);
+            *budget = budget.saturating_sub(1 + (before - request.unmoved.len()) as u32 / BYTES_PER_UNIT);
         }
-        if step == Step::Completed {
+        if matches!(step, Step::Completed | Step::Unacknowledged) {
             let (flow, answered) = (request.wqe.flow(), request.answered);
-            requests.pop_front();
+            unacknowledged.extend(requests.pop_front().filter(|_| step == Step::Unacknowledged));
             // A request that waited behind this one times a silence from the same last answer.
             if let Some(next) = requests.front_mut().filter(|next| next.wqe.flow() == flow) {
                 next.answered = answered;
@@ -201,8 +237,10 @@ impl Pass<'_> {
             Answer::NotReady => self.wait_for_receive(&mut qp, request),
             Answer::Silence => self.wait_for_answer(&qp, request),
         };
-        let Some(status) = status else { return Step::Stalled };
-        self.complete(&mut qp, &request.wqe, status);
+        let Some(status) = status else {
+            return if request.outcome.is_some() { Step::Unacknowledged } else { Step::Stalled };
+        };
+        self.complete(&mut qp, request, status);
         Step::Completed
     }
 
@@ -257,14 +295,18 @@ impl Pass<'_> {
         Some(if has_answered { Status::UNRESPONSIVE } else { Status::UNREACHABLE })
     }
 
-    fn complete(&mut self, qp: &mut Qp, wqe: &Wqe, status: Status) {
-        let operation = wqe.operation().unwrap_or(Operation::Send);
+    fn complete(&mut self, qp: &mut Qp, request: &mut Request, status: Status) {
+        let operation = request.wqe.operation().unwrap_or(Operation::Send);
         let work = match operation {
             Operation::Send => Work::Send,
             Operation::Read => Work::Read,
             Operation::Write => Work::Write,
         };
         qp.in_flight -= 1;
+        // A counter tells the program of the completion as well as a poll does.
+        let is_counted = qp.counters.iter().any(|counters| counters[work as usize].is_some());
+        self.watch_completion(qp, request, status == Status::OK && request.wqe.is_signalled() && !is_counted);
+        let wqe = &request.wqe;
         self.account(qp, work, status, wqe.length() as u32);
         if wqe.is_signalled() || status != Status::OK {
             self.write_completion(qp, &Completion { id: wqe.id(), qp: qp.number, status, operation, arrival: None });
@@ -274,14 +316,14 @@ impl Pass<'_> {
     /// Flushes the sends of a QP that is being destroyed, those that are only announced included.
     pub fn flush_last_sends(&mut self, qp: &mut Qp) {
         self.take_wqes(qp);
+        qp.enter(QpState::Error);
         self.flush_sends(qp);
     }
 
     fn flush_sends(&mut self, qp: &mut Qp) {
-        let Flight { queue, stalled } = std::mem::take(&mut qp.flight);
-        for request in stalled.into_values().flatten().chain(queue) {
+        for request in std::mem::take(&mut qp.flight).iter_mut() {
             let status = request.verdict.filter(|&status| status == Status::QP_ERROR).unwrap_or(Status::FLUSHED);
-            self.complete(qp, &request.wqe, status);
+            self.complete(qp, request, status);
         }
     }
 

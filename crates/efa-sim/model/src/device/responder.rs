@@ -2,15 +2,19 @@
 //! One attempt at a request: the sender's checks, the way to the peer, the peer's checks, and the
 //! bytes.
 
-use std::ops::Range;
 use std::rc::Rc;
 
 use super::Shared;
 use super::domain::access;
-use super::pass::{Activity, CHUNK, Pass, Work};
-use super::qp::{Qp, QpShape, Receive, Request, Transport};
-use super::wire::{Arrival, Completion, Operation, UNKNOWN_AH, Wqe};
-use crate::fabric::Gid;
+use super::flight::Request;
+use super::landing::{Miss, Source, Transfer};
+use super::nic::Health;
+use super::pass::{Activity, Pass, Work};
+use super::qp::{Qp, QpShape, Receive, Transport};
+use super::watch::subject_of;
+use super::wire::{Arrival, Buffer, Completion, Operation, UNKNOWN_AH, Wqe};
+use crate::fabric::{Gid, NicId};
+use crate::hazard::{Kind, Subject};
 use crate::memory::{MemoryError, Window};
 use crate::status::Status;
 
@@ -33,66 +37,61 @@ pub enum Answer {
 
 /// What travels with a request about its origin.
 pub struct Sender {
+    subject: Subject,
     gid: Gid,
-    qp: u16,
     shape: QpShape,
     /// The WQE's own buffers.
     pub local: Vec<Window>,
 }
 
-/// Calls `copy` for each piece of the range `offset..offset + length` of a list of windows.
-fn for_pieces(
-    windows: &[Window],
-    mut offset: u64,
-    length: usize,
-    mut copy: impl FnMut(&Window, u64, Range<usize>) -> Result<(), MemoryError>,
-) -> Result<(), MemoryError> {
-    let mut done = 0;
-    for window in windows {
-        let piece = window.length().saturating_sub(offset).min((length - done) as u64) as usize;
-        match copy(window, offset.min(window.length()), done..done + piece) {
-            Ok(()) | Err(MemoryError::Unmapped) => done += piece,
-            Err(error) => return Err(error),
-        }
-        offset = offset.saturating_sub(window.length());
+impl Sender {
+    /// Where the payload of a send or a write comes from.
+    fn source<'a>(&'a self, wqe: &'a Wqe) -> Source<'a> {
+        wqe.inline().map_or(Source::Buffers(&self.local), Source::Inline)
     }
-    Ok(())
-}
-
-fn gather(windows: &[Window], offset: u32, bytes: &mut [u8]) -> Result<(), MemoryError> {
-    for_pieces(windows, offset.into(), bytes.len(), |window, at, piece| {
-        window.read(at, &mut bytes[piece.clone()]).inspect_err(|_| bytes[piece].fill(0))
-    })
-}
-
-fn scatter(windows: &[Window], offset: u32, bytes: &[u8]) -> Result<(), MemoryError> {
-    for_pieces(windows, offset.into(), bytes.len(), |window, at, piece| window.write(at, &bytes[piece]))
 }
 
 impl Pass<'_> {
     /// Makes one attempt to carry a request to its peer.
     pub(super) fn transmit(&mut self, shared: &Shared<Qp>, request: &mut Request) -> Answer {
-        let (origin, checked) = (shared.borrow().nic, self.check_locally(&shared.borrow(), request));
-        let (sender, operation) = match checked {
+        let origin = shared.borrow().nic;
+        if let (Some(status), Some(target)) = (request.outcome, request.target) {
+            let is_heard = self.reaches(origin, target) && self.reaches(target, origin) && !request.loses_ack;
+            return if is_heard { Answer::Remote(status) } else { Answer::Silence };
+        }
+        let (sender, operation) = match self.check_locally(&shared.borrow(), request) {
             Ok(checked) => checked,
             Err(status) => return Answer::Local(status),
         };
         let Some(target) = request.target else { return Answer::Silence };
-        let (nic, link, number) = (self.nic(target), self.fabric.link(origin, target), request.wqe.destination());
-        if self.now < request.due + link.delay {
+        if self.now < request.due + self.fabric.link(origin, target).delay {
             return Answer::InTransit;
         }
-        if link.cut || request.lost || nic.is_silent(number) {
+        let has_way_back = sender.shape.transport == Transport::Ud || self.reaches(target, origin);
+        if !self.reaches(origin, target) || request.lost || (operation == Operation::Read && !has_way_back) {
             return Answer::Silence;
         }
-        let answer = nic.qp(number).map_or(Ok(refusal(request)), |shared| {
+        let peer = self.nic(target).qp(request.wqe.destination()).filter(|peer| !peer.borrow().abandoned);
+        let answer = peer.map_or(Ok(no_such_qp(request)), |shared| {
             let mut peer = shared.borrow_mut();
-            // A QP that hears from a peer is likely to reply.
-            self.engine.schedule.keep_busy(shared, &mut peer, self.now);
-            self.respond(&mut peer, &sender, operation, request)
+            let answer = self.respond(&mut peer, &sender, operation, request);
+            if answer != Ok(Answer::NotReady) {
+                // A QP that hears from a peer is likely to reply.
+                self.engine.schedule.keep_busy(shared, &mut peer, self.now);
+            }
+            answer
         });
         let mut qp = shared.borrow_mut();
         match answer {
+            Ok(Answer::Remote(status)) if !has_way_back || request.loses_ack => {
+                if has_way_back {
+                    qp.answered_by.insert(target);
+                }
+                request.outcome = Some(status);
+                Answer::Silence
+            }
+            Ok(Answer::NotReady) if !has_way_back => Answer::Silence,
+            Ok(answer) if !has_way_back => answer,
             Ok(answer) => {
                 qp.answered_by.insert(target);
                 request.answered = Some(self.now);
@@ -106,6 +105,11 @@ impl Pass<'_> {
             // One of the two owners has just died, and the front end has yet to say so.
             Err(_) => Answer::Silence,
         }
+    }
+
+    /// Whether a packet gets from one NIC to another.
+    fn reaches(&self, from: NicId, to: NicId) -> bool {
+        self.nic(to).health == Health::Up && !self.fabric.link(from, to).cut
     }
 
     /// The checks that the sending NIC makes before a request leaves.
@@ -127,8 +131,15 @@ impl Pass<'_> {
         if wqe.length() > limit.into() {
             return Err(Status::TOO_LONG);
         }
-        let local = self.nic(qp.nic).domains.translate(qp.pd, wqe.buffers(), rights).ok_or(Status::BAD_LKEY)?;
-        Ok((Sender { gid: qp.gid, qp: qp.number, shape: qp.shape, local }, operation))
+        let domains = &self.nic(qp.nic).domains;
+        let local = if wqe.is_rdma() && wqe.inline().is_none() {
+            // Even RDMA of no bytes needs one buffer with a valid key.
+            wqe.buffers().next().and_then(|buffer| domains.window(qp.pd, buffer, rights)).map(|window| vec![window])
+        } else {
+            domains.translate(qp.pd, wqe.buffers(), rights)
+        };
+        let local = local.ok_or(Status::BAD_LKEY)?;
+        Ok((Sender { subject: subject_of(qp, wqe), gid: qp.gid, shape: qp.shape, local }, operation))
     }
 
     fn respond(
@@ -146,7 +157,7 @@ impl Pass<'_> {
         let arrival = Arrival {
             length: wqe.length() as u32,
             ah: self.nic(peer.nic).domains.route_number(peer.pd, sender.gid).unwrap_or(UNKNOWN_AH),
-            source_qp: sender.qp,
+            source_qp: sender.subject.qp,
             source_gid: sender.gid,
             immediate: wqe.immediate(),
             unsolicited: false,
@@ -157,21 +168,29 @@ impl Pass<'_> {
         }
     }
 
-    /// Copies part of a WQE's outgoing payload to `target`, which it enters at `skip`.
-    fn deliver(
+    /// Reports memory that is no longer what was registered. Any other miss is passed on.
+    fn report_miss(
         &mut self,
-        sender: &Sender,
-        wqe: &Wqe,
-        (offset, length): (u32, usize),
-        target: &[Window],
-        skip: u32,
+        miss: Miss,
+        subject: Subject,
+        buffers: impl Iterator<Item = Buffer>,
     ) -> Result<(), MemoryError> {
-        if let Some(inline) = wqe.inline() {
-            return scatter(target, skip, inline);
+        if miss.error != MemoryError::Unmapped {
+            return Err(miss.error);
         }
-        let staging = self.engine.staging(length);
-        gather(&sender.local, offset, staging)?;
-        scatter(target, skip + offset, staging)
+        let mut offset = miss.offset;
+        for Buffer { address, length, key } in buffers {
+            if offset < length.into() {
+                let address = address + offset;
+                let deed = format_args!(
+                    "uses key {key:#x} at {address:#x}, whose pages have been unmapped or replaced since registration"
+                );
+                self.hazard(Kind::StaleRegistration, subject, address, deed);
+                break;
+            }
+            offset -= u64::from(length);
+        }
+        Ok(())
     }
 
     fn receive_message(
@@ -184,7 +203,9 @@ impl Pass<'_> {
         let Some(receive) = self.next_receive(peer) else {
             return Ok(Answer::NotReady);
         };
-        let prefix = peer.shape.transport.prefix();
+        let (wqe, prefix) = (&request.wqe, peer.shape.transport.prefix());
+        let subject = peer.subject("receive", receive.id.into());
+        self.watch_empty_buffers(peer, subject, receive.buffers.iter().copied());
         let room: u32 = receive.buffers.iter().map(|buffer| buffer.length).sum();
         let target =
             self.nic(peer.nic).domains.translate(peer.pd, receive.buffers.iter().copied(), access::LOCAL_WRITE);
@@ -193,8 +214,19 @@ impl Pass<'_> {
             Some(_) if room < prefix + arrival.length => (Status::TOO_LONG, Status::RECEIVE_TOO_SHORT),
             Some(_) if request.delivered => (Status::OK, Status::OK),
             Some(target) => {
-                self.deliver(sender, &request.wqe, (0, arrival.length as usize), &target, prefix)?;
-                (Status::OK, Status::OK)
+                let length = arrival.length;
+                let transfer = Transfer { source: sender.source(wqe), target: &target, skip: prefix, length };
+                match self.land(&transfer, &mut (0..length)) {
+                    Ok(()) => (Status::OK, Status::OK),
+                    Err(miss) if miss.in_target => {
+                        self.report_miss(miss, subject, receive.buffers.iter().copied())?;
+                        (Status::BAD_LKEY, Status::BAD_RESPONSE)
+                    }
+                    Err(miss) => {
+                        self.report_miss(miss, sender.subject, wqe.buffers())?;
+                        return Ok(Answer::Local(Status::BAD_LKEY));
+                    }
+                }
             }
         };
         peer.consume(&receive);
@@ -233,17 +265,27 @@ impl Pass<'_> {
             }
         }
 
-        let (offset, length) = (request.progress, CHUNK.min((arrival.length - request.progress) as usize));
-        if reading {
-            let staging = self.engine.staging(length);
-            gather(&remote, offset, staging)?;
-            scatter(&sender.local, offset, staging)?;
-        } else {
-            self.deliver(sender, wqe, (offset, length), &remote, 0)?;
+        let subject = peer.subject(if reading { "a peer's read" } else { "a peer's write" }, wqe.id());
+        self.watch_empty_buffers(peer, subject, std::iter::once(wqe.remote()));
+        if request.overtaken && request.unmoved == (0..arrival.length) {
+            // The request that went ahead may be a flag, or a message that says that this one is done.
+            self.pause();
         }
-        request.progress += length as u32;
+        let (source, target) =
+            if reading { (Source::Buffers(&remote), &sender.local) } else { (sender.source(wqe), &remote) };
+        match self.land(&Transfer { source, target, skip: 0, length: arrival.length }, &mut request.unmoved) {
+            Ok(()) => {}
+            Err(miss) if miss.in_target == reading => {
+                self.report_miss(miss, sender.subject, wqe.buffers())?;
+                return Ok(Answer::Local(Status::BAD_LKEY));
+            }
+            Err(miss) => {
+                self.report_miss(miss, subject, std::iter::once(wqe.remote()))?;
+                return Ok(Answer::Remote(Status::BAD_RKEY));
+            }
+        }
         self.note(Activity::Worked);
-        if request.progress < arrival.length {
+        if !request.unmoved.is_empty() {
             return Ok(Answer::Moving);
         }
         self.account(peer, if reading { Work::RemoteRead } else { Work::RemoteWrite }, Status::OK, arrival.length);
@@ -277,7 +319,7 @@ impl Pass<'_> {
         self.report_arrival(qp, receive.map_or(0, |receive| receive.id), operation, status, arrival);
     }
 
-    fn report_arrival(&mut self, qp: &Qp, id: u16, operation: Operation, status: Status, arrival: Arrival) {
+    fn report_arrival(&mut self, qp: &mut Qp, id: u16, operation: Operation, status: Status, arrival: Arrival) {
         self.write_completion(
             qp,
             &Completion { id: id.into(), qp: qp.number, status, operation, arrival: Some(arrival) },
@@ -288,9 +330,16 @@ impl Pass<'_> {
 /// Whether a QP can take a request at all.
 pub fn accepts(peer: &Qp, sender: &Sender, request: &Request) -> bool {
     request.peer_incarnation.as_ref().is_none_or(|incarnation| incarnation.strong_count() > 0)
+        && !peer.abandoned
         && peer.state.receives()
         && peer.shape.transport == sender.shape.transport
         && peer.qkey == request.wqe.qkey()
+}
+
+/// The answer for a QP that does not exist, or no longer does.
+fn no_such_qp(request: &Request) -> Answer {
+    let is_partly_done = (request.unmoved.len() as u64) < request.wqe.length();
+    Answer::Remote(if is_partly_done { Status::ABORTED } else { Status::BAD_DESTINATION })
 }
 
 /// The answer for a QP that cannot take the request: it never could, or it went away midway.

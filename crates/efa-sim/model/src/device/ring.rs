@@ -25,6 +25,8 @@ pub struct Ring {
     pub taken: u16,
     /// Once a ring has broken a rule, nothing more in it can be believed.
     pub halted: bool,
+    /// How many entries the CQ had after this ring's latest, or 0 if there is none since the reset.
+    pub last_entry: u64,
 }
 
 impl Ring {
@@ -32,7 +34,7 @@ impl Ring {
     pub fn new(entries: Window, entry_size: u32, doorbell: DoorbellSource, cq: Shared<Cq>) -> Self {
         let depth = (entries.length() / u64::from(entry_size)) as u32;
         let sub_cq = cq.borrow_mut().attach();
-        Self { entries, doorbell, delivered: 0, depth, cq, sub_cq, taken: 0, halted: false }
+        Self { entries, doorbell, delivered: 0, depth, cq, sub_cq, taken: 0, halted: false, last_entry: 0 }
     }
 
     /// Takes one store to the doorbell, and returns how many entries it adds.
@@ -70,8 +72,15 @@ impl Ring {
         u32::from(self.taken) & self.depth != 0
     }
 
+    /// Tells the CQ that a provider may no longer hand out this ring's unread completions.
+    fn orphan_completions(&mut self) {
+        let cq = &mut *self.cq.borrow_mut();
+        cq.reader.orphan(std::mem::take(&mut self.last_entry), cq.written);
+    }
+
     /// Goes back to the first entry, as a move to RESET does.
     pub fn reset(&mut self) {
+        self.orphan_completions();
         (self.taken, self.delivered, self.halted) = (0, 0, false);
         if let Some(word) = self.doorbell.word() {
             word.store(0, Relaxed);
@@ -81,6 +90,7 @@ impl Ring {
 
 impl Drop for Ring {
     fn drop(&mut self) {
+        self.orphan_completions();
         self.cq.borrow_mut().work_queues -= 1;
     }
 }

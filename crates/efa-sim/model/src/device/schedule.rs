@@ -54,6 +54,8 @@ struct Polled {
     /// The send doorbell's value at the last turn.
     seen: Cell<u32>,
     turns: Cell<u8>,
+    /// Whether the QP has requests that wait for a peer or a timer.
+    waits: Cell<bool>,
 }
 
 impl Polled {
@@ -62,7 +64,7 @@ impl Polled {
         let Some(word) = self.send_doorbell.as_ref().and_then(|window| window.word(0)) else { return true };
         let value = word.load(Relaxed);
         self.turns.set((self.turns.get() + 1) % TURNS_PER_FULL_LOOK);
-        self.seen.replace(value) != value || self.turns.get() == 0
+        self.waits.take() | (self.seen.replace(value) != value) || self.turns.get() == 0
     }
 }
 
@@ -83,7 +85,8 @@ impl Schedule {
         let send_doorbell = if let Watched::Qp(qp) = &queue { qp.borrow().sq.doorbell.window().cloned() } else { None };
         // The full looks are spread evenly over the laps.
         let turns = Cell::new(self.polled.len() as u8 % TURNS_PER_FULL_LOOK);
-        self.polled.insert(queue.key(), Polled { queue, send_doorbell, seen: Cell::new(0), turns });
+        self.polled
+            .insert(queue.key(), Polled { queue, send_doorbell, seen: Cell::new(0), turns, waits: Cell::new(false) });
     }
 
     /// Stops polling a queue's doorbells.
@@ -105,6 +108,15 @@ impl Schedule {
     pub fn wake(&mut self, shared: &Shared<Qp>, qp: &mut Qp) {
         if qp.busy_until.is_none() {
             self.keep_busy_until(shared, qp, Instant::now());
+        }
+    }
+
+    /// Has a QP whose requests only wait looked at again. Among many queues that is at its next turn,
+    /// so that a pass costs no more for each QP that waits.
+    pub fn revisit(&mut self, shared: &Shared<Qp>, qp: &mut Qp) {
+        match self.polled.get(&(qp.nic, true, qp.number)) {
+            Some(polled) => polled.waits.set(true),
+            None => self.wake(shared, qp),
         }
     }
 

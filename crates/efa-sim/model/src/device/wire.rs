@@ -80,7 +80,8 @@ impl Wqe {
         [Operation::Send, Operation::Read, Operation::Write].get(self.opcode()).copied()
     }
 
-    fn is_rdma(&self) -> bool {
+    /// Whether it is an RDMA read or write.
+    pub fn is_rdma(&self) -> bool {
         matches!(self.operation(), Some(Operation::Read | Operation::Write))
     }
 
@@ -220,9 +221,16 @@ impl fmt::Display for Wqe {
     }
 }
 
+impl Operation {
+    /// The word for it in traces and hazards.
+    pub fn name(self) -> &'static str {
+        ["send", "read", "write"][self as usize]
+    }
+}
+
 impl fmt::Display for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["send", "read", "write"][*self as usize])
+        f.write_str(self.name())
     }
 }
 

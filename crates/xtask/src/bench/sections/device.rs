@@ -25,13 +25,18 @@ fn speed(bench: &Bench) -> Result<Report> {
     }
     let program = CProgram::new("bench-device").harness().source("crates/xtask/bench/c/device.c").build(&bench.rdma)?;
     let seconds_each = if bench.quick { "0.1" } else { "2" };
-    let output = Sim::new(&bench.rdma, Provider::Ours).command(program)?.arg(seconds_each).stdout_text()?;
-    let values = output.lines().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
-    ensure!(values.len() == FIGURES.len(), "unexpected output: {output}");
+    let measure = |sim: Sim| -> Result<Vec<f64>> {
+        let output = sim.option("--strict").command(&program)?.arg(seconds_each).stdout_text()?;
+        let values = output.lines().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+        ensure!(values.len() == FIGURES.len(), "unexpected output: {output}");
+        Ok(values)
+    };
+    let sim = Sim::new(&bench.rdma, Provider::Ours);
+    let (shuffled, ordered) = (measure(sim.clone())?, measure(sim.option("--reorder=0"))?);
 
-    let mut table = Table::new(["Measure", "Result"]);
-    for ((name, decimals), value) in FIGURES.into_iter().zip(values) {
-        table.row([name, &number(value, decimals)]);
+    let mut table = Table::new(["Measure", "Default", "`--reorder=0`", "Ratio"]);
+    for (((name, decimals), shuffled), ordered) in FIGURES.into_iter().zip(shuffled).zip(ordered) {
+        table.row([name, &number(shuffled, decimals), &number(ordered, decimals), &number(shuffled / ordered, 2)]);
     }
     Ok(Report::new(table, []))
 }
