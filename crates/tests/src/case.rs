@@ -1,19 +1,16 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! One run of one C case: reading its tags, running it, judging the outcome.
+//! One run of one C case: reading its tags, and judging the outcome.
 
 use std::fmt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Output;
 
-use anyhow::{Context, Result, bail, ensure};
-use testbed::{Profile, Provider, Sim, describe, shape};
-
-use crate::Suite;
+use anyhow::{Context, Result, bail};
+use testbed::{Profile, Provider, shape};
 
 /// Every case starts from a device with no batch limit and no offsets.
 const PLAIN: &str =
     "min_sq_wr=0 max_tx_batch=0 llq_offset=0 sq_doorbell_offset=0 rq_doorbell_offset=0 cq_doorbell_offset=0";
-const MEMORY_FOLDER: &str = "/dev/shm";
 /// `EXIT_CHECK_FAILED` in `harness.h`.
 const CHECK_FAILED: i32 = 3;
 /// The line that `trigger_fault` prints.
@@ -136,33 +133,6 @@ impl Case {
             Provider::Stock => self.on_stock,
             Provider::Ours => StockOutcome::Passes,
         }
-    }
-
-    /// Runs under `efa-sim`, and fails unless the outcome is the expected one.
-    pub fn run(&self, suite: &Suite, provider: Provider) -> Result<()> {
-        let sim = Sim::new(&suite.rdma, provider).device(&self.profile)?;
-        let mut sim = self.settings.iter().fold(sim, |sim, (key, value)| sim.setting(key, value));
-        if let Some(fault) = &self.fault {
-            sim = sim.option("--fault").option(fault);
-        }
-        let mut command = if self.passive { sim.passive() } else { sim }.command(&suite.program)?;
-        // Most of a case's time would go on making efa-sim's folder on a disk.
-        if rustix::fs::access(MEMORY_FOLDER, rustix::fs::Access::WRITE_OK).is_ok() {
-            command.env("TMPDIR", MEMORY_FOLDER);
-        }
-        let output = command.arg(&self.name).output()?;
-        let expected = self.expected_on(provider);
-        ensure!(
-            expected.matches(&output),
-            "expected: {expected:?}, got: {}{}",
-            describe(&output),
-            // The command is long, so it is shown only on request.
-            match std::env::var_os("EFA_TEST_SHOW_COMMAND") {
-                Some(_) => format!("{command:?}"),
-                None => String::new(),
-            }
-        );
-        Ok(())
     }
 }
 

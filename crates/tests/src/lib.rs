@@ -9,13 +9,15 @@ mod runs;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
-use testbed::{CProgram, CommandExt, Provider, RdmaCore, Sim};
+use testbed::{CProgram, CommandExt, Provider, RdmaCore, Sim, describe};
 
 pub use case::{Case, StockOutcome};
 pub use figures::Figures;
 pub use runs::{long_run, short_runs};
+
+const MEMORY_FOLDER: &str = "/dev/shm";
 
 /// The program that holds every case, built for one release of rdma-core.
 #[derive(Clone)]
@@ -77,6 +79,35 @@ impl Suite {
     pub fn trial(&self, case: Case, provider: Provider, prefix: &str) -> Trial {
         let suite = self.clone();
         trial(format!("{prefix}::{case}"), move || case.run(&suite, provider))
+    }
+}
+
+impl Case {
+    /// Runs under `efa-sim`, and fails unless the outcome is the expected one.
+    pub fn run(&self, suite: &Suite, provider: Provider) -> Result<()> {
+        let sim = Sim::new(&suite.rdma, provider).device(&self.profile)?;
+        let mut sim = self.settings.iter().fold(sim, |sim, (key, value)| sim.setting(key, value));
+        if let Some(fault) = &self.fault {
+            sim = sim.option("--fault").option(fault);
+        }
+        let mut command = if self.passive { sim.passive() } else { sim }.command(&suite.program)?;
+        // Most of a case's time would go on making efa-sim's folder on a disk.
+        if rustix::fs::access(MEMORY_FOLDER, rustix::fs::Access::WRITE_OK).is_ok() {
+            command.env("TMPDIR", MEMORY_FOLDER);
+        }
+        let output = command.arg(&self.name).output()?;
+        let expected = self.expected_on(provider);
+        ensure!(
+            expected.matches(&output),
+            "expected: {expected:?}, got: {}{}",
+            describe(&output),
+            // The command is long, so it is shown only on request.
+            match std::env::var_os("EFA_TEST_SHOW_COMMAND") {
+                Some(_) => format!("{command:?}"),
+                None => String::new(),
+            }
+        );
+        Ok(())
     }
 }
 

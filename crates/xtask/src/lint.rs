@@ -29,8 +29,12 @@ pub fn clippy() -> Result<()> {
     clippy_with(|| cargo_with("clippy"))
 }
 
-/// The same, with the toolchain whose command `cargo` returns.
-pub fn clippy_with(cargo: impl Fn() -> Result<Command>) -> Result<()> {
+/// Runs the clippy that a user of Debian 12 gets, whose lints differ. It also shows that every crate compiles there.
+pub fn oldest_clippy() -> Result<()> {
+    clippy_with(oldest_rust::cargo)
+}
+
+fn clippy_with(cargo: impl Fn() -> Result<Command>) -> Result<()> {
     const MUST_ABORT: [&str; 3] = ["libefa", "libefa-run-*", "efa-sim-audit"];
     let clippy = |arguments: &[String]| {
         cargo()?.args(["clippy", "--locked", "--all-targets"]).args(arguments).args(["--", "-D", "warnings"]).run()

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! The library builds with the oldest supported Rust, where there is no libibverbs, and that Rust's clippy passes.
+//! The library builds with the oldest supported Rust, where there is no libibverbs.
 
 use std::env;
 use std::path::PathBuf;
@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use testbed::{CommandExt, artefacts, conda};
 
-use crate::{lint, subject};
+use crate::subject;
 
 fn prefix() -> Result<PathBuf> {
     conda::environment(&[concat!("rust=", env!("CARGO_PKG_RUST_VERSION"))])
@@ -23,11 +23,6 @@ pub fn cargo() -> Result<Command> {
     let mut cargo = conda::cargo(&prefix()?)?;
     cargo.env("CARGO_TARGET_DIR", target_dir());
     Ok(cargo)
-}
-
-/// Runs the clippy that a user of Debian 12 gets, whose lints differ. It also shows that every crate compiles there.
-pub fn clippy() -> Result<()> {
-    lint::clippy_with(cargo)
 }
 
 /// Builds the library with the oldest Rust, and tests what was built.

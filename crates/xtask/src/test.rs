@@ -49,7 +49,7 @@ const STEPS: &[Step] = &[
     Step("actionlint", "actionlint on the GitHub workflow", lint::actionlint),
     Step("applications", "perftest, libfabric, UCX, MPI, NIXL, Mooncake and pyverbs, on both providers", || subject::test("applications", &[])),
     Step("loom", "The provider's shared memory under the loom model checker", loom),
-    Step("oldest-clippy", "Rust 1.85's clippy on all targets", oldest_rust::clippy),
+    Step("oldest-clippy", "Rust 1.85's clippy on all targets", lint::oldest_clippy),
 ];
 
 /// These steps run last, one at a time. Their programs spin, so each needs a processor of its own.

@@ -73,7 +73,7 @@ impl Archive {
     }
 
     fn name(&self) -> String {
-        let suites = if self.suites.is_empty() { &[super::host_release()][..] } else { &self.suites };
+        let suites = if self.suites.is_empty() { &[host_release()][..] } else { &self.suites };
         let words = iter::once("apt").chain(suites.iter().chain(&self.architecture).map(String::as_str));
         words.collect::<Vec<_>>().join("-")
     }
@@ -109,7 +109,7 @@ impl Archive {
         if let Some(architecture) = &self.architecture {
             apt.options.extend(["Architecture", "Architectures"].map(|key| format!("APT::{key}={architecture}")));
         }
-        super::update(apt.apt_get());
+        update(apt.apt_get());
         Ok(apt)
     }
 
@@ -186,4 +186,18 @@ pub(super) fn extract_all(debs: &TempDir, root: &Path) -> Result<()> {
         Command::new("dpkg-deb").arg("--extract").arg(deb).arg(root).stdout_text()?;
     }
     Ok(())
+}
+
+/// Updates apt's lists. A source that fails may not concern our packages, and if it does, fetching them fails too.
+pub(super) fn update(mut apt_get: Command) {
+    if let Err(error) = apt_get.arg("update").stdout_text() {
+        eprintln!("{error:#}");
+    }
+}
+
+/// The host's distribution and release, such as `debian13`. What is cached for one does not serve another.
+pub(super) fn host_release() -> String {
+    let text = fs::read_to_string("/etc/os-release").unwrap_or_default();
+    let value = |key| text.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default().trim_matches('"');
+    format!("{}{}", value("ID="), value("VERSION_ID="))
 }

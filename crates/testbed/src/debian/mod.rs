@@ -8,7 +8,6 @@ mod archive;
 mod private;
 mod relocate;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -17,7 +16,8 @@ use anyhow::{Context, Result, bail};
 use crate::{CommandExt, Missing, cache, find_program, in_ci, progress};
 
 pub use archive::Archive;
-pub(crate) use private::{library_dir as private_library_dir, root as private_root};
+pub(crate) use private::root as private_root;
+pub(crate) use relocate::library_dir as private_library_dir;
 
 /// The lock that is held while packages are installed on the host.
 const INSTALLING: &str = "apt";
@@ -68,24 +68,10 @@ pub(crate) fn provide(packages: &[&str]) -> Result<PathBuf> {
     let install = || apt_get().args(["install", "--yes", "--no-install-recommends"]).args(packages).stdout_text();
     // Updating takes longer than most installations, so it waits until the lists prove to be old.
     install().or_else(|_| {
-        update(apt_get());
+        archive::update(apt_get());
         install()
     })?;
     Ok("/".into())
-}
-
-/// Updates apt's lists. A source that fails may not concern our packages, and if it does, fetching them fails too.
-fn update(mut apt_get: Command) {
-    if let Err(error) = apt_get.arg("update").stdout_text() {
-        eprintln!("{error:#}");
-    }
-}
-
-/// The host's distribution and release, such as `debian13`. What is cached for one does not serve another.
-fn host_release() -> String {
-    let text = fs::read_to_string("/etc/os-release").unwrap_or_default();
-    let value = |key| text.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default().trim_matches('"');
-    format!("{}{}", value("ID="), value("VERSION_ID="))
 }
 
 fn apt_get() -> Command {

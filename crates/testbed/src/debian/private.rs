@@ -8,7 +8,8 @@ use std::{env, fs};
 
 use anyhow::Result;
 
-use super::{Archive, archive, relocate};
+use super::archive::{self, Archive};
+use super::relocate::{self, library_dir};
 use crate::{CommandExt, cache, files_in, progress};
 
 /// Holds an empty file for each package that the root has.
@@ -34,12 +35,7 @@ exec "$root/usr/bin/valgrind" --extra-debuginfo-path="$root/usr/lib/debug" "$@""
 
 /// The root's folder, which may not exist yet.
 pub fn root() -> Result<PathBuf> {
-    Ok(cache::dir()?.join(format!("{}-{}", super::host_release(), env::consts::ARCH)))
-}
-
-/// The folder of the shared libraries under `root`.
-pub fn library_dir(root: &Path) -> PathBuf {
-    root.join(format!("usr/lib/{}-linux-gnu", env::consts::ARCH))
+    Ok(cache::dir()?.join(format!("{}-{}", archive::host_release(), env::consts::ARCH)))
 }
 
 /// Adds `packages`, and those of their dependencies that the host lacks. Returns the root's folder.

@@ -1,19 +1,23 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Making the files of Debian packages work under a root other than `/`.
 
-use std::fs;
 use std::io::Read;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 
-use super::private::library_dir;
 use crate::CommandExt;
 
 /// An ELF header up to and including `e_machine`, which is its last two bytes.
 type Header = [u8; 20];
+
+/// The folder of the shared libraries under `root`.
+pub fn library_dir(root: &Path) -> PathBuf {
+    root.join(format!("usr/lib/{}-linux-gnu", env::consts::ARCH))
+}
 
 /// Returns the place under `root` of a file that a package installs at `path`. `/bin` and `/lib` are merged into
 /// `/usr`, as on an installed system.
