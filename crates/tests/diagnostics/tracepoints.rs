@@ -58,7 +58,7 @@ fn each_probe_fires_once_with_the_right_values() -> Result<()> {
     // The provider has paths of its own for 64-bit ids and for queues without locks.
     for (profile, domain) in [("full", "pd"), ("full", "td"), ("efa1", "td")] {
         let output = time_limited(artefacts::efa_sim()?, Duration::from_secs(120))
-            .args(["run", "--profile", profile, "--provider"])
+            .args(["run", "--reorder=0", "--profile", profile, "--provider"])
             .arg(&provider)
             .args(["--", "gdb", "--batch", "--nx", "--command"])
             .arg(script.path())
