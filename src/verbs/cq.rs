@@ -31,8 +31,6 @@ pub struct CqBody {
     pub queue: CompletionQueue,
     /// The parent domain, if the CQ has one.
     pub domain: ParentHold,
-    /// The address that `efadv_query_cq` gives. For a dmabuf it is the application's own, even if it is of no use.
-    ring_address: usize,
 }
 
 /// All that the application has given for a new CQ.
@@ -66,13 +64,12 @@ pub fn create<'a>(context: &'a Context, request: CqRequest) -> Result<(Created<'
     let (pending, reply, depth) =
         created.map_err(|error| refusals::create_cq(error, context, asked, vector, dmabuf))?;
 
-    let (sub_cqs, lent_address) = (limits.sub_cqs, efa.ext_mem_dmabuf.buffer);
-    let (ring_address, rings) = match (dmabuf, external) {
-        (Some(_), Some(memory)) => (lent_address, CompletionRings::in_dmabuf(memory, sub_cqs, depth)?),
-        (Some(_), None) => (lent_address, CompletionRings::unmapped(sub_cqs)?),
+    let sub_cqs = limits.sub_cqs;
+    let rings = match (dmabuf, external) {
+        (Some(_), Some(memory)) => CompletionRings::in_dmabuf(memory, sub_cqs, depth)?,
+        (Some(_), None) => CompletionRings::unmapped(sub_cqs, efa.ext_mem_dmabuf.buffer)?,
         (None, _) => {
-            let memory = kernel.file().map_readable(reply.q_mmap_key, reply.q_mmap_size)?;
-            (memory.address(), CompletionRings::new(memory, sub_cqs, depth)?)
+            CompletionRings::new(kernel.file().map_readable(reply.q_mmap_key, reply.q_mmap_size)?, sub_cqs, depth)?
         }
     };
     let doorbell = (reply.comp_mask & EFA_CREATE_CQ_RESP_DB_OFF != 0)
@@ -85,7 +82,7 @@ pub fn create<'a>(context: &'a Context, request: CqRequest) -> Result<(Created<'
     let queue = CompletionQueue::new(rings, doorbell, &context.directory).dropping_orphans(drops_orphans);
 
     // The rings have their final addresses only once the CQ is whole.
-    let mut cq = pending.finish(CqBody { queue, domain, ring_address: ring_address.expose_provenance() });
+    let mut cq = pending.finish(CqBody { queue, domain });
     for (record, (ring, consumed)) in records.iter_mut().zip(cq.queue.rings().addresses()) {
         *record = SubCq { ring: ring.addr() as u64, consumed: consumed.addr() as u64 };
     }
@@ -123,7 +120,7 @@ impl CqBody {
     pub fn describe(&self, depth: u32) -> efadv_cq_attr {
         efadv_cq_attr {
             comp_mask: 0,
-            buffer: ptr::with_exposed_provenance_mut(self.ring_address),
+            buffer: self.queue.rings().address(),
             entry_size: CQE_BYTES,
             num_entries: depth,
             doorbell: self.queue.doorbell().map_or(ptr::null_mut(), Doorbell::address),

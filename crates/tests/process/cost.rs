@@ -16,9 +16,6 @@ use crate::programs::{on_both, passive, program, stepping, trial};
 const CONTEXTS: [(u32, u32, u32, u32); 6] =
     [(1, 1, 16, 128), (16, 16, 16, 16), (1, 64, 16, 4), (64, 1, 16, 8), (4, 4, 256, 16), (1, 1, 4096, 8)];
 
-/// QPs of this depth and their CQs are mostly fixed overhead, and miss the target: this is their limit.
-const SHALLOW: (u32, f64) = (16, 1.3);
-
 /// Returns the tests of this file.
 pub fn trials(rdma: &RdmaCore) -> Vec<Trial> {
     let mut trials = Vec::new();
@@ -91,10 +88,7 @@ fn memory(rdma: &RdmaCore, keys: &str) -> Result<()> {
         })?;
         lines.extend(stock.iter().map(|(stage, &stock)| {
             let (ours, ratio) = (ours[stage], ours[stage] as f64 / stock as f64);
-            (
-                ratio <= if depth == SHALLOW.0 { SHALLOW.1 } else { 1.25 },
-                format!("{settings}, {stage}: {ours} bytes, {ratio:.2} times C's {stock}"),
-            )
+            (ratio <= 1.25, format!("{settings}, {stage}: {ours} bytes, {ratio:.2} times C's {stock}"))
         }));
     }
     judge(lines)

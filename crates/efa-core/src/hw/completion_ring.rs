@@ -23,7 +23,7 @@ const ENTRY: u64 = CQE_BYTES as u64;
 ///
 /// ```compile_fail,E0624
 /// # use efa_core::hw::CompletionRings;
-/// CompletionRings::unmapped(1).unwrap().front::<true>(0);
+/// CompletionRings::unmapped(1, core::ptr::null_mut()).unwrap().front::<true>(0);
 /// ```
 ///
 /// # Invariants
@@ -40,11 +40,13 @@ pub struct CompletionRings {
 struct Several {
     rings: Box<[CompletionRing]>,
     in_dmabuf: bool,
+    /// What the application has said is the address of rings that the CPU cannot see.
+    unmapped_at: usize,
 }
 
 impl Several {
-    fn try_new(count: u16, in_dmabuf: bool, ring: impl Fn(usize) -> CompletionRing) -> Result<Shared<Self>> {
-        Shared::try_new(Self { rings: try_slice(count.max(1).into(), ring)?, in_dmabuf })
+    fn try_new(count: u16, in_dmabuf: bool, ring: impl Fn(usize) -> CompletionRing) -> Result<Self> {
+        Ok(Self { rings: try_slice(count.max(1).into(), ring)?, in_dmabuf, unmapped_at: 0 })
     }
 }
 
@@ -59,9 +61,10 @@ impl CompletionRings {
         Self::cut(memory.into_readable(), true, count, depth)
     }
 
-    /// Stands in for `count` rings that the CPU cannot see.
-    pub fn unmapped(count: u16) -> Result<Self> {
-        let several = Some(Several::try_new(count, true, |_| CompletionRing::stand_in())?);
+    /// Stands in for `count` rings that the CPU cannot see. `address` is only given back by [`Self::address`].
+    pub fn unmapped(count: u16, address: *mut u8) -> Result<Self> {
+        let several = Several::try_new(count, true, |_| CompletionRing::stand_in())?;
+        let several = Some(Shared::try_new(Several { unmapped_at: address.expose_provenance(), ..several })?);
         Ok(Self { only: CompletionRing::stand_in(), several, memory: None })
     }
 
@@ -75,7 +78,7 @@ impl CompletionRings {
         let (only, several) = if count == 1 && !in_dmabuf {
             (ring(0), None)
         } else {
-            (CompletionRing::stand_in(), Some(Several::try_new(count, in_dmabuf, ring)?))
+            (CompletionRing::stand_in(), Some(Shared::try_new(Several::try_new(count, in_dmabuf, ring)?)?))
         };
         Ok(Self { only, several, memory: Some(memory) })
     }
@@ -84,6 +87,12 @@ impl CompletionRings {
     #[inline(always)]
     pub fn is_one_ring(&self) -> bool {
         self.several.is_none()
+    }
+
+    /// Gives the address of the first ring.
+    pub fn address(&self) -> *mut u8 {
+        let unmapped_at = self.several.as_ref().map_or(0, |several| several.unmapped_at);
+        self.memory.as_ref().map_or(ptr::with_exposed_provenance_mut(unmapped_at), DeviceMemory::address)
     }
 
     /// For each ring, gives its address, or null if it is unmapped, and the address of a `u64` that is 32 times the entries

@@ -15,10 +15,10 @@ use crate::{Result, rarely};
 /// orders a position's write before its read. If it counts wrongly, ids go astray, but memory stays safe.
 ///
 /// # Invariants
-/// The view's arrays are one allocation of `words(len)` words, which this owns.
+/// The view's arrays are [`UNUSED`], or one allocation of `words(len)` words, which this owns.
 pub struct IdRing(IdRingView<'static>);
 
-// SAFETY: the arrays are owned, and hold only atomics.
+// SAFETY: the arrays hold only atomics.
 unsafe impl Send for IdRing {}
 // SAFETY: the arrays hold only atomics, and the pointer never changes.
 unsafe impl Sync for IdRing {}
@@ -39,6 +39,13 @@ pub struct IdRingView<'a> {
     ring: PhantomData<&'a IdRing>,
 }
 
+/// The arrays of every ring that was asked for no slots, as a send queue with 64-bit ids does. They hold one slot.
+static UNUSED: [core::sync::atomic::AtomicU64; 2] = [const { core::sync::atomic::AtomicU64::new(0) }; 2];
+
+fn unused() -> NonNull<AtomicU64> {
+    NonNull::from(&UNUSED).cast()
+}
+
 fn words(len: usize) -> usize {
     (len * (size_of::<AtomicU64>() + size_of::<AtomicU16>() + size_of::<AtomicBool>())).div_ceil(size_of::<AtomicU64>())
 }
@@ -46,6 +53,10 @@ fn words(len: usize) -> usize {
 impl IdRing {
     /// Makes at least `slots` slots. None is in flight, and none is on the ring yet.
     pub fn try_new(slots: u16) -> Result<Self> {
+        // The model checker's atomics cannot be in a static.
+        if slots == 0 && !cfg!(all(test, loom)) {
+            return Ok(Self(IdRingView { start: unused(), len: 1, ring: PhantomData }));
+        }
         let len = usize::from(slots).next_power_of_two();
         let start = allocate::<AtomicU64>(words(len), Contents::Uninitialised)?;
         let view = IdRingView { start, len: len as u64, ring: PhantomData };
@@ -71,8 +82,10 @@ impl IdRing {
 
 impl Drop for IdRing {
     fn drop(&mut self) {
-        // SAFETY: by the invariant this is the allocation, and every copy of the view borrowed `self`.
-        unsafe { release(self.0.start, words(self.0.len as usize)) }
+        if self.0.start != unused() {
+            // SAFETY: by the invariant this is the allocation, and every copy of the view borrowed `self`.
+            unsafe { release(self.0.start, words(self.0.len as usize)) }
+        }
     }
 }
 

@@ -23,7 +23,7 @@ use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::{hint, mem};
 
 use super::ledger::{Ledger, Side};
-use crate::mem::sync::{AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
+use crate::mem::sync::{AtomicBool, AtomicPtr, AtomicU16, AtomicU64, AtomicUsize};
 use crate::mem::{Link, Linked, Lock, Pile, Shared, try_zeroed_slice};
 use crate::wire::cqe::Signature;
 use crate::{Result, rarely};
@@ -45,6 +45,8 @@ pub struct Directory {
     generations: Box<[AtomicU16]>,
     /// This lock is also held while `routes` changes.
     spare: Lock<Pile<Route>>,
+    /// This lane is always closed.
+    nowhere: Lane,
 }
 
 impl Directory {
@@ -55,6 +57,7 @@ impl Directory {
             routes: try_zeroed_slice(len)?,
             generations: try_zeroed_slice(len)?,
             spare: Lock::new(Pile::EMPTY),
+            nowhere: Lane::default(),
         })
     }
 }
@@ -68,6 +71,8 @@ fn place_in<T>(table: &[T], qp_number: u16) -> Option<&T> {
 struct Route {
     lanes: [Lane; 2],
     link: Link<Self>,
+    /// The number of the QP that has the route now.
+    number: AtomicU16,
 }
 
 impl Linked for Route {
@@ -121,7 +126,6 @@ impl Lane {
 pub(super) struct Listing {
     directory: Shared<Directory>,
     route: Shared<Route>,
-    number: u16,
 }
 
 impl Listing {
@@ -130,8 +134,11 @@ impl Listing {
         let spare = directory.spare.lock().pop();
         let route = match spare {
             Some(route) => route,
-            None => Shared::try_new(Route { lanes: Default::default(), link: Link::empty() })?,
+            None => {
+                Shared::try_new(Route { lanes: Default::default(), link: Link::empty(), number: AtomicU16::new(0) })?
+            }
         };
+        route.number.store(number, Relaxed);
         let _no_route_is_reused = directory.spare.lock();
         let displaced = place_in(&directory.routes, number).map(|place| place.swap(Shared::as_ptr(&route), Release));
         // The kernel may give a number away while another thread is still destroying the QP that had it. A poller whose
@@ -140,11 +147,11 @@ impl Listing {
         if let Some(displaced) = displaced.and_then(|displaced| unsafe { displaced.as_ref() }) {
             displaced.lanes.iter().for_each(|lane| _ = lane.signature.fetch_or(Signature::IMPOSSIBLE, Relaxed));
         }
-        Ok(Self { directory: directory.clone(), route, number })
+        Ok(Self { directory: directory.clone(), route })
     }
 
     pub fn number(&self) -> u16 {
-        self.number
+        self.route.number.load(Relaxed)
     }
 
     pub fn lane(&self, side: Side) -> &Lane {
@@ -153,7 +160,7 @@ impl Listing {
 
     /// Counts an incarnation. The result is 1 for the first of this number, and never again.
     pub fn next_generation(&self) -> u16 {
-        place_in(&self.directory.generations, self.number).map_or(0, |generation| {
+        place_in(&self.directory.generations, self.number()).map_or(0, |generation| {
             let next = generation.load(Relaxed).checked_add(1).unwrap_or(2);
             generation.store(next, Relaxed);
             next
@@ -164,7 +171,7 @@ impl Listing {
 impl Drop for Listing {
     fn drop(&mut self) {
         let mut spare = self.directory.spare.lock();
-        if let Some(place) = place_in(&self.directory.routes, self.number) {
+        if let Some(place) = place_in(&self.directory.routes, self.number()) {
             let _fails_if_taken_over =
                 place.compare_exchange(Shared::as_ptr(&self.route), ptr::null_mut(), Relaxed, Relaxed);
         }
@@ -175,8 +182,8 @@ impl Drop for Listing {
 /// One CQ's use of a directory.
 ///
 /// # Invariants
-/// No other reader has the same `id`, which is a multiple of 4 and not 0. Unless its `recent_numbers` is above every QP
-/// number, each of `recent` is a lane of one of `directory`'s routes.
+/// No other reader has the same `id`, which is a multiple of 4 and not 0. Each of `recent` is `directory`'s `nowhere`, or
+/// a lane of one of its routes.
 #[repr(C)]
 pub(super) struct Reader {
     id: usize,
@@ -184,13 +191,13 @@ pub(super) struct Reader {
     /// is then known before an entry has been read. That makes a batch of `ibv_poll_cq` 15% faster. A lane may have been
     /// reused since, which its state and its signature show.
     recent: [AtomicPtr<Lane>; 2],
-    recent_numbers: [AtomicU32; 2],
+    recent_numbers: [AtomicU16; 2],
+    /// Whether the poller has met a ledger, and so let go of those in `retired`, since the last of them was put there.
+    has_met: AtomicBool,
     directory: Shared<Directory>,
     /// The ledgers of destroyed queues that the poller may still be using. It had met each of them before the first was put
     /// here, so there are never more than there were queues at one time.
     retired: Lock<Pile<Ledger>>,
-    /// Whether the poller has met a ledger, and so let go of those in `retired`, since the last of them was put there.
-    has_met: AtomicBool,
 }
 
 impl Reader {
@@ -198,8 +205,8 @@ impl Reader {
         static NEXT_ID: core::sync::atomic::AtomicUsize = core::sync::atomic::AtomicUsize::new(4);
         Self {
             id: NEXT_ID.fetch_add(4, Relaxed),
-            recent: Default::default(),
-            recent_numbers: [u32::MAX; 2].map(AtomicU32::new),
+            recent: [ptr::from_ref(&directory.nowhere).cast_mut(); 2].map(AtomicPtr::new),
+            recent_numbers: Default::default(),
             has_met: AtomicBool::new(false),
             directory: directory.clone(),
             retired: Lock::new(Pile::EMPTY),
@@ -212,8 +219,8 @@ impl Reader {
     /// The caller holds the CQ's lock, and uses the ledger only until it releases that or calls [`Self::meet`].
     #[inline(always)]
     pub unsafe fn find(&self, qp_number: u16, side: Side) -> Option<(&Ledger, Signature)> {
-        let lane = if side.of(&self.recent_numbers).load(Relaxed) == qp_number.into() {
-            // SAFETY: by the invariants this is in one of the directory's routes, which are live. The lock orders the two stores.
+        let lane = if side.of(&self.recent_numbers).load(Relaxed) == qp_number {
+            // SAFETY: by the invariants, this lane lives as long as the directory.
             unsafe { &*side.of(&self.recent).load(Relaxed) }
         } else {
             rarely();
@@ -277,7 +284,7 @@ impl Reader {
         let route = unsafe { place_in(&self.directory.routes, qp_number)?.load(Acquire).as_ref() }?;
         let lane = side.of(&route.lanes);
         side.of(&self.recent).store(ptr::from_ref(lane).cast_mut(), Relaxed);
-        side.of(&self.recent_numbers).store(qp_number.into(), Relaxed);
+        side.of(&self.recent_numbers).store(qp_number, Relaxed);
         Some(lane)
     }
 }

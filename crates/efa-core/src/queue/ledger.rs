@@ -48,6 +48,8 @@ pub(super) struct Ledger {
     link: Link<Self>,
     depth: u16,
     id64: bool,
+    /// The sub-CQ that the device has chosen for the queue.
+    pub sub_cq: u16,
 
     /// With 64-bit ids, how many requests have been announced to the device.
     posted: AtomicU64,
@@ -69,8 +71,8 @@ impl Linked for Ledger {
 }
 
 impl Ledger {
-    /// Allocates the ledger of a queue of `depth` requests, on a CQ of `sub_cqs` rings. It needs a [`Self::restart`].
-    pub fn try_new(depth: u16, id64: bool, sub_cqs: usize) -> Result<Shared<Self>> {
+    /// Allocates the ledger of a queue of `depth` requests, on one of `sub_cqs` rings. It needs a [`Self::restart`].
+    pub fn try_new(depth: u16, id64: bool, sub_cq: u16, sub_cqs: usize) -> Result<Shared<Self>> {
         Shared::try_new(Self {
             granted: AtomicU64::new(0),
             ceiling: AtomicU64::new(0),
@@ -79,6 +81,7 @@ impl Ledger {
             link: Link::empty(),
             depth,
             id64,
+            sub_cq,
             ids: IdRing::try_new(if id64 { 0 } else { depth })?,
             posted: AtomicU64::new(0),
         })
@@ -86,7 +89,7 @@ impl Ledger {
 
     /// Allocates another ledger for the same queue.
     pub fn try_twin(&self) -> Result<Shared<Self>> {
-        Self::try_new(self.depth, self.id64, 1 + self.later_horizons.len())
+        Self::try_new(self.depth, self.id64, self.sub_cq, 1 + self.later_horizons.len())
     }
 
     /// Forgets all requests. No poller may be using the ledger.

@@ -57,7 +57,6 @@ pub struct QpParts<Cq> {
 pub struct QueuePair<Cq: CqRef> {
     send: SendQueue,
     cqs: [Cq; 2],
-    sub_cqs: [u16; 2],
     listing: Listing,
     receive: ReceiveQueue,
 }
@@ -66,15 +65,16 @@ impl<Cq: CqRef> QueuePair<Cq> {
     /// Makes the queues, and has their CQs deliver their completions.
     pub fn try_new(directory: &Shared<Directory>, parts: QpParts<Cq>) -> Result<Self> {
         let QpParts { number, cqs, send, receive, receive_depth, id64 } = parts;
-        let [send_cq, receive_cq] = cqs.each_ref().map(|(cq, _)| cq.get());
-        let ledger = |depth, id64, cq: &CompletionQueue| Ledger::try_new(depth, id64, cq.rings.all::<false>().len());
+        let [send_cq, receive_cq] = &cqs;
+        let ledger = |depth, id64, (cq, sub_cq): &(Cq, u16)| {
+            Ledger::try_new(depth, id64, *sub_cq, cq.get().rings.all::<false>().len())
+        };
         let (send_ledger, receive_ledger) =
             (ledger(send.depth(), id64, send_cq)?, ledger(receive_depth, false, receive_cq)?);
         let listing = Listing::try_new(directory, number)?;
         cqs.iter().for_each(|(cq, sub_cq)| cq.get().join(*sub_cq));
-        let [(send_cq, send_sub_cq), (receive_cq, receive_sub_cq)] = cqs;
         let (send, receive) = (WorkQueue::new(send, send_ledger), WorkQueue::new(receive, receive_ledger));
-        let this = Self { send, cqs: [send_cq, receive_cq], sub_cqs: [send_sub_cq, receive_sub_cq], listing, receive };
+        let this = Self { send, cqs: cqs.map(|(cq, _)| cq), listing, receive };
         this.restart([None, None]);
         Ok(this)
     }
@@ -136,8 +136,7 @@ impl<Cq: CqRef> QueuePair<Cq> {
     }
 
     fn source(&self, side: Side) -> Source<'_> {
-        let (cq, sub_cq) = (side.of(&self.cqs), side.of(&self.sub_cqs));
-        Source { cq: cq.get(), sub_cq: *sub_cq, lane: self.listing.lane(side), qp_number: self.listing.number(), side }
+        Source { cq: side.of(&self.cqs).get(), lane: self.listing.lane(side), qp_number: self.listing.number(), side }
     }
 }
 

@@ -36,7 +36,6 @@ struct Ledgers {
 /// Where the completions of a work queue come from. It is the same for the life of the queue.
 pub(super) struct Source<'a> {
     pub cq: &'a CompletionQueue,
-    pub sub_cq: u16,
     pub lane: &'a Lane,
     pub qp_number: u16,
     pub side: Side,
@@ -95,6 +94,6 @@ impl<S> WorkQueue<S> {
     pub(super) fn withdraw(&self, source: &Source) {
         let Ledgers { current, previous } = &*self.ledgers.lock();
         let met = source.lane.close().then_some(current).or(previous.as_ref());
-        source.cq.leave(source.sub_cq, met.cloned());
+        source.cq.leave(current.sub_cq, met.cloned());
     }
 }

@@ -25,7 +25,7 @@ use crate::wire::cqe::{Head, Signature};
 const TINY: Kind = Kind { send_depth: 2, receive_depth: 1, id64: true, ..SMALL };
 
 fn ledger(id64: bool) -> Shared<Ledger> {
-    let ledger = Ledger::try_new(1, id64, 0).unwrap();
+    let ledger = Ledger::try_new(1, id64, 0, 0).unwrap();
     ledger.restart(std::iter::empty());
     ledger
 }
