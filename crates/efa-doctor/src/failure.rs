@@ -44,14 +44,30 @@ impl Failure {
         Self::Call { verb: verb.to_owned(), errno }
     }
 
-    /// Whether the device, the kernel or a library lacks what was asked for.
-    pub fn is_unsupported(&self) -> bool {
-        matches!(self, Self::Call { errno: libc::EOPNOTSUPP, .. })
-    }
-
     /// Whether the device was removed or reset, or its firmware has stopped, which first shows as ETIME.
     pub fn is_device_gone(&self) -> bool {
         matches!(self, Self::Call { errno: libc::EIO | libc::ENODEV | libc::ENXIO | libc::ETIME, .. })
+    }
+}
+
+impl From<efa_rs::Error> for Failure {
+    fn from(error: efa_rs::Error) -> Self {
+        use efa_rs::Error::*;
+        match error {
+            Libibverbs(why) => Self::Libibverbs(why),
+            Libefa(why) => Self::Libefa(why),
+            NoDevice(_) => Self::call("ibv_open_device", libc::ENODEV),
+            Call { verb, errno } => Self::call(verb, errno),
+            UnknownCompletion(_) => Self::WrongCompletion(error.to_string()),
+            Unsupported(why) => Self::call(&format!("a step that was refused ({why})"), libc::EOPNOTSUPP),
+            other => Self::call(&format!("a step that was refused ({other})"), libc::EINVAL),
+        }
+    }
+}
+
+impl From<efa_rs::Refused> for Failure {
+    fn from(refused: efa_rs::Refused) -> Self {
+        refused.error.into()
     }
 }
 

@@ -7,7 +7,6 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`words`], [`failure`] | The vocabulary that all steps share |
-//! | [`verbs`] | A safe interface to whichever libibverbs and provider the host has |
 //! | [`gather`] | Step 1: collect facts |
 //! | [`judge`] | Step 2: turn the facts into findings, each with its fix |
 //! | [`render`] | Step 3: write both as text |
@@ -20,7 +19,6 @@ mod gather;
 mod judge;
 #[forbid(unsafe_code)]
 mod render;
-mod verbs;
 mod words;
 
 use std::fmt::Display;

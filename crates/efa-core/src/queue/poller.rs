@@ -145,6 +145,16 @@ impl<'a> Poller<'a> {
         this
     }
 
+    /// Takes no lock, for a caller that owns the CQ and all its QPs, and opens no session.
+    ///
+    /// # Safety
+    /// See [`Poller`]. While the result lives, no other thread uses the CQ or any QP of it.
+    #[inline(always)]
+    pub unsafe fn exclusive(cq: &'a CompletionQueue) -> Self {
+        // SAFETY: the caller's ownership does the lock's job.
+        Self { cq, turn: unsafe { cq.lock.resume() } }
+    }
+
     /// Takes the lock if it is free, even if it is elided.
     ///
     /// # Safety

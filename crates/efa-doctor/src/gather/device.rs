@@ -2,13 +2,14 @@
 
 //! A device's limits and capabilities.
 
+use std::mem::ManuallyDrop;
 use std::net::Ipv6Addr;
 
-use efa_abi::efadv::DeviceCaps::*;
+use efa_rs::Capability::{CqInDmabuf, RdmaRead, RdmaWrite, RnrRetry, SourceGid, UnsolicitedWriteReceive};
+use efa_rs::{CounterLimits, Device};
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Result;
-use crate::verbs::Device;
 
 /// What the verbs say about a device.
 #[derive(Serialize, Deserialize)]
@@ -57,17 +58,17 @@ pub enum Capability {
 }
 
 impl Capability {
-    /// Each capability, its name in words, and its bit of `device_caps`. Events have no bit.
+    /// Each capability, its name in words, and the device's flag for it. Events have none.
     #[rustfmt::skip]
-    pub const ALL: [(Self, &str, u32); 8] = [
-        (Self::RdmaRead, "RDMA read", EFADV_DEVICE_ATTR_CAPS_RDMA_READ as u32),
-        (Self::RdmaWrite, "RDMA write", EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE as u32),
-        (Self::RnrRetry, "RNR retry", EFADV_DEVICE_ATTR_CAPS_RNR_RETRY as u32),
-        (Self::SourceGid, "source GID in completions", EFADV_DEVICE_ATTR_CAPS_CQ_WITH_SGID as u32),
-        (Self::UnsolicitedWriteReceive, "unsolicited write-receive", EFADV_DEVICE_ATTR_CAPS_UNSOLICITED_WRITE_RECV as u32),
-        (Self::CqInDmabuf, "CQs in dmabuf memory", EFADV_DEVICE_ATTR_CAPS_CQ_WITH_EXT_MEM_DMABUF as u32),
-        (Self::Events, "completion events", 0),
-        (Self::Counters, "completion counters", EFADV_DEVICE_ATTR_CAPS_COMP_CNTR as u32),
+    pub const ALL: [(Self, &str, Option<efa_rs::Capability>); 8] = [
+        (Self::RdmaRead, "RDMA read", Some(RdmaRead)),
+        (Self::RdmaWrite, "RDMA write", Some(RdmaWrite)),
+        (Self::RnrRetry, "RNR retry", Some(RnrRetry)),
+        (Self::SourceGid, "source GID in completions", Some(SourceGid)),
+        (Self::UnsolicitedWriteReceive, "unsolicited write-receive", Some(UnsolicitedWriteReceive)),
+        (Self::CqInDmabuf, "CQs in dmabuf memory", Some(CqInDmabuf)),
+        (Self::Events, "completion events", None),
+        (Self::Counters, "completion counters", Some(efa_rs::Capability::Counters)),
     ];
 }
 
@@ -91,12 +92,9 @@ pub enum Counted {
     RemoteWrite,
 }
 
-impl Counted {
-    const ALL: [Self; 6] = [Self::Send, Self::Receive, Self::Read, Self::RemoteRead, Self::Write, Self::RemoteWrite];
-
-    /// This operation's bit in an operation mask.
-    pub fn bit(self) -> u32 {
-        1 << self as u32
+impl From<efa_rs::Counted> for Counted {
+    fn from(counted: efa_rs::Counted) -> Self {
+        [Self::Send, Self::Receive, Self::Read, Self::RemoteRead, Self::Write, Self::RemoteWrite][counted as usize]
     }
 }
 
@@ -107,70 +105,51 @@ impl Description {
     }
 }
 
+/// Opens a device for one piece of work, and closes it if that succeeds.
+pub fn with<T>(name: &str, work: impl FnOnce(&Device) -> Result<T>) -> Result<T> {
+    let device = ManuallyDrop::new(Device::open(name)?);
+    let value = work(&device)?;
+    ManuallyDrop::into_inner(device).close()?;
+    Ok(value)
+}
+
 /// Queries an open device.
 pub fn describe(device: &Device) -> Result<Description> {
-    let (common, efa) = (device.attributes()?, device.efa_attributes()?);
-    let has_events = has_events(device)?;
-    let capabilities = Capability::ALL.into_iter().filter_map(|(capability, _, bit)| {
-        let present = efa.device_caps & bit != 0 || (capability == Capability::Events && has_events);
-        present.then_some(capability)
-    });
-    let firmware = common.fw_ver.split(|&byte| byte == 0).next().unwrap_or_default();
+    let has_events = device.has_events()?;
+    let is_present = |flag: Option<_>| flag.map_or(has_events, |flag| device.has(flag));
+    let capabilities = Capability::ALL.into_iter().filter(|&(.., flag)| is_present(flag));
     Ok(Description {
-        firmware: String::from_utf8_lossy(firmware).into_owned(),
-        gid: device.gid()?,
-        limits: limits(device)?,
-        capabilities: capabilities.collect(),
-        counters: counters(device)?,
+        firmware: device.firmware().to_owned(),
+        gid: device.gid(),
+        limits: limits(device),
+        capabilities: capabilities.map(|(capability, ..)| capability).collect(),
+        counters: CounterLimits::of(device)?.map(|limits| Counters {
+            max_counters: limits.counters,
+            max_value: limits.max_value,
+            operations: limits.operations.into_iter().map(Counted::from).collect(),
+        }),
     })
 }
 
-/// Queries the limits alone, which needs no object to be created.
-pub fn limits(device: &Device) -> Result<Limits> {
-    let (common, efa, port) = (device.attributes()?, device.efa_attributes()?, device.port()?);
-    Ok(Limits {
-        qps: common.max_qp,
-        cqs: common.max_cq,
-        pds: common.max_pd,
-        ahs: common.max_ah,
-        mrs: common.max_mr,
-        cq_depth: common.max_cqe,
-        send_depth: efa.max_sq_wr,
-        receive_depth: efa.max_rq_wr,
-        send_sges: efa.max_sq_sge.into(),
-        receive_sges: efa.max_rq_sge.into(),
-        rdma_sges: common.max_sge_rd,
-        inline_bytes: efa.inline_buf_size.max(efa.inline_buf_size_ex).into(),
-        // `enum ibv_mtu` counts from 1, for 256 bytes.
-        mtu_bytes: 128 << port.active_mtu.min(5),
-        message_bytes: port.max_msg_sz,
-        rdma_bytes: efa.max_rdma_size,
-        mr_bytes: common.max_mr_size,
-    })
-}
-
-fn has_events(device: &Device) -> Result<bool> {
-    Ok(if_supported(device.create_cq(1, Some(device.create_channel()?)))?.is_some())
-}
-
-/// Queries the completion counters, if there are any.
-pub fn counters(device: &Device) -> Result<Option<Counters>> {
-    if device.efa_attributes()?.device_caps & EFADV_DEVICE_ATTR_CAPS_COMP_CNTR as u32 == 0 {
-        return Ok(None);
-    }
-    Ok(if_supported(device.counter_caps())?.map(|caps| Counters {
-        max_counters: caps.max_counters,
-        max_value: caps.max_value,
-        operations: Counted::ALL
-            .into_iter()
-            .filter(|operation| caps.supported_qp_attach_ops & operation.bit() != 0)
-            .collect(),
-    }))
-}
-
-fn if_supported<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(failure) if failure.is_unsupported() => Ok(None),
-        result => result.map(Some),
+/// Gives the limits as the report has them.
+pub fn limits(device: &Device) -> Limits {
+    let limits = device.limits();
+    Limits {
+        qps: limits.qps,
+        cqs: limits.cqs,
+        pds: limits.pds,
+        ahs: limits.ahs,
+        mrs: limits.mrs,
+        cq_depth: limits.cq_depth,
+        send_depth: limits.send_depth,
+        receive_depth: limits.receive_depth,
+        send_sges: limits.send_sges,
+        receive_sges: limits.receive_sges,
+        rdma_sges: limits.rdma_sges,
+        inline_bytes: limits.wide_inline_bytes,
+        mtu_bytes: limits.mtu_bytes,
+        message_bytes: limits.message_bytes,
+        rdma_bytes: limits.rdma_bytes,
+        mr_bytes: limits.mr_bytes,
     }
 }

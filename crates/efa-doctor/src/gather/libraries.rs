@@ -9,12 +9,12 @@ use std::collections::BTreeSet;
 use std::env;
 use std::path::{Path, PathBuf};
 
+use efa_rs::library;
 use serde::{Deserialize, Serialize};
 
 use super::library_file::{self, Implementation, Kind};
 use super::maps;
 use crate::failure::{Incident, Result};
-use crate::verbs::{self, Ibverbs};
 
 /// How a program comes by its provider.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -90,18 +90,18 @@ pub struct Libraries {
 
 /// Loads the libraries into this process as a program of that style would. `efa_devices` are the names from sysfs.
 pub fn survey(style: Style, efa_devices: &[String]) -> Result<Survey> {
-    let ibverbs = Ibverbs::load()?;
+    library::load_libibverbs()?;
     let link_error = match style {
-        Style::Linked => verbs::load_libefa().err(),
+        Style::Linked => library::load_libefa().err(),
         Style::Plugin => None,
     };
     // On a host without RDMA the call fails, and sysfs tells more about why.
-    let devices = ibverbs.devices().unwrap_or_default();
-    let server = ibverbs.server(efa_devices);
+    let devices = library::device_names().unwrap_or_default();
+    let server = library::server(efa_devices);
 
     let mapped = maps::read(Path::new("/proc/self")).unwrap_or_default().into_iter().map(|mapping| mapping.path);
     let mut files: BTreeSet<_> = mapped.filter(|path| library_file::kind(path) == Some(Kind::Libefa)).collect();
-    files.extend(verbs::libefa_file());
+    files.extend(library::libefa_file());
     files.extend(server.as_ref().map(|server| server.file.clone()));
     let provider = |file: &PathBuf| {
         let (implementation, version) = library_file::identify_provider(file);
@@ -115,18 +115,18 @@ pub fn survey(style: Style, efa_devices: &[String]) -> Result<Survey> {
         }
     };
     Ok(Survey {
-        libibverbs: verbs::libibverbs_file().map(|file| Libibverbs {
+        libibverbs: library::libibverbs_file().map(|file| Libibverbs {
             path: file.display().to_string(),
             release: library_file::release(&file),
             private_abi: library_file::private_abi(&file),
         }),
-        devices: devices.into_iter().map(|(name, _)| name).collect(),
+        devices,
         providers: files.iter().map(provider).collect(),
-        libefa: verbs::libefa_file().map(|file| file.display().to_string()),
+        libefa: library::libefa_file().map(|file| file.display().to_string()),
         link_error,
         refuses_efadv: server.is_some_and(|server| server.refuses_efadv),
         disabled: env::var_os("LIBEFA_DISABLE").is_some_and(|value| !value.is_empty() && value != "0"),
-        is_fork_safe: verbs::is_fork_safe(),
+        is_fork_safe: library::is_fork_safe(),
         log: Vec::new(),
     })
 }

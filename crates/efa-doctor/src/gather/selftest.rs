@@ -2,14 +2,15 @@
 
 //! The self-tests. Each runs in a worker of its own, between two QPs of one device.
 
+use std::mem::ManuallyDrop;
 use std::time::Duration;
 
+use efa_rs::{Counted, Counter, CounterLimits, Device, Domain, wait_for};
 use serde::{Deserialize, Serialize};
 
-use super::device::{self, Capability, Counted, Description};
-use super::transfer::{BATCH, Destination, Endpoint, Plan, wait_for};
+use super::device::{self, Capability, Description};
+use super::transfer::{BATCH, Destination, Endpoint, Operation, Plan, Shape, Transport};
 use crate::failure::{Failure, Result};
-use crate::verbs::{Channel, Device, Operation, QpShape, Transport};
 use crate::words::{self, Bytes};
 
 /// The depth of each queue.
@@ -52,69 +53,66 @@ impl Test {
     }
 }
 
+/// What a [`Loopback`] is for.
+#[derive(Clone, Copy)]
+struct Setup<'a> {
+    transport: Transport,
+    operation: Operation,
+    /// Whether the target has events.
+    events: bool,
+    /// The counters of the initiator, and those of the target.
+    counters: [&'a [(&'a Counter, Counted)]; 2],
+    timeout: Duration,
+}
+
 /// Two QPs of one device, and the transfers that go between them.
-struct Loopback<'d> {
-    initiator: Endpoint<'d>,
-    target: Endpoint<'d>,
-    destination: Destination<'d>,
+struct Loopback {
+    initiator: Endpoint,
+    target: Endpoint,
+    destination: Destination,
     plan: Plan,
 }
 
-impl<'d> Loopback<'d> {
-    /// The QPs are left in RESET. `channel` gets the target's events.
-    fn new(
-        device: &'d Device,
-        transport: Transport,
-        operation: Operation,
-        channel: Option<Channel>,
-        timeout: Duration,
-    ) -> Result<Self> {
-        let limits = device::limits(device)?;
-        let inline_bytes = device.efa_attributes()?.inline_buf_size.into();
+impl Loopback {
+    /// Makes one for a piece of work. It is destroyed only if that succeeds, because after a failure that might hang too.
+    fn with<T>(device: &Device, setup: Setup, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let Setup { transport, operation, events, counters, timeout } = setup;
+        let (limits, inline_bytes) = (device::limits(device), device.limits().inline_bytes);
         let plan = Plan::new(transport, operation, inline_bytes, &[&limits]);
-        let depth = DEPTH.min(limits.send_depth).min(limits.receive_depth);
-        let shape = QpShape { transport, operations: &[operation], depth, inline_bytes };
-        let pd = device.create_pd()?;
-        let endpoint = |channel| {
-            let cq = match (transport, channel) {
-                (Transport::Srd, None) => device.create_extended_cq(depth)?,
-                _ => device.create_cq(depth, channel)?,
-            };
-            Endpoint::new(pd, cq, &shape, plan.buffer_bytes(), timeout)
+        let depth = DEPTH.min(limits.send_depth).min(limits.receive_depth).min(limits.cq_depth / 2);
+        let (domain, operations, buffer_bytes) = (Domain::new(device)?, &[operation], plan.buffer_bytes());
+        let endpoint = |events, counters| {
+            let shape = Shape { transport, operations, depth, inline_bytes, buffer_bytes, events, counters };
+            Endpoint::new(&domain, &shape, timeout)
         };
-        let (initiator, target) = (endpoint(None)?, endpoint(channel)?);
-        let ah = pd.create_ah(device.gid()?)?;
-        let destination = Destination { ah, qp: target.qp.number(), buffer: target.buffer.remote() };
-        Ok(Self { initiator, target, destination, plan })
+        let (initiator, target) = (endpoint(false, counters[0])?, endpoint(events, counters[1])?);
+        let destination = Destination::new(&initiator, device.gid(), target.number(), target.remote())?;
+        let mut this = ManuallyDrop::new(Self { initiator, target, destination, plan });
+        work(&mut this).inspect(|_| drop(ManuallyDrop::into_inner(this)))
     }
 
-    fn make_ready(&self) -> Result<()> {
-        self.initiator.qp.make_ready()?;
-        self.target.qp.make_ready()
-    }
-
-    fn exchange(&self, round: usize) -> Result<()> {
+    fn exchange(&mut self, round: usize) -> Result<()> {
         self.target.expect(&self.plan, round)?;
         self.initiator.initiate(&self.plan, round, &self.destination)?;
-        self.target.verify(&self.plan, round, self.initiator.qp.number())
+        self.target.verify(&self.plan, round, self.initiator.number())
     }
 }
 
 /// Runs a test, and returns what was checked, in words.
 pub fn run(device: &Device, test: Test, timeout: Duration) -> Result<String> {
-    let loopback = |transport, operation| Loopback::new(device, transport, operation, None, timeout);
+    let send =
+        Setup { transport: Transport::Srd, operation: Operation::Send, events: false, counters: [&[]; 2], timeout };
     match test {
-        Test::SendUd => transfers(loopback(Transport::Ud, Operation::Send)?),
-        Test::SendSrd => transfers(loopback(Transport::Srd, Operation::Send)?),
-        Test::RdmaRead => transfers(loopback(Transport::Srd, Operation::Read)?),
-        Test::RdmaWrite => transfers(loopback(Transport::Srd, Operation::Write)?),
-        Test::Events => events(device, timeout),
-        Test::Counters => counters(device, timeout),
+        Test::SendUd => Loopback::with(device, Setup { transport: Transport::Ud, ..send }, transfers),
+        Test::SendSrd => Loopback::with(device, send, transfers),
+        Test::RdmaRead => Loopback::with(device, Setup { operation: Operation::Read, ..send }, transfers),
+        Test::RdmaWrite => Loopback::with(device, Setup { operation: Operation::Write, ..send }, transfers),
+        Test::Events => Loopback::with(device, Setup { events: true, ..send }, events),
+        Test::Counters => counters(device, send),
     }
 }
 
-fn transfers(loopback: Loopback) -> Result<String> {
-    loopback.make_ready()?;
+fn transfers(loopback: &mut Loopback) -> Result<String> {
     for round in 0..ROUNDS {
         loopback.exchange(round)?;
     }
@@ -122,62 +120,59 @@ fn transfers(loopback: Loopback) -> Result<String> {
     Ok(format!("{} transfers of up to {longest}, data checked", ROUNDS * BATCH))
 }
 
-fn events(device: &Device, timeout: Duration) -> Result<String> {
-    let channel = device.create_channel()?;
-    let loopback = Loopback::new(device, Transport::Srd, Operation::Send, Some(channel), timeout)?;
-    loopback.make_ready()?;
+fn events(loopback: &mut Loopback) -> Result<String> {
+    let timeout = loopback.target.timeout;
     for round in 0..EVENTS {
-        loopback.target.cq.arm()?;
+        loopback.target.queues.arm()?;
         loopback.exchange(round)?;
-        if !channel.take_event(timeout)? {
+        if !loopback.target.queues.take_event(timeout)? {
             return Err(Failure::NoEvent { waited: timeout });
         }
     }
     Ok(format!("{EVENTS} events, each after arming the CQ"))
 }
 
-fn counters(device: &Device, timeout: Duration) -> Result<String> {
+fn counters(device: &Device, setup: Setup) -> Result<String> {
     let unsupported = Failure::call("ibv_query_comp_cntr_caps", libc::EOPNOTSUPP);
-    let caps = device::counters(device)?.ok_or(unsupported)?;
-    let expect = |what: &str, read: &dyn Fn() -> Result<u64>, count: u64| {
-        let expected = caps.max_value.checked_add(1).map_or(count, |modulus| count % modulus);
+    let caps = CounterLimits::of(device)?.ok_or(unsupported)?;
+    let wrapped = |count: u64| caps.max_value.checked_add(1).map_or(count, |modulus| count % modulus);
+    let expect = |what: &str, read: &dyn Fn() -> efa_rs::Result<u64>, count: u64| {
+        let expected = wrapped(count);
         // A counter may lag behind its completions and commands.
-        match wait_for(timeout, || Ok((read()? == expected).then_some(())))? {
+        match wait_for(setup.timeout, || read().map(|value| (value == expected).then_some(())))? {
             Some(()) => Ok(()),
             None => Err(Failure::Counter { what: what.to_owned(), value: read()?, expected }),
         }
     };
 
-    let counter = device.create_counter()?;
-    let completions = || counter.completions();
+    let mut counter = Counter::new(device)?;
     let mut checked = Vec::new();
-    let mut total = 0;
-    for (operation, at_initiator, at_target) in [
-        (Operation::Send, Counted::Send, Some(Counted::Receive)),
+    for (operation, needed, at_initiator, at_target) in [
+        (Operation::Send, None, Counted::Send, Some(Counted::Receive)),
         // Whether the target of a write with immediate data counts a receive too is not documented.
-        (Operation::Write, Counted::Write, None),
-        (Operation::Read, Counted::Read, Some(Counted::RemoteRead)),
+        (Operation::Write, Some(efa_rs::Capability::RdmaWrite), Counted::Write, None),
+        (Operation::Read, Some(efa_rs::Capability::RdmaRead), Counted::Read, Some(Counted::RemoteRead)),
     ] {
-        let loopback = match Loopback::new(device, Transport::Srd, operation, None, timeout) {
-            Err(failure) if failure.is_unsupported() => continue,
-            loopback => loopback?,
-        };
-        for (qp, counted) in [(loopback.initiator.qp, Some(at_initiator)), (loopback.target.qp, at_target)] {
-            if let Some(counted) = counted.filter(|counted| caps.operations.contains(counted)) {
-                counter.attach(qp, counted.bit())?;
-                checked.push(words::name(counted));
-                total += BATCH as u64;
-            }
+        if needed.is_some_and(|needed| !device.has(needed)) {
+            continue;
         }
-        loopback.make_ready()?;
-        loopback.exchange(0)?;
-        expect("the count of completed requests", &completions, total)?;
+        let attached = [Some(at_initiator), at_target].map(|counted| {
+            counted.filter(|counted| caps.operations.contains(counted)).map(|counted| (&counter, counted))
+        });
+        checked.extend(attached.iter().flatten().map(|&(_, counted)| words::name(device::Counted::from(counted))));
+        let counters = attached.each_ref().map(Option::as_slice);
+        Loopback::with(device, Setup { operation, counters, ..setup }, |loopback| {
+            loopback.exchange(0)?;
+            expect("the count of completed requests", &|| counter.value(), (checked.len() * BATCH) as u64)
+        })?;
     }
     expect("the count of errors", &|| counter.errors(), 0)?;
-    counter.set(1)?;
-    expect("a counter that was set", &completions, 1)?;
+    match counter.set(wrapped(1), Duration::ZERO) {
+        Ok(()) | Err(efa_rs::Error::TimedOut(_)) => expect("a counter that was set", &|| counter.value(), 1)?,
+        Err(error) => return Err(error.into()),
+    }
     counter.add(2)?;
-    expect("a counter that was added to", &completions, 3)?;
+    expect("a counter that was added to", &|| counter.value(), 3)?;
     checked.extend(["set", "add"].map(String::from));
     Ok(checked.join(", "))
 }

@@ -5,25 +5,47 @@
 //! The QPs may be on different hosts, so each end does its own steps: the target [expects](Endpoint::expect) the
 //! batch, the initiator [initiates](Endpoint::initiate) it, and the target [verifies](Endpoint::verify) it.
 
-use std::time::{Duration, Instant};
-use std::{array, thread};
+use std::array;
+use std::net::Ipv6Addr;
+use std::time::Duration;
 
+use efa_rs::{Access, Address, Calls, Completion, Counted, Counter, Domain, Options, Part, Peer, Region, Remote};
+use efa_rs::{Request, Status, UD_PREFIX, Verbs, Way, wait_for};
 use serde::{Deserialize, Serialize};
 
 use super::device::Limits;
 use crate::failure::{Failure, Result};
-use crate::verbs::{Ah, Completion, Cq, Operation, Pd, Qp, QpShape, Region, RemoteRegion, Request, Transport};
 
 /// The transfers in flight at once.
 pub const BATCH: usize = 4;
 /// Several packets, yet little enough for a small limit on locked memory.
 const LONGEST_TRANSFER: u32 = 16 << 10;
-/// What a UD receive leaves free at the start of its buffer.
-const UD_PREFIX: usize = 40;
 /// Bytes after a transfer's end that it must leave alone.
 const GUARD: usize = 8;
-/// Is added to each `wr_id`, so that a provider that loses the upper bits fails the test.
-const ID_BASE: u64 = 0xefad_0c70_0000_0000;
+const QKEY: u32 = 0x0efa_d0c7;
+
+/// What a request does.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Operation {
+    Send,
+    Read,
+    Write,
+}
+
+/// The type of a QP.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Transport {
+    Ud,
+    Srd,
+}
+
+/// What a peer needs in order to reach an [`Endpoint`]'s memory by RDMA.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct RemoteRegion {
+    pub address: u64,
+    pub rkey: u32,
+}
 
 /// What the two ends of a batch agree on.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -60,69 +82,134 @@ impl Plan {
 
     /// The memory that each end needs, which has a slot for each transfer.
     pub fn buffer_bytes(&self) -> usize {
-        BATCH * self.slot_bytes()
+        self.start_of(BATCH)
     }
 
-    fn slot_bytes(&self) -> usize {
-        self.prefix + self.longest() + GUARD
+    fn start_of(&self, slot: usize) -> usize {
+        slot * (self.prefix + self.longest() + GUARD)
     }
 }
 
+/// What an [`Endpoint`] is created with.
+#[derive(Clone, Copy)]
+pub struct Shape<'a> {
+    pub transport: Transport,
+    /// What peers may do to its memory.
+    pub operations: &'a [Operation],
+    /// The depth of each of its two queues.
+    pub depth: u32,
+    pub inline_bytes: u32,
+    pub buffer_bytes: usize,
+    pub events: bool,
+    pub counters: &'a [(&'a Counter, Counted)],
+}
+
 /// One end of the transfers: a QP with its CQ and its registered memory.
-pub struct Endpoint<'d> {
-    pub pd: Pd<'d>,
-    pub qp: Qp<'d>,
-    pub cq: Cq<'d>,
-    pub buffer: Region<'d>,
+pub struct Endpoint {
+    pub queues: efa_rs::Endpoint,
+    pub buffer: Region,
     /// How long to wait for each completion.
     pub timeout: Duration,
 }
 
 /// The target, as the initiator addresses it.
-#[derive(Clone, Copy)]
-pub struct Destination<'d> {
-    pub ah: Ah<'d>,
-    pub qp: u32,
-    pub buffer: RemoteRegion,
+pub struct Destination {
+    pub peer: Peer,
+    pub buffer: Remote,
 }
 
-impl<'d> Endpoint<'d> {
-    /// Creates the QP, which is left in RESET, and registers the memory.
-    pub fn new(pd: Pd<'d>, cq: Cq<'d>, shape: &QpShape, buffer_bytes: usize, timeout: Duration) -> Result<Self> {
-        Ok(Self { pd, qp: pd.create_qp(cq, shape)?, cq, buffer: pd.register(buffer_bytes, shape.operations)?, timeout })
+impl Destination {
+    /// Posts nothing, but has the domain of `initiator` know the target's device.
+    pub fn new(initiator: &Endpoint, gid: Ipv6Addr, qp: u32, buffer: RemoteRegion) -> Result<Self> {
+        let peer = Peer::new(initiator.queues.domain(), Address { gid, qp: qp as u16, qkey: QKEY })?;
+        Ok(Self { peer, buffer: Remote { address: buffer.address, key: buffer.rkey } })
+    }
+
+    /// Makes a request that moves `local`. RDMA starts at `offset` in the target's memory.
+    pub fn request<'a>(&'a self, operation: Operation, local: Part<'a>, offset: usize) -> Request<'a> {
+        match operation {
+            Operation::Send => Request::send(&self.peer, local),
+            Operation::Read => Request::read(&self.peer, self.buffer.at(offset), local),
+            Operation::Write => Request::write(&self.peer, local, self.buffer.at(offset)),
+        }
+    }
+}
+
+impl Endpoint {
+    /// Creates the queues and registers the memory. It always goes through the provider, which is what is being tested.
+    pub fn new(domain: &Domain, shape: &Shape, timeout: Duration) -> Result<Self> {
+        let &Shape { transport, operations, depth, inline_bytes, buffer_bytes, events, counters } = shape;
+        // Between them, the tests use both generations of the verbs.
+        let (transport, post, poll) = match (transport, events) {
+            (Transport::Ud, _) => (efa_rs::Transport::Ud, Calls::Plain, Calls::Plain),
+            (Transport::Srd, true) => (efa_rs::Transport::Srd, Calls::Extended, Calls::Plain),
+            (Transport::Srd, false) => (efa_rs::Transport::Srd, Calls::Extended, Calls::Extended),
+        };
+        let options = Options {
+            transport,
+            send_depth: depth,
+            receive_depth: depth,
+            inline_bytes: Some(inline_bytes),
+            unsolicited_writes: 0,
+            events,
+            counters,
+            qkey: Some(QKEY),
+            way: Way::Verbs(Verbs { post, poll, thread_domain: false }),
+        };
+        let access = match [Operation::Read, Operation::Write].map(|operation| operations.contains(&operation)) {
+            [false, false] => Access::Local,
+            [true, false] => Access::RemoteRead,
+            [false, true] => Access::RemoteWrite,
+            [true, true] => Access::RemoteReadWrite,
+        };
+        let queues = efa_rs::Endpoint::new(domain, &options)?;
+        Ok(Self { queues, buffer: Region::new(domain, buffer_bytes, access)?, timeout })
+    }
+
+    /// The QP number, by which peers address it.
+    pub fn number(&self) -> u32 {
+        self.queues.address().qp.into()
+    }
+
+    /// The memory, as a peer addresses it.
+    pub fn remote(&self) -> RemoteRegion {
+        let Remote { address, key } = self.buffer.remote();
+        RemoteRegion { address, rkey: key }
     }
 
     /// Makes the target ready for a batch, whose bytes depend on `round`.
-    pub fn expect(&self, plan: &Plan, round: usize) -> Result<()> {
+    pub fn expect(&mut self, plan: &Plan, round: usize) -> Result<()> {
         if plan.operation == Operation::Read {
             self.fill(plan, round);
             return Ok(());
         }
         self.clear(plan);
-        (0..BATCH).try_for_each(|slot| self.qp.post_receive(id(round, slot), self.slot(plan, slot)))
+        let receive = |slot| (slot as u64, self.buffer.part(plan.start_of(slot)..plan.start_of(slot + 1)));
+        Ok(self.queues.receive_all((0..BATCH).map(receive))?)
     }
 
     /// Posts a batch and waits for it. The bytes of a read are checked here.
-    pub fn initiate(&self, plan: &Plan, round: usize, target: &Destination) -> Result<()> {
+    pub fn initiate(&mut self, plan: &Plan, round: usize, target: &Destination) -> Result<()> {
         let operation = plan.operation;
         match operation {
             Operation::Read => self.clear(plan),
             Operation::Send | Operation::Write => self.fill(plan, round),
         }
-        let requests: [_; BATCH] = array::from_fn(|index| {
-            let (wr_id, length) = (id(round, index), plan.lengths[index]);
-            let address = target.buffer.address + (index * plan.slot_bytes()) as u64;
-            Request {
-                operation,
-                wr_id,
-                immediate: Some(wr_id as u32),
-                local: self.slot(plan, index).part(0, length),
-                remote: RemoteRegion { address, ..target.buffer },
-                inline: operation == Operation::Send && length <= plan.inline_bytes && round % 2 == 1,
-            }
+        let inline: [_; BATCH] = array::from_fn(|index| {
+            let length = plan.lengths[index];
+            let is_inline = operation == Operation::Send && length <= plan.inline_bytes && round % 2 == 1;
+            is_inline.then(|| pattern(round, index, length))
         });
-        self.qp.post(&requests, target.ah, target.qp)?;
-        self.collect(round, describe(operation))?;
+        let request = |index: usize| {
+            let start = plan.start_of(index);
+            let request = match &inline[index] {
+                Some(bytes) => Request::send(&target.peer, &bytes[..]),
+                None => target.request(operation, self.buffer.part(start..start + plan.lengths[index]), start),
+            };
+            if operation == Operation::Read { request } else { request.immediate(immediate(round, index)) }
+        };
+        self.queues.post_all((0..BATCH).map(request))?;
+        self.collect(describe(operation))?;
         if operation == Operation::Read {
             (0..BATCH).try_for_each(|index| self.check_data(plan, round, index, index))?;
         }
@@ -130,72 +217,73 @@ impl<'d> Endpoint<'d> {
     }
 
     /// Checks at the target what a batch of sends or writes from the QP `sender` has left.
-    pub fn verify(&self, plan: &Plan, round: usize, sender: u32) -> Result<()> {
+    pub fn verify(&mut self, plan: &Plan, round: usize, sender: u32) -> Result<()> {
         if plan.operation == Operation::Read {
             return Ok(());
         }
-        // SRD keeps no order, so the immediate data says which transfer took which receive.
-        let mut awaited = Awaited::batch(round);
-        for (slot, receive) in self.collect(round, "a receive")? {
-            let immediate = receive.immediate.ok_or_else(|| wrong("has no immediate data"))?;
-            let index = awaited.take(ID_BASE | u64::from(immediate));
+        // SRD keeps no order, so the immediate data says which transfer took which receive. Each must come once.
+        let mut awaited: [_; BATCH] = array::from_fn(|index| Some(immediate(round, index)));
+        for receive in self.collect("a receive")? {
+            let immediate = receive.immediate().ok_or_else(|| wrong("has no immediate data"))?;
+            let index = awaited.iter().position(|&awaited| awaited == Some(immediate));
             let index = index.ok_or_else(|| wrong(&format!("has immediate data {immediate:#x}")))?;
-            let length = plan.prefix + plan.lengths[index];
-            if receive.length as usize != length {
-                return Err(wrong(&format!("has length {}, not {length}", receive.length)));
+            awaited[index] = None;
+            let (found, length) = (plan.prefix + receive.length(), plan.prefix + plan.lengths[index]);
+            if found != length {
+                return Err(wrong(&format!("has length {found}, not {length}")));
             }
-            if receive.source_qp != sender {
-                return Err(wrong(&format!("is from QP {}, not {sender}", receive.source_qp)));
+            let source = receive.source().map(|source| u32::from(source.qp));
+            if source != Some(sender) {
+                let source = source.map_or("nobody".to_owned(), |source| format!("QP {source}"));
+                return Err(wrong(&format!("is from {source}, not {sender}")));
             }
-            self.check_data(plan, round, index, if plan.operation == Operation::Send { slot } else { index })?;
+            let slot = if plan.operation == Operation::Send { receive.id as usize } else { index };
+            self.check_data(plan, round, index, slot)?;
         }
         Ok(())
     }
 
     /// Waits for the next completion, which must be a success. `what` names its request in a failure.
-    pub fn next_success(&self, what: &str) -> Result<Completion> {
-        match wait_for(self.timeout, || self.cq.poll())? {
-            None => Err(Failure::NoCompletion { what: what.to_owned(), waited: self.timeout }),
-            Some(Completion { error: Some(status), .. }) => Err(Failure::Status { what: what.to_owned(), status }),
-            Some(completion) => Ok(completion),
-        }
-    }
-
-    fn slot(&self, plan: &Plan, slot: usize) -> Region<'d> {
-        self.buffer.part(slot * plan.slot_bytes(), plan.slot_bytes())
+    pub fn next_success(&mut self, what: &str) -> Result<Completion> {
+        // It polls even if the CQ has events, which the test of those takes by itself.
+        let completion = wait_for(self.timeout, || self.queues.poll_one())?;
+        let completion =
+            completion.ok_or_else(|| Failure::NoCompletion { what: what.to_owned(), waited: self.timeout })?;
+        outcome(&completion, what).map(|()| completion)
     }
 
     fn clear(&self, plan: &Plan) {
-        self.buffer.part(0, plan.buffer_bytes()).write(&vec![0; plan.buffer_bytes()]);
+        self.buffer.write(0, &vec![0; plan.buffer_bytes()]);
     }
 
     fn fill(&self, plan: &Plan, round: usize) {
         for (index, length) in plan.lengths.into_iter().enumerate() {
-            self.slot(plan, index).part(0, length).write(&pattern(round, index, length));
+            self.buffer.write(plan.start_of(index), &pattern(round, index, length));
         }
     }
 
-    /// The completions of a batch, each with its request's place in the batch.
-    fn collect(&self, round: usize, what: &str) -> Result<Vec<(usize, Completion)>> {
-        let mut awaited = Awaited::batch(round);
-        let next = |_| {
-            let completion = self.next_success(what)?;
-            let wr_id = completion.wr_id;
-            let unknown = || format!("{what} completed with the id {wr_id:#x}, which is not in flight");
-            Ok((awaited.take(wr_id).ok_or_else(|| Failure::WrongCompletion(unknown()))?, completion))
-        };
-        (0..BATCH).map(next).collect()
+    /// The completions of a batch. `efa_rs` has checked that each has the whole id of a request in flight.
+    fn collect(&mut self, what: &str) -> Result<Vec<Completion>> {
+        (0..BATCH).map(|_| self.next_success(what)).collect()
     }
 
     fn check_data(&self, plan: &Plan, round: usize, index: usize, slot: usize) -> Result<()> {
         let length = plan.lengths[index];
-        let found = self.slot(plan, slot).part(plan.prefix, length + GUARD).read();
+        let mut found = vec![0; length + GUARD];
+        self.buffer.read(plan.start_of(slot) + plan.prefix, &mut found);
         let expected = pattern(round, index, length).into_iter().chain([0; GUARD]);
         match found.into_iter().zip(expected).position(|(found, expected)| found != expected) {
             Some(offset) => Err(Failure::Data { length, offset }),
             None => Ok(()),
         }
     }
+}
+
+/// Says how the request that `what` names has ended.
+pub fn outcome(completion: &Completion, what: &str) -> Result<()> {
+    completion
+        .failure()
+        .map_or(Ok(()), |Status(status)| Err(Failure::Status { what: what.to_owned(), status: status.into() }))
 }
 
 /// A request of this kind, in words.
@@ -207,42 +295,12 @@ pub fn describe(operation: Operation) -> &'static str {
     }
 }
 
-/// Repeats `attempt` until it gives something, or the time is up.
-pub fn wait_for<T>(timeout: Duration, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
-    /// A sleep takes longer than a round trip, so a wait starts without any.
-    const SPIN: Duration = Duration::from_micros(200);
-    let start = Instant::now();
-    loop {
-        let waited = start.elapsed();
-        match attempt()? {
-            None if waited < SPIN.min(timeout) => {}
-            None if waited < timeout => thread::sleep(Duration::from_micros(20)),
-            outcome => return Ok(outcome),
-        }
-    }
-}
-
 fn wrong(fault: &str) -> Failure {
     Failure::WrongCompletion(format!("the completion of a receive {fault}"))
 }
 
-fn id(round: usize, index: usize) -> u64 {
-    ID_BASE + (round * BATCH + index) as u64
-}
-
-/// The ids of a batch, each of which must come exactly once.
-struct Awaited([Option<u64>; BATCH]);
-
-impl Awaited {
-    fn batch(round: usize) -> Self {
-        Self(array::from_fn(|index| Some(id(round, index))))
-    }
-
-    fn take(&mut self, id: u64) -> Option<usize> {
-        let index = self.0.iter().position(|&awaited| awaited == Some(id))?;
-        self.0[index] = None;
-        Some(index)
-    }
+fn immediate(round: usize, index: usize) -> u32 {
+    (round * BATCH + index) as u32
 }
 
 /// The bytes of a transfer. None is zero, so that a byte that did not arrive is always noticed.

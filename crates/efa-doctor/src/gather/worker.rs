@@ -20,7 +20,6 @@ use super::libraries::{self, Style};
 use super::selftest::{self, Test};
 use super::{child, device};
 use crate::failure::{self, Failure, Incident};
-use crate::verbs::Device;
 use crate::words;
 
 /// Starts the line of the answer, among whatever the libraries print.
@@ -53,9 +52,9 @@ pub fn serve(job: &str) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     let answer = match serde_json::from_str(job).context("not a job")? {
         Job::Survey { style, devices } => serde_json::to_string(&libraries::survey(style, &devices)),
-        Job::Describe { device } => serde_json::to_string(&Device::with(&device, device::describe)),
+        Job::Describe { device } => serde_json::to_string(&device::with(&device, device::describe)),
         Job::Test { device, test, timeout } => {
-            serde_json::to_string(&Device::with(&device, |open| selftest::run(open, test, timeout)))
+            serde_json::to_string(&device::with(&device, |open| selftest::run(open, test, timeout)))
         }
     };
     println!("\n{ANSWER}{}", answer?);

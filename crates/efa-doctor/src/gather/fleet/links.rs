@@ -6,7 +6,7 @@ use super::agents::{Agent, at_once};
 use crate::failure::{self, Failure};
 use crate::gather::peer::coordinator::Clock;
 use crate::gather::peer::protocol::{Address, Arrivals, Probe, Request, Setup};
-use crate::verbs::Operation;
+use crate::gather::transfer::Operation;
 
 /// The most peers that a NIC has at one time. Each takes an address handle, of which a running job needs the rest.
 const WAVE: usize = 64;

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result};
+use efa_rs::{Device, Domain};
 use rustix::system::uname;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -21,8 +22,7 @@ use crate::gather::device;
 use crate::gather::memlock::Memlock;
 use crate::gather::process::watch::Watch;
 use crate::gather::sysfs::{self, Sysfs};
-use crate::gather::transfer::{Destination, Endpoint};
-use crate::verbs::{Device, QpShape, Transport};
+use crate::gather::transfer::{Destination, Endpoint, Shape, Transport};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// How long to wait for the first request, which brings the real time limit.
@@ -52,7 +52,7 @@ pub fn serve() -> Result<()> {
                     close(device);
                     reply(outcome)?;
                 }
-                Err(failure) => reply(Err::<(), _>(failure))?,
+                Err(error) => reply(Err::<(), Failure>(error.into()))?,
             },
         }
         request = requests.next()?;
@@ -111,7 +111,7 @@ fn describe_host(only: &[String]) -> Result<PeerHost> {
     let (mut devices, mut unusable) = (Vec::new(), Vec::new());
     for (access, adapter) in adapters.into_iter().filter(|(access, _)| !(may_lack_some && access.is_withheld())) {
         let described = match access.is_usable() {
-            true => Device::with(&adapter.name, device::describe).map_err(|failure| failure.to_string()),
+            true => device::with(&adapter.name, device::describe).map_err(|failure| failure.to_string()),
             false => Err("its device node does not open".to_owned()),
         };
         match described {
@@ -138,24 +138,23 @@ fn host_name() -> String {
 }
 
 /// Creates a QP in RTS.
-fn open<'d>(device: &'d Device, setup: &Setup, buffer_bytes: usize) -> failure::Result<(Endpoint<'d>, Address)> {
-    let Setup { operations, depth, timeout, .. } = setup;
-    let shape = QpShape { transport: Transport::Srd, operations, depth: *depth, inline_bytes: 0 };
-    let (pd, cq) = (device.create_pd()?, device.create_extended_cq(2 * depth)?);
-    let endpoint = Endpoint::new(pd, cq, &shape, buffer_bytes, *timeout)?;
-    endpoint.qp.make_ready()?;
-    let address = Address { gid: device.gid()?, qp: endpoint.qp.number(), buffer: endpoint.buffer.remote() };
+fn open(device: &Device, setup: &Setup, buffer_bytes: usize) -> failure::Result<(Endpoint, Address)> {
+    let &Setup { ref operations, depth, timeout, .. } = setup;
+    let transport = Transport::Srd;
+    let shape = Shape { transport, operations, depth, inline_bytes: 0, buffer_bytes, events: false, counters: &[] };
+    let endpoint = Endpoint::new(&Domain::new(device)?, &shape, timeout)?;
+    let address = Address { gid: device.gid(), qp: endpoint.number(), buffer: endpoint.remote() };
     Ok((endpoint, address))
 }
 
-/// An agent closes a device after a failure too, unlike `Device::with`, because it goes on to other pairs.
+/// An agent closes a device after a failure too, unlike `device::with`, because it goes on to other pairs.
 fn close(device: Device) {
     // What cannot be destroyed stays until the process ends. The self-test is what checks destruction.
     let _ = device.close();
 }
 
 fn serve_probe(requests: &Requests, setups: &[Setup], peers: usize) -> Result<()> {
-    let devices: Vec<_> = setups.iter().map(|setup| Device::open(&setup.nic)).collect();
+    let devices: Vec<_> = setups.iter().map(|setup| Device::open(&setup.nic).map_err(Failure::from)).collect();
     let (mut probers, mut addresses) = (Vec::new(), Vec::new());
     for (device, setup) in devices.iter().zip(setups) {
         let opened = (device.as_ref().map_err(Failure::clone))
@@ -182,25 +181,25 @@ fn serve_probe(requests: &Requests, setups: &[Setup], peers: usize) -> Result<()
 
 /// Returns the last reply, which answers either a [`Step::Close`] or a [`Request::Open`] that failed.
 fn serve_pair(requests: &Requests, device: &Device, setup: &Setup) -> Result<failure::Result<()>> {
-    let (endpoint, address) = match open(device, setup, measure::BUFFER_BYTES as usize) {
+    let (mut endpoint, address) = match open(device, setup, measure::BUFFER_BYTES as usize) {
         Ok(opened) => opened,
         Err(failure) => return Ok(Err(failure)),
     };
     reply(failure::Result::Ok(address))?;
     let mut destination = None;
     loop {
-        let peer = destination.context("a request came before the peer's address");
+        let peer = destination.as_ref().context("a request came before the peer's address");
         match requests.next()? {
             Step::Connect(Address { gid, qp, buffer }) => {
-                reply(endpoint.pd.create_ah(gid).map(|ah| destination = Some(Destination { ah, qp, buffer })))
+                reply(Destination::new(&endpoint, gid, qp, buffer).map(|target| destination = Some(target)))
             }
             Step::Expect(plan, round) => reply(endpoint.expect(&plan, round)),
-            Step::Initiate(plan, round) => reply(endpoint.initiate(&plan, round, &peer?)),
-            Step::Verify(plan, round) => reply(endpoint.verify(&plan, round, peer?.qp)),
-            Step::PostReceives => reply(measure::post_receives(&endpoint, setup.depth)),
-            Step::RoundTrip => reply(measure::round_trip(&endpoint, &peer?, setup.depth)),
+            Step::Initiate(plan, round) => reply(endpoint.initiate(&plan, round, peer?)),
+            Step::Verify(plan, round) => reply(endpoint.verify(&plan, round, peer?.peer.address().qp.into())),
+            Step::PostReceives => reply(measure::post_receives(&mut endpoint, setup.depth)),
+            Step::RoundTrip => reply(measure::round_trip(&mut endpoint, peer?, setup.depth)),
             Step::Bandwidth(operation, length) => {
-                reply(measure::bandwidth(&endpoint, &peer?, setup.depth, operation, length))
+                reply(measure::bandwidth(&mut endpoint, peer?, setup.depth, operation, length))
             }
             Step::Close => return Ok(Ok(())),
         }?;

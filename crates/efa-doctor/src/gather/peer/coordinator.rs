@@ -19,8 +19,7 @@ use crate::failure::{self, Failure};
 use crate::gather::child;
 use crate::gather::host::{TestReport, Verdict};
 use crate::gather::selftest::Test;
-use crate::gather::transfer::{BATCH, Plan};
-use crate::verbs::{Operation, Transport};
+use crate::gather::transfer::{BATCH, Operation, Plan, Transport};
 use crate::words::{Bytes, count, name};
 
 /// The checked transfers that run in each direction.

@@ -5,8 +5,7 @@
 use std::time::{Duration, Instant};
 
 use crate::failure::Result;
-use crate::gather::transfer::{Destination, Endpoint, describe};
-use crate::verbs::{Operation, Request};
+use crate::gather::transfer::{Destination, Endpoint, Operation, describe};
 
 /// The memory that each end registers, and so the longest request.
 pub const BUFFER_BYTES: u32 = 256 << 10;
@@ -24,20 +23,20 @@ const REQUEST_ID: u64 = 1;
 const RECEIVE_ID: u64 = 2;
 
 /// Fills the receive queue, whose depth is given.
-pub fn post_receives(endpoint: &Endpoint, depth: u32) -> Result<()> {
-    // A receive descriptor has 16 bits for the length, so no receive can take the whole buffer.
-    (0..depth).try_for_each(|_| endpoint.qp.post_receive(RECEIVE_ID, endpoint.buffer.part(0, u16::MAX.into())))
+pub fn post_receives(endpoint: &mut Endpoint, depth: u32) -> Result<()> {
+    let Endpoint { queues, buffer, .. } = endpoint;
+    Ok(queues.receive_all((0..depth).map(|_| (RECEIVE_ID, buffer.part(..))))?)
 }
 
 /// The median time that a small send takes to complete.
-pub fn round_trip(endpoint: &Endpoint, peer: &Destination, depth: u32) -> Result<Duration> {
+pub fn round_trip(endpoint: &mut Endpoint, peer: &Destination, depth: u32) -> Result<Duration> {
     let times = sample(window(depth), || burst(endpoint, peer, Operation::Send, 8, 1))?;
     Ok(times[times.len() / 2])
 }
 
 /// The bytes per second of the fastest of a few bursts of requests.
 pub fn bandwidth(
-    endpoint: &Endpoint,
+    endpoint: &mut Endpoint,
     peer: &Destination,
     depth: u32,
     operation: Operation,
@@ -54,7 +53,7 @@ fn window(depth: u32) -> u32 {
 }
 
 /// Times `work` at least once and at most `most` times. The shortest time comes first.
-fn sample(most: u32, work: impl Fn() -> Result<()>) -> Result<Vec<Duration>> {
+fn sample(most: u32, mut work: impl FnMut() -> Result<()>) -> Result<Vec<Duration>> {
     let (start, mut times) = (Instant::now(), Vec::new());
     while times.len() < most as usize && (times.len() < FEWEST_SAMPLES || start.elapsed() < ENOUGH) {
         let before = Instant::now();
@@ -66,14 +65,12 @@ fn sample(most: u32, work: impl Fn() -> Result<()>) -> Result<Vec<Duration>> {
 }
 
 /// Posts `count` requests at once, and waits for them all.
-fn burst(endpoint: &Endpoint, peer: &Destination, operation: Operation, length: u32, count: u32) -> Result<()> {
-    let local = endpoint.buffer.part(0, length.min(BUFFER_BYTES) as usize);
-    let request =
-        |_| Request { operation, wr_id: REQUEST_ID, immediate: None, local, remote: peer.buffer, inline: false };
-    endpoint.qp.post(&(0..count).map(request).collect::<Vec<_>>(), peer.ah, peer.qp)?;
+fn burst(endpoint: &mut Endpoint, peer: &Destination, operation: Operation, length: u32, count: u32) -> Result<()> {
+    let local = endpoint.buffer.part(..length.min(BUFFER_BYTES) as usize);
+    endpoint.queues.post_all((0..count).map(|_| peer.request(operation, local, 0).id(REQUEST_ID)))?;
     for _ in 0..count {
         // The CQ may still hold the receives from the other end's turn.
-        while endpoint.next_success(describe(operation))?.wr_id != REQUEST_ID {}
+        while endpoint.next_success(describe(operation))?.id != REQUEST_ID {}
     }
     Ok(())
 }

@@ -5,43 +5,44 @@
 
 use std::time::{Duration, Instant};
 
+use efa_rs::wait_for;
+
 use super::protocol::Address;
 use crate::failure::{Failure, Result};
-use crate::gather::transfer::{Endpoint, describe, wait_for};
-use crate::verbs::{Completion, Operation, Request};
+use crate::gather::transfer::{Destination, Endpoint, Operation, describe, outcome};
 
 /// The length of the message, and the memory that each NIC registers.
 pub const BUFFER_BYTES: usize = 8;
 
-/// The `wr_id` of every receive. That of a send is the index of its peer.
+/// The id of every receive. That of a send is the index of its peer.
 const RECEIVE_ID: u64 = u64::MAX;
 
 /// One NIC's part in the probe.
-pub struct Prober<'d> {
-    endpoint: Endpoint<'d>,
+pub struct Prober {
+    endpoint: Endpoint,
     /// How the send to each peer ended, or `None` while it has not.
     sends: Vec<Option<Result<()>>>,
     /// The indexes of the peers whose messages have arrived.
     arrivals: Vec<u32>,
 }
 
-impl<'d> Prober<'d> {
+impl Prober {
     /// Posts a receive for each of the other host's NICs.
-    pub fn new(endpoint: Endpoint<'d>, peers: usize) -> Result<Self> {
-        (0..peers).try_for_each(|_| endpoint.qp.post_receive(RECEIVE_ID, endpoint.buffer))?;
+    pub fn new(mut endpoint: Endpoint, peers: usize) -> Result<Self> {
+        endpoint.queues.receive_all((0..peers).map(|_| (RECEIVE_ID, endpoint.buffer.part(..))))?;
         Ok(Self { endpoint, sends: Vec::new(), arrivals: Vec::new() })
     }
 
     /// Posts a send to each peer that is open. It carries `index`, which is this NIC's place among its host's.
     pub fn send(&mut self, index: u32, peers: &[Option<Address>]) {
-        let Endpoint { pd, qp, buffer, .. } = self.endpoint;
-        let post = |wr_id, peer: &Address| {
-            let (operation, immediate) = (Operation::Send, Some(index));
-            let request = Request { operation, wr_id, immediate, local: buffer, remote: peer.buffer, inline: false };
-            qp.post(&[request], pd.create_ah(peer.gid)?, peer.qp)
+        let endpoint = &mut self.endpoint;
+        let mut post = |id, peer: &Address| {
+            let target = Destination::new(endpoint, peer.gid, peer.qp, peer.buffer)?;
+            let request = target.request(Operation::Send, endpoint.buffer.part(..), 0);
+            Ok(endpoint.queues.post(request.id(id).immediate(index))?)
         };
-        let start = |(wr_id, peer): (u64, &Option<Address>)| match peer {
-            Some(peer) => post(wr_id, peer).err().map(Err),
+        let start = |(id, peer): (u64, &Option<Address>)| match peer {
+            Some(peer) => post(id, peer).err().map(Err),
             None => Some(Ok(())),
         };
         self.sends = (0..).zip(peers).map(start).collect();
@@ -66,13 +67,10 @@ impl<'d> Prober<'d> {
     }
 
     fn drain(&mut self) -> Result<()> {
-        while let Some(Completion { wr_id, error, immediate, .. }) = self.endpoint.cq.poll()? {
-            match self.sends.get_mut(wr_id as usize) {
-                Some(result) => {
-                    let failed = |status| Err(Failure::Status { what: describe(Operation::Send).into(), status });
-                    *result = Some(error.map_or(Ok(()), failed));
-                }
-                None => self.arrivals.extend(immediate.filter(|_| error.is_none())),
+        while let Some(completion) = self.endpoint.queues.poll_one()? {
+            match self.sends.get_mut(completion.id as usize) {
+                Some(result) => *result = Some(outcome(&completion, describe(Operation::Send))),
+                None => self.arrivals.extend(completion.immediate()),
             }
         }
         Ok(())

@@ -11,8 +11,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::gather::process::watch::{self, Observation};
-use crate::gather::transfer::Plan;
-use crate::verbs::{Operation, RemoteRegion};
+use crate::gather::transfer::{Operation, Plan, RemoteRegion};
 
 /// Raise it on any change to a message other than the [`Greeting`], which must never change.
 pub const PROTOCOL: u32 = 2;

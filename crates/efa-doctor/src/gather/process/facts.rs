@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::ring::{Completion, Queue};
 use crate::gather::library_file::{Implementation, Kind};
 use crate::gather::sysfs::HwCounters;
-use crate::verbs::Transport;
+use crate::gather::transfer::Transport;
 
 /// A process at one moment.
 #[derive(Clone, Default, Serialize)]

@@ -15,7 +15,7 @@ use super::libfabric::{self, Counts, Queues};
 use super::memory::{Memory, Plain};
 use super::ring::{self, DESCRIPTOR_BYTES, ENTRY_BYTES, Queue, Ring};
 use crate::gather::maps::Mapping;
-use crate::verbs::Transport;
+use crate::gather::transfer::Transport;
 
 /// The provider's writable data is a few pages. Other libraries' larger ones are not searched.
 pub const LARGEST_DATA: u64 = 256 << 10;

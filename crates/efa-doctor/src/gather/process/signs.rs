@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::facts::{Cq, Device, Look, Qp, QpState};
 use super::ring::Queue;
-use crate::verbs::Transport;
+use crate::gather::transfer::Transport;
 
 /// The status of a request that its QP's end cancelled, which is no failure of its own.
 const FLUSHED: u8 = 1;
