@@ -119,7 +119,8 @@ fn another_zone() -> Result<()> {
 #[test]
 fn a_p4d_and_another_type() -> Result<()> {
     let name_types = r#"for type in a/p4d.24xlarge b/p5.48xlarge; do
-        host=$(dirname $type); mkdir $host; cp -a "$EFA_SIM_FOLDER/../$host/sys" $host
+        host=$(dirname $type); mkdir $host
+        "$SIM" run --join "$EFA_SIM_FOLDER" --host $host cp -a "$EFA_SIM_FOLDER/../$host/sys" $host
         mkdir -p $host/sys/devices/virtual/dmi/id; basename $type >$host/sys/devices/virtual/dmi/id/product_name
     done; export SYSFS_PATH="$PWD/a/sys"; "$SIM" ctl partition a b"#;
     let far_end = format!(r#"exec {JOIN} env SYSFS_PATH="$PWD/b/sys" "$@""#);
