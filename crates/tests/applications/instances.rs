@@ -4,6 +4,7 @@
 
 use std::env;
 use std::os::unix::fs::symlink;
+use std::path::Path;
 
 use anyhow::Result;
 use testbed::{RdmaCore, artefacts, conda, python, root};
@@ -88,8 +89,11 @@ fn nixl_over_libfabric_chooses_its_rails() -> Result<()> {
         let job = transfer(rdma, &NIXL, "LIBFABRIC")?.env("NIXL_LOG_LEVEL", "INFO");
         let job = job.env("LD_LIBRARY_PATH", env::join_paths([&rdma.lib_dir, driver.path()])?);
         on_two("p6-b200.48xlarge", job).check(rdma, |outcome| {
-            // Two of the eight NICs fill the switches of one NUMA node, as NIXL's own tests expect of this type.
-            outcome.printed("Registered memory on 2 rails")?;
+            outcome.printed("Using NUMA-aware rail selection policy")?;
+            // NIXL's own tests expect two of the eight NICs, on a machine with no more nodes than this type.
+            if !Path::new("/sys/devices/system/node/node2").exists() {
+                outcome.printed("Registered memory on 2 rails")?;
+            }
             transferred_and_failed(outcome)
         })
     })

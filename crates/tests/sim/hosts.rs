@@ -85,6 +85,14 @@ fn a_partition_leaves_tcp_alone_and_kill_host_does_not() -> Result<()> {
     assert_prints(USER, script, "up\nsilent\n255\nup\n")
 }
 
+#[test]
+fn killing_the_commands_own_host_kills_it_and_says_so() -> Result<()> {
+    with(RdmaCore::latest(), |rdma| {
+        let script = format!(r#""$SIM" run {TWO_HOSTS} sh -c '"$SIM" ctl kill-host a; sleep 1000' || exit $?"#);
+        assert_fails(&mut shell(rdma, USER, &script)?, 128 + 9, "efa-sim: host a was killed")
+    })
+}
+
 /// The output ends only when every process that has it is gone.
 #[test]
 fn nothing_outlives_the_cluster() -> Result<()> {

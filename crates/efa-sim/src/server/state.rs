@@ -214,7 +214,10 @@ impl Server {
             )
         });
         let seed = how_to_repeat(self.kernel.cluster()).filter(|_| failed || job.findings.has_violations());
-        unreached.into_iter().chain(seed).collect::<Vec<_>>().join("\n")
+        // A joined command has been told already.
+        let is_down = number == OWN_JOB && self.namespaces.as_ref().is_some_and(|all| all.of(job.host).is_none());
+        let killed = is_down.then(|| format!("host {} was killed", self.kernel.cluster().fabric().host_name(job.host)));
+        killed.into_iter().chain(unreached).chain(seed).collect::<Vec<_>>().join("\n")
     }
 
     /// Kills the joined commands and the users of devices, on one host or on all.
