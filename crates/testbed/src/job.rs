@@ -67,6 +67,8 @@ pub struct Job {
     launcher_at: Option<usize>,
     environment: Vec<(String, OsString)>,
     options: Vec<String>,
+    /// The one kind of hazard that the program is known to have.
+    known_hazard: Option<&'static str>,
 }
 
 impl Job {
@@ -104,6 +106,11 @@ impl Job {
         self
     }
 
+    /// Allows one kind of hazard, for a reason that docs/efa-sim.md gives.
+    pub fn known_hazard(self, kind: Option<&'static str>) -> Self {
+        Self { known_hazard: kind, ..self }
+    }
+
     /// Runs on one provider. The command must succeed, and no other provider may have opened a device.
     pub fn run(&self, rdma: &RdmaCore, provider: Provider) -> Result<Outcome> {
         // These programs spin, so running several at once only makes each one slower.
@@ -135,6 +142,8 @@ impl Job {
         let stats: Value = serde_json::from_slice(&std::fs::read(stats_path)?)?;
         let outcome =
             Outcome { text: String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(), stats };
+        let is_known = |hazard: &Value| hazard["kind"].as_str() == self.known_hazard;
+        ensure!(outcome.list("hazards").iter().all(is_known), "efa-sim names a hazard:\n{}", outcome.text);
         let expected = serde_json::json!(expected);
         let processes = outcome.list("processes");
         ensure!(!processes.is_empty(), "nothing opened the device:\n{}", outcome.text);

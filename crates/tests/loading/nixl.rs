@@ -19,6 +19,7 @@ fn moves_data(setup: Setup) -> Result<()> {
         if setup == Setup::Launched {
             host = host.launch("--require")?;
         }
+        host.sim_options.push("--strict".into());
         host.sim_options.push(format!("--stats={}", stats.path().display()).into());
         let python = python::environment(&WHEELS)?.join("bin/python");
         let mut command = host.command(&python)?;

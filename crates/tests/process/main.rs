@@ -15,9 +15,6 @@ use libtest_mimic::Arguments;
 use testbed::{RdmaCore, or_skip};
 
 fn main() -> Result<ExitCode> {
-    // Under `efa-sim --provider`, glibc reserves too little thread-local storage for jemalloc.
-    // SAFETY: there is no other thread yet.
-    unsafe { std::env::set_var("GLIBC_TUNABLES", "glibc.rtld.optional_static_tls=16384") };
     let arguments = Arguments::from_args();
     let Some(rdma) = or_skip("the process's view", RdmaCore::latest())? else { return Ok(ExitCode::SUCCESS) };
     let trials = [cost::trials(&rdma), verbs::trials(&rdma), loading::trials(&rdma), settings::trials(&rdma)?];
