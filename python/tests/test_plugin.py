@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-"""Tests of the installed wheel. `cargo xtask test packaging` runs them, and sets RULE_BREAKER and HAZARD to programs."""
+"""Tests of the installed wheel. `cargo xtask test packaging` runs them, and names two programs in variables."""
 
 import importlib.metadata
 import multiprocessing
