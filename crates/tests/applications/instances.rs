@@ -62,8 +62,8 @@ fn open_mpi_by_host_name() -> Result<()> {
 #[test]
 fn mooncake() -> Result<()> {
     with(wheels_stack(), |rdma| {
-        // It sets up buffers for each NIC, which takes most of the time.
-        let job = on_two("p6-b300.48xlarge", transfer(rdma, &MOONCAKE, "Mooncake")?).option("--devices=2");
+        // It picks a pair of NICs for each transfer, and libfabric aborts if a new pair meets the partition.
+        let job = on_two("p6-b300.48xlarge", transfer(rdma, &MOONCAKE, "Mooncake")?).option("--devices=1");
         job.check(rdma, |outcome| {
             outcome.printed("provider tx queue=2048")?;
             transferred_and_failed(outcome)
