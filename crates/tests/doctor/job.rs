@@ -89,3 +89,20 @@ fn a_rank_that_does_not_poll_is_not_blamed_while_nobody_waits() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn ranks_that_are_gone() -> Result<()> {
+    beside(["idle"; 4], |cluster| {
+        cluster.run("kill -KILL $(cat pid-3)")?;
+        cluster.job(BRIEFLY)?.assert_finds("rank-gone", "rank 3 is gone from d", "dmesg");
+
+        cluster.run(r#"for host in a b c; do "$SIM" ctl partition $host d; done"#)?;
+        let report = cluster.job(BRIEFLY)?;
+        assert_eq!(report.problem_ids(), ["peer-unreachable", "rank-gone"]);
+        report.assert_has("peer-unreachable", "d cannot reach any other host", "security group");
+
+        cluster.run(r#""$SIM" ctl heal; kill -KILL $(cat pid-1 pid-2)"#)?;
+        cluster.job(BRIEFLY)?.assert_cannot_tell("ranks 1-3 of 4 are not among", "or have ended");
+        Ok(())
+    })
+}

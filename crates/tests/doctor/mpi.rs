@@ -81,6 +81,7 @@ impl Mpi {
             }
         }
         self.inspect(0, "")?.assert_healthy();
+        println!("No finding in {} looks", 2 * looks);
         self.cluster.run("rm compute").map(drop)
     }
 
@@ -134,42 +135,55 @@ impl Mpi {
         assert_ne!(self.inspect(0, "--interval=0.3 --timeout=0.5")?.json["healthy"], true, "{fault:?}");
         Ok(())
     }
-}
 
-fn faults(path: &str, per_host: usize, faults: &[Fault]) -> Result<()> {
-    faults.iter().try_for_each(|&fault| Mpi::run(path, per_host, |mpi| mpi.is_diagnosed(fault)))
+    /// Goes through the two faults that can be undone, and checks that the job is healthy after each.
+    fn recovers(&mut self) -> Result<()> {
+        for (fault, cure) in [(Fault::StoppedPolling, "rm pause-*"), (Fault::Partition, r#""$SIM" ctl heal"#)] {
+            self.is_diagnosed(fault)?;
+            self.cluster.run(cure)?;
+            self.cluster.job("")?.assert_healthy();
+        }
+        Ok(())
+    }
 }
 
 #[test]
 fn four_ranks_on_libfabric_s_direct_path() -> Result<()> {
-    Mpi::run(DIRECT, 1, |mpi| mpi.is_healthy(1).and_then(|()| mpi.is_diagnosed(Fault::StoppedPolling)))?;
-    faults(DIRECT, 1, &[Fault::Partition])
+    Mpi::run(DIRECT, 1, |mpi| {
+        mpi.is_healthy(1)?;
+        mpi.recovers()?;
+        mpi.is_diagnosed(Fault::NicHangs)
+    })
 }
 
 #[test]
-fn four_ranks_on_the_other_paths() -> Result<()> {
-    faults(VERBS, 1, &[Fault::NicHangs])?;
-    faults(UCX, 1, &[Fault::Killed])
+fn four_ranks_on_ucx() -> Result<()> {
+    Mpi::run(UCX, 1, |mpi| mpi.is_diagnosed(Fault::Killed))
 }
 
-macro_rules! sixteen_ranks {
-    ($($name:ident: $path:expr),*) => {$(
-        mod $name {
-            use super::*;
-
-            #[test]
-            #[ignore = "takes minutes"]
-            fn twenty_healthy_looks() -> Result<()> {
-                Mpi::run($path, 4, |mpi| mpi.is_healthy(10))
-            }
-
-            #[test]
-            #[ignore = "takes minutes"]
-            fn each_fault() -> Result<()> {
-                faults($path, 4, &[Fault::StoppedPolling, Fault::Killed, Fault::NicHangs, Fault::Partition])
-            }
-        }
-    )*};
+fn sixteen_ranks(path: &str) -> Result<()> {
+    Mpi::run(path, 4, |mpi| {
+        mpi.is_healthy(10)?;
+        mpi.recovers()?;
+        mpi.is_diagnosed(Fault::Killed)
+    })?;
+    Mpi::run(path, 4, |mpi| mpi.is_diagnosed(Fault::NicHangs))
 }
 
-sixteen_ranks!(direct: DIRECT, verbs: VERBS, ucx: UCX);
+#[test]
+#[ignore = "takes minutes"]
+fn sixteen_ranks_on_libfabric_s_direct_path() -> Result<()> {
+    sixteen_ranks(DIRECT)
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn sixteen_ranks_on_libfabric_s_verbs_path() -> Result<()> {
+    sixteen_ranks(VERBS)
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn sixteen_ranks_on_ucx() -> Result<()> {
+    sixteen_ranks(UCX)
+}

@@ -123,7 +123,7 @@ os.system(f'JOB={os.getpid()}; {sys.argv[1]}'); os._exit(0)";
             .arg(format!("{INSPECT} --json"));
         let job = job.env("UCX_TLS", "srd").env("EFA_TEST_doctor", artefacts::efa_doctor()?);
         let output = job.env("LD_LIBRARY_PATH", &rdma.lib_dir).run(rdma, Provider::Ours)?.text;
-        let report = Report::parse(output[output.find("{\n").unwrap_or(0)..].as_bytes())?;
+        let report = Report::parse(&output.as_bytes()[output.find("{\n").unwrap_or(0)..])?;
         let copies = list(&report.json["libraries"]).iter().filter(|library| library["kind"] == "libibverbs");
         let mut bundled: Vec<_> = copies.map(|library| library["bundled"].as_bool()).collect();
         bundled.sort();

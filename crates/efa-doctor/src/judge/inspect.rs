@@ -11,7 +11,7 @@ use super::process::{self, Others, State};
 use crate::gather::library_file::{Implementation, Kind};
 use crate::gather::process::activity::Activity;
 use crate::gather::process::facts::{Library, Look};
-use crate::gather::process::watch::Observation;
+use crate::gather::process::observation::Observation;
 use crate::words::first_few;
 
 /// The last look at a process, and the verdict on it.

@@ -13,8 +13,8 @@ use super::{fleet, ranks};
 use crate::gather::fleet::job::{Job, JobHost};
 use crate::gather::fleet::links::Place;
 use crate::gather::process::activity::Activity;
+use crate::gather::process::observation::Observation;
 use crate::gather::process::signs::{RNR, Symptom};
-use crate::gather::process::watch::Observation;
 use crate::words::{Seconds, first_few, ranges};
 
 /// Findings in the order in which they explain each other. Those that are not listed come after them.
@@ -184,7 +184,9 @@ fn of_one_job(job: &Job, cases: &mut [Case], is_explained: bool) -> (Vec<Member>
         |host| cases.iter().filter(|case| std::ptr::eq(case.host, host)).flat_map(|case| &case.process.rank).collect();
     let answered = job.hosts.iter().filter(|host| host.error.is_none() || !host.processes.is_empty());
     let hosts: Vec<_> = answered.map(|host| (&*host.name, ranks_on(host))).collect();
-    let is_held_up = cases.iter().any(|case| case.process.is_held_up);
+    // A few ranks that outlive the rest, and wait for nothing, may only be writing the results.
+    let is_remnant = waiting == 0 && cases[0].process.rank.as_ref().and_then(|rank| rank.size) > Some(2 * total as u32);
+    let is_held_up = !is_remnant && cases.iter().any(|case| case.process.is_held_up);
     // The ranks of a host that gave no answer are missing too, and that has its own finding.
     let missing = ranks::missing(&hosts, is_held_up).filter(|_| hosts.len() == job.hosts.len());
 
@@ -236,14 +238,14 @@ fn merged(cases: &[Case], members: &[Member]) -> Vec<Finding> {
     let (silent, rest): (Vec<_>, Vec<_>) = (kinds.into_iter())
         .map(|(finding, owners)| {
             let is_other = |member: &&Member| !owners.iter().any(|owner| std::ptr::eq(*owner, *member));
-            of_members(finding, &owners, &names(waiters().filter(is_other)))
+            of_members(finding, &owners, || names(waiters().filter(is_other)))
         })
         .partition(|finding| finding.id == Id::FirmwareSilent);
     first_of_a_kind(silent).into_iter().chain(rest).collect()
 }
 
 /// Rewords a finding on a process as a sentence about its `owners`, for whom `waiters` wait.
-fn of_members(finding: &Finding, owners: &[&Member], waiters: &str) -> Finding {
+fn of_members(finding: &Finding, owners: &[&Member], waiters: impl FnOnce() -> String) -> Finding {
     let (first, all) = (owners[0], names(owners.iter().copied()));
     let who = match first.rank {
         Some(rank) => format!("rank {rank} (process {} on {})", first.pid, first.host),
@@ -256,8 +258,10 @@ fn of_members(finding: &Finding, owners: &[&Member], waiters: &str) -> Finding {
             let summary = format!("on {}, {}. It is used by {all}", first.host, finding.summary);
             return Finding { summary, ..finding.clone().at(&first.host) };
         }
-        Id::CqNotPolled if finding.is_problem() && !waiters.is_empty() => {
-            format!("{who} has stopped polling, which holds up {waiters}: {}{likewise}", finding.summary)
+        Id::CqNotPolled if finding.is_problem() => {
+            let waiters = waiters();
+            let effect = if waiters.is_empty() { waiters } else { format!(", which holds up {waiters}") };
+            format!("{who} has stopped polling{effect}: {}{likewise}", finding.summary)
         }
         _ => format!("{who}: {}{likewise}", finding.summary),
     };

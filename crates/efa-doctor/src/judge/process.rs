@@ -13,8 +13,8 @@ use super::finding::{Finding, Id, health};
 use super::hw_counters::{self, DROPS, TIMEOUTS};
 use super::status::Status;
 use crate::gather::process::activity::Activity;
+use crate::gather::process::observation::Observation;
 use crate::gather::process::signs::{BlindSpot, RNR, Symptom};
-use crate::gather::process::watch::Observation;
 use crate::gather::sysfs::HwCounters;
 use crate::words::{Seconds, count, first_few, quoted};
 
@@ -95,7 +95,7 @@ pub fn stillness(process: &Observation) -> Option<Finding> {
 
 fn blind_spot(spot: &BlindSpot, pid: i32) -> Finding {
     let (summary, fix) = match spot {
-        BlindSpot::Unreadable(reason) => (&**reason, "Run efa-doctor as that says.".to_owned()),
+        BlindSpot::Unreadable(reason) => (&**reason, "Run efa-doctor again, with what it lacked.".to_owned()),
         BlindSpot::OtherSimulatedHost(folder) => {
             let host = quoted(Path::new(folder).file_name().unwrap_or_default());
             (

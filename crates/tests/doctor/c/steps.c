@@ -3,7 +3,7 @@
  * An MPI job that takes steps for ever, and is steered by files in its working folder:
  *
  *   compute    while it exists, every rank computes for 3 s between steps
- *   pause-N    rank N stops calling MPI, and writes its process id to `paused`
+ *   pause-N    while it exists, rank N does not call MPI; it writes its process id to `paused`
  *
  * Rank N writes its process id to pid-N once it has exchanged messages with every other.
  */
@@ -56,7 +56,8 @@ int main(int argc, char **argv)
 			;
 		if (exists(pause_file)) {
 			write_pid("paused");
-			pause();
+			while (exists(pause_file))
+				usleep(100000);
 		}
 	}
 }

@@ -14,8 +14,9 @@ use crate::gather::child;
 use crate::gather::peer::coordinator::{Clock, progress};
 use crate::gather::peer::interrupt;
 use crate::gather::peer::protocol::{HostWatch, Request};
+use crate::gather::process::observation::Observation;
 use crate::gather::process::signs::Symptom;
-use crate::gather::process::watch::{Observation, Options};
+use crate::gather::process::watch::Options;
 use crate::words::count;
 
 /// What was found on the hosts of a job.
@@ -59,9 +60,16 @@ pub fn run(targets: &[Target], options: &Options, clock: Clock) -> Result<Job> {
                 }
             });
         }
-        let nics: Vec<_> = hosts.iter().map(|host| live_nics(processes(host))).collect();
-        if hosts.iter().flat_map(processes).any(is_suspect) && nics.iter().filter(|nics| !nics.is_empty()).count() > 1 {
+        let mut nics: Vec<_> = hosts.iter().map(|host| live_nics(processes(host))).collect();
+        if hosts.len() > 1 && hosts.iter().flat_map(processes).any(is_suspect) {
             progress("Sending a message between every two hosts...");
+            // A cut link may be what ended all the ranks of a host.
+            let deserted = agents.iter_mut().zip(&mut nics).zip(&hosts).filter(|(_, host)| processes(host).is_empty());
+            at_once(deserted, |((agent, nics), _)| {
+                nics.extend(
+                    agent.describe(&options.only, clock).into_iter().flat_map(|host| host.devices).map(|nic| nic.name),
+                );
+            });
             links = links::probe(&mut agents, &nics, clock);
         }
 

@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::gather::process::watch::{self, Observation};
+use crate::gather::process::observation::Observation;
+use crate::gather::process::watch;
 use crate::gather::transfer::{Operation, Plan, RemoteRegion};
 
 /// Raise it on any change to a message other than the [`Greeting`], which must never change.

@@ -96,7 +96,7 @@ impl Places {
         let (memory, mut found) = (Memory::new(self.thread), HashMap::new());
         let copy = |range: &Range<u64>| memory.up_to(range.start, range.end - range.start).unwrap_or_default();
         for stack in &self.stacks {
-            let is_in_code = |(_, word): &(u64, u64)| self.code.iter().any(|code| code.contains(word));
+            let is_in_code = |(_, word): &(u64, u64)| *word != 0 && self.code.iter().any(|code| code.contains(word));
             found.extend((stack.start..).step_by(8).zip(words(&copy(stack))).filter(is_in_code));
         }
         found.extend(self.variables.iter().map(|range| (range.start, words(&copy(range)).fold(0, u64::wrapping_add))));

@@ -13,6 +13,7 @@ mod libfabric;
 mod libraries;
 mod look;
 mod memory;
+pub mod observation;
 pub mod rank;
 mod records;
 pub mod ring;
