@@ -19,8 +19,9 @@ pub const ON_HOST: &str = r#"host=$1; shift
     esac
     exec "$SIM" run --join "$EFA_SIM_FOLDER" --host "$host" -- "$@""#;
 
+/// Its RDMA requests are small, which keeps the bursts that measure bandwidth short.
 fn cluster() -> Result<Host> {
-    Ok(Host::new()?.sim("--hosts=a,b,c,d,e").sim("--devices=2"))
+    Host::new()?.sim("--hosts=a,b,c,d,e").sim("--devices=2").profile("max_rdma_size = 16384")
 }
 
 fn arguments<'a>(options: &[&'a str]) -> Vec<&'a str> {

@@ -139,6 +139,8 @@ impl Subject {
         let is_wait = |(sign, age): &(Sign, Duration)| match sign.symptom {
             // A keep-alive has come during this watch, and the next is not yet overdue.
             Symptom::Silent if *age < self.watched.min(SHORTEST_SILENCE / 2) => false,
+            // Requests that only fail bring a new wait at each look, so until one succeeds even a new wait counts.
+            symptom if !self.has_moved => *age < symptom.grace(timeout),
             symptom => is_young(*age, symptom.grace(timeout)),
         };
         let waits = self.signs.iter().any(is_wait);
