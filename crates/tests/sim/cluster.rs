@@ -239,7 +239,7 @@ fn the_example_in_the_manual_recovers() -> Result<()> {
         shell.args(["-ec", &format!("PATH=$PWD:$PATH\n{script}")]).current_dir(&folder).env_remove("LD_LIBRARY_PATH");
         let output = shell.output()?;
         let text = describe(&output);
-        assert!(output.status.success(), "{text}");
+        assert!(output.status.success() && !text.contains("hazard"), "{text}");
         assert!(text.contains("message 0: status 15, sending it again\n"), "{text}");
         assert!(text.contains("received all 100 messages\n"), "{text}");
         Ok(())

@@ -125,6 +125,18 @@ CASE(one_completion_is_taken_for_two, "--strict => QP 0: source-changed: write")
 	fprintf(stderr, "changed %lu\n", (uintptr_t)a.memory + 7);
 }
 
+CASE(a_source_is_watched_on_two_sub_cqs, "--strict sub_cqs=2 => source-changed: write")
+{
+	struct rig a = END(), b = END();
+
+	for (int round = 0; round < 3; round++) {
+		rdma(&a, &b, IBV_WR_RDMA_WRITE, 64);
+		settle(&a);
+		a.memory[0] = round == 2;
+		EXPECT(&a, OK);
+	}
+}
+
 CASE(a_source_is_watched_on_the_direct_path, "--strict => source-changed: send")
 {
 	struct rig a = END(), b = END();

@@ -80,6 +80,10 @@ impl Reader {
     /// Remembers the buffers of the request whose completion is about to become entry number `entry`.
     pub fn lend(&mut self, entry: u64, loan: Loan) {
         if self.tally.is_some() {
+            // Where the count does not say which entries were polled, only an unchanged one shows that none was.
+            if loan.sample.is_some() && (!self.is_in_order() || self.uncounted != 0) {
+                self.refresh();
+            }
             if self.completed.len() == MOST_LOANS {
                 self.completed.pop_front();
             }
