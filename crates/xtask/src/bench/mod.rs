@@ -15,6 +15,7 @@ mod contender;
 pub mod guard;
 mod page;
 mod report;
+mod section;
 mod sections;
 mod statistics;
 mod summary;
@@ -30,7 +31,8 @@ use testbed::{CProgram, RdmaCore};
 
 pub use contender::Contender;
 pub use report::{Finding, Report, Table};
-pub use sections::{ON_REQUEST, SECTIONS, Section};
+pub use section::Section;
+pub use sections::{ON_REQUEST, SECTIONS};
 
 /// One run of the benchmark.
 pub struct Bench {

@@ -14,19 +14,7 @@ mod sharing;
 mod start_up;
 mod time;
 
-use anyhow::Result;
-
-use super::{Bench, Report};
-
-/// A part of the benchmark that can run alone.
-pub struct Section {
-    /// The word that asks for it on the command line.
-    pub name: &'static str,
-    /// Its line in `--help`.
-    pub title: &'static str,
-    /// Measures the cases that the filters select.
-    pub measure: fn(&Bench) -> Result<Report>,
-}
+use super::section::Section;
 
 /// The sections that run by default, in the order of the summary.
 pub const SECTIONS: &[Section] = &[

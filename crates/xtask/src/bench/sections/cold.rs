@@ -3,8 +3,8 @@
 
 use anyhow::Result;
 
-use super::Section;
 use crate::bench::cases::{Case, Set};
+use crate::bench::section::Section;
 use crate::bench::timing::Effort;
 use crate::bench::{Bench, Report};
 

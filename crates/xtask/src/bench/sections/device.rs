@@ -4,8 +4,8 @@
 use anyhow::{Result, ensure};
 use testbed::{CProgram, CommandExt, Provider, Sim};
 
-use super::Section;
 use crate::bench::report::number;
+use crate::bench::section::Section;
 use crate::bench::{Bench, Report, Table};
 
 pub const DEVICE: Section = Section { name: "device", title: "The speed of efa-sim itself", measure: speed };

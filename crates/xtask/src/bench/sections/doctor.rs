@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use testbed::{CProgram, CommandExt, Provider, Sim, artefacts};
 
-use super::Section;
 use crate::bench::report::number;
+use crate::bench::section::Section;
 use crate::bench::{Bench, Report, Table};
 
 pub const DOCTOR: Section = Section { name: "doctor", title: "efa-doctor on 64 hosts", measure };

@@ -3,9 +3,9 @@
 
 use anyhow::Result;
 
-use super::Section;
 use crate::bench::cases::Case;
 use crate::bench::report::number;
+use crate::bench::section::Section;
 use crate::bench::{Bench, Report, Table};
 
 pub const INSTRUCTIONS: Section =

@@ -11,9 +11,9 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use testbed::{RdmaCore, conda, debian};
 
-use super::Section;
 use crate::bench::callgrind::{Count, Counter};
 use crate::bench::report::number;
+use crate::bench::section::Section;
 use crate::bench::timing::{Effort, Job};
 use crate::bench::{Bench, Contender, Finding, Report, Table, measuring_program};
 

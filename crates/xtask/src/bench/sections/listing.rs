@@ -7,10 +7,10 @@ use std::process::Command;
 use anyhow::Result;
 use testbed::{CommandExt, Provider, debian};
 
-use super::Section;
 use super::libfabric::{self, Exchange};
 use crate::bench::callgrind::Count;
 use crate::bench::cases::Case;
+use crate::bench::section::Section;
 use crate::bench::{Bench, Contender, Report};
 
 pub const LISTING: Section = Section {

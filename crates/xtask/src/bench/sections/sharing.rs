@@ -6,8 +6,8 @@ use std::thread::available_parallelism;
 use anyhow::{Result, ensure};
 use testbed::Missing;
 
-use super::Section;
 use crate::bench::cases::{Case, VARIANTS};
+use crate::bench::section::Section;
 use crate::bench::timing::Effort;
 use crate::bench::{Bench, Report};
 

@@ -6,8 +6,8 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use testbed::{CommandExt, Provider, Sim, artefacts, job};
 
-use super::Section;
 use crate::bench::report::number;
+use crate::bench::section::Section;
 use crate::bench::statistics::median;
 use crate::bench::{Bench, Report, Table};
 

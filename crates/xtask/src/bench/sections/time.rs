@@ -3,9 +3,9 @@
 
 use anyhow::Result;
 
-use super::Section;
 use crate::bench::cases::{Case, Set};
 use crate::bench::chart::{self, Bars};
+use crate::bench::section::Section;
 use crate::bench::statistics::geometric_mean;
 use crate::bench::timing::{Effort, Timing};
 use crate::bench::{Bench, Contender, Report};
