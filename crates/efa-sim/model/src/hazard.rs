@@ -1,8 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Hazards: what a program does that is usually wrong on EFA, though it may work elsewhere.
 
-use std::fmt;
-
 use serde::Serialize;
 
 use crate::fabric::{Fabric, NicId};
@@ -72,7 +70,7 @@ pub struct Hazard {
 
 impl Hazard {
     /// `deed` completes a sentence that starts with the request.
-    pub(crate) fn new(fabric: &Fabric, kind: Kind, subject: Subject, address: u64, deed: fmt::Arguments<'_>) -> Self {
+    pub(crate) fn new(fabric: &Fabric, kind: Kind, subject: Subject, address: u64, deed: &str) -> Self {
         let (Subject { owner, nic, qp, noun, id }, (kind, outcome)) = (subject, kind.words());
         Self {
             kind,

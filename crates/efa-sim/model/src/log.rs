@@ -86,7 +86,7 @@ impl Log {
     }
 
     /// Records a hazard and tells the front end, unless the QP has had one of this kind.
-    pub fn hazard(&mut self, fabric: &Fabric, kind: Kind, subject: Subject, address: u64, deed: fmt::Arguments<'_>) {
+    pub fn hazard(&mut self, fabric: &Fabric, kind: Kind, subject: Subject, address: u64, deed: &str) {
         let owner = subject.owner;
         if !self.reported.insert((kind, owner.id, subject.nic, subject.qp)) {
             return;

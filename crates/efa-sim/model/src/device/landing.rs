@@ -74,9 +74,9 @@ impl Transfer<'_> {
 }
 
 impl Pass<'_> {
-    /// Even without the capability, an aligned word lands whole.
+    /// Even without the capability a cache line lands whole, as aws-ofi-nccl assumes of its control messages.
     fn block_size(&self) -> u32 {
-        if self.config.profile.data_polling_128 { 128 } else { 8 }
+        if self.config.profile.data_polling_128 { 128 } else { 64 }
     }
 
     fn may_pause(&self) -> bool {

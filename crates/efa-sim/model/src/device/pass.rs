@@ -2,7 +2,6 @@
 //! What one pass of the NICs works with, and how it records finished work.
 
 use std::cell::RefMut;
-use std::fmt;
 use std::time::{Duration, Instant};
 
 use super::counter::{Change, Publisher};
@@ -140,7 +139,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Reports a hazard. `deed` completes a sentence that starts with the request.
-    pub(super) fn hazard(&mut self, kind: Kind, subject: Subject, address: u64, deed: fmt::Arguments<'_>) {
+    pub(super) fn hazard(&mut self, kind: Kind, subject: Subject, address: u64, deed: &str) {
         self.log.hazard(self.fabric, kind, subject, address, deed);
     }
 

@@ -182,10 +182,10 @@ impl Pass<'_> {
         for Buffer { address, length, key } in buffers {
             if offset < length.into() {
                 let address = address + offset;
-                let deed = format_args!(
+                let deed = format!(
                     "uses key {key:#x} at {address:#x}, whose pages have been unmapped or replaced since registration"
                 );
-                self.hazard(Kind::StaleRegistration, subject, address, deed);
+                self.hazard(Kind::StaleRegistration, subject, address, &deed);
                 break;
             }
             offset -= u64::from(length);

@@ -43,10 +43,10 @@ impl Pass<'_> {
         let (wqe, subject) = (&request.wqe, subject_of(qp, &request.wqe));
         if !wqe.is_signalled() {
             let address = wqe.buffers().next().map_or(0, |buffer| buffer.address);
-            self.hazard(Kind::UnprovenRequest, subject, address, format_args!("asks for no completion"));
+            self.hazard(Kind::UnprovenRequest, subject, address, "asks for no completion");
         }
         if wqe.is_rdma() && wqe.inline().is_none() && wqe.buffers().next().is_none() {
-            self.hazard(Kind::UnprovenRequest, subject, wqe.remote().address, format_args!("has no local buffer"));
+            self.hazard(Kind::UnprovenRequest, subject, wqe.remote().address, "has no local buffer");
         }
         self.watch_empty_buffers(qp, subject, wqe.buffers());
     }
@@ -63,8 +63,8 @@ impl Pass<'_> {
     pub(super) fn watch_empty_buffers(&mut self, qp: &Qp, subject: Subject, buffers: impl Iterator<Item = Buffer>) {
         for buffer @ Buffer { address, key, .. } in buffers.filter(|buffer| buffer.length == 0) {
             if self.nic(qp.nic).domains.window(qp.pd, buffer, access::LOCAL_READ).is_none() {
-                let deed = format_args!("has an empty buffer at {address:#x}, which key {key:#x} does not cover");
-                self.hazard(Kind::UnprovenRequest, subject, address, deed);
+                let deed = format!("has an empty buffer at {address:#x}, which key {key:#x} does not cover");
+                self.hazard(Kind::UnprovenRequest, subject, address, &deed);
             }
         }
     }
@@ -92,8 +92,8 @@ impl Pass<'_> {
     }
 
     fn source_changed(&mut self, loan: &Loan, address: u64) {
-        let deed = format_args!("had its source changed at {address:#x} {TOO_EARLY}");
-        self.hazard(Kind::SourceChanged, loan.subject, address, deed);
+        let deed = format!("had its source changed at {address:#x} {TOO_EARLY}");
+        self.hazard(Kind::SourceChanged, loan.subject, address, &deed);
     }
 
     /// Reports the requests that still need a region which is being deregistered.
@@ -110,8 +110,8 @@ impl Pass<'_> {
             needy.extend(loan.and_then(|loan| loan.address_in(key).map(|address| (loan, address))));
         }
         for (loan, address) in needy {
-            let deed = format_args!("had the region of its buffer at {address:#x} deregistered {TOO_EARLY}");
-            self.hazard(Kind::DeregisteredEarly, loan.subject, address, deed);
+            let deed = format!("had the region of its buffer at {address:#x} deregistered {TOO_EARLY}");
+            self.hazard(Kind::DeregisteredEarly, loan.subject, address, &deed);
         }
     }
 }
