@@ -34,6 +34,7 @@ const STEPS: &[Step] = &[
     Step("process", "What the provider does to its process, beside the C provider", || subject::test("process", &[])),
     Step("bench", "The benchmark, on a few cases of each section", || cargo_test(&["--package=xtask", "--bin=xtask", "bench::"])),
     Step("instructions", "Instruction counts against their baseline", bench::guard::check),
+    Step("rust", "efa-rs, on each way to the device and on both providers", || subject::test("rust", &[])),
     Step("diagnostics", "The provider's logs and tracepoints", || subject::test("diagnostics", &[])),
     Step("oldest-rust", "The library built with Rust 1.85 and no libibverbs", oldest_rust::check),
     Step("conformance", "The C cases on both providers", conformance),
