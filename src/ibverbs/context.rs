@@ -5,8 +5,9 @@
 use core::ffi::{CStr, c_char, c_void};
 use core::{mem, ptr};
 
+use efa_abi::registry::Registry;
+
 use super::opaque::Opaque;
-use super::registry::Registry;
 use super::{Driver, Library, buffer, command};
 use crate::error::Result;
 use crate::os::DeviceFile;

@@ -6,12 +6,18 @@ use core::ffi::{c_int, c_void};
 use core::mem::{ManuallyDrop, transmute};
 use core::ptr;
 
+use efa_abi::records::Root;
+
 use super::{ContextStruct, Driver, Object, Op, Uverbs, buffer, command};
 use crate::error::{Error, Result};
 use crate::loader::imports::Any;
 use crate::os::cancel;
 use crate::sys::kernel::*;
 use crate::sys::verbs::{ibv_context, ibv_device};
+
+/// `efa-doctor inspect` finds this in the library's data by its first bytes, so it needs no symbol.
+#[used]
+static ROOT: Root = Root::new(env!("CARGO_PKG_VERSION"));
 
 /// A context that C does not have yet, or has given back. Dropping it closes the device.
 ///
@@ -99,7 +105,7 @@ impl<T: Send + Sync + 'static> ContextBox<T> {
             Object::body_of(this.object).write(body);
             (library.contexts.verbs_set_ops)(this.verbs_context(), table.as_ptr().cast());
         }
-        this.uverbs().registry().show();
+        this.uverbs().registry().show(&ROOT);
         this.verbs_context()
     }
 
@@ -109,7 +115,7 @@ impl<T: Send + Sync + 'static> ContextBox<T> {
     /// `context` went through [`Self::into_c`], and neither it nor any of its objects is used again.
     pub unsafe fn close(context: *mut ibv_context) {
         let this = Self { object: context.cast() };
-        this.uverbs().registry().hide();
+        this.uverbs().registry().hide(&ROOT);
         // SAFETY: `into_c` wrote the body.
         unsafe { Object::body_of(this.object).drop_in_place() }
     }

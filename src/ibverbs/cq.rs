@@ -11,8 +11,8 @@ use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
 
 use efa_abi::records;
+use efa_abi::registry::next_serial;
 
-use super::registry::next_serial;
 use super::{CStruct, CqStruct, Created, Dmabuf, Kept, Object, Pending, Uverbs, buffer, checked, command};
 use crate::error::{Error, Result};
 use crate::loader::imports::Any;

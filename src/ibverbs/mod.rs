@@ -18,7 +18,6 @@ mod ioctl;
 mod object;
 mod opaque;
 mod qp;
-mod registry;
 mod request;
 mod structs;
 

@@ -9,8 +9,8 @@ use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
 use efa_abi::records;
+use efa_abi::registry::next_serial;
 
-use super::registry::next_serial;
 use super::{CStruct, Created, Object, Pending, QpStruct, Uverbs, buffer, command};
 use crate::error::{Error, Result};
 use crate::sys::attr::ibv_qp_attach_comp_cntr_attr;

@@ -30,6 +30,10 @@ pub const MAGIC: [u8; 16] = *b"libefa-rs\0root\xef\xa0";
 /// needs that member. Any other change raises it.
 pub const VERSION: u32 = 2;
 
+/// The name of the memfd in which `efa-rs` keeps a [`Root`] of its own, for the queues that it drives without the provider.
+/// There, `unlisted` counts the endpoints that go through the verbs too.
+pub const EFA_RS_FILE: &core::ffi::CStr = c"efa-rs records";
+
 /// The provider's one static record. Its first three members are the same in every version.
 #[repr(C)]
 pub struct Root {

@@ -10,6 +10,7 @@ use efa_abi::verbs::ibv_context;
 
 use crate::error::{Error, Result, check, from_errno};
 use crate::library::{CounterVerbs, Efadv, Ibverbs, RingQueries, load_libefa};
+use crate::listing::Listing;
 use crate::sys::{context_ops, extended_ops};
 
 /// An open device, with the functions that work on it.
@@ -20,6 +21,8 @@ pub struct Context {
     pub ring_queries: Option<RingQueries>,
     /// Whether the provider hands out the whole of a CQ's ring, once an endpoint has found out.
     pub offers_rings: OnceLock<bool>,
+    /// The lists of the endpoints that take the direct way, once there has been one.
+    pub listing: OnceLock<Listing>,
     raw: *mut ibv_context,
     /// The first failure to destroy an object, which `Drop` had no way to report.
     failure: OnceLock<Error>,
@@ -51,6 +54,7 @@ impl Context {
             counter_verbs,
             ring_queries,
             offers_rings: OnceLock::new(),
+            listing: OnceLock::new(),
             raw,
             failure: OnceLock::new(),
         })
@@ -77,6 +81,8 @@ impl Context {
     }
 
     fn close_once(&mut self) -> Result<()> {
+        // The listing points to the device's name.
+        self.listing.take();
         match (replace(&mut self.raw, null_mut()), self.failure.take()) {
             // An object that still exists refers to the context, so that must stay too.
             (_, Some(failure)) => Err(failure),

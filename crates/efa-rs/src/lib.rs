@@ -45,6 +45,7 @@ mod domain;
 mod endpoint;
 mod error;
 pub mod library;
+mod listing;
 mod memory;
 pub mod misuse;
 mod options;

@@ -126,13 +126,17 @@ pub fn run(cases: &[Case]) -> Result<()> {
     let (_, way) = WAYS.into_iter().find(|&(known, _)| known == name).context("no such way")?;
     let falls_back = way == Way::Direct && !env::var("EFA_TEST_DIRECT")?.parse::<bool>()?;
     let expected_way = if falls_back { Way::Verbs(Verbs::default()) } else { way };
-    let with_c: [Case; 1] = [("a_peer_in_c", |_| true, a_peer_in_c)];
     let has_peer = env::var_os("EFA_TEST_ECHO").is_some();
+    let cases: &[Case] = match (has_peer, env::var_os("EFA_TEST_DOCTOR")) {
+        (true, _) => &[("a_peer_in_c", |_| true, a_peer_in_c)],
+        (_, Some(_)) => &[("inspected", |_| true, inspected)],
+        _ => cases,
+    };
     if has_peer {
         // SAFETY: this is the library that `Device` would otherwise look for by its SONAME.
         ensure!(!unsafe { libc::dlopen(CString::new(&*provider)?.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) }.is_null());
     }
-    for &(name, is_possible, case) in if has_peer { &with_c[..] } else { cases } {
+    for &(name, is_possible, case) in cases {
         let device = Device::first()?;
         let server = library::server(&[device.name().to_owned()]).context("no provider")?;
         assert_eq!(server.file, PathBuf::from(&provider));
@@ -146,6 +150,28 @@ pub fn run(cases: &[Case]) -> Result<()> {
         drop(rig);
         device.close().context(name)?;
     }
+    Ok(())
+}
+
+/// Has `efa-doctor inspect` look at this process, while three of its five messages find no receive.
+fn inspected(rig: &Rig) -> Result<()> {
+    let (mut sender, mut receiver, peer) = rig.pair(depth(16))?;
+    receiver.receive_all((0..).zip(Buffer::many(&rig.domain, 2, 8)?))?;
+    sender.post_all((0..5).map(|_| Request::send(&peer, b"12345678")))?;
+    ensure!(ids(&mut sender, 2)?.len() == ids(&mut receiver, 2)?.len());
+    rustix::process::set_ptracer(rustix::process::PTracer::Any).ok();
+    let mut doctor = Command::new(env::var("EFA_TEST_DOCTOR")?);
+    let output = doctor.args(["inspect", "--json", "--interval=0.2", &std::process::id().to_string()]).output()?;
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout).with_context(|| testbed::describe(&output))?;
+    let expected = serde_json::json!({
+        "/qps/0/number": sender.address().qp, "/qps/0/send/posted": 5, "/qps/0/send/in_device": 3, "/qps/0/state": "RTS",
+        "/qps/1/receive/posted": 2, "/qps/1/receive/outstanding": 0, "/cqs/1/polled": 2, "/cqs/1/recent/0/length": 8,
+        "/findings/0/id": "sends-stuck", "/findings/1/id": "no-receives", "/partial": false,
+    });
+    for (pointer, expected) in expected.as_object().into_iter().flatten() {
+        ensure!(report.pointer(pointer) == Some(expected), "{pointer} is not {expected} in {report:#}");
+    }
+    ensure!(report.pointer("/qps/2").or(report.pointer("/cqs/2")).is_none(), "something is listed twice in {report:#}");
     Ok(())
 }
 

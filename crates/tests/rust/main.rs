@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use libtest_mimic::Arguments;
-use testbed::{CProgram, CommandExt, Provider, RdmaCore, Sim, or_skip, shape};
+use testbed::{CProgram, CommandExt, Provider, RdmaCore, Sim, artefacts, or_skip, shape};
 use tests::trial;
 
 use crate::fixture::WAYS;
@@ -45,6 +45,8 @@ fn run() -> Result<()> {
         if let Some(system) = or_skip("efa-rs on the distribution's release", RdmaCore::system())? {
             add(&system, ("efa1", "", provider == Provider::Ours), "direct");
         }
+        let rdma = latest.clone();
+        trials.push(trial(format!("{provider}::inspected"), move || inspected(&rdma, provider)));
         for way in ["direct", "extended"] {
             let rdma = latest.clone();
             trials.push(trial(format!("{provider}::a_peer_in_c::{way}"), move || with_c(&rdma, provider, way)));
@@ -67,6 +69,13 @@ fn suite(rdma: &RdmaCore, provider: Provider, (shape, keys, is_direct): (&str, &
     // Only a device that lacks something may leave a case out, and `ibv_post_send` has no RDMA.
     ensure!(shape != "full" || way == "plain" || !output.contains("lacks"), "{output}");
     ensure!(output.lines().count() == cases::ALL.len(), "{output}");
+    Ok(())
+}
+
+fn inspected(rdma: &RdmaCore, provider: Provider) -> Result<()> {
+    let mut command = command(Sim::new(rdma, provider), rdma, "direct")?;
+    command.env("EFA_TEST_DIRECT", "true").env("EFA_TEST_DOCTOR", artefacts::efa_doctor()?);
+    ensure!(command.stdout_text()? == "inspected\n");
     Ok(())
 }
 

@@ -20,6 +20,7 @@ use efa_core::wire::{self, DESCRIPTOR_BYTES};
 
 use super::admit::{Data, ReceiveSink, Rules, SendSink, admit_receives};
 use super::objects::Objects;
+use super::records::Records;
 use super::slots::{InFlight, Slots};
 use crate::completion::{Completion, Kind, Outcome};
 use crate::context::Owned;
@@ -36,7 +37,9 @@ use crate::request::{Head, Memory, Refused, Request};
 /// # Invariants
 /// Nothing else posts to or polls these rings, and every use of them borrows this exclusively. So no lock is taken.
 pub struct Rings {
-    pub queues: QueuePair<Shared<CompletionQueue>>,
+    /// This points into the queues, and so is dropped before them.
+    _records: Records,
+    queues: Box<QueuePair<Shared<CompletionQueue>>>,
     pub cq: Shared<CompletionQueue>,
     is_wide: bool,
 }
@@ -119,6 +122,7 @@ impl Rings {
         };
         let short = |count: u32| u16::try_from(count).map_err(|_| UNKNOWN);
         let max_batch = NonZeroU16::new(send.max_batch.try_into().unwrap_or(u16::MAX)).ok_or(UNKNOWN)?;
+        let depths = [send.num_entries, receive_depth.into()];
         let send = SendRing::new(send_memory, doorbell(send.doorbell)?, short(send.num_entries)?, is_wide)?;
         let receive = ReceiveRing::new(receive_memory, doorbell(receive.doorbell)?, short(receive.num_entries)?)?;
         let cq_doorbell = (!ring.doorbell.is_null()).then(|| doorbell(ring.doorbell)).transpose()?;
@@ -134,10 +138,10 @@ impl Rings {
             receive_depth,
             id64: true,
         };
-        let mut queues = QueuePair::try_new(&directory, parts)?;
+        let mut queues = Box::new(QueuePair::try_new(&directory, parts)?);
         // SAFETY: by the invariant, calls on the queues never overlap.
         unsafe { queues.set_elided([true; 2]) };
-        Ok(Self { queues, cq, is_wide })
+        Ok(Self { _records: Records::new(objects, &queues, depths), queues, cq, is_wide })
     }
 
     #[inline(always)]

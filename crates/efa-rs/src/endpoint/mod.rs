@@ -4,6 +4,7 @@
 mod admit;
 mod direct;
 mod objects;
+mod records;
 mod slots;
 mod verbs;
 
@@ -45,7 +46,6 @@ pub struct Endpoint {
     address: Address,
 }
 
-#[expect(clippy::large_enum_variant, reason = "the direct way's state is kept where it takes no indirection to reach")]
 enum Path {
     Direct(Rings),
     Verbs(Box<Provider>),

@@ -17,6 +17,7 @@ use super::slots::{InFlight, Slots};
 use crate::completion::{Completion, Kind, Outcome};
 use crate::domain::PeerId;
 use crate::error::{Error, Result, check};
+use crate::listing::Unlisted;
 use crate::options::{Calls, Verbs};
 use crate::region::Remote;
 use crate::request::{Head, Memory, Message, Refused, Request};
@@ -56,6 +57,7 @@ pub struct Provider {
     polled: [ibv_wc; POLL_BATCH],
     /// Those of `polled` that have not been delivered, which a panic or an error can leave for the next poll.
     waiting: Range<usize>,
+    _unlisted: Unlisted,
 }
 
 // SAFETY: the queues belong to no thread, and the staged requests are empty between calls.
@@ -98,6 +100,7 @@ impl Provider {
             // SAFETY: a work completion is integers.
             polled: unsafe { zeroed() },
             waiting: 0..0,
+            _unlisted: Unlisted::new(),
         })
     }
 

@@ -7,7 +7,7 @@ use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, bail};
-use efa_abi::records::{self, List, MAGIC, Root, VERSION};
+use efa_abi::records::{self, EFA_RS_FILE, List, MAGIC, Root, VERSION};
 use efa_abi::verbs::IBV_QPT_UD;
 
 use super::facts::{Counter, Cq, Look, Qp, QpState, Tally, WorkQueue};
@@ -37,6 +37,15 @@ pub struct Provider<'a> {
     pub mapping: &'a Mapping,
     pub release: String,
     root: u64,
+    /// Whether `unlisted` in the root counts objects that no other root describes.
+    is_last_word: bool,
+}
+
+impl Provider<'_> {
+    /// Whether it is no provider, but a program's `efa-rs`, which describes the rings that it drives by itself.
+    fn is_efa_rs(&self) -> bool {
+        self.mapping.path.as_os_str().as_encoded_bytes().strip_prefix(b"/memfd:") == Some(EFA_RS_FILE.to_bytes())
+    }
 }
 
 /// Finds each copy of libefa-rs by its root record, whatever its file is called.
@@ -59,8 +68,12 @@ pub fn find_providers<'a>(memory: &Memory, mappings: &'a [Mapping]) -> Result<Ve
                 mapping.path
             );
         }
-        providers.push(Provider { mapping, release, root: address });
+        providers.push(Provider { mapping, release, root: address, is_last_word: true });
     }
+    // `efa-rs` comes first, because it knows more of its queues than the provider does. Its others go through the verbs.
+    providers.sort_by_key(|provider| !provider.is_efa_rs());
+    let has_provider = providers.last().is_some_and(|last| !last.is_efa_rs());
+    providers.iter_mut().filter(|it| it.is_efa_rs()).for_each(|efa_rs| efa_rs.is_last_word = !has_provider);
     Ok(providers)
 }
 
@@ -69,7 +82,9 @@ pub fn read(memory: &Memory, provider: &Provider, is_wanted: impl Fn(&str) -> bo
     let mut reader = Reader { memory, look };
     let mut contexts = Vec::new();
     let root = memory.value::<Root>(provider.root);
-    reader.look.partial |= root.as_ref().is_none_or(|root| root.unlisted.load(Relaxed) != 0);
+    // A root with no context leaves the devices undescribed, which the report says by itself.
+    let omits = |root: &Root| root.unlisted.load(Relaxed) != 0 && root.contexts.iter().any(|it| it.load(Relaxed) != 0);
+    reader.look.partial |= root.as_ref().is_none_or(|root| provider.is_last_word && omits(root));
     let addresses = root.iter().flat_map(|root| &root.contexts).map(|address| address.load(Relaxed));
     for address in addresses.filter(|&address| address != 0) {
         match memory.value::<records::Context>(address).and_then(|context| memory.bytes(context.device_name, 64).ok()) {
@@ -190,6 +205,12 @@ impl Reader<'_> {
         let mut cqs = self.list::<records::Cq>(member(offset_of!(records::Context, cqs)));
         cqs.sort_by_key(|(_, cq)| cq.handle);
         let qps = self.list::<records::Qp>(member(offset_of!(records::Context, qps)));
+        // Rings that were handed out to `efa-rs` have been described by it. Each of its QPs has a CQ of its own.
+        let known: HashSet<_> = self.look.qps.iter().filter(|qp| qp.device == device).map(|qp| qp.number).collect();
+        let (described, qps): (Vec<_>, Vec<_>) =
+            qps.into_iter().partition(|(_, qp)| qp.handed_out.load(Relaxed) != 0 && known.contains(&qp.number));
+        let described: HashSet<_> = described.iter().map(|(_, qp)| qp.send.cq).collect();
+        cqs.retain(|(_, cq)| !described.contains(&cq.handle));
         let direct = self.libfabric(&qps, &cqs);
         let mut cq_indexes = HashMap::new();
         for (_, record) in cqs {

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! The records by which `efa-doctor inspect` finds the provider's objects from another process.
+//! Keeping the records by which `efa-doctor inspect` finds a process's objects. The provider and `efa-rs` both do.
 //!
-//! [`efa_abi::records`] has the format. Each record lies inside its object, so listing one cannot fail. Only opening,
+//! [`records`] has the format. Each record lies inside its object, so listing one cannot fail. Only opening,
 //! creating, resetting and destroying come here; the data path never does. No lock is shared between contexts, so a
 //! child of `fork` can open a device whatever its parent's threads were doing.
 
@@ -10,38 +10,42 @@ use core::ptr;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use efa_abi::records::{self, Link, List, Root};
+use crate::records::{self, Link, List, Root};
 
-/// A reader finds this in the library's data by its first bytes, so it needs no symbol.
-#[used]
-static ROOT: Root = Root::new(env!("CARGO_PKG_VERSION"));
-
-/// Gives a number for a record that no other in this process has had.
-pub(super) fn next_serial() -> u64 {
+/// Gives a number for a record that no other from this library or program has had.
+pub fn next_serial() -> u64 {
     static LAST: AtomicU64 = AtomicU64::new(0);
     LAST.fetch_add(1, Relaxed) + 1
 }
 
 /// The record of a context, and the lock of its lists. All zeroes are an empty one.
 #[repr(C)]
-pub(super) struct Registry {
+pub struct Registry {
     pub record: records::Context,
     /// It is held for a few stores at a time, with no cancellation point among them.
     lock: UnsafeCell<libc::pthread_mutex_t>,
 }
 
+// SAFETY: the mutex is made to be shared, and the rest changes only through atomics.
+unsafe impl Sync for Registry {}
+
 impl Registry {
+    /// Makes an empty one for the device whose name is at this address.
+    pub fn new(device_name: u64) -> Self {
+        Self { record: records::Context { device_name, ..Default::default() }, lock: libc::PTHREAD_MUTEX_INITIALIZER.into() }
+    }
+
     /// Shows the context in a free place of the root. It must stay where it is until [`Self::hide`].
-    pub fn show(&self) {
-        if !self.exchange_in_root(0, self.address()) {
-            ROOT.unlisted.fetch_add(1, SeqCst);
+    pub fn show(&self, root: &Root) {
+        if !Self::exchange_in(root, 0, self.address()) {
+            root.unlisted.fetch_add(1, SeqCst);
         }
     }
 
     /// Undoes [`Self::show`].
-    pub fn hide(&self) {
-        if !self.exchange_in_root(self.address(), 0) {
-            ROOT.unlisted.fetch_sub(1, SeqCst);
+    pub fn hide(&self, root: &Root) {
+        if !Self::exchange_in(root, self.address(), 0) {
+            root.unlisted.fetch_sub(1, SeqCst);
         }
     }
 
@@ -49,8 +53,8 @@ impl Registry {
         ptr::from_ref(&self.record).addr() as u64
     }
 
-    fn exchange_in_root(&self, old: u64, new: u64) -> bool {
-        let mut places = ROOT.contexts.iter().filter(|place| place.load(Relaxed) == old);
+    fn exchange_in(root: &Root, old: u64, new: u64) -> bool {
+        let mut places = root.contexts.iter().filter(|place| place.load(Relaxed) == old);
         places.any(|place| place.compare_exchange(old, new, SeqCst, Relaxed).is_ok())
     }
 
@@ -112,13 +116,9 @@ unsafe fn link_at<'a>(address: u64) -> Option<&'a Link> {
 mod tests {
     use super::*;
 
-    fn registry() -> Registry {
-        Registry { record: Default::default(), lock: libc::PTHREAD_MUTEX_INITIALIZER.into() }
-    }
-
     #[test]
     fn records_leave_from_any_place_and_strangers_change_nothing() {
-        let (registry, links) = (registry(), <[Link; 5]>::default());
+        let (registry, links) = (Registry::new(0), <[Link; 5]>::default());
         let list = &registry.record.qps;
         let listed = || {
             let index_of = |address| links.iter().position(|link| ptr::from_ref(link).addr() as u64 == address);
@@ -137,12 +137,13 @@ mod tests {
 
     #[test]
     fn contexts_that_find_no_place_in_the_root_are_counted() {
-        let contexts: Vec<_> = (0..ROOT.contexts.len() + 2).map(|_| registry()).collect();
+        let root = Root::new("");
+        let contexts: Vec<_> = (0..root.contexts.len() + 2).map(|_| Registry::new(0)).collect();
         let shown =
-            || (ROOT.contexts.iter().filter(|place| place.load(Relaxed) != 0).count(), ROOT.unlisted.load(Relaxed));
-        contexts.iter().for_each(Registry::show);
-        assert_eq!(shown(), (ROOT.contexts.len(), 2));
-        contexts.iter().for_each(Registry::hide);
+            || (root.contexts.iter().filter(|place| place.load(Relaxed) != 0).count(), root.unlisted.load(Relaxed));
+        contexts.iter().for_each(|context| context.show(&root));
+        assert_eq!(shown(), (root.contexts.len(), 2));
+        contexts.iter().for_each(|context| context.hide(&root));
         assert_eq!(shown(), (0, 0));
     }
 }

@@ -1,0 +1,81 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+//! The records that show `efa-doctor inspect` an endpoint on the direct way. The data path does no work for them.
+
+use std::ptr;
+use std::sync::Arc;
+
+use efa_abi::records::{Cq, Qp, SubCq, WorkQueue};
+use efa_abi::registry::{Registry, next_serial};
+use efa_core::mem::Shared;
+use efa_core::queue::{CompletionQueue, QueuePair};
+
+use super::objects::Objects;
+use crate::context::Context;
+use crate::listing::Listing;
+
+/// Sets these serial numbers apart from those of the provider, which has a count of its own.
+const OURS: u64 = 1 << 62;
+
+/// The records of a QP and its CQ, which are listed while this lives.
+pub struct Records {
+    listed: Arc<(Qp, Cq)>,
+    _ring: Arc<SubCq>,
+    context: Arc<Context>,
+}
+
+fn registry(context: &Context) -> &Registry {
+    // SAFETY: the context is open, and so its device is live. Only the address of the name is taken.
+    let name = unsafe { &raw const (*(*context.raw()).device).name };
+    &context.listing.get_or_init(|| Listing::new(name.addr())).0
+}
+
+impl Records {
+    /// Lists queues of these `depths`. They and the objects should stay where they are until the result is dropped, or a
+    /// reader finds nonsense.
+    pub fn new(objects: &Objects, queues: &QueuePair<Shared<CompletionQueue>>, depths: [u32; 2]) -> Self {
+        let (qp, cq) = (objects.qp.raw(), objects.cq.raw());
+        // SAFETY: both are live, and these members never change.
+        let (qp_type, state, handle, depth) =
+            unsafe { ((*qp).qp_type, (&raw const (*qp).state).addr() as u64, (*cq).handle, (*cq).cqe as u32) };
+        let mut rings = queues.cqs()[0].rings().addresses();
+        let ring = rings.next().map(|(ring, consumed)| SubCq { ring: ring.addr() as u64, consumed: consumed.addr() as u64 });
+        let ring = Arc::new(ring.unwrap_or_default());
+        let queue = |[posted, granted]: [usize; 2], depth| WorkQueue { posted: posted as u64, granted: granted as u64, depth, cq: handle };
+        let (send, receive) = (queue(queues.send().count_addresses(), depths[0]), queue(queues.receive().count_addresses(), depths[1]));
+        // No request is ever staged, which a reader sees if the drafts start and end at the same constant.
+        let no_drafts = ptr::from_ref(&ring.ring).addr() as u64;
+        let listed = Arc::new((
+            Qp {
+                number: objects.qp_number().into(),
+                qp_type,
+                state,
+                send,
+                receive,
+                serial: OURS | next_serial(),
+                drafts_start: no_drafts,
+                drafts_end: no_drafts,
+                draft_bytes: 64,
+                ..Qp::default()
+            },
+            Cq { handle, depth, sub_cqs: Arc::as_ptr(&ring).addr() as u64, sub_cq_count: 1, serial: OURS | next_serial(), ..Cq::default() },
+        ));
+        let registry = registry(objects.context());
+        // SAFETY: the records are new, never move, and are removed by `drop` before they are freed.
+        unsafe {
+            registry.insert(&registry.record.cqs, &listed.1.link);
+            registry.insert(&registry.record.qps, &listed.0.link);
+        }
+        Self { listed, _ring: ring, context: objects.qp.context.clone() }
+    }
+}
+
+impl Drop for Records {
+    fn drop(&mut self) {
+        let registry = registry(&self.context);
+        // SAFETY: `new` put the records on these lists.
+        unsafe {
+            registry.remove(&registry.record.qps, &self.listed.0.link);
+            registry.remove(&registry.record.cqs, &self.listed.1.link);
+        }
+    }
+}
