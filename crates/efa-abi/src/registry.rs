@@ -32,7 +32,10 @@ unsafe impl Sync for Registry {}
 impl Registry {
     /// Makes an empty one for the device whose name is at this address.
     pub fn new(device_name: u64) -> Self {
-        Self { record: records::Context { device_name, ..Default::default() }, lock: libc::PTHREAD_MUTEX_INITIALIZER.into() }
+        Self {
+            record: records::Context { device_name, ..Default::default() },
+            lock: libc::PTHREAD_MUTEX_INITIALIZER.into(),
+        }
     }
 
     /// Shows the context in a free place of the root. It must stay where it is until [`Self::hide`].

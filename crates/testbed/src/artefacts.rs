@@ -39,6 +39,12 @@ pub fn libefa_run() -> Result<PathBuf> {
     locate("LIBEFA_RUN", "libefa-run")
 }
 
+/// Builds the program of `crates/efa-rs/bench` for release, and returns its path.
+pub fn efa_rs_contender() -> Result<PathBuf> {
+    cargo().args(["build", "--quiet", "--release", "--locked", "--package=efa-rs", "--example=contender"]).run()?;
+    Ok(target_dir().join("release/examples/contender"))
+}
+
 /// Returns a file under `target` that is called `name` and holds `text`. The same text always has the same path.
 pub fn generated_file(name: &str, text: &str) -> Result<PathBuf> {
     let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(text);

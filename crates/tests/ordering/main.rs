@@ -10,7 +10,7 @@ use std::env;
 
 use anyhow::{Context, Result, bail, ensure};
 use testbed::shape::ORDERING;
-use testbed::{CProgram, CommandExt, Missing, Provider, RdmaCore, or_skip};
+use testbed::{CProgram, CommandExt, Missing, Provider, RdmaCore, artefacts, or_skip};
 
 use self::rules::{Call, Event, Queue, Rules};
 
@@ -20,16 +20,18 @@ fn x86_64() -> Result<()> {
 }
 
 #[test]
+fn x86_64_efa_rs() -> Result<()> {
+    or_skip("ordering", efa_rs_on_x86_64()).map(drop)
+}
+
+#[test]
 fn aarch64() -> Result<()> {
     or_skip("ordering-aarch64", on_aarch64()).map(drop)
 }
 
 /// Checks our provider, and the C one too, since a rule that C breaks would be a wrong rule.
 fn on_x86_64() -> Result<()> {
-    if env::consts::ARCH != "x86_64" {
-        bail!(Missing("single-stepping needs an x86-64 machine".into()));
-    }
-    let rdma = RdmaCore::latest()?;
+    let rdma = single_stepping()?;
     let program = ordering_program().build(&rdma)?;
     for (provider, devices) in Provider::BOTH.into_iter().zip([1, ORDERING.len()]) {
         let mut calls = Vec::new();
@@ -37,10 +39,26 @@ fn on_x86_64() -> Result<()> {
             let mut command = shape.sim(&rdma, provider)?.command(&program)?;
             calls.extend(parse(&command.arg(shape.sub_cqs.to_string()).stdout_text()?)?);
         }
-        judge(&calls, &x86_64::RULES).with_context(|| format!("on {provider}"))?;
+        judge(&calls, &x86_64::RULES, &[]).with_context(|| format!("on {provider}"))?;
         println!("x86-64, {provider}: {} traced calls are in order", calls.len());
     }
     Ok(())
+}
+
+/// Checks the direct way of `efa-rs`, as it is inlined into a program.
+fn efa_rs_on_x86_64() -> Result<()> {
+    let rdma = single_stepping()?;
+    let mut command = ORDERING[0].sim(&rdma, Provider::Stock)?.command(artefacts::efa_rs_contender()?)?;
+    let calls = parse(&command.arg("trace").env("LD_LIBRARY_PATH", &rdma.lib_dir).stdout_text()?)?;
+    // It has no lock, and no CQ in a dmabuf.
+    judge(&calls, &x86_64::RULES, &["outside the lock", "before a read barrier"])
+}
+
+fn single_stepping() -> Result<RdmaCore> {
+    if env::consts::ARCH != "x86_64" {
+        bail!(Missing("single-stepping needs an x86-64 machine".into()));
+    }
+    RdmaCore::latest()
 }
 
 /// Checks the cross-built provider under qemu-user.
@@ -51,7 +69,7 @@ fn on_aarch64() -> Result<()> {
     for shape in ORDERING {
         calls.extend(tracer.trace(shape)?);
     }
-    judge(&calls, &aarch64::RULES)?;
+    judge(&calls, &aarch64::RULES, &[])?;
     println!("aarch64, ours: {} traced calls are in order", calls.len());
     Ok(())
 }
@@ -127,12 +145,12 @@ fn first_ring_store(call: &Call) -> Option<usize> {
     call.events.iter().position(in_ring)
 }
 
-/// The calls must keep the rules, and must break them once a fault is put in their trace.
-fn judge(calls: &[Call], rules: &Rules) -> Result<()> {
+/// The calls must keep the rules, and must break them once a fault is put in their trace, unless its complaint is `moot`.
+fn judge(calls: &[Call], rules: &Rules, moot: &[&str]) -> Result<()> {
     for call in calls {
         rules.check(call).with_context(|| format!("in {} on {:x?}", call.text, call.queue))?;
     }
-    for (plant, complaint) in FAULTS {
+    for (plant, complaint) in FAULTS.into_iter().filter(|(_, complaint)| !moot.contains(complaint)) {
         let noticed = calls.iter().cloned().any(|mut call| {
             plant(&mut call);
             rules.check(&call).is_err_and(|error| error.to_string().contains(complaint))

@@ -42,7 +42,8 @@ pub const ALL: &[Case] = cases![
 
 const _: fn() = || {
     fn is_send_and_sync<T: Send + Sync>() {}
-    is_send_and_sync::<(Device, Domain, Peer, Endpoint, Counter, Buffer, Region, Region<Foreign>, Completion, Refused)>();
+    is_send_and_sync::<(Device, Domain, Peer, Endpoint, Counter, Buffer, Region, Region<Foreign>, Completion, Refused)>(
+    );
 };
 
 fn messages_of_each_form_arrive_whole(rig: &Rig) -> Result<()> {
@@ -93,7 +94,10 @@ fn datagrams_arrive_after_their_prefix(rig: &Rig) -> Result<()> {
     receiver.receive(0, Buffer::new(&rig.domain, UD_PREFIX + length)?)?;
     sender.post(Request::send(&peer, rig.filled(length, 1)?).immediate(9))?;
     let (_, received) = (success(&mut sender)?, success(&mut receiver)?);
-    assert_eq!((received.message(), received.length(), received.immediate()), (Some(&pattern(length, 1)[..]), length, Some(9)));
+    assert_eq!(
+        (received.message(), received.length(), received.immediate()),
+        (Some(&pattern(length, 1)[..]), length, Some(9))
+    );
     let refused = sender.post(Request::write(&peer, rig.filled(1, 0)?, Remote { address: 0, key: 0 })).unwrap_err();
     assert!(matches!(refused.error, Error::Unsupported(_)), "{refused}");
     Ok(())
@@ -128,7 +132,8 @@ fn writes_land_and_announce_themselves(rig: &Rig) -> Result<()> {
 
 fn reads_fill_buffers_and_regions(rig: &Rig) -> Result<()> {
     let (mut reader, _target, peer) = rig.pair(depth(4))?;
-    let (source, copy) = (Region::new(&rig.domain, 30_000, Access::RemoteRead)?, Region::new(&rig.domain, 102, Access::Local)?);
+    let (source, copy) =
+        (Region::new(&rig.domain, 30_000, Access::RemoteRead)?, Region::new(&rig.domain, 102, Access::Local)?);
     let bytes = pattern(source.len(), 3);
     source.write(0, &bytes);
     reader.post(Request::read(&peer, source.remote(), Buffer::new(&rig.domain, bytes.len())?))?;
@@ -236,7 +241,13 @@ fn a_failure_says_why_and_returns_the_buffer(rig: &Rig) -> Result<()> {
 
 fn a_panic_loses_nothing(rig: &Rig) -> Result<()> {
     let unwinds = |work: &mut dyn FnMut()| assert!(panic::catch_unwind(AssertUnwindSafe(work)).is_err());
-    let three = || (0..).inspect(|&id| if id == 3 { panic::resume_unwind(Box::new(())) });
+    let three = || {
+        (0..).inspect(|&id| {
+            if id == 3 {
+                panic::resume_unwind(Box::new(()))
+            }
+        })
+    };
     let (mut sender, mut receiver, peer) = rig.pair(depth(4))?;
     let region = Region::new(&rig.domain, 64, Access::Local)?;
     for _ in 0..3 {
@@ -277,11 +288,16 @@ fn memory_outlives_its_requests(rig: &Rig) -> Result<()> {
     // The domain's other handles go first here, and then an endpoint that has a receive in flight.
     for is_forgotten in [false, true] {
         let domain = Domain::new(&Device::first()?)?;
-        let (mut endpoint, (region, owner)) = (Endpoint::new(&domain, &Options { way: rig.way, ..depth(2) })?, foreign(&domain)?);
+        let (mut endpoint, (region, owner)) =
+            (Endpoint::new(&domain, &Options { way: rig.way, ..depth(2) })?, foreign(&domain)?);
         endpoint.receive(0, region.part(..))?;
         drop((domain, region));
         assert_eq!(Arc::strong_count(&owner), 2);
-        if is_forgotten { mem::forget(endpoint) } else { drop(endpoint) }
+        if is_forgotten {
+            mem::forget(endpoint)
+        } else {
+            drop(endpoint)
+        }
         assert_eq!(Arc::strong_count(&owner), 1 + usize::from(is_forgotten));
     }
     Ok(())
@@ -327,7 +343,8 @@ fn a_counter_goes_on_past_its_wrap(rig: &Rig) -> Result<()> {
     let (mut landed, mut written) = (Counter::new(rig.device())?, Counter::new(rig.device())?);
     let mut writer = rig.endpoint(Options { counters: &[(&written, Counted::Write)], ..depth(8) })?;
     let target = rig.endpoint(Options { counters: &[(&landed, Counted::RemoteWrite)], ..depth(1) })?;
-    let (peer, region) = (Peer::new(&rig.domain, target.address())?, Region::new(&rig.domain, 16, Access::RemoteWrite)?);
+    let (peer, region) =
+        (Peer::new(&rig.domain, target.address())?, Region::new(&rig.domain, 16, Access::RemoteWrite)?);
     let start = max_value.min(1 << 40) - 2;
     landed.set(start, PATIENCE)?;
     // A target that is more than half a lap away must not pass for one that is behind.

@@ -134,7 +134,9 @@ pub fn run(cases: &[Case]) -> Result<()> {
     };
     if has_peer {
         // SAFETY: this is the library that `Device` would otherwise look for by its SONAME.
-        ensure!(!unsafe { libc::dlopen(CString::new(&*provider)?.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) }.is_null());
+        ensure!(
+            !unsafe { libc::dlopen(CString::new(&*provider)?.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) }.is_null()
+        );
     }
     for &(name, is_possible, case) in cases {
         let device = Device::first()?;
@@ -162,7 +164,8 @@ fn inspected(rig: &Rig) -> Result<()> {
     rustix::process::set_ptracer(rustix::process::PTracer::Any).ok();
     let mut doctor = Command::new(env::var("EFA_TEST_DOCTOR")?);
     let output = doctor.args(["inspect", "--json", "--interval=0.2", &std::process::id().to_string()]).output()?;
-    let report: serde_json::Value = serde_json::from_slice(&output.stdout).with_context(|| testbed::describe(&output))?;
+    let report: serde_json::Value =
+        serde_json::from_slice(&output.stdout).with_context(|| testbed::describe(&output))?;
     let expected = serde_json::json!({
         "/qps/0/number": sender.address().qp, "/qps/0/send/posted": 5, "/qps/0/send/in_device": 3, "/qps/0/state": "RTS",
         "/qps/1/receive/posted": 2, "/qps/1/receive/outstanding": 0, "/cqs/1/polled": 2, "/cqs/1/recent/0/length": 8,
@@ -185,7 +188,8 @@ fn a_peer_in_c(rig: &Rig) -> Result<()> {
     let peer = Peer::new(&rig.domain, Address { qp: number.parse()?, ..endpoint.address() })?;
     endpoint.receive(1, Buffer::new(&rig.domain, 4096)?)?;
     endpoint.post(Request::send(&peer, rig.filled(3000, 5)?).immediate(0x0102_03ff))?;
-    let reply = [success(&mut endpoint)?, success(&mut endpoint)?].into_iter().find(|it| it.id == 1).context("no reply")?;
+    let reply =
+        [success(&mut endpoint)?, success(&mut endpoint)?].into_iter().find(|it| it.id == 1).context("no reply")?;
     assert_eq!((reply.message(), reply.immediate()), (Some(&pattern(3000, 5)[..]), Some(0x0102_0400)));
     assert_eq!(reply.source(), Some(peer.id()));
     ensure!(echo.wait()?.success());

@@ -5,6 +5,7 @@
 
 mod cases;
 mod fixture;
+mod fresh_crate;
 
 use std::env;
 use std::process::{Command, ExitCode};
@@ -33,10 +34,12 @@ fn main() -> ExitCode {
 
 fn run() -> Result<()> {
     let Some(latest) = or_skip("efa-rs", RdmaCore::latest())? else { return Ok(()) };
-    let mut trials = Vec::new();
+    let rdma = latest.clone();
+    let mut trials = vec![trial("a_fresh_crate".to_owned(), move || fresh_crate::run(&rdma))];
     for provider in Provider::BOTH {
         let mut add = |rdma: &RdmaCore, device: (&'static str, &'static str, bool), way: &'static str| {
-            let (name, rdma) = (format!("{provider}::{}::{shape}::{way}", rdma.release, shape = device.0), rdma.clone());
+            let (name, rdma) =
+                (format!("{provider}::{}::{shape}::{way}", rdma.release, shape = device.0), rdma.clone());
             trials.push(trial(name, move || suite(&rdma, provider, device, way)));
         };
         WAYS.iter().for_each(|(way, _)| add(&latest, DEVICES[0], way));

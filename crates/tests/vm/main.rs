@@ -3,10 +3,14 @@
 //!
 //! The tests that take long are marked as ignored. `cargo xtask test-vm` runs them too.
 
+#[path = "../rust/cases.rs"]
+mod cases;
 mod command;
 mod comparison;
 mod conformance;
 mod device;
+#[path = "../rust/fixture.rs"]
+mod fixture;
 mod inspect;
 mod lab;
 mod programs;
@@ -19,7 +23,7 @@ use testbed::vm::Kernel;
 use testbed::{RdmaCore, or_skip};
 
 fn main() -> ExitCode {
-    testbed::exit_code(run())
+    testbed::exit_code(if fixture::is_requested() { fixture::run(cases::ALL) } else { run() })
 }
 
 fn run() -> Result<()> {

@@ -34,10 +34,24 @@ pub fn trials() -> Vec<Trial> {
             }
             if kernel == Kernel::New {
                 trials.push(trial(name("counter_example"), move || counter_example(provider)));
+                trials.push(
+                    trial(name("efa_rs"), move || efa_rs(provider)).with_ignored_flag(provider == Provider::Ours),
+                );
             }
         }
     }
     trials
+}
+
+/// Runs the suite of `../rust` on the direct way, which must find the real driver's mappings to be whole rings.
+fn efa_rs(provider: Provider) -> Result<()> {
+    let mut command = vm::command(&RdmaCore::latest()?, provider, std::env::current_exe()?)?;
+    command.env("EFA_TEST_WAY", "direct").env("EFA_TEST_DIRECT", "true");
+    let (text, report) = on_new_device(Kernel::New, STRICT, |guest| run_checking_provider(guest, &mut command))?;
+    // That case needs the memfd that only `efa-sim` takes for a dmabuf.
+    let left_out: Vec<_> = text.lines().filter_map(|line| line.strip_suffix(": the device lacks it")).collect();
+    ensure!(left_out == ["a_dmabuf_is_sent_from"], "{text}");
+    report.clean().map(drop)
 }
 
 fn doctor(kernel: Kernel, provider: Provider) -> Result<()> {

@@ -235,6 +235,17 @@ impl<'a> Poller<'a> {
         self.cq.ring_doorbell::<ONE_RING>(false);
     }
 
+    /// Consumes the next entry of a CQ of one ring, and gives it unchecked. No queue gets credit for it, so this is for a
+    /// caller that keeps the ids and the credit by itself.
+    #[inline(always)]
+    pub fn take_entry(&mut self) -> Option<Cqe> {
+        // SAFETY: a poller exists only while the application polls.
+        let front = unsafe { self.cq.rings.front::<true>(*self.turn) }?;
+        let cqe = front.entry.copy();
+        front.consume();
+        Some(cqe)
+    }
+
     /// Takes the next completion, by the fast form if it can.
     #[inline(always)]
     pub fn take<const ONE_RING: bool, const ID64: bool>(

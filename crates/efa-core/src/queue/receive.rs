@@ -65,6 +65,14 @@ impl ReceiveBatch<'_> {
         self.tally.count += 1;
     }
 
+    /// Posts a request with the caller's own 16-bit id. The caller also keeps the credit, and polls with
+    /// [`Poller::take_entry`](super::Poller::take_entry).
+    #[inline(always)]
+    pub fn post_with_id(&mut self, id: u16, buffer: &Buffer) {
+        self.store(Descriptor::new(buffer).first(id.into()).last());
+        self.tally.count += 1;
+    }
+
     /// Tells whether nothing has been posted yet.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {

@@ -35,6 +35,33 @@ pub enum Data<'a> {
     Inline(&'a [u8], &'a [u8]),
 }
 
+/// One request, or [`Many`]. Each has its own way to be visited, because only then does the optimiser keep a request in
+/// registers: a `for` loop over many, or `try_for_each` over one, builds it in memory and takes up to three times as long.
+pub trait Requests<'a> {
+    /// Calls `visit` with the index of each request, and the request, until it fails.
+    fn try_each(self, visit: impl FnMut(usize, Request<'a>) -> Result<(), Refused>) -> Result<(), Refused>;
+}
+
+impl<'a> Requests<'a> for Request<'a> {
+    #[inline(always)]
+    fn try_each(self, mut visit: impl FnMut(usize, Self) -> Result<(), Refused>) -> Result<(), Refused> {
+        visit(0, self)
+    }
+}
+
+/// The requests of an iterator.
+pub struct Many<I>(pub I);
+
+impl<'a, I: Iterator<Item = Request<'a>>> Requests<'a> for Many<I> {
+    #[inline(always)]
+    fn try_each(self, mut visit: impl FnMut(usize, Request<'a>) -> Result<(), Refused>) -> Result<(), Refused> {
+        self.0.enumerate().try_for_each(
+            #[inline(always)]
+            |(index, request)| visit(index, request),
+        )
+    }
+}
+
 /// Where admitted requests go.
 pub trait SendSink {
     fn send(&mut self, slot: u16, head: Head, data: Data);
@@ -101,18 +128,21 @@ impl Rules {
     pub fn admit<'a>(
         &self,
         slots: &mut Slots,
-        requests: impl Iterator<Item = Request<'a>>,
+        requests: impl Requests<'a>,
         sink: &mut impl SendSink,
     ) -> Result<(), Refused> {
-        for (posted, Request { id, head, data: message }) in requests.enumerate() {
-            let data = match self.check(head, &message) {
-                Ok(data) => data,
-                Err(error) => return Err(Refused::new(error, posted, message)),
-            };
-            let Some(vacancy) = slots.vacancy() else { return Err(Refused::new(Error::Full, posted, message)) };
-            sink.send(vacancy.fill(id, message), head, data);
-        }
-        Ok(())
+        requests.try_each(
+            #[inline(always)]
+            |posted, Request { id, head, data: message }| {
+                let data = match self.check(head, &message) {
+                    Ok(data) => data,
+                    Err(error) => return Err(Refused::new(error, posted, message)),
+                };
+                let Some(vacancy) = slots.vacancy() else { return Err(Refused::new(Error::Full, posted, message)) };
+                sink.send(vacancy.fill(id, message), head, data);
+                Ok(())
+            },
+        )
     }
 }
 

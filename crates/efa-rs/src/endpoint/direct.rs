@@ -10,36 +10,34 @@ use efa_abi::efadv::{efadv_cq_attr, efadv_wq_attr};
 use efa_abi::verbs::ibv_cq;
 use efa_core::hw::{CompletionRings, DeviceMemory, Doorbell, ReceiveRing, SendRing};
 use efa_core::mem::Shared;
-use efa_core::queue::{
-    CompletionQueue, Credit, Directory, Halt, Miss, Poller, QpParts, QueuePair, ReceiveBatch, SendBatch, SendState,
-    Side,
-};
+use efa_core::queue::{CompletionQueue, Directory, Poller, QpParts, QueuePair, ReceiveBatch, SendBatch, SendState};
+use efa_core::rarely;
 use efa_core::wire::cqe::{CQE_BYTES, Cqe};
 use efa_core::wire::wqe::{BLOCK_BYTES, Operation, Wqe};
 use efa_core::wire::{self, DESCRIPTOR_BYTES};
 
-use super::admit::{Data, ReceiveSink, Rules, SendSink, admit_receives};
+use super::admit::{Data, ReceiveSink, Requests, Rules, SendSink, admit_receives};
 use super::objects::Objects;
-use super::records::Records;
+use super::records::{Queues, Records};
 use super::slots::{InFlight, Slots};
 use crate::completion::{Completion, Kind, Outcome};
 use crate::context::Owned;
 use crate::device::Device;
 use crate::domain::PeerId;
 use crate::error::{Error, Result, check, offered};
-use crate::request::{Head, Memory, Refused, Request};
+use crate::request::{Head, Memory, Refused};
 
 /// The rings of an endpoint.
 ///
-/// A request's id is the number of its slot. The queue is told that the device echoes whole ids, so that it keeps no
-/// table of its own, and only the 16 bits that every device does echo are read back.
+/// A request's id is the number of its slot, and a free slot is its credit. So the queues' own tables of ids are not used,
+/// and only the 16 bits of an id that every device echoes are read back.
 ///
 /// # Invariants
 /// Nothing else posts to or polls these rings, and every use of them borrows this exclusively. So no lock is taken.
 pub struct Rings {
     /// This points into the queues, and so is dropped before them.
     _records: Records,
-    queues: Box<QueuePair<Shared<CompletionQueue>>>,
+    queues: Box<Queues>,
     pub cq: Shared<CompletionQueue>,
     is_wide: bool,
 }
@@ -89,7 +87,7 @@ impl Rings {
     ///
     /// # Safety
     /// [`is_offered`] holds. Nothing has been posted, nothing else will post or poll, and the result is dropped first.
-    pub unsafe fn new(objects: &Objects, receive_depth: u16) -> Result<Self> {
+    pub unsafe fn new(objects: &Objects, [send_depth, receive_depth]: [u16; 2]) -> Result<Self> {
         const VERB: &str = "efadv_query_qp_wqs";
         const UNKNOWN: Error = Error::Unsupported("the provider's rings are of an unknown shape");
         let query = offered(VERB, objects.context().ring_queries.as_ref())?.efadv_query_qp_wqs;
@@ -122,7 +120,7 @@ impl Rings {
         };
         let short = |count: u32| u16::try_from(count).map_err(|_| UNKNOWN);
         let max_batch = NonZeroU16::new(send.max_batch.try_into().unwrap_or(u16::MAX)).ok_or(UNKNOWN)?;
-        let depths = [send.num_entries, receive_depth.into()];
+        let depths = [send_depth, receive_depth].map(u32::from);
         let send = SendRing::new(send_memory, doorbell(send.doorbell)?, short(send.num_entries)?, is_wide)?;
         let receive = ReceiveRing::new(receive_memory, doorbell(receive.doorbell)?, short(receive.num_entries)?)?;
         let cq_doorbell = (!ring.doorbell.is_null()).then(|| doorbell(ring.doorbell)).transpose()?;
@@ -135,23 +133,19 @@ impl Rings {
             cqs: [(cq.clone(), 0), (cq.clone(), 0)],
             send: SendState::try_new(send, max_batch, false)?,
             receive,
-            receive_depth,
+            receive_depth: 1,
             id64: true,
         };
-        let mut queues = Box::new(QueuePair::try_new(&directory, parts)?);
+        let mut queues =
+            Box::new(Queues { pair: QueuePair::try_new(&directory, parts)?, granted: depths.map(u64::from) });
         // SAFETY: by the invariant, calls on the queues never overlap.
-        unsafe { queues.set_elided([true; 2]) };
+        unsafe { queues.pair.set_elided([true; 2]) };
         Ok(Self { _records: Records::new(objects, &queues, depths), queues, cq, is_wide })
     }
 
     #[inline(always)]
-    pub fn post<'a>(
-        &mut self,
-        rules: &Rules,
-        slots: &mut Slots,
-        requests: impl Iterator<Item = Request<'a>>,
-    ) -> Result<(), Refused> {
-        let queue = self.queues.send();
+    pub fn post<'a>(&mut self, rules: &Rules, slots: &mut Slots, requests: impl Requests<'a>) -> Result<(), Refused> {
+        let queue = self.queues.pair.send();
         // SAFETY: the lock is elided, and by the invariant there is no other guard.
         let mut state = ManuallyDrop::new(unsafe { queue.state().resume() });
         SendBatch::first_barrier(false);
@@ -168,7 +162,7 @@ impl Rings {
         slots: &mut Slots,
         receives: impl Iterator<Item = (u64, Memory<'a>)>,
     ) -> Result<(), Refused> {
-        let queue = self.queues.receive();
+        let queue = self.queues.pair.receive();
         // SAFETY: as in `post`.
         let mut ring = ManuallyDrop::new(unsafe { queue.state().resume() });
         admit_receives(slots, receives, &mut Receives(Some(queue.batch(&mut ring))))
@@ -185,38 +179,24 @@ impl Rings {
         };
         for count in 0..most {
             // `each` runs only once the entry has been consumed, so its panic leaves nothing half done.
-            let mut taken = None;
-            let found = poller.0.take_fast::<true, true>(
-                Credit::AtOnce,
-                #[inline(always)]
-                |done| taken = Some((done.side, done.wr_id, done.entry.copy())),
-            );
-            let completion = match (found, taken) {
-                (Ok(()), Some((side, id, cqe))) => complete(in_flight, side, id, &cqe, 0),
-                (Err(Halt::Empty), _) => return Ok(count),
-                _ => take_unusual(&mut poller.0, in_flight),
+            let Some(cqe) = poller.0.take_entry() else { return Ok(count) };
+            let Some(completion) = complete(in_flight, &mut self.queues.granted, &cqe) else {
+                return Err(Error::UnknownCompletion(cqe.id64() & 0xffff));
             };
-            each(completion.map_err(Error::UnknownCompletion)?);
+            each(completion);
         }
         Ok(most)
     }
 }
 
-/// Takes a failure, a queue's first completion, or an entry that is nobody's. The error is the id of that.
-#[cold]
-fn take_unusual(poller: &mut Poller, in_flight: &mut InFlight) -> Result<Completion, u64> {
-    let mut taken = Err(0);
-    match poller.take_slow(Credit::AtOnce, |done| taken = Ok((done.side, done.wr_id, done.entry.copy()))) {
-        Err(Miss::Stale(cqe)) => Err(cqe.id64() & 0xffff),
-        _ => taken.and_then(|(side, id, cqe)| complete(in_flight, side, id, &cqe, cqe.status())),
-    }
-}
-
+/// Ends the request that an entry names, if that is in flight.
 #[inline(always)]
-fn complete(in_flight: &mut InFlight, side: Side, id: u64, cqe: &Cqe, status: u8) -> Result<Completion, u64> {
-    let (slot, flags) = (id as u16, cqe.flags());
-    if side == Side::Send {
-        return in_flight.sends.release(slot, Outcome::bare(Kind::Request, status)).ok_or(slot.into());
+fn complete(in_flight: &mut InFlight, [sends, receives]: &mut [u64; 2], cqe: &Cqe) -> Option<Completion> {
+    let (slot, flags, status) = (cqe.id64() as u16, cqe.flags(), cqe.status());
+    if flags.is_send() {
+        let completion = in_flight.sends.release(slot, Outcome::bare(Kind::Request, status))?;
+        *sends += 1;
+        return Some(completion);
     }
     let outcome = if status == 0 {
         Outcome {
@@ -228,12 +208,15 @@ fn complete(in_flight: &mut InFlight, side: Side, id: u64, cqe: &Cqe, status: u8
             source: PeerId { device: cqe.source_ah(), qp: cqe.source_qp() },
         }
     } else {
+        rarely();
         Outcome::bare(Kind::Receive, status)
     };
     if flags.is_unsolicited() {
-        return Ok(Completion::unsolicited(outcome));
+        return Some(Completion::unsolicited(outcome));
     }
-    in_flight.receives.release(slot, outcome).ok_or(slot.into())
+    let completion = in_flight.receives.release(slot, outcome)?;
+    *receives += 1;
+    Some(completion)
 }
 
 /// Each of these three rings its doorbell when it is dropped, and so also if the program's iterator or closure panics.
@@ -283,9 +266,8 @@ impl<const BLOCKS: usize> Drop for Sends<'_, BLOCKS> {
 impl ReceiveSink for Receives<'_> {
     #[inline(always)]
     fn receive(&mut self, slot: u16, buffer: wire::Buffer) {
-        // A free slot means that there is credit, but asking for it is what brings the queue's own ids into use.
-        if let Some(batch) = self.0.as_mut().and_then(|batch| batch.has_credit().then_some(batch)) {
-            batch.post(slot.into(), &[buffer]);
+        if let Some(batch) = &mut self.0 {
+            batch.post_with_id(slot, &buffer);
         }
     }
 }

@@ -17,7 +17,7 @@ use std::{fmt, iter};
 use efa_abi::verbs::ibv_qp_cap;
 use efa_core::wire::wqe::{SEND_BUFFERS, WQE128_INLINE_BYTES};
 
-use self::admit::{NEVER, Rules};
+use self::admit::{Many, NEVER, Requests, Rules};
 use self::direct::Rings;
 use self::objects::Objects;
 use self::slots::{InFlight, Slots};
@@ -66,7 +66,7 @@ impl Endpoint {
         let depths @ [send_depth, receive_depth] = [options.send_depth as u16, options.receive_depth as u16];
         // SAFETY: the objects are new, only the path will post and poll, and it is dropped first.
         let path = unsafe {
-            match is_direct.then(|| Rings::new(&objects, cap.max_recv_wr as u16)) {
+            match is_direct.then(|| Rings::new(&objects, depths)) {
                 Some(Ok(rings)) => Path::Direct(rings),
                 _ => Path::Verbs(Provider::new(&objects, verbs, depths)),
             }
@@ -107,7 +107,7 @@ impl Endpoint {
     /// Posts a request. Each one has a completion, which must be polled.
     #[inline(always)]
     pub fn post(&mut self, request: Request) -> Result<(), Refused> {
-        self.post_all(iter::once(request))
+        self.post_requests(request)
     }
 
     /// Posts requests with one doorbell, or as few as the device allows. That is much faster than one at a time.
@@ -115,10 +115,15 @@ impl Endpoint {
     /// It stops at the first that is refused, and takes no more from the iterator. Those before it are posted.
     #[inline(always)]
     pub fn post_all<'a>(&mut self, requests: impl IntoIterator<Item = Request<'a>>) -> Result<(), Refused> {
+        self.post_requests(Many(requests.into_iter()))
+    }
+
+    #[inline(always)]
+    fn post_requests<'a>(&mut self, requests: impl Requests<'a>) -> Result<(), Refused> {
         let (rules, slots) = (&self.rules, &mut self.in_flight.sends);
         match &mut self.path {
-            Path::Direct(rings) => rings.post(rules, slots, requests.into_iter()),
-            Path::Verbs(provider) => provider.post(rules, slots, requests.into_iter()),
+            Path::Direct(rings) => rings.post(rules, slots, requests),
+            Path::Verbs(provider) => provider.post(rules, slots, requests),
         }
     }
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! The records that show `efa-doctor inspect` an endpoint on the direct way. The data path does no work for them.
+//! The records that show `efa-doctor inspect` an endpoint on the direct way. They cost a completion one addition.
 
 use std::ptr;
 use std::sync::Arc;
@@ -15,6 +15,13 @@ use crate::listing::Listing;
 
 /// Sets these serial numbers apart from those of the provider, which has a count of its own.
 const OURS: u64 = 1 << 62;
+
+/// The queues of the direct way, which hold all that the records point to.
+pub struct Queues {
+    pub pair: QueuePair<Shared<CompletionQueue>>,
+    /// For the sends and for the receives, the depth plus the number that have completed. Only a reader looks at these.
+    pub granted: [u64; 2],
+}
 
 /// The records of a QP and its CQ, which are listed while this lives.
 pub struct Records {
@@ -32,16 +39,23 @@ fn registry(context: &Context) -> &Registry {
 impl Records {
     /// Lists queues of these `depths`. They and the objects should stay where they are until the result is dropped, or a
     /// reader finds nonsense.
-    pub fn new(objects: &Objects, queues: &QueuePair<Shared<CompletionQueue>>, depths: [u32; 2]) -> Self {
+    pub fn new(objects: &Objects, queues: &Queues, depths: [u32; 2]) -> Self {
         let (qp, cq) = (objects.qp.raw(), objects.cq.raw());
         // SAFETY: both are live, and these members never change.
         let (qp_type, state, handle, depth) =
             unsafe { ((*qp).qp_type, (&raw const (*qp).state).addr() as u64, (*cq).handle, (*cq).cqe as u32) };
-        let mut rings = queues.cqs()[0].rings().addresses();
-        let ring = rings.next().map(|(ring, consumed)| SubCq { ring: ring.addr() as u64, consumed: consumed.addr() as u64 });
+        let mut rings = queues.pair.cqs()[0].rings().addresses();
+        let ring =
+            rings.next().map(|(ring, consumed)| SubCq { ring: ring.addr() as u64, consumed: consumed.addr() as u64 });
         let ring = Arc::new(ring.unwrap_or_default());
-        let queue = |[posted, granted]: [usize; 2], depth| WorkQueue { posted: posted as u64, granted: granted as u64, depth, cq: handle };
-        let (send, receive) = (queue(queues.send().count_addresses(), depths[0]), queue(queues.receive().count_addresses(), depths[1]));
+        let queue = |side: usize, [posted, _]: [usize; 2]| WorkQueue {
+            posted: posted as u64,
+            granted: ptr::from_ref(&queues.granted[side]).expose_provenance() as u64,
+            depth: depths[side],
+            cq: handle,
+        };
+        let (send, receive) =
+            (queue(0, queues.pair.send().count_addresses()), queue(1, queues.pair.receive().count_addresses()));
         // No request is ever staged, which a reader sees if the drafts start and end at the same constant.
         let no_drafts = ptr::from_ref(&ring.ring).addr() as u64;
         let listed = Arc::new((
@@ -57,7 +71,14 @@ impl Records {
                 draft_bytes: 64,
                 ..Qp::default()
             },
-            Cq { handle, depth, sub_cqs: Arc::as_ptr(&ring).addr() as u64, sub_cq_count: 1, serial: OURS | next_serial(), ..Cq::default() },
+            Cq {
+                handle,
+                depth,
+                sub_cqs: Arc::as_ptr(&ring).addr() as u64,
+                sub_cq_count: 1,
+                serial: OURS | next_serial(),
+                ..Cq::default()
+            },
         ));
         let registry = registry(objects.context());
         // SAFETY: the records are new, never move, and are removed by `drop` before they are freed.

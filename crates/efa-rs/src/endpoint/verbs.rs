@@ -11,7 +11,7 @@ use efa_abi::verbs::*;
 use efa_core::wire;
 use efa_core::wire::wqe::{Operation, WQE128_INLINE_BYTES};
 
-use super::admit::{Data, ReceiveSink, Rules, SendSink, admit_receives};
+use super::admit::{Data, ReceiveSink, Requests, Rules, SendSink, admit_receives};
 use super::objects::Objects;
 use super::slots::{InFlight, Slots};
 use crate::completion::{Completion, Kind, Outcome};
@@ -20,7 +20,7 @@ use crate::error::{Error, Result, check};
 use crate::listing::Unlisted;
 use crate::options::{Calls, Verbs};
 use crate::region::Remote;
-use crate::request::{Head, Memory, Message, Refused, Request};
+use crate::request::{Head, Memory, Message, Refused};
 use crate::sys::{Whole, context_ops};
 
 /// How many completions one `ibv_poll_cq` may return.
@@ -86,8 +86,8 @@ impl Provider {
             verbs,
             ops: ptr::from_ref(context.ops()),
             qp,
-            // SAFETY: the QP is live.
             qp_ex: if verbs.post == Calls::Extended {
+                // SAFETY: the QP is live.
                 unsafe { (context.verbs.ibv_qp_to_qp_ex)(qp) }
             } else {
                 null_mut()
@@ -112,12 +112,7 @@ impl Provider {
     }
 
     #[inline(never)]
-    pub fn post<'a>(
-        &mut self,
-        rules: &Rules,
-        slots: &mut Slots,
-        requests: impl Iterator<Item = Request<'a>>,
-    ) -> Result<(), Refused> {
+    pub fn post<'a>(&mut self, rules: &Rules, slots: &mut Slots, requests: impl Requests<'a>) -> Result<(), Refused> {
         // The peers are borrowed for `'a`, so their address handles outlive the batch.
         let mut batch = Batch(self);
         let admitted = rules.admit(slots, requests, &mut batch);

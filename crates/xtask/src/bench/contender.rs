@@ -28,6 +28,8 @@ pub enum Contender {
     Other,
     /// libfabric's direct data path, which uses rdma-core's provider for set-up alone.
     Direct,
+    /// The direct way of `efa-rs`, which does the same.
+    EfaRs,
 }
 
 impl Contender {
@@ -38,12 +40,13 @@ impl Contender {
             Self::Ours => "Rust",
             Self::Other => "Other build",
             Self::Direct => "Direct path",
+            Self::EfaRs => "efa-rs",
         }
     }
 
     fn provider(self) -> Provider {
         match self {
-            Self::Stock | Self::Direct => Provider::Stock,
+            Self::Stock | Self::Direct | Self::EfaRs => Provider::Stock,
             Self::Ours | Self::Other => Provider::Ours,
         }
     }

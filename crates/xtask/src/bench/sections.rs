@@ -7,6 +7,7 @@
 mod cold;
 mod device;
 mod doctor;
+mod efa_rs;
 mod instructions;
 mod libfabric;
 mod listing;
@@ -19,6 +20,7 @@ use super::section::Section;
 /// The sections that run by default, in the order of the summary.
 pub const SECTIONS: &[Section] = &[
     time::TIME,
+    efa_rs::EFA_RS,
     cold::COLD,
     cold::FIRST,
     cold::EVICTED,

@@ -11,6 +11,7 @@ const SAMPLES: &[(&str, &str)] = &[
     ("time", "wr_inline80/1/td/id64"),
     ("time", "message_cq/locked/id16"),
     ("time", "message_ex/td/id64"),
+    ("efa-rs", "poll_ex_mixed/16/td/id64"),
     ("cold", "poll_cq_lone/td/id16"),
     ("first", "64/poll_ex_recv/1/td/id16"),
     ("evicted", "post_recv/1/locked/id16"),

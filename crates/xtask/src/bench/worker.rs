@@ -25,7 +25,7 @@ impl Device {
         [16, 64].map(|id_bits| Self { sub_cqs, id_bits })
     }
 
-    fn profile(self) -> Profile {
+    pub(super) fn profile(self) -> Profile {
         Profile::default().with(&format!("sub_cqs={} request_id_64={}", self.sub_cqs, self.id_bits == 64))
     }
 }
