@@ -19,9 +19,8 @@ pub const ON_HOST: &str = r#"host=$1; shift
     esac
     exec "$SIM" run --join "$EFA_SIM_FOLDER" --host "$host" -- "$@""#;
 
-/// Its RDMA requests are small, which keeps the bursts that measure bandwidth short.
 fn cluster() -> Result<Host> {
-    Host::new()?.sim("--hosts=a,b,c,d,e").sim("--devices=2").profile("max_rdma_size = 16384")
+    Ok(Host::new()?.sim("--hosts=a,b,c,d,e").sim("--devices=2"))
 }
 
 fn arguments<'a>(options: &[&'a str]) -> Vec<&'a str> {

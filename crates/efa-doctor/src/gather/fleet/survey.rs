@@ -20,6 +20,8 @@ use crate::words::count;
 
 /// How many pairs of hosts measure at one time. More would disturb each other's figures.
 const PAIRS_AT_ONCE: usize = 8;
+/// A fleet has many NICs to measure, so its bursts are shorter than those between two hosts.
+const REQUEST_BYTES: u32 = 32 << 10;
 
 /// What the tests of a fleet found.
 #[derive(Serialize)]
@@ -128,7 +130,8 @@ fn test_neighbours(two: &mut [RingMember], is_sound: &impl Fn(&[Place; 2]) -> bo
         let mut pair = Pair::untested(nics);
         let can_run = is_sound(&ends) && !clock.remaining().is_zero();
         if let (true, Ok(near), Ok(far)) = (can_run, &mut local.connection, &mut remote.connection) {
-            let mut agents = Agents { connections: Both { local: near, remote: far }, clock };
+            let mut agents =
+                Agents { connections: Both { local: near, remote: far }, clock, request_bytes: REQUEST_BYTES };
             if let Err(Interruption::Lost(side, how)) = agents.test_pair(nics, &mut pair) {
                 let (lost, partner) =
                     if side == Side::Local { (&mut *local, &mut *remote) } else { (&mut *remote, &mut *local) };

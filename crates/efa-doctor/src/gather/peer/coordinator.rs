@@ -72,7 +72,7 @@ fn start_and_test(options: &Options) -> anyhow::Result<Peers> {
     progress("Starting efa-doctor on the other host...");
     let mut remote = Connection::remote(&options.command, time_to_start)?;
     let connections = Both { remote: &mut remote, local: &mut Connection::local(time_to_start)? };
-    let mut agents = Agents { connections, clock };
+    let mut agents = Agents { connections, clock, request_bytes: measure::BUFFER_BYTES };
     let hosts = Both::try_from_fn(|side| agents.describe(side, &options.only[side]))?;
 
     let places = places(hosts.local.devices.len(), hosts.remote.devices.len());
@@ -114,6 +114,8 @@ impl From<Interruption> for Stop {
 pub struct Agents<'a> {
     pub connections: Both<&'a mut Connection>,
     pub clock: Clock,
+    /// The length of each request that measures bandwidth, unless a NIC allows less.
+    pub request_bytes: u32,
 }
 
 impl Agents<'_> {
@@ -287,7 +289,7 @@ impl Agents<'_> {
             Operation::Send => nics[side].attributes.limits.message_bytes,
             Operation::Read | Operation::Write => nics[side].attributes.limits.rdma_bytes,
         });
-        let length = allowed.into_iter().fold(measure::BUFFER_BYTES, u32::min);
+        let length = allowed.into_iter().fold(self.request_bytes, u32::min);
         for side in Side::BOTH {
             self.step::<()>(side.other(), Step::PostReceives)?;
             let round_trip: Duration = self.step(side, Step::RoundTrip)?;

@@ -3,6 +3,7 @@
 //! The first message between each pair of NICs. All are sent at once, so that hosts which cannot reach each other cost
 //! one timeout in all, rather than one for each pair.
 
+use std::thread;
 use std::time::{Duration, Instant};
 
 use efa_rs::wait_for;
@@ -16,6 +17,9 @@ pub const BUFFER_BYTES: usize = 8;
 
 /// The id of every receive. That of a send is the index of its peer.
 const RECEIVE_ID: u64 = u64::MAX;
+
+/// The pause before each poll. A probe measures nothing, so it leaves the processors to a job that may be running.
+const NAP: Duration = Duration::from_millis(10);
 
 /// One NIC's part in the probe.
 pub struct Prober {
@@ -52,8 +56,10 @@ impl Prober {
     pub fn results(&mut self, start: Instant) -> Vec<Result<()>> {
         let waited = self.endpoint.timeout;
         let remaining: Duration = waited.saturating_sub(start.elapsed());
-        let polled =
-            wait_for(remaining, || self.drain().map(|()| self.sends.iter().all(Option::is_some).then_some(())));
+        let polled = wait_for(remaining, || {
+            thread::sleep(NAP);
+            self.drain().map(|()| self.sends.iter().all(Option::is_some).then_some(()))
+        });
         let unfinished =
             polled.err().unwrap_or(Failure::NoCompletion { what: describe(Operation::Send).into(), waited });
         self.sends.iter().map(|result| result.clone().unwrap_or_else(|| Err(unfinished.clone()))).collect()
