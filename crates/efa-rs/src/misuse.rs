@@ -81,7 +81,7 @@
 //!
 //! Posting from inside a poll of the same endpoint:
 //!
-//! ```compile_fail,E0499
+//! ```compile_fail,E0500
 //! # use efa_rs::*;
 //! fn nest(endpoint: &mut Endpoint) {
 //!     endpoint.poll(1, |done| endpoint.receive(0, done.buffer.unwrap()).unwrap()).unwrap();
