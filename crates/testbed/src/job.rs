@@ -67,8 +67,8 @@ pub struct Job {
     launcher_at: Option<usize>,
     environment: Vec<(String, OsString)>,
     options: Vec<String>,
-    /// The one kind of hazard that the program is known to have.
-    known_hazard: Option<&'static str>,
+    /// The kinds of hazard that the program is known to have.
+    known_hazards: &'static [&'static str],
 }
 
 impl Job {
@@ -106,9 +106,9 @@ impl Job {
         self
     }
 
-    /// Allows one kind of hazard, for a reason that docs/efa-sim.md gives.
-    pub fn known_hazard(self, kind: Option<&'static str>) -> Self {
-        Self { known_hazard: kind, ..self }
+    /// Allows these kinds of hazard, for a reason that docs/efa-sim.md gives.
+    pub fn known_hazards(self, kinds: &'static [&'static str]) -> Self {
+        Self { known_hazards: kinds, ..self }
     }
 
     /// Runs on one provider. The command must succeed, and no other provider may have opened a device.
@@ -142,7 +142,7 @@ impl Job {
         let stats: Value = serde_json::from_slice(&std::fs::read(stats_path)?)?;
         let outcome =
             Outcome { text: String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(), stats };
-        let is_known = |hazard: &Value| hazard["kind"].as_str() == self.known_hazard;
+        let is_known = |hazard: &Value| self.known_hazards.iter().any(|&kind| hazard["kind"] == kind);
         ensure!(outcome.list("hazards").iter().all(is_known), "efa-sim names a hazard:\n{}", outcome.text);
         let expected = serde_json::json!(expected);
         let processes = outcome.list("processes");

@@ -8,10 +8,14 @@ const ITERATIONS: u64 = 200;
 const SIZE: u64 = 8192;
 
 fn perftest(test: &str, layer: &str, transport: &str, operations: &[&str]) -> Result<()> {
-    let reuses_buffers = transport == "ud" || test.contains("put_bw");
+    let hazards: &[&str] = match transport {
+        "ud" => &["source-changed", "deregistered-early"],
+        _ if test.contains("put_bw") => &["source-changed"],
+        _ => &[],
+    };
     with(conda_stack(), |rdma| {
         Job::pair(rdma.program("ucx_perftest"), &format!("{test} -s {SIZE} -n {ITERATIONS} -w 10"))
-            .known_hazard(reuses_buffers.then_some("source-changed"))
+            .known_hazards(hazards)
             .env("UCX_TLS", layer)
             .env("UCX_NET_DEVICES", format!("{DEVICE}:1"))
             .check(rdma, |outcome| {

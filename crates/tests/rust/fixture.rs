@@ -134,9 +134,8 @@ pub fn run(cases: &[Case]) -> Result<()> {
     };
     if has_peer {
         // SAFETY: this is the library that `Device` would otherwise look for by its SONAME.
-        ensure!(
-            !unsafe { libc::dlopen(CString::new(&*provider)?.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) }.is_null()
-        );
+        let library = unsafe { libc::dlopen(CString::new(&*provider)?.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) };
+        ensure!(!library.is_null());
     }
     for &(name, is_possible, case) in cases {
         let device = Device::first()?;
