@@ -228,13 +228,11 @@ impl Reader {
         };
         let (ledger, signature) = lane.read_if(self.id + TRUSTED)?;
         // SAFETY: the poller has met this ledger and has not let go of it, so the caller of `list` keeps it live.
-        Some((
-            unsafe {
-                hint::assert_unchecked(!ledger.is_null());
-                &*ledger
-            },
-            signature,
-        ))
+        let ledger = unsafe {
+            hint::assert_unchecked(!ledger.is_null());
+            &*ledger
+        };
+        Some((ledger, signature))
     }
 
     /// As [`Self::find`], for any lane of this CQ. The lane becomes trusted if its ledger `is_passed`.
