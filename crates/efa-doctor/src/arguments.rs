@@ -82,6 +82,38 @@ impl Hosts {
     }
 }
 
+/// The options of `compare`.
+#[derive(Args)]
+pub struct Compare {
+    /// Write report.json and profile.toml, which name no host or user, to this folder
+    #[arg(long, value_name = "FOLDER")]
+    pub report: Option<PathBuf>,
+
+    /// How long to repeat the checks, such as 90s, 10m or 8h
+    #[arg(long, value_name = "TIME", default_value = "1m", value_parser = duration)]
+    pub duration: Duration,
+
+    /// Run only the checks with this text in their names, such as rdma-write or threads
+    #[arg(long, value_name = "TEXT")]
+    pub only: Option<String>,
+
+    /// Time nothing, as on a busy host
+    #[arg(long)]
+    pub no_speed: bool,
+
+    /// Run the stock provider in the place of libefa-rs too, to see what noise alone does
+    #[arg(long)]
+    pub control: bool,
+
+    /// The NIC of the other end [default: the first]
+    #[arg(long, value_name = "NAME")]
+    pub remote_device: Option<String>,
+
+    /// Runs its last arguments on another host, as for peer [default: both ends are on this host]
+    #[arg(trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
 /// What to do in place of examining this host.
 #[derive(Subcommand)]
 pub enum Command {
@@ -125,10 +157,29 @@ pub enum Command {
         #[command(flatten)]
         way: Hosts,
     },
+    /// Run the same work on the stock provider and on libefa-rs, and say whether to switch
+    #[command(
+        after_help = "Examples:\n  efa-doctor compare --report efa\n  efa-doctor compare --report efa -- ssh node2"
+    )]
+    Compare(Compare),
+    #[command(hide = true)]
+    CompareAgent,
+    #[command(hide = true)]
+    CompareWorker,
     #[command(hide = true)]
     Agent,
     #[command(hide = true)]
     Worker { job: String },
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let units = [("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0), ("", 1.0)];
+    let seconds =
+        units.into_iter().find_map(|(unit, size)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * size));
+    let seconds = seconds.filter(|seconds| (0.0..=168.0 * 3600.0).contains(seconds));
+    seconds
+        .map(|seconds| Duration::from_secs_f64(seconds.abs()))
+        .ok_or("expected a time such as 90s, 10m or 8h, up to 168h")
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -10,6 +10,7 @@
 //! | [`gather`] | Step 1: collect facts |
 //! | [`judge`] | Step 2: turn the facts into findings, each with its fix |
 //! | [`render`] | Step 3: write both as text |
+//! | [`report_folder`] | Step 3 too: write the files of `compare --report` |
 //! | [`arguments`] | The command line |
 
 mod arguments;
@@ -19,12 +20,13 @@ mod gather;
 mod judge;
 #[forbid(unsafe_code)]
 mod render;
+mod report_folder;
 mod words;
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{env, mem};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -32,7 +34,7 @@ use clap::Parser;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::arguments::{Arguments, Command, Hosts};
+use crate::arguments::{Arguments, Command, Compare, Hosts};
 use crate::gather::fleet::hosts::Target;
 use crate::gather::fleet::{job, survey};
 use crate::gather::peer::coordinator::{self, Clock, progress};
@@ -42,6 +44,7 @@ use crate::judge::finding::Report;
 use crate::judge::host::Expected;
 use crate::judge::status::Glossary;
 use crate::render::text::{Text, printable};
+use crate::report_folder::ReportFolder;
 
 /// The `version` of every JSON document. Adding a member does not change it.
 const JSON_VERSION: u32 = 1;
@@ -119,6 +122,9 @@ fn run(arguments: Arguments) -> Result<Option<bool>> {
                 output.conclude(&judge::peer::judge(coordinator::run(&options)?))
             }
         },
+        Command::Compare(options) => compare(options, devices, timeout, &output),
+        Command::CompareAgent => gather::compare::agent::serve().map(|()| Some(true)),
+        Command::CompareWorker => gather::compare::worker::serve().map(|()| Some(true)),
         Command::Explain { status } => {
             let glossary = Glossary::of(status)?;
             output.print(&glossary, &glossary).map(|_| Some(true))
@@ -126,6 +132,30 @@ fn run(arguments: Arguments) -> Result<Option<bool>> {
         Command::Agent => gather::peer::agent::serve().map(|()| Some(true)),
         Command::Worker { job } => gather::worker::serve(&job).map(|()| Some(true)),
     }
+}
+
+/// Returns whether libefa-rs did all that the stock provider did.
+fn compare(options: Compare, mut devices: Vec<String>, timeout: Duration, output: &Output) -> Result<Option<bool>> {
+    let Compare { report, duration, only, no_speed, control, remote_device, command } = options;
+    ensure!(devices.len() <= 1, "compare uses one device at each end, so name at most one with --device");
+    let folder = report.as_deref().map(ReportFolder::prepare).transpose()?;
+    let local = devices.pop();
+    let devices = Both { remote: remote_device.or(local.clone().filter(|_| command.is_empty())), local };
+    let options = gather::compare::coordinator::Options {
+        command,
+        devices,
+        only,
+        duration,
+        timeout,
+        control,
+        with_speed: !no_speed,
+    };
+    let report = judge::compare::judge(gather::compare::coordinator::run(&options)?);
+    let document = Document { version: JSON_VERSION, content: &report };
+    // Each of the two is worth having if the other fails.
+    let written = folder.map_or(Ok(()), |folder| folder.write(document, report.facts.profile.as_ref()));
+    let healthy = output.conclude(&report)?;
+    written.map(|()| healthy)
 }
 
 /// Returns whether the last report was healthy.

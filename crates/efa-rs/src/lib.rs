@@ -58,7 +58,7 @@ pub use completion::{Completion, Kind};
 pub use counter::{Counted, Counter, CounterLimits};
 pub use device::{Capability, Device, Limits};
 pub use domain::{Address, Domain, Peer, PeerId};
-pub use endpoint::Endpoint;
+pub use endpoint::{Endpoint, study};
 pub use error::{Error, Result, Status};
 pub use memory::{Access, Buffer};
 pub use options::{Calls, Options, Transport, UD_PREFIX, Verbs, Way};

@@ -113,6 +113,34 @@ functions! {
     }
 }
 
+functions! {
+    /// The query for the deepest send queue, which older stock providers lack.
+    DepthQuery {
+        efadv_get_max_sq_depth(*mut ibv_context, *mut efadv_sq_depth_attr, u32) -> c_int;
+    }
+}
+
+functions! {
+    /// The query for the order in which data lands, which older releases of libibverbs lack.
+    OrderQuery {
+        ibv_query_qp_data_in_order(*mut ibv_qp, c_uint, u32) -> c_int;
+    }
+}
+
+functions! {
+    /// The query for a port's speed, which older releases of libibverbs lack.
+    SpeedQuery {
+        ibv_query_port_speed(*mut ibv_context, u32, *mut u64) -> c_int;
+    }
+}
+
+functions! {
+    /// The query for the kernel's index of a device, which older releases of libibverbs lack.
+    IndexQuery {
+        ibv_get_device_index(*mut ibv_device) -> c_int;
+    }
+}
+
 /// Loads a library for good. The error is the dynamic linker's message.
 fn load(name: &CStr) -> Result<(), String> {
     // SAFETY: these are the libraries that a program linked to them would load. After a failure there is a message,

@@ -144,6 +144,11 @@ impl<Kind> Region<Kind> {
         Part { hold: &self.hold, address: self.hold.address + start as u64, length: end - start }
     }
 
+    /// Gives the key by which its own domain's requests name it.
+    pub fn local_key(&self) -> u32 {
+        self.hold.lkey
+    }
+
     /// Gives what a peer needs in order to reach the region.
     pub fn remote(&self) -> Remote {
         Remote { address: self.hold.address, key: self.hold.rkey }

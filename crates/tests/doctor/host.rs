@@ -98,6 +98,11 @@ impl Host {
         self.preload_fault("")
     }
 
+    /// Plants one of the faults of `planted.c` in our provider.
+    pub fn with_planted(self, fault: &str) -> Result<Self> {
+        self.with_library("planted", "LD_PRELOAD", ("PLANTED", fault))
+    }
+
     /// The libraries whose names start with one of these words are not installed.
     pub fn without(self, libraries: &str) -> Result<Self> {
         self.with_library("hide_libraries", "LD_AUDIT", ("HIDE", libraries))

@@ -5,6 +5,7 @@
 mod cases;
 mod cluster;
 mod command_line;
+mod compare;
 mod device_faults;
 mod fleet;
 mod healthy;

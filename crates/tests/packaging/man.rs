@@ -100,7 +100,7 @@ fn the_tools_pages_have_every_option() -> Result<()> {
     let tools: [(_, &[&[_]]); 3] = [
         ("libefa-run", &[&[]]),
         ("efa-sim", &[&[], &["run"], &["serve"], &["ctl", "fault"], &["ssh"], &["pci"], &["profiles"]]),
-        ("efa-doctor", &[&[], &["explain"], &["inspect"], &["job"], &["peer"]]),
+        ("efa-doctor", &[&[], &["explain"], &["inspect"], &["job"], &["peer"], &["compare"]]),
     ];
     for (tool, subcommands) in tools {
         let page = page(&format!("{tool}.1"))?;

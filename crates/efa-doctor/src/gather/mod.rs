@@ -3,6 +3,7 @@
 //! Gathers facts, from sysfs, from the libraries and from traffic on the devices. Nothing here says what they mean.
 
 mod child;
+pub mod compare;
 pub mod device;
 pub mod fleet;
 pub mod host;

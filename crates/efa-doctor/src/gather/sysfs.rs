@@ -97,6 +97,16 @@ impl Sysfs {
         read(&self.0.join("devices/virtual/dmi/id"), "product_name").filter(|name| name.contains('.'))
     }
 
+    /// The version of the kernel's driver. The one in Linux's own tree has none.
+    pub fn driver_version(&self) -> Option<String> {
+        read(&self.0.join("module/efa"), "version")
+    }
+
+    /// Reads a file in the folder of an RDMA device.
+    pub fn attribute(&self, device: &str, file: &str) -> Option<String> {
+        read(&self.0.join("class/infiniband").join(device), file)
+    }
+
     /// Reads every statistic that this kernel has for the device.
     pub fn hw_counters(&self, adapter: &Adapter) -> HwCounters {
         self.driver_counters(adapter).into_iter().chain(self.port_counters(adapter)).collect()

@@ -9,8 +9,10 @@ use std::array;
 use std::net::Ipv6Addr;
 use std::time::Duration;
 
-use efa_rs::{Access, Address, Calls, Completion, Counted, Counter, Domain, Options, Part, Peer, Region, Remote};
-use efa_rs::{Request, Status, UD_PREFIX, Verbs, Way, wait_for};
+use efa_rs::{
+    Access, Address, Buffer, Calls, Completion, Counted, Counter, Domain, Options, Part, Peer, Region, Remote,
+};
+use efa_rs::{Message, Request, Status, UD_PREFIX, Verbs, Way, wait_for};
 use serde::{Deserialize, Serialize};
 
 use super::device::Limits;
@@ -32,6 +34,20 @@ pub enum Operation {
     Write,
 }
 
+/// How the sends or writes of a batch are made.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Form {
+    /// With immediate data.
+    Immediate,
+    /// Without. The target can then verify writes only once it knows that they have completed.
+    Bare,
+    /// Sends with immediate data, from two buffers that are registered for the batch.
+    Gathered,
+    /// Writes with immediate data, between QPs on which those take no receive.
+    Unsolicited,
+}
+
 /// The type of a QP.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -51,6 +67,7 @@ pub struct RemoteRegion {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Plan {
     operation: Operation,
+    form: Form,
     /// The length of each transfer. The last is the longest.
     lengths: [usize; BATCH],
     /// How far into its buffer a received message starts.
@@ -69,10 +86,40 @@ impl Plan {
         let longest = allowed.fold(LONGEST_TRANSFER, u32::min);
         Self {
             operation,
+            form: Form::Immediate,
             lengths: [1, inline_bytes, 1001, longest].map(|n| n.min(longest).max(1) as usize),
             prefix: if transport == Transport::Ud { UD_PREFIX } else { 0 },
             inline_bytes: inline_bytes as usize,
         }
+    }
+
+    /// Changes how the requests are made.
+    pub fn in_form(self, form: Form) -> Self {
+        Self { form, ..self }
+    }
+
+    /// Changes the length of the longest transfer.
+    pub fn up_to(mut self, longest: u32) -> Self {
+        self.lengths[BATCH - 1] = longest as usize;
+        Self { lengths: self.lengths.map(|length| length.min(longest as usize)), ..self }
+    }
+
+    /// Gives the shorter transfers lengths that depend on `round`: one that fits inline, one just above, and any other.
+    /// They all differ, which is how bare sends are told apart.
+    pub fn varied(self, round: usize) -> Self {
+        const SMALL: usize = 128;
+        let (longest, inline) = (self.longest(), self.inline_bytes.max(8));
+        let pick = |above: usize, most: usize| {
+            let random = (round as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+            (above + 1 + random as usize % most.saturating_sub(above).max(1)).min(longest)
+        };
+        let first = if round % 3 == 0 { inline.min(longest) } else { pick(0, inline) };
+        Self { lengths: [first, pick(inline, inline + SMALL), pick(inline + SMALL, longest - 1), longest], ..self }
+    }
+
+    /// The longest send that may go inline.
+    pub fn inline_bytes(&self) -> u32 {
+        self.inline_bytes as u32
     }
 
     /// The length of the longest transfer.
@@ -83,6 +130,11 @@ impl Plan {
     /// The memory that each end needs, which has a slot for each transfer.
     pub fn buffer_bytes(&self) -> usize {
         self.start_of(BATCH)
+    }
+
+    /// Whether the transfers leave no completion at the target, though they change its memory.
+    pub fn is_bare_write(&self) -> bool {
+        (self.operation, self.form) == (Operation::Write, Form::Bare)
     }
 
     fn start_of(&self, slot: usize) -> usize {
@@ -184,6 +236,9 @@ impl Endpoint {
             return Ok(());
         }
         self.clear(plan);
+        if plan.is_bare_write() || plan.form == Form::Unsolicited {
+            return Ok(());
+        }
         let receive = |slot| (slot as u64, self.buffer.part(plan.start_of(slot)..plan.start_of(slot + 1)));
         Ok(self.queues.receive_all((0..BATCH).map(receive))?)
     }
@@ -200,13 +255,16 @@ impl Endpoint {
             let is_inline = operation == Operation::Send && length <= plan.inline_bytes && round % 2 == 1;
             is_inline.then(|| pattern(round, index, length))
         });
+        let mut gathered = if plan.form == Form::Gathered { self.gather(plan, round)? } else { Vec::new() }.into_iter();
         let request = |index: usize| {
             let start = plan.start_of(index);
-            let request = match &inline[index] {
-                Some(bytes) => Request::send(&target.peer, &bytes[..]),
-                None => target.request(operation, self.buffer.part(start..start + plan.lengths[index]), start),
+            let request = match (gathered.next(), &inline[index]) {
+                (Some(message), _) => Request::send(&target.peer, message),
+                (None, Some(bytes)) => Request::send(&target.peer, &bytes[..]),
+                (None, None) => target.request(operation, self.buffer.part(start..start + plan.lengths[index]), start),
             };
-            if operation == Operation::Read { request } else { request.immediate(immediate(round, index)) }
+            let is_bare = operation == Operation::Read || plan.form == Form::Bare;
+            if is_bare { request } else { request.immediate(immediate(round, index)) }
         };
         self.queues.post_all((0..BATCH).map(request))?;
         self.collect(describe(operation))?;
@@ -221,10 +279,26 @@ impl Endpoint {
         if plan.operation == Operation::Read {
             return Ok(());
         }
+        if plan.is_bare_write() {
+            return (0..BATCH).try_for_each(|index| self.check_data(plan, round, index, index));
+        }
         // SRD keeps no order, so the immediate data says which transfer took which receive. Each must come once.
         let mut awaited: [_; BATCH] = array::from_fn(|index| Some(immediate(round, index)));
         for receive in self.collect("a receive")? {
-            let immediate = receive.immediate().ok_or_else(|| wrong("has no immediate data"))?;
+            let immediate = match (receive.immediate(), plan.form == Form::Bare) {
+                (Some(immediate), false) => immediate,
+                (None, false) => return Err(wrong("has no immediate data")),
+                (Some(_), true) => return Err(wrong("has immediate data, though none was sent")),
+                (None, true) => {
+                    let is_it = |&index: &usize| awaited[index].is_some() && plan.lengths[index] == receive.length();
+                    let index =
+                        (0..BATCH).find(is_it).ok_or_else(|| wrong(&format!("has length {}", receive.length())))?;
+                    immediate(round, index)
+                }
+            };
+            if (receive.kind() == efa_rs::Kind::RemoteWrite) != (plan.operation == Operation::Write) {
+                return Err(wrong("is of the wrong operation"));
+            }
             let index = awaited.iter().position(|&awaited| awaited == Some(immediate));
             let index = index.ok_or_else(|| wrong(&format!("has immediate data {immediate:#x}")))?;
             awaited[index] = None;
@@ -260,6 +334,23 @@ impl Endpoint {
         for (index, length) in plan.lengths.into_iter().enumerate() {
             self.buffer.write(plan.start_of(index), &pattern(round, index, length));
         }
+    }
+
+    /// The bytes of each transfer, cut in two.
+    fn gather<'a>(&self, plan: &Plan, round: usize) -> Result<Vec<Message<'a>>> {
+        let mut buffers = Buffer::many(self.queues.domain(), 2 * BATCH, plan.longest())?;
+        let mut filled = |bytes: &[u8]| {
+            let mut buffer = buffers.swap_remove(0);
+            buffer.set_len(bytes.len());
+            buffer.copy_from_slice(bytes);
+            buffer
+        };
+        let message = |(index, length): (usize, usize)| {
+            let bytes = pattern(round, index, length);
+            let (header, body) = bytes.split_at(length.div_ceil(3));
+            Message::WithHeader(filled(header), filled(body))
+        };
+        Ok(plan.lengths.into_iter().enumerate().map(message).collect())
     }
 
     /// The completions of a batch. `efa_rs` has checked that each has the whole id of a request in flight.

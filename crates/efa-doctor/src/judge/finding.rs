@@ -65,6 +65,10 @@ pub enum Id {
     SlowNic,
     OutOfTime,
     AgentLost,
+    // Those of `efa-doctor compare`.
+    ProviderWorse,
+    ProviderSlower,
+    StockFailed,
     // Those of `efa-doctor inspect`.
     LibraryConflict,
     ProcessStopped,

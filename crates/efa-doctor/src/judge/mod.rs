@@ -4,6 +4,7 @@
 
 mod advice;
 mod blame;
+pub mod compare;
 mod failure;
 pub mod finding;
 pub mod fleet;

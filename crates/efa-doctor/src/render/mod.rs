@@ -2,6 +2,7 @@
 
 //! Writes each report as text for people. The JSON comes from the reports' own types.
 
+mod compare;
 mod fleet;
 mod glossary;
 mod host;

@@ -63,14 +63,14 @@ pub fn is_offered(device: &Device) -> Result<bool> {
 }
 
 /// The length of the mapping that starts at `address`.
-fn mapped_bytes(address: usize) -> Option<usize> {
+pub fn mapped_bytes(address: usize) -> Option<usize> {
     let (maps, start) = (fs::read("/proc/self/maps").ok()?, format!("{address:08x}-"));
     let maps = String::from_utf8_lossy(&maps);
     let (end, _) = maps.lines().find_map(|line| line.strip_prefix(&start))?.split_once(' ')?;
     usize::from_str_radix(end, 16).ok()?.checked_sub(address)
 }
 
-fn query_cq(cq: &Owned<ibv_cq>) -> Result<efadv_cq_attr> {
+pub fn query_cq(cq: &Owned<ibv_cq>) -> Result<efadv_cq_attr> {
     const VERB: &str = "efadv_query_cq";
     let query = offered(VERB, cq.context.ring_queries.as_ref())?.efadv_query_cq;
     // The first providers that had the verb do not know of `doorbell`, and leave it as it is.

@@ -6,6 +6,7 @@ mod direct;
 mod objects;
 mod records;
 mod slots;
+pub mod study;
 mod verbs;
 
 use std::ffi::c_void;

@@ -26,11 +26,11 @@ use crate::gather::transfer::{Destination, Endpoint, Shape, Transport};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// How long to wait for the first request, which brings the real time limit.
-const FIRST_TIME_LIMIT: Duration = Duration::from_secs(120);
+pub const FIRST_TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// Answers requests until standard input ends, and then ends the process.
 pub fn serve() -> Result<()> {
-    reply(Greeting { protocol: PROTOCOL, version: VERSION.to_owned() })?;
+    greet()?;
     let requests = Requests::listen();
     let (mut request, mut watch) = (requests.next_within(FIRST_TIME_LIMIT)?, None);
     loop {
@@ -72,11 +72,12 @@ fn end_now() -> ! {
     unsafe { libc::_exit(0) }
 }
 
-struct Requests(Receiver<String>);
+/// The requests on standard input.
+pub struct Requests(Receiver<String>);
 
 impl Requests {
     /// Reads in a thread of its own, so that the end of the input ends the process even while a verb hangs.
-    fn listen() -> Self {
+    pub fn listen() -> Self {
         let (sender, receiver) = mpsc::channel();
         thread::spawn(move || {
             for line in io::stdin().lock().lines().map_while(io::Result::ok) {
@@ -89,16 +90,24 @@ impl Requests {
         Self(receiver)
     }
 
-    fn next<T: DeserializeOwned>(&self) -> Result<T> {
+    /// Waits for the next request.
+    pub fn next<T: DeserializeOwned>(&self) -> Result<T> {
         self.next_within(Duration::MAX)
     }
 
-    fn next_within<T: DeserializeOwned>(&self, limit: Duration) -> Result<T> {
+    /// The same, with a limit on the wait.
+    pub fn next_within<T: DeserializeOwned>(&self, limit: Duration) -> Result<T> {
         serde_json::from_str(&self.0.recv_timeout(limit)?).context("an unexpected request")
     }
 }
 
-fn reply(message: impl Serialize) -> Result<()> {
+/// Sends an agent's first message.
+pub fn greet() -> Result<()> {
+    reply(Greeting { protocol: PROTOCOL, version: VERSION.to_owned() })
+}
+
+/// Answers a request.
+pub fn reply(message: impl Serialize) -> Result<()> {
     // A login script or a library may have left a line unfinished.
     let line = format!("\n{REPLY}{}\n", serde_json::to_string(&message)?);
     Ok(io::stdout().write_all(line.as_bytes())?)

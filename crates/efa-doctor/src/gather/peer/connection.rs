@@ -24,6 +24,7 @@ use crate::gather::child;
 use crate::words::{Seconds, quoted};
 
 const PROGRAM: &str = "efa-doctor";
+const AGENT: &str = "agent";
 /// Far longer than any reply. A longer line is read in pieces, so that it cannot fill the memory.
 const LONGEST_LINE: u64 = 4 << 20;
 /// How much of the other output is kept, to explain a failure.
@@ -65,7 +66,12 @@ impl fmt::Display for NoReply {
 impl Connection {
     /// Starts the agent of this host.
     pub fn local(limit: Duration) -> Result<Self> {
-        let mut connection = Self::spawn(&[child::own_program()?.into()])?;
+        Self::local_as(&[child::own_program()?.into()], AGENT, limit)
+    }
+
+    /// Starts this program through `words`, with `role` as its hidden command.
+    pub fn local_as(words: &[OsString], role: &str, limit: Duration) -> Result<Self> {
+        let mut connection = Self::spawn(words, role)?;
         match connection.receive::<Greeting>(limit) {
             Ok(_) => Ok(connection),
             Err(reason) => bail!("the local efa-doctor {}", connection.explain(&reason)),
@@ -74,6 +80,11 @@ impl Connection {
 
     /// Starts an agent through the user's command, and waits up to `limit` for its greeting.
     pub fn remote(command: &[OsString], limit: Duration) -> Result<Self> {
+        Self::remote_as(command, AGENT, limit)
+    }
+
+    /// The same, with `role` as the hidden command.
+    pub fn remote_as(command: &[OsString], role: &str, limit: Duration) -> Result<Self> {
         let start = Instant::now();
         let names_program = command.last().is_some_and(|word| Path::new(word).ends_with(PROGRAM));
         let programs: Vec<Option<OsString>> = match names_program {
@@ -84,7 +95,7 @@ impl Connection {
         let mut first_error = None;
         for program in programs {
             let words: Vec<_> = command.iter().cloned().chain(program).collect();
-            let mut connection = Self::spawn(&words)?;
+            let mut connection = Self::spawn(&words, role)?;
             let reason = match connection.receive(limit.saturating_sub(start.elapsed())) {
                 Ok(Greeting { protocol: PROTOCOL, .. }) => return Ok(connection),
                 Ok(Greeting { protocol, version }) => bail!(
@@ -94,7 +105,7 @@ impl Connection {
                 ),
                 Err(reason) => reason,
             };
-            first_error.get_or_insert(connection.failure_to_start(&words, &reason));
+            first_error.get_or_insert(connection.failure_to_start(&words, role, &reason));
             if !may_be_missing(&reason) {
                 break;
             }
@@ -102,9 +113,9 @@ impl Connection {
         Err(first_error.expect("there is at least one program to try"))
     }
 
-    fn spawn(words: &[OsString]) -> Result<Self> {
+    fn spawn(words: &[OsString], role: &str) -> Result<Self> {
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).arg("agent").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.args(&words[1..]).arg(role).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let prepare = || {
             // The command would otherwise inherit the signals that `interrupt::guarded` has blocked.
             SigSet::empty().thread_set_mask()?;
@@ -166,7 +177,7 @@ impl Connection {
         }
     }
 
-    fn failure_to_start(&self, words: &[OsString], reason: &NoReply) -> anyhow::Error {
+    fn failure_to_start(&self, words: &[OsString], role: &str, reason: &NoReply) -> anyhow::Error {
         let what = self.explain(reason);
         let advice = match reason {
             _ if may_be_missing(reason) => {
@@ -179,7 +190,7 @@ impl Connection {
             _ => "The command must run its last arguments on the other host, as `ssh HOST` does",
         };
         let words: Vec<_> = words.iter().map(quoted).collect();
-        anyhow!("`{} agent` {what}. {advice}", words.join(" "))
+        anyhow!("`{} {role}` {what}. {advice}", words.join(" "))
     }
 }
 
