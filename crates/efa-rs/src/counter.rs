@@ -116,8 +116,10 @@ impl Counter {
         let mut attr = ibv_comp_cntr_init_attr { comp_mask: 0, type_: IBV_COMP_CNTR_TYPE_WRS, flags: 0 };
         let destroy = ("ibv_destroy_comp_cntr", verbs.ibv_destroy_comp_cntr);
         // SAFETY: the context is open, and each endpoint that the counter is attached to keeps it.
-        let object =
-            unsafe { Owned::new(context, VERB, (verbs.ibv_create_comp_cntr)(context.raw(), &mut attr), destroy) }?;
+        let object = unsafe {
+            let counter = (verbs.ibv_create_comp_cntr)(context.raw(), &mut attr);
+            Owned::new(context, VERB, counter, destroy)
+        }?;
         Ok(Self { object: Arc::new(object), max_value, completions: Total::default(), reported_errors: 0 })
     }
 

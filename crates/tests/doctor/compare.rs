@@ -113,7 +113,7 @@ fn assert_public(report: &str, secrets: &[&str]) {
 }
 
 #[test]
-#[ignore = "takes a minute: cargo test -p tests --test doctor -- --ignored compare"]
+#[ignore = "takes a minute: cargo xtask test-doctor compare"]
 fn stock_is_no_different_from_stock() -> Result<()> {
     let report = compare(&host()?.sim("--profile=efa0").sim("--reorder=0"), &["--control", "--only=bare"])?;
     report.assert_healthy();
@@ -186,7 +186,7 @@ fn a_signal_ends_a_soak_and_all_its_processes() -> Result<()> {
 }
 
 #[test]
-#[ignore = "takes a minute: cargo test -p tests --test doctor -- --ignored compare"]
+#[ignore = "takes a minute: cargo xtask test-doctor compare"]
 fn each_built_in_profile_passes_and_is_recovered() -> Result<()> {
     for profile in ["efa0", "efa1", "full"] {
         let host = host()?.sim("--profile").sim(profile);
@@ -201,7 +201,7 @@ fn each_built_in_profile_passes_and_is_recovered() -> Result<()> {
 }
 
 #[test]
-#[ignore = "takes a minute: cargo test -p tests --test doctor -- --ignored compare"]
+#[ignore = "takes a minute: cargo xtask test-doctor compare"]
 fn a_crash_a_slow_provider_and_a_bad_device_are_told_apart() -> Result<()> {
     let crashing = host()?.with_planted("crash")?;
     let report = compare(&crashing, &["--timeout=3", "--only=bare"])?;

@@ -4,11 +4,11 @@
 use std::ffi::OsString;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
 use serde_json::Value;
 use testbed::vm::{self, Kernel};
-use testbed::{CProgram, Provider, RdmaCore, artefacts, debian, isolated_pair, job};
+use testbed::{CProgram, Provider, RdmaCore, artefacts, debian, describe, isolated_pair, job};
 use tests::trial;
 
 use crate::lab::{on_new_device, run_checking_provider};
@@ -30,6 +30,11 @@ pub fn trials() -> Vec<Trial> {
                 let name = name(if direct { "libfabric_on_its_direct_path" } else { "libfabric" });
                 trials.push(
                     trial(name, move || libfabric(kernel, provider, direct)).with_ignored_flag(is_long || direct),
+                );
+            }
+            if provider == Provider::Ours {
+                trials.push(
+                    trial(format!("programs::{kernel}::compare"), move || compare(kernel)).with_ignored_flag(true),
                 );
             }
             if kernel == Kernel::New {
@@ -68,6 +73,20 @@ fn doctor(kernel: Kernel, provider: Provider) -> Result<()> {
         Kernel::New => "send-ud send-srd rdma-read rdma-write events counters",
     };
     ensure!(json["healthy"] == true && passed.join(" ") == expected, "{json:#}");
+    ensure!(report.clean()?.bytes("read") > 0, "the device carried no RDMA read");
+    Ok(())
+}
+
+/// The doctor chooses the providers itself, and fails unless each end had the one that it asked for.
+fn compare(kernel: Kernel) -> Result<()> {
+    let mut command = Command::new(artefacts::efa_doctor()?);
+    command.args(["compare", "--json", "--timeout=60", "--duration=0", "--no-speed"]);
+    command.env("LD_LIBRARY_PATH", RdmaCore::latest()?.lib_dir).env("XDG_CACHE_HOME", "/run/tmp");
+    let (output, report) = on_new_device(kernel, &[""; 0], |guest| guest.output(&command))?;
+    let json: Value = serde_json::from_slice(&output.stdout).with_context(|| describe(&output))?;
+    ensure!(output.status.success() && json["profile"]["max_qp"] == 256, "{json:#}");
+    let mut experiments = json["experiments"].as_array().into_iter().flatten();
+    ensure!(experiments.all(|it| it["device"].is_null() || it["device"] == it["model"]), "{:#}", json["experiments"]);
     ensure!(report.clean()?.bytes("read") > 0, "the device carried no RDMA read");
     Ok(())
 }

@@ -43,7 +43,7 @@ enum Task {
     Step { name: String },
     /// Build, install, upgrade and remove each kind of package
     TestPackages(packages::TestArgs),
-    /// Run efa-doctor beside 16 ranks of MPI, on each path and with each fault, or the tests whose names contain FILTER
+    /// Run efa-doctor's long tests, of `compare` and of 16 ranks of MPI, or those whose names contain FILTER
     TestDoctor { filter: Option<String> },
     /// Run every test that needs a virtual machine, or those whose names contain FILTER
     TestVm { filter: Option<String> },

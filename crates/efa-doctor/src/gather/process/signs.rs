@@ -139,7 +139,7 @@ fn of_cq(look: &Look, index: usize, cq: &Cq) -> Vec<(Symptom, [u64; 3])> {
     let is_described = look.devices.iter().any(|device| device.name == cq.device && device.described);
     for (&(qp, queue), tally) in cq.tallies.iter().filter(|(_, tally)| tally.latest_status > FLUSHED) {
         if !is_described || look.find_qp(&cq.device, qp).is_some() {
-            let mark = [cq.serial, u64::from(qp) << 1 | queue as u64, tally.latest_success.unwrap_or(u64::MAX)];
+            let mark = [cq.serial, (u64::from(qp) << 1) | queue as u64, tally.latest_success.unwrap_or(u64::MAX)];
             found.push((Symptom::Failing { qp, status: tally.latest_status }, mark));
         }
     }
