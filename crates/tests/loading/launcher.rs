@@ -9,7 +9,7 @@ use std::path::Path;
 use std::process::{Command, Output};
 
 use anyhow::Result;
-use testbed::{CProgram, CommandExt, RdmaCore, artefacts, describe};
+use testbed::{CProgram, CommandExt, RdmaCore, artefacts, debian, describe, or_skip};
 
 use crate::host::Setup::{Installed, Launched, Stock};
 use crate::host::{Host, Printed, beside_launcher, client, served_by};
@@ -102,6 +102,23 @@ fn require_ends_a_process_that_would_get_an_efa_from_any_other() -> Result<()> {
         let said = format!("would get an EFA from {}", stock.display());
         assert_fails(host.try_load(&[("local", stock), ("list", libibverbs)])?, 125, &said);
     }
+    Ok(())
+}
+
+/// Only the distribution has static libraries.
+#[test]
+fn require_ends_a_program_that_has_rdma_core_linked_into_it() -> Result<()> {
+    const SOURCE: &str = "#include <infiniband/verbs.h>
+        int main(void) { return !ibv_open_device(*ibv_get_device_list(0)); }\n";
+    let found = debian::ensure(&["libnl-3-dev", "libnl-route-3-dev"]).and_then(|()| RdmaCore::system());
+    let Some(rdma) = or_skip("a static libibverbs", found)? else { return Ok(()) };
+    let program = CProgram::new("own-verbs").standalone().source(artefacts::generated_file("own.c", SOURCE)?);
+    let program = program.flag("-DRDMA_STATIC_PROVIDERS=efa").library(format!("-L{}", rdma.lib_dir.display()));
+    let libraries = ["-l:libefa.a", "-l:libibverbs.a", "-l:libnl-route-3.a", "-l:libnl-3.a"];
+    let program = libraries.iter().fold(program, CProgram::library).build(&rdma)?;
+    let host = Host::new(65, "65", Launched)?;
+    host.command(&program)?.run()?;
+    assert_fails(host.launch("--require")?.command(&program)?.output()?, 125, "linked statically");
     Ok(())
 }
 
