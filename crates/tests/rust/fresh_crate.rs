@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-//! A user's crate outside the checkout, made of the files that `docs/rust.md` shows and of the two examples.
+//! A user's crate outside the checkout, made of the files that `docs/rust.md` shows, the two examples and the misuses.
 
 use std::process::Command;
 use std::{env, fs, iter};
@@ -30,6 +30,9 @@ pub fn run(rdma: &RdmaCore) -> Result<()> {
         fs::write(user.join(name), head.to_owned() + &text.replace("/path/to/libefa-rs", &clone.to_string_lossy()))?;
     }
     Command::new("cp").arg("-r").arg(root().join("crates/efa-rs/examples")).arg(&user).run()?;
+    fs::create_dir(user.join("src"))?;
+    let misuses = fs::read_to_string(root().join("crates/efa-rs/src/misuse.rs"))?;
+    fs::write(user.join("src/lib.rs"), &misuses)?;
 
     let (sim, path) = (artefacts::efa_sim()?, env::var_os("PATH").unwrap_or_default());
     let path = env::join_paths(iter::once(sim.with_file_name("")).chain(env::split_paths(&path)))?;
@@ -38,8 +41,11 @@ pub fn run(rdma: &RdmaCore) -> Result<()> {
         .current_dir(&user)
         .env("CARGO_TARGET_DIR", user.join("target"))
         .env("CARGO_PROFILE_DEV_DEBUG", "0");
+    // Otherwise a stable rustdoc takes any error for the one that a `compile_fail` block names.
+    test.env("RUSTC_BOOTSTRAP", "1");
     let output = test.env("PATH", path).env("LD_LIBRARY_PATH", &rdma.lib_dir).stdout_text()?;
-    ensure!(output.contains("1 passed"), "{output}");
+    ensure!(output.contains("ok. 1 passed"), "{output}");
+    ensure!(output.matches("compile fail ... ok").count() == misuses.matches("```compile_fail,E").count(), "{output}");
 
     for provider in Provider::BOTH {
         let example = |name: &str, options: &str, arguments: &[&str]| {
