@@ -119,7 +119,7 @@ impl From<efa_core::Error> for Error {
 
 fn usual_cause(verb: &str, errno: i32) -> Option<&'static str> {
     Some(match (verb, errno) {
-        ("mmap" | "malloc" | "poll", _) => return None,
+        ("mmap" | "madvise" | "malloc" | "poll", _) => return None,
         ("ibv_get_device_list", _) => "the kernel has no RDMA devices; efa-doctor can say why",
         ("ibv_reg_mr", libc::ENOMEM) => "the limit on locked memory (ulimit -l), or the device's own, has been reached",
         ("ibv_create_ah", libc::EINVAL) => "the address is unknown, or is in another Availability Zone",

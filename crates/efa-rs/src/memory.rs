@@ -13,7 +13,7 @@ use efa_core::wire;
 use crate::context::Owned;
 use crate::device::Capability;
 use crate::domain::Domain;
-use crate::error::{Error, Result, at_most, from_errno};
+use crate::error::{Error, Result, at_most, check, from_errno};
 use crate::sys::mr;
 
 /// Buffers of one registration start this far apart at least, so that no two share a cache line.
@@ -49,7 +49,10 @@ impl Access {
     }
 }
 
-/// Zeroed pages of their own. Where libibverbs hides registered pages from a child of `fork`, it hides no other data.
+/// Zeroed pages of their own, which a child of `fork` does not get.
+///
+/// `Command::spawn` may fork. Before Linux 5.12, the parent's next write would then move it to a copy of the page, and
+/// leave the device with the child's. Later kernels would copy every registered page for the child instead.
 struct Pages {
     address: usize,
     length: usize,
@@ -59,10 +62,13 @@ impl Pages {
     fn new(length: usize) -> Result<Self> {
         let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: the kernel chooses a range that is not in use.
-        match unsafe { libc::mmap(ptr::null_mut(), length, protection, flags, -1, 0) } {
-            libc::MAP_FAILED => Err(from_errno("mmap")),
-            start => Ok(Self { address: start.expose_provenance(), length }),
+        let start = unsafe { libc::mmap(ptr::null_mut(), length, protection, flags, -1, 0) };
+        if start == libc::MAP_FAILED {
+            return Err(from_errno("mmap"));
         }
+        let this = Self { address: start.expose_provenance(), length };
+        // SAFETY: the range is the new mapping, and the advice changes nothing in this process.
+        check("madvise", unsafe { libc::madvise(start, length, libc::MADV_DONTFORK) }).map(|()| this)
     }
 }
 

@@ -34,6 +34,7 @@ pub const ALL: &[Case] = cases![
     a_failure_says_why_and_returns_the_buffer,
     a_panic_loses_nothing,
     memory_outlives_its_requests,
+    a_child_shares_no_registered_page,
     a_dmabuf_is_sent_from if |_| env::var("EFA_TEST_dmabuf").is_ok_and(|has| has == "true" || has == "1"),
     a_wait_sleeps_until_an_event if |rig| rig.device().has_events().unwrap(),
     a_counter_goes_on_past_its_wrap if |rig| rig.can(RdmaWrite) && CounterLimits::of(rig.device()).unwrap().is_some(),
@@ -215,6 +216,9 @@ fn a_refusal_says_why_and_returns_the_buffer(rig: &Rig) -> Result<()> {
 
     let above = |error: Option<Error>| matches!(error, Some(Error::AboveLimit { .. }));
     assert!(above(Endpoint::new(&rig.domain, &depth(u32::MAX)).err()));
+    let &Limits { send_depth, inline_bytes, wide_inline_bytes, .. } = rig.device().limits();
+    let deep_and_wide = Options { send_depth, inline_bytes: Some(wide_inline_bytes), ..depth(1) };
+    assert!(wide_inline_bytes == inline_bytes || above(Endpoint::new(&rig.domain, &deep_and_wide).err()));
     assert!(above(Buffer::many(&rig.domain, usize::MAX, 64).err()));
     assert!(above(Region::new(&rig.domain, usize::MAX, Access::Local).err()));
     assert!(rig.device().clone().close().is_err());
@@ -300,6 +304,25 @@ fn memory_outlives_its_requests(rig: &Rig) -> Result<()> {
         }
         assert_eq!(Arc::strong_count(&owner), 1 + usize::from(is_forgotten));
     }
+    Ok(())
+}
+
+fn a_child_shares_no_registered_page(rig: &Rig) -> Result<()> {
+    let (buffer, region) = (rig.filled(8, 0)?, Region::new(&rig.domain, 8, Access::Local)?);
+    let pages = [buffer.as_ptr().addr(), region.remote().address as usize];
+    // SAFETY: the call only asks whether the page is mapped.
+    let is_mapped = |page| unsafe { libc::mincore(ptr::without_provenance_mut(page), 1, &mut 0) } == 0;
+    assert!(pages.into_iter().all(is_mapped));
+    // SAFETY: the child makes only system calls, and the status goes to a local variable.
+    let status = unsafe {
+        let (child, mut status) = (libc::fork(), -1);
+        if child == 0 {
+            libc::_exit(pages.into_iter().any(is_mapped).into());
+        }
+        assert_eq!(libc::waitpid(child, &mut status, 0), child);
+        status
+    };
+    assert_eq!(status, 0);
     Ok(())
 }
 

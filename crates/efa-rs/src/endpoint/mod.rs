@@ -13,8 +13,9 @@ use std::ffi::c_void;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
-use std::{fmt, iter};
+use std::{fmt, iter, mem};
 
+use efa_abi::efadv::efadv_sq_depth_attr;
 use efa_abi::verbs::ibv_qp_cap;
 use efa_core::wire::wqe::{SEND_BUFFERS, WQE128_INLINE_BYTES};
 
@@ -27,6 +28,7 @@ use crate::completion::Completion;
 use crate::device::{Capability, Device};
 use crate::domain::{Address, Domain};
 use crate::error::{Error, Result, at_most};
+use crate::library::DepthQuery;
 use crate::options::{Calls, Options, Transport, UD_PREFIX, Verbs, Way};
 use crate::request::{Memory, Refused, Request};
 use crate::wait::wait_for;
@@ -227,6 +229,9 @@ fn size(device: &Device, options: &Options) -> Result<(ibv_qp_cap, u32)> {
     at_most("receive_depth", receive_depth.into(), limits.receive_depth.min(u16::MAX.into()))?;
     at_most("send_depth + receive_depth + unsolicited_writes", completions, limits.cq_depth)?;
     at_most("inline_bytes", inline_bytes.into(), limits.wide_inline_bytes.min(WQE128_INLINE_BYTES))?;
+    if let Some(limit) = send_ring_requests(device, inline_bytes) {
+        at_most("send_depth, with this inline_bytes,", send_depth.into(), limit)?;
+    }
     if unsolicited_writes != 0
         && !(options.transport == Transport::Srd && device.has(Capability::UnsolicitedWriteReceive))
     {
@@ -241,6 +246,17 @@ fn size(device: &Device, options: &Options) -> Result<(ibv_qp_cap, u32)> {
         max_inline_data: inline_bytes,
     };
     Ok((cap, completions.max(1) as u32))
+}
+
+/// How many requests fit the device's memory for one send queue. Every provider that has wide requests can say.
+fn send_ring_requests(device: &Device, inline_bytes: u32) -> Option<u32> {
+    let query = DepthQuery::find().ok()?.efadv_get_max_sq_depth;
+    // SAFETY: the context is open, zeroes are valid attributes, and their size is passed.
+    let depth = unsafe {
+        let mut attr = efadv_sq_depth_attr { max_inline_data: inline_bytes, ..mem::zeroed() };
+        query(device.context.raw(), &mut attr, size_of_val(&attr) as u32)
+    };
+    depth.try_into().ok()
 }
 
 fn rules(domain: &Domain, transport: Transport, post: Calls, cap: &ibv_qp_cap) -> Rules {
