@@ -60,6 +60,8 @@ fn a_new_qp_is_not_taken_for_the_one_that_had_its_number() -> Result<()> {
 fn libfabric_s_last_request_has_fi_more() -> Result<()> {
     job::with(debian::ensure(&["libfabric-dev"]).and_then(|()| job::conda_stack()), |rdma| {
         let program = CProgram::new("fabric-more").standalone().source("crates/tests/doctor/c/more.c");
+        // It runs on conda-forge's libfabric. Debian's needs a library whose link only an installation makes.
+        let program = program.library("-Wl,--allow-shlib-undefined");
         let job =
             Job::new(program.library("-lfabric").build(&RdmaCore::system()?)?, "").arg(format!("{INSPECT} --json"));
         let job = job.env("LD_LIBRARY_PATH", &rdma.lib_dir).env("EFA_TEST_doctor", artefacts::efa_doctor()?);
