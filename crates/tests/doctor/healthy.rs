@@ -138,6 +138,19 @@ fn a_provider_is_found_whatever_its_file_is_called() -> Result<()> {
 }
 
 #[test]
+fn the_library_that_libefa_run_preloads_is_no_provider() -> Result<()> {
+    let launcher = artefacts::libefa_run()?;
+    // The script's arguments are `env`, the library path and then the doctor.
+    let launch = format!(r#"export "$2"; shift 2; set -- '{}' "$@""#, launcher.display());
+    let report = Host::unforced()?.after(&launch).argument("--passive").examine()?;
+    report.assert_healthy();
+    let ours = list(&report.json["providers"]).iter().filter(|found| found["implementation"] == "libefa-rs");
+    let ours: Vec<_> = ours.map(|found| json!([found["path"], found["serves"]])).collect();
+    assert_eq!(ours, [json!([launcher.with_file_name("libefa.so"), true])]);
+    Ok(())
+}
+
+#[test]
 fn counters_may_lag() -> Result<()> {
     let Some(rdma) = or_skip("lagging counters", RdmaCore::latest())? else {
         return Ok(());

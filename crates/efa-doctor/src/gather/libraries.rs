@@ -16,6 +16,9 @@ use super::library_file::{self, Implementation, Kind};
 use super::maps;
 use crate::failure::{Incident, Result};
 
+/// The library that `libefa-run` preloads as `libefa.so.1`. It only passes calls on to the provider.
+const FORWARDER: &str = "libefa_run.so";
+
 /// How a program comes by its provider.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Style {
@@ -140,6 +143,7 @@ impl From<Surveys> for Libraries {
                 None => providers.push(found.clone()),
             }
         }
+        providers.retain(|provider| !Path::new(&provider.path).ends_with(FORWARDER));
         Self { libibverbs: surveys.linked.libibverbs.clone(), providers, surveys: Ok(surveys) }
     }
 }
