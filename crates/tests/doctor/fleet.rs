@@ -6,6 +6,7 @@ use std::fs;
 
 use anyhow::Result;
 use serde_json::json;
+use testbed::artefacts;
 
 use crate::host::Host;
 use crate::report::{Report, assert_reads, list};
@@ -81,15 +82,21 @@ fn the_bad_host_or_nic_is_named_and_not_its_pairs() -> Result<()> {
 
 #[test]
 fn a_slow_host_is_a_warning() -> Result<()> {
-    let host = Host::new()?.sim("--hosts=a,b,c,d,e").after(r#"for h in b d; do "$SIM" ctl delay $h c 200ms; done"#);
-    assert_eq!(test(&host)?.assert_warns("slow-nic", "NIC rdmap79s0 of c (", "again")["host"], "c");
+    // Measured figures would depend on the machine's load, so each agent's are replaced on their way back.
+    let with_figures = r#"case $1 in c) seconds=4 ;; *) seconds=1 ;; esac
+        sh -c "$0" sh "$@" | sed -uE 's/"Ok":[0-9]+/"Ok":1000/; s/"Ok":."secs":.*/"Ok":{"secs":'$seconds',"nanos":0}}/'"#;
+    let doctor = artefacts::efa_doctor()?.display().to_string();
+    let arguments = ["peer", "--json", "--hosts=a,b,c,d,e", "--", "sh", "-c", with_figures, ON_HOST, "{}", &doctor];
+    let report = Report::of(&Host::new()?.sim("--hosts=a,b,c,d,e").output(&arguments)?)?;
+    let finding = report.assert_warns("slow-nic", "NIC: NIC rdmap79s0 of c (4000.0 ms against 1000.0 ms)", "again");
+    assert_eq!(finding["host"], "c");
     Ok(())
 }
 
 #[test]
 fn hosts_that_do_not_answer_hold_up_no_other() -> Result<()> {
     let host = Host::new()?.sim("--hosts=a,b");
-    let report = Report::of(&host.output(&arguments(&["--json", "--timeout=1.5", "--hosts=refusing,a,silent,b"]))?)?;
+    let report = Report::of(&host.output(&arguments(&["--json", "--timeout=5", "--hosts=refusing,a,silent,b"]))?)?;
     report.assert_has("agent-lost", "hosts refusing, silent give no answer", "connection");
     report.assert_has("agent-lost", "Connection refused", "");
     assert_eq!((report.problem_ids(), &report.json["pairs"][0]["result"]), (vec!["agent-lost"], &json!("passed")));

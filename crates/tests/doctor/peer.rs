@@ -155,17 +155,17 @@ fn data_that_goes_astray_at_the_far_end() -> Result<()> {
 }
 
 #[test]
-fn a_slow_nic_is_marked() -> Result<()> {
-    let host = cluster()?.sim("--devices=2").after(r#""$SIM" ctl delay a b/1 100ms"#);
-    let output = run(&host, &["--device=rdmap79s0"], &format!(r#"exec {JOIN} "$@""#))?;
-    assert_eq!(output.status.code(), Some(0), "{}", describe(&output));
-    let text = String::from_utf8(output.stdout)?;
-    assert_reads(
-        &text,
-        &["Local Remote Result Round trip", "rdmap80s0: this remote NIC is far slower than its fellows"],
+fn a_delay_shows_in_its_pair_s_round_trip() -> Result<()> {
+    let host = cluster()?.sim("--devices=2").after(r#""$SIM" ctl delay a b/1 50ms"#);
+    let output = run(&host, &["--json", "--device=rdmap79s0"], &format!(r#"exec {JOIN} "$@""#))?;
+    let report = Report::of(&output)?;
+    let pair = &report.json["pairs"][1];
+    assert_eq!((report.problem_ids(), text(&pair["remote"])), (vec![], "rdmap80s0"));
+    // A busy machine can only add to the delay.
+    assert!(
+        ["local", "remote"].iter().all(|side| pair["from"][side]["round_trip_us"].as_f64() >= Some(50e3)),
+        "{pair:#}"
     );
-    let marked: Vec<_> = text.lines().filter(|line| line.ends_with("remote NIC is SLOW")).collect();
-    assert!(matches!(marked[..], [line] if line.starts_with("rdmap79s0  rdmap80s0  passed")), "{text}");
     assert_reads(&String::from_utf8(output.stderr)?, &["0 of 2 pairs done"]);
     Ok(())
 }

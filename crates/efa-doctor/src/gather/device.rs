@@ -23,7 +23,7 @@ pub struct Description {
 }
 
 /// The most that a device allows of each thing.
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Default, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
     pub qps: u32,
     pub cqs: u32,

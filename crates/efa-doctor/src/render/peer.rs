@@ -68,3 +68,73 @@ fn cells(pair: &Pair, findings: &[Finding]) -> [String; 8] {
     let result = if pair.result == Verdict::Failed { "FAILED".to_owned() } else { name(pair.result) };
     [pair.nics.local.clone(), pair.nics.remote.clone(), result, trip_out, trip_in, rate_out, rate_in, notes.join(", ")]
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv6Addr;
+
+    use super::*;
+    use crate::gather::device::{Description, Limits};
+    use crate::gather::memlock::Memlock;
+    use crate::gather::peer::facts::{Both, Nic, PeerHost};
+    use crate::judge;
+
+    fn host(nics: &[&str], gid: Ipv6Addr) -> PeerHost {
+        let nic = |&name: &&str| Nic {
+            name: name.to_owned(),
+            pci_device_id: None,
+            attributes: Description {
+                firmware: String::new(),
+                gid,
+                limits: Limits::default(),
+                capabilities: Vec::new(),
+                counters: None,
+            },
+        };
+        let (devices, memlock) = (nics.iter().map(nic).collect(), Memlock::read());
+        PeerHost {
+            name: String::new(),
+            instance_type: None,
+            version: String::new(),
+            memlock,
+            devices,
+            unusable: Vec::new(),
+        }
+    }
+
+    /// The report on one local NIC and two remote ones, of which `odd` has these figures each way.
+    fn report(round_trip_us: f64, bytes_per_second: u64) -> String {
+        let hosts = Both {
+            local: host(&["near"], Ipv6Addr::LOCALHOST),
+            remote: host(&["usual", "odd"], Ipv6Addr::UNSPECIFIED),
+        };
+        let pair = |(remote, (time, rate))| Pair {
+            result: Verdict::Passed,
+            from: Both::from_fn(|_| Direction {
+                round_trip_us: Some(time),
+                bytes_per_second: Some(rate),
+                ..Direction::default()
+            }),
+            ..Pair::untested(Both { local: &hosts.local.devices[0], remote })
+        };
+        let figures = [(10.0, 1_000_000), (round_trip_us, bytes_per_second)];
+        let pairs = hosts.remote.devices.iter().zip(figures).map(pair).collect();
+        Text { report: &judge::peer::judge(Peers { hosts, pairs, interruption: None }), verbose: false }.to_string()
+    }
+
+    #[test]
+    fn only_a_nic_that_is_over_three_times_slower_is_marked() {
+        assert!(!report(29.0, 340_000).contains("SLOW"));
+        for text in [report(31.0, 1_000_000), report(10.0, 330_000)] {
+            let marked: Vec<_> = text.lines().filter(|line| line.contains("SLOW")).collect();
+            assert!(
+                matches!(marked[..], [line] if line.contains("odd") && line.ends_with("remote NIC is SLOW")),
+                "{text}"
+            );
+            assert!(
+                text.contains("odd: this remote NIC is far slower") && text.ends_with("No problems found.\n"),
+                "{text}"
+            );
+        }
+    }
+}
