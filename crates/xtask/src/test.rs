@@ -28,7 +28,7 @@ const STEPS: &[Step] = &[
     Step("releases", "The C cases on each release of libibverbs", || subject::test("conformance-releases", &[])),
     Step("loading", "Exports, loading, standing aside and NIXL", || subject::test("loading", &[])),
     Step("sim", "efa-sim, under the C provider", || subject::test("sim", &[])),
-    Step("doctor", "efa-doctor, on each fault that it diagnoses", || subject::test("doctor", &[])),
+    Step("doctor", "efa-doctor, on each fault that it diagnoses", doctor),
     Step("interleavings", "Calls stopped at each instruction while another runs", || subject::test("interleavings", &[])),
     Step("differential", "Seeded call sequences, compared with the C provider", || subject::test("differential", &[])),
     Step("process", "What the provider does to its process, beside the C provider", || subject::test("process", &[])),
@@ -92,6 +92,12 @@ fn loom() -> Result<()> {
     };
     cargo("test").arg("interleavings").run()?;
     cargo("clippy").args(["--", "-D", "warnings"]).run()
+}
+
+/// Most of these tests wait for a timeout, so more of them run at once than there are processors.
+fn doctor() -> Result<()> {
+    let threads = thread::available_parallelism().map_or(1, usize::from) + 4;
+    subject::command("doctor").args(["--quiet", &format!("--test-threads={threads}")]).run()
 }
 
 fn conformance() -> Result<()> {
