@@ -40,21 +40,37 @@ fn a_signal_ends_all_that_the_far_ends_command_started() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn a_stopped_process_is_named_as_such() -> Result<()> {
-    // The shell becomes the doctor, since Yama lets a process read its own children.
-    let script = r#"sh -c 'kill -STOP $$' >&- 2>&- &
-        until grep -q 'State:.T' /proc/$!/status; do sleep 0.02; done
-        exec "$0" inspect --json --interval=0.01 $!"#;
+/// Runs a script that starts processes and becomes the doctor, since Yama lets a process read its own children.
+fn inspect_in_own_group(script: &str) -> Result<Report> {
     let mut shell = Command::new("sh");
     shell.args(["-c", script]).arg(artefacts::efa_doctor()?).process_group(0);
     let doctor = shell.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     // Until the doctor is reaped, the id of its group cannot be reused.
     waitid(WaitId::Pid(Pid::from_child(&doctor)), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)?;
     kill_process_group(Pid::from_child(&doctor), Signal::KILL)?;
-    let report = Report::of(&doctor.wait_with_output()?)?;
+    Report::of(&doctor.wait_with_output()?)
+}
+
+#[test]
+fn a_stopped_process_is_named_as_such() -> Result<()> {
+    let script = r#"sh -c 'kill -STOP $$' >&- 2>&- &
+        until grep -q 'State:.T' /proc/$!/status; do sleep 0.02; done
+        exec "$0" inspect --json --interval=0.01 $!"#;
+    let report = inspect_in_own_group(script)?;
     assert_eq!(report.problem_ids(), ["process-stopped"]);
     report.assert_has("process-stopped", "was stopped", "kill -CONT");
+    Ok(())
+}
+
+#[test]
+fn a_process_that_runs_between_its_stops_is_not_stopped() -> Result<()> {
+    // Each `kill` lets it run to its next stop, as a tracer would.
+    let script = r#"sh -c 'while kill -STOP $$; do :; done' >&- 2>&- &
+        traced=$!
+        until grep -q 'State:.T' /proc/$traced/status; do sleep 0.02; done
+        (while sleep 0.2; do kill -CONT $traced; done) >&- 2>&- &
+        exec "$0" inspect --json --interval=3 $traced"#;
+    inspect_in_own_group(script)?.assert_cannot_tell("no EFA device open", "launcher");
     Ok(())
 }
 

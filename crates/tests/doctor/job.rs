@@ -47,6 +47,7 @@ fn a_working_job_is_healthy_only_if_all_of_it_is_seen() -> Result<()> {
         assert_eq!(states(&report), [json!([1, "b", "working"])]);
         Report::of(&cluster.output(r#""$DOCTOR" job --json"#)?)?
             .assert_cannot_tell("no process", "fallen back to sockets");
+        cluster.job("--device=mlx5_0")?.assert_cannot_tell("a device that --device names", "");
         Ok(())
     })
 }
@@ -57,7 +58,7 @@ fn a_host_that_does_not_answer_holds_up_no_other_and_nothing_is_left() -> Result
         let count =
             "cat /proc/[0-9]*/cmdline | tr '\\0' ' ' | grep -o -e 'efa-docto[r] agent' -e 'slee[p] 600' | wc -l";
         let before = cluster.run(count)?;
-        let report = cluster.job("--hosts=silent --timeout=1.5")?;
+        let report = cluster.job("--hosts=silent --timeout=5")?;
         assert_eq!(report.assert_finds("agent-lost", "host silent gives no answer", "connection")["host"], "silent");
         assert_eq!((states(&report).len(), cluster.run(count)?), (4, before));
         Ok(())
@@ -91,10 +92,34 @@ fn a_rank_that_does_not_poll_is_not_blamed_while_nobody_waits() -> Result<()> {
 }
 
 #[test]
+fn a_rank_that_is_at_work_while_another_waits_is_only_a_suspect() -> Result<()> {
+    beside(["missing_receive", "computing", "saving", "idle"], |cluster| {
+        let report = cluster.job(BRIEFLY)?;
+        report.assert_cannot_tell("nothing has moved", "--timeout");
+        report.assert_has("cq-not-polled", "on b) computes and does not poll, which holds up rank 0:", "py-spy");
+        report.assert_has("cq-not-polled", "The same holds for rank 2", "");
+        assert_eq!(report.findings()[0]["rank"], 1);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_wait_that_the_time_limit_leaves_unjudged_is_not_healthy() -> Result<()> {
+    beside(["partly_stuck", "idle", "idle", "idle"], |cluster| {
+        let report = Report::of(&cluster.output(r#"on a "$DOCTOR" job --json --timeout=600 --time-limit=16"#)?)?;
+        assert_eq!(states(&report), [json!([0, "a", "cannot-tell"])]);
+        assert!(report.json["findings"].to_string().contains("Raise --time-limit"), "{:#}", report.json);
+        Ok(())
+    })
+}
+
+#[test]
 fn ranks_that_are_gone() -> Result<()> {
     beside(["idle"; 4], |cluster| {
         cluster.run("kill -KILL $(cat pid-3)")?;
         cluster.job(BRIEFLY)?.assert_finds("rank-gone", "rank 3 is gone from d", "dmesg");
+        let on_one_device = cluster.job(&format!("{BRIEFLY} --device=rdmap79s0"))?;
+        on_one_device.assert_cannot_tell("rank 3 of 4 is not among", "no --device");
 
         cluster.run(r#"for host in a b c; do "$SIM" ctl partition $host d; done"#)?;
         let report = cluster.job(BRIEFLY)?;

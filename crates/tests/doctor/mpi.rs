@@ -97,7 +97,7 @@ impl Mpi {
         let pid: i64 = self.cluster.run(&format!("cat pid-{rank}"))?.trim().parse()?;
         let (command, id, summary, expected) = match fault {
             Fault::StoppedPolling => (
-                format!("touch pause-{rank}; await paused"),
+                format!("mkfifo pause-{rank}; await paused"),
                 "cq-not-polled",
                 format!("rank {rank} (process {pid} on b) has stopped polling, which holds up rank"),
                 json!(["b", "rdmap79s0", pid, rank]),
@@ -136,9 +136,24 @@ impl Mpi {
         Ok(())
     }
 
+    /// Has one rank compute for longer than the timeout, which a healthy job may do.
+    fn suspects_a_rank_that_computes(&mut self) -> Result<()> {
+        self.cluster.run("touch pause-0; await paused")?;
+        self.cluster.job("--interval=0.5 --timeout=0.5")?;
+        let report = self.cluster.job(self.options)?;
+        report.assert_cannot_tell("may wait for rank", "--timeout");
+        report.assert_has("cq-not-polled", "on a) computes and does not poll, which holds up rank", "py-spy");
+        assert_eq!(report.findings()[0]["rank"], 0, "{:#}", report.json);
+        println!("A long computation: {}", report.findings()[0]["summary"]);
+        self.cluster.run("rm pause-0 paused").map(drop)
+    }
+
     /// Goes through the two faults that can be undone, and checks that the job is healthy after each.
     fn recovers(&mut self) -> Result<()> {
-        for (fault, cure) in [(Fault::StoppedPolling, "rm pause-*"), (Fault::Partition, r#""$SIM" ctl heal"#)] {
+        for (fault, cure) in [
+            (Fault::StoppedPolling, "mv pause-* fifo; rm paused; true <>fifo"),
+            (Fault::Partition, r#""$SIM" ctl heal"#),
+        ] {
             self.is_diagnosed(fault)?;
             self.cluster.run(cure)?;
             self.cluster.job("")?.assert_healthy();
@@ -164,6 +179,7 @@ fn four_ranks_on_ucx() -> Result<()> {
 fn sixteen_ranks(path: &str) -> Result<()> {
     Mpi::run(path, 4, |mpi| {
         mpi.is_healthy(10)?;
+        mpi.suspects_a_rank_that_computes()?;
         mpi.recovers()?;
         mpi.is_diagnosed(Fault::Killed)
     })?;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 
-//! The state and the parent of a process, from `/proc`.
+//! The state, the parent and the counts of a process, from `/proc`.
 
 use std::fs;
 
@@ -43,6 +43,23 @@ impl Stat {
     pub fn is_stopped(&self) -> bool {
         matches!(self.state, 'T' | 't')
     }
+}
+
+/// How often a thread has given up its processor.
+pub fn switches(id: i32) -> u64 {
+    sum(id, "status", &["voluntary_ctxt_switches", "nonvoluntary_ctxt_switches"])
+}
+
+/// The bytes that a process has read and written.
+pub fn file_bytes(pid: i32) -> u64 {
+    sum(pid, "io", &["rchar", "wchar"])
+}
+
+/// Adds up some lines of a file whose lines are `name: number`. What the kernel does not count is 0.
+fn sum(id: i32, file: &str, names: &[&str]) -> u64 {
+    let text = String::from_utf8_lossy(&fs::read(format!("/proc/{id}/{file}")).unwrap_or_default()).into_owned();
+    let lines = text.lines().filter_map(|line| line.split_once(':')).filter(|(name, _)| names.contains(name));
+    lines.filter_map(|(_, number)| number.trim().parse().ok()).fold(0, u64::wrapping_add)
 }
 
 /// The ids in a folder of `/proc`: that of all processes, or that of one's threads.

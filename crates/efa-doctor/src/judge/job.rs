@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::blame::{self, Site, first_of_a_kind};
-use super::finding::{Finding, Id, Report, health};
+use super::finding::{Finding, Id, Report, Severity, health};
 use super::process::{self, Others, State};
 use super::{fleet, ranks};
 use crate::gather::fleet::job::{Job, JobHost};
@@ -99,9 +99,10 @@ pub fn judge(job: &Job) -> Report<Overview> {
         findings.extend(found);
     }
     if processes.is_empty() && job.hosts.iter().any(|host| host.error.is_none()) {
+        let device = if job.is_selection { "a device that --device names" } else { "an EFA" };
         findings.push(Finding::warning(
             Id::CannotTell,
-            "no process that can be seen has an EFA open",
+            format!("no process that can be seen has {device} open"),
             "Run efa-doctor as the job's user or as root, where the job's processes are visible. If the job runs, it \
              may have fallen back to sockets: run `efa-doctor` in its environment.",
         ));
@@ -169,16 +170,7 @@ fn of_one_job(job: &Job, cases: &mut [Case], is_explained: bool) -> (Vec<Member>
         };
         *findings = process::findings(process, others);
     }
-    // Sends that wait on one rank are the evidence that another's lack of receives matters.
-    let has = |case: &Case, ids: &[Id]| case.findings.iter().any(|finding| ids.contains(&finding.id));
-    if cases.iter().any(|case| has(case, &[Id::SendsStuck, Id::PeerNoReceives])) {
-        for finding in cases.iter_mut().flat_map(|case| &mut case.findings).filter(|found| found.id == Id::NoReceives) {
-            *finding = Finding {
-                device: finding.device.take(),
-                ..Finding::problem(finding.id, &finding.summary, &finding.fix)
-            };
-        }
-    }
+    weigh_refusals(cases);
 
     let ranks_on =
         |host| cases.iter().filter(|case| std::ptr::eq(case.host, host)).flat_map(|case| &case.process.rank).collect();
@@ -186,7 +178,8 @@ fn of_one_job(job: &Job, cases: &mut [Case], is_explained: bool) -> (Vec<Member>
     let hosts: Vec<_> = answered.map(|host| (&*host.name, ranks_on(host))).collect();
     // A few ranks that outlive the rest, and wait for nothing, may only be writing the results.
     let is_remnant = waiting == 0 && cases[0].process.rank.as_ref().and_then(|rank| rank.size) > Some(2 * total as u32);
-    let is_held_up = !is_remnant && cases.iter().any(|case| case.process.is_held_up);
+    // A rank that uses only other devices than the named ones is not seen, and is not gone.
+    let is_held_up = !is_remnant && !job.is_selection && cases.iter().any(|case| case.process.is_held_up);
     // The ranks of a host that gave no answer are missing too, and that has its own finding.
     let missing = ranks::missing(&hosts, is_held_up).filter(|_| hosts.len() == job.hosts.len());
 
@@ -198,6 +191,25 @@ fn of_one_job(job: &Job, cases: &mut [Case], is_explained: bool) -> (Vec<Member>
         findings.extend(standstill(cases, &members));
     }
     (members, findings)
+}
+
+/// Sends that wait in one process are the evidence that another's lack of receives matters. But a process that computes
+/// posts no new receives for those that it has yet to poll, and then neither proves anything.
+fn weigh_refusals(cases: &mut [Case]) {
+    let is_behind = |Case { process, .. }: &Case| {
+        let has_messages =
+            process.signs.iter().any(|sign| matches!(sign.symptom, Symptom::Unpolled { is_needed: true, .. }));
+        has_messages && process.is_held_up && process.activity == Activity::Computing
+    };
+    let severity = if cases.iter().any(is_behind) { Severity::Warning } else { Severity::Problem };
+    let is_refusal =
+        |finding: &Finding| finding.is_problem() && matches!(finding.id, Id::SendsStuck | Id::PeerNoReceives);
+    if cases.iter().flat_map(|case| &case.findings).any(is_refusal) {
+        let findings = cases.iter_mut().flat_map(|case| &mut case.findings);
+        for finding in findings.filter(|finding| is_refusal(finding) || finding.id == Id::NoReceives) {
+            finding.severity = severity;
+        }
+    }
 }
 
 fn member(Case { host, process, findings }: &Case, is_explained: bool) -> Member {
@@ -226,6 +238,7 @@ fn merged(cases: &[Case], members: &[Member]) -> Vec<Finding> {
         let is_same = |(known, owners): &&mut (&Finding, Vec<&Member>)| match finding.id {
             _ if (known.id, known.severity) != (finding.id, finding.severity) => false,
             Id::FirmwareSilent => (&owners[0].host, &known.device) == (&member.host, &finding.device),
+            Id::CqNotPolled => owners[0].activity == member.activity,
             Id::CannotTell => known.fix == finding.fix,
             _ => true,
         };
@@ -258,10 +271,11 @@ fn of_members(finding: &Finding, owners: &[&Member], waiters: impl FnOnce() -> S
             let summary = format!("on {}, {}. It is used by {all}", first.host, finding.summary);
             return Finding { summary, ..finding.clone().at(&first.host) };
         }
-        Id::CqNotPolled if finding.is_problem() => {
+        Id::CqNotPolled if finding.is_problem() || first.activity == Some(Activity::Computing) => {
+            let doing = if finding.is_problem() { "has stopped polling" } else { "computes and does not poll" };
             let waiters = waiters();
             let effect = if waiters.is_empty() { waiters } else { format!(", which holds up {waiters}") };
-            format!("{who} has stopped polling{effect}: {}{likewise}", finding.summary)
+            format!("{who} {doing}{effect}: {}{likewise}", finding.summary)
         }
         _ => format!("{who}: {}{likewise}", finding.summary),
     };
@@ -276,7 +290,7 @@ fn standstill(cases: &[Case], members: &[Member]) -> Option<Finding> {
     let polling = |wanted| all().filter(move |member| (member.activity == Some(Activity::Polling)) == wanted);
     let (suspect, detail) = match (polling(true).next(), polling(false).next()) {
         (Some(_), Some(first)) => (Some(first), format!("The others poll, and may wait for {}", names(polling(false)))),
-        (Some(_), None) => (None, "All poll, and none has anything to receive, as in a deadlock".to_owned()),
+        (Some(_), None) => (None, "All poll in vain: that is a deadlock, or they talk by shared memory".to_owned()),
         (None, _) => (None, "None is seen to poll, so this may be a long computation".to_owned()),
     };
     let finding = Finding::warning(

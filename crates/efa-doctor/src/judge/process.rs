@@ -44,7 +44,7 @@ impl State {
 /// What is known of the other ranks of a process's job.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Others {
-    /// Some are seen to wait, so a rank that leaves its CQ alone holds them up.
+    /// Some are seen to wait, so a rank that sleeps on its completions holds them up.
     Wait,
     /// All sleep, as they do while a job writes a checkpoint.
     Sleep,
@@ -127,6 +127,10 @@ fn blind_spot(spot: &BlindSpot, pid: i32) -> Finding {
             "some of its objects were not read: the provider's lists kept changing, are damaged, or lead to over 1 GiB",
             "Look again, at one device at a time with --device.".to_owned(),
         ),
+        BlindSpot::CutShort => (
+            "something waits in it, and the time limit left no time to see whether that lasts",
+            "Raise --time-limit to at least four times --timeout.".to_owned(),
+        ),
     };
     Finding::warning(Id::CannotTell, summary, fix)
 }
@@ -198,7 +202,7 @@ impl DeviceJudge<'_> {
         ))
     }
 
-    /// Completions also wait while a healthy program computes, so who waits for whom decides.
+    /// A healthy program may compute for any time while completions wait. For one that sleeps, the others decide.
     fn unpolled_cqs(&self, others: Others) -> Vec<Finding> {
         let Some((cqs, age)) = self.list(|symptom| match symptom {
             Symptom::Unpolled { cq, count: waiting, .. } => {
@@ -212,10 +216,11 @@ impl DeviceJudge<'_> {
         let is_cause = match (self.process.activity, others) {
             _ if self.process.still.is_none() => false,
             (Activity::Polling, _) | (Activity::Sleeping, Others::Unknown) => is_needed,
-            (_, others) => others == Others::Wait,
+            (Activity::Sleeping, Others::Wait) => true,
+            (Activity::Computing, _) | (Activity::Sleeping, Others::Sleep) => false,
         };
         let fix = "Find out with gdb or py-spy what the thread that should poll is doing. A CQ must be polled even when \
-            counters are used. If the program may be busy for so long, raise --timeout.";
+            counters are used. If the program may pause for so long, raise --timeout.";
         let neglect = Finding::problem_if(is_cause, Id::CqNotPolled, format!("nobody has polled {cqs} for {age}"), fix);
         let doubt = (is_needed && self.process.still.is_none()).then(|| {
             let summary = "a peer may be waiting for the completions that are not polled, though other traffic moves";

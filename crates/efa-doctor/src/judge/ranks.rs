@@ -50,7 +50,7 @@ pub fn missing(hosts: &[(&str, Vec<&Rank>)], is_held_up: bool) -> Option<Finding
         Finding::warning(
             Id::CannotTell,
             format!("{ranks} {names} of {size} {are} not among the processes that have an EFA open"),
-            "Name every host of the job with --hosts or --hostfile. A rank may also be starting, or have ended.",
+            "Name every host of the job with --hosts or --hostfile, and no --device. A rank may also be starting, or have ended.",
         )
     };
     Some(Finding { rank: Some(first), host: host.map(|&host| host.to_owned()), ..finding })

@@ -13,6 +13,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
+#include <time.h>
 
 /* Calls `meanwhile`, unless it is NULL, again and again while the command runs. */
 static _Noreturn void be_inspected(void (*meanwhile)(struct rig *), struct rig *rig)
@@ -97,14 +98,54 @@ CASE(missing_receive)
 }
 
 /* Of 8 receives 3 have completed, as have 3 sends. Nobody polls. */
-CASE(unpolled)
+static _Noreturn void neglect_completions(void (*meanwhile)(struct rig *))
 {
 	struct rig rig = RIG(.counted = IBV_QP_ATTACH_COMP_CNTR_OP_SEND | IBV_QP_ATTACH_COMP_CNTR_OP_RECV);
 
 	post_receives(&rig, 8);
 	for (int i = 1; i <= 3; i++)
 		send_without_polling(&rig, i);
-	be_inspected(NULL, NULL);
+	be_inspected(meanwhile, &rig);
+}
+
+CASE(unpolled)
+{
+	neglect_completions(NULL);
+}
+
+static void compute(__attribute__((unused)) struct rig *rig)
+{
+	for (clock_t end = clock() + CLOCKS_PER_SEC / 20; clock() < end;)
+		;
+}
+
+CASE(computing)
+{
+	neglect_completions(compute);
+}
+
+/* It sleeps nearly all the time, as one that waits for a disk does. */
+static void save(__attribute__((unused)) struct rig *rig)
+{
+	static char data[1 << 20];
+	int file = open("/dev/null", O_WRONLY | O_CLOEXEC);
+
+	CHECK(write(file, data, sizeof(data)) == sizeof(data) && !close(file));
+	usleep(20000);
+}
+
+CASE(saving)
+{
+	neglect_completions(save);
+}
+
+/* One QP works, while the send of another finds no receive. */
+CASE(partly_stuck)
+{
+	struct rig busy = RIG(0), stuck = RIG(0);
+
+	CHECK_OK(rig_send(&stuck, 0));
+	be_inspected(exchange, &busy);
 }
 
 /* One send ends as the run's fault says, or with RNR. */

@@ -3,10 +3,12 @@
  * An MPI job that takes steps for ever, and is steered by files in its working folder:
  *
  *   compute    while it exists, every rank computes for 3 s between steps
- *   pause-N    while it exists, rank N does not call MPI; it writes its process id to `paused`
+ *   pause-N    while it exists, rank N does not call MPI; it writes its process id to `paused`, and
+ *              then sleeps until the file is opened if that is a FIFO, and otherwise spins
  *
  * Rank N writes its process id to pid-N once it has exchanged messages with every other.
  */
+#include <fcntl.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <time.h>
@@ -57,7 +59,7 @@ int main(int argc, char **argv)
 		if (exists(pause_file)) {
 			write_pid("paused");
 			while (exists(pause_file))
-				usleep(100000);
+				close(open(pause_file, O_RDONLY));
 		}
 	}
 }

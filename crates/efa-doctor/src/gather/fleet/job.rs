@@ -26,6 +26,8 @@ pub struct Job {
     pub links: Links,
     /// The time limit, if it was reached.
     pub out_of_time: Option<Duration>,
+    /// Whether only the devices that the user named were looked at.
+    pub is_selection: bool,
 }
 
 /// One host of a job.
@@ -80,7 +82,7 @@ pub fn run(targets: &[Target], options: &Options, clock: Clock) -> Result<Job> {
             JobHost { name: if given.is_empty() { name } else { given }, error, instance_type, processes, nics }
         };
         let hosts = at_once(agents, Agent::end).into_iter().zip(hosts).zip(nics).map(host).collect();
-        Ok(Job { hosts, links, out_of_time })
+        Ok(Job { hosts, links, out_of_time, is_selection: !options.only.is_empty() })
     })
 }
 

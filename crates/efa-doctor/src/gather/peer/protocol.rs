@@ -15,7 +15,7 @@ use crate::gather::process::watch;
 use crate::gather::transfer::{Operation, Plan, RemoteRegion};
 
 /// Raise it on any change to a message other than the [`Greeting`], which must never change.
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 /// Precedes each of the coordinator's messages.
 pub const REQUEST: &str = "efa-doctor request: ";
 /// Precedes each of an agent's messages.

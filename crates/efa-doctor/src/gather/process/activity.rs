@@ -28,12 +28,15 @@ const SAMPLES: u32 = 8;
 /// How much of each stack is read, from its top, and of how many.
 const STACK_BYTES: u64 = 128 << 10;
 const MOST_STACKS: usize = 128;
+/// A process that reads or writes so much between two looks is at work, as one that saves a checkpoint is.
+const BUSY_FILE_BYTES: u64 = 1 << 20;
 
-/// What a process does while nothing moves.
+/// What a process does while nothing moves. Where it does several of these, the first counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Activity {
     Polling,
+    /// It uses a processor, or is busy with files.
     Computing,
     Sleeping,
 }
@@ -45,7 +48,7 @@ pub struct Trace(Option<HashMap<u64, u64>>);
 /// Samples a process for the length of `interval`. With a `trace`, which this brings up to date, it can see polling.
 pub fn sample(pid: i32, interval: Duration, mut trace: Option<&mut Trace>) -> Activity {
     let places = trace.as_ref().and_then(|_| Places::of(pid));
-    let (mut runnable, mut is_polling) = (0, false);
+    let (mut runnable, mut is_polling, file_bytes) = (0, false, stat::file_bytes(pid));
     for _ in 0..SAMPLES {
         thread::sleep(interval / SAMPLES);
         runnable += u32::from(stat::threads(pid).filter_map(Stat::read).any(|thread| thread.is_runnable()));
@@ -56,7 +59,8 @@ pub fn sample(pid: i32, interval: Duration, mut trace: Option<&mut Trace>) -> Ac
             *earlier = Some(now);
         }
     }
-    match (is_polling, runnable > SAMPLES / 2) {
+    let is_busy = runnable > SAMPLES / 2 || stat::file_bytes(pid).saturating_sub(file_bytes) >= BUSY_FILE_BYTES;
+    match (is_polling, is_busy) {
         (true, _) => Activity::Polling,
         (false, true) => Activity::Computing,
         (false, false) => Activity::Sleeping,

@@ -25,9 +25,9 @@ pub struct Look {
     pub counters: Vec<Counter>,
     /// Whether objects may be missing, because the provider's lists kept changing, are damaged or are too large.
     pub partial: bool,
-    /// Whether a signal or a debugger has stopped it.
+    /// If a signal or a debugger has stopped it, a count that changes whenever it has run, as it does under `strace`.
     #[serde(skip)]
-    pub is_stopped: bool,
+    pub stop: Option<u64>,
     /// The folder of its host under `efa-sim`, if efa-doctor does not run on that host and so cannot see its sysfs.
     #[serde(skip)]
     pub other_simulated_host: Option<PathBuf>,

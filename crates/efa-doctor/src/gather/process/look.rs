@@ -41,7 +41,7 @@ pub fn look(pid: i32, only: &[String], adapters: &[Adapter]) -> Result<Option<Lo
         pid,
         command,
         libraries: libraries::list(&folder, &memory, &mappings, &providers),
-        is_stopped: Stat::read(thread).is_some_and(|stat| stat.is_stopped()),
+        stop: Stat::read(thread).filter(Stat::is_stopped).map(|_| stat::switches(thread)),
         other_simulated_host: other_simulated_host(pid),
         is_forked_copy: holders::is_forked_copy(pid, adapters),
         ..Look::default()

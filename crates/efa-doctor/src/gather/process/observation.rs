@@ -56,9 +56,8 @@ pub struct Subject {
     signs: Vec<(Sign, Duration)>,
     /// For how long no request has succeeded.
     still: Duration,
-    activity: Activity,
-    /// The time since it was last seen to poll in vain.
-    since_polling: Option<Duration>,
+    /// For each thing that it has done since then, what `still` was when it last did.
+    activities: BTreeMap<Activity, Duration>,
     /// Its stacks are read only while it stands still.
     pub trace: Option<Trace>,
 
@@ -81,8 +80,7 @@ impl Subject {
             watched: Duration::ZERO,
             signs: Vec::new(),
             still: Duration::ZERO,
-            activity: Activity::Sleeping,
-            since_polling: None,
+            activities: BTreeMap::new(),
             trace: None,
             span: Duration::ZERO,
             first_counters: HashMap::new(),
@@ -114,23 +112,26 @@ impl Subject {
         self.signs = signs::signs(&look).into_iter().map(|sign| (sign.clone(), age(&sign))).collect();
 
         if earlier.is_some() && signs::progress(&look) != signs::progress(&self.look) {
-            (self.still, self.has_moved, self.since_polling) = (Duration::ZERO, true, None);
+            (self.still, self.has_moved, self.activities) = (Duration::ZERO, true, BTreeMap::new());
         } else if earlier.is_some() {
             self.still += step;
             self.trace = Some(trace.unwrap_or_default());
-            self.since_polling = match activity {
-                Activity::Polling => Some(Duration::ZERO),
-                _ => self.since_polling.map(|time| time + step),
-            };
         }
-        (self.look, self.activity) = (look, activity);
+        self.activities.insert(activity, self.still);
+        self.look = look;
         self.span += step;
         self.watched += step;
     }
 
+    /// A busy machine may give a process no turn between two looks, so one sighting counts for a while.
+    fn activity(&self) -> Activity {
+        let recent = self.activities.iter().find(|&(_, &seen)| seen >= self.still / 2);
+        recent.map_or(Activity::Sleeping, |(&activity, _)| activity)
+    }
+
     /// Whether its standing still may be a hang. Any other process is simply idle.
     fn should_move(&self) -> bool {
-        !self.look.devices.is_empty() && (self.rank.is_some() || self.activity != Activity::Sleeping)
+        !self.look.devices.is_empty() && (self.rank.is_some() || self.activity() != Activity::Sleeping)
     }
 
     /// Whether a further look could change the verdict.
@@ -162,8 +163,6 @@ impl Subject {
         };
         let lasting =
             |(sign, age): &(Sign, Duration)| Lasting { device: sign.device.clone(), symptom: sign.symptom, age: *age };
-        // A busy machine may give a process no turn between two looks, so one sighting counts for a while.
-        let is_polling = self.since_polling.is_some_and(|time| time <= self.still / 2);
         let still = (!self.has_moved || self.still >= timeout).then_some(self.still);
         Observation {
             pid: self.look.pid,
@@ -172,7 +171,7 @@ impl Subject {
             span: self.span,
             still,
             is_held_up: still.is_some() && self.error.is_none() && self.should_move(),
-            activity: if is_polling { Activity::Polling } else { self.activity },
+            activity: self.activity(),
             signs: self.signs.iter().filter(|_| self.error.is_none()).filter(has_lasted).map(lasting).collect(),
             blind_spots: match &self.error {
                 Some(error) => vec![BlindSpot::Unreadable(error.clone())],

@@ -107,7 +107,7 @@ pub fn signs(look: &Look) -> Vec<Sign> {
     let mut add = |device: Option<&String>, found: Vec<(Symptom, [u64; 3])>| {
         all.extend(found.into_iter().map(|(symptom, mark)| Sign { device: device.cloned(), symptom, mark }));
     };
-    add(None, look.is_stopped.then_some((Symptom::Stopped, [0; 3])).into_iter().collect());
+    add(None, look.stop.map(|switches| (Symptom::Stopped, [0, switches, 0])).into_iter().collect());
     if !look.is_forked_copy {
         look.devices.iter().for_each(|device| add(Some(&device.name), silence(look, device).into_iter().collect()));
         look.cqs.iter().enumerate().for_each(|(index, cq)| add(Some(&cq.device), of_cq(look, index, cq)));
@@ -206,6 +206,8 @@ pub enum BlindSpot {
     UnknownDriver,
     UnreadableRing,
     Partial,
+    /// The time limit ended the watch while a wait in it was younger than its grace.
+    CutShort,
 }
 
 /// Lists what a look could not see.

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::facts::Look;
 use super::observation::{Observation, Subject};
-use super::signs::SHORTEST_SILENCE;
+use super::signs::{BlindSpot, SHORTEST_SILENCE};
 use super::{activity, holders, look};
 use crate::gather::child;
 use crate::gather::sysfs::{Adapter, HwCounters, Sysfs};
@@ -80,7 +80,14 @@ impl Watch {
             let is_troubled = self.subjects.values().any(|subject| subject.is_troubled(timeout));
             let is_open = |subject: &Subject| subject.is_in_doubt(timeout) && (is_troubled || !subject.was_clear);
             if start.elapsed() >= limit || !(self.subjects.values().any(is_open) || self.admit_newcomers()) {
-                return self.subjects.values().map(|subject| subject.observation(timeout)).collect();
+                let observation = |subject: &Subject| {
+                    let mut observation = subject.observation(timeout);
+                    if limit < self.options.longest() && is_open(subject) {
+                        observation.blind_spots.push(BlindSpot::CutShort);
+                    }
+                    observation
+                };
+                return self.subjects.values().map(observation).collect();
             }
             on_doubt();
         }
