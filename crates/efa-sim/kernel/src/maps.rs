@@ -24,11 +24,12 @@ pub(crate) fn open(path: impl rustix::path::Arg, access: OFlags) -> Result<Owned
 
 /// Reads an open file from its start.
 pub fn read_all(file: &OwnedFd) -> Result<Vec<u8>> {
-    let (mut bytes, mut chunk) = (Vec::new(), [0; 4096]);
+    let mut bytes = Vec::new();
     loop {
-        match rustix::io::pread(file, &mut chunk, bytes.len() as u64)? {
-            0 => return Ok(bytes),
-            length => bytes.extend_from_slice(&chunk[..length]),
+        bytes.reserve(4096);
+        let offset = bytes.len() as u64;
+        if rustix::io::pread(file, rustix::buffer::spare_capacity(&mut bytes), offset)? == 0 {
+            return Ok(bytes);
         }
     }
 }

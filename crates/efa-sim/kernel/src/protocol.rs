@@ -28,8 +28,10 @@ pub const PROFILE_FILE: &str = "profile.toml";
 pub const ALLOWED_NODES_FILE: &str = "cpuset.mems";
 /// The longest path of a host's folder to which the library can still add a path in `/sys`.
 pub const LONGEST_FOLDER: usize = 768;
-/// The largest request or reply, in bytes.
-pub const MAX_MESSAGE: usize = 4096;
+/// The largest request, in bytes.
+pub const LARGEST_REQUEST: usize = 4096;
+/// The largest reply, in bytes. The library receives it on the program's stack, which may be small.
+pub const LARGEST_REPLY: usize = 1024;
 
 /// What a request asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
@@ -146,7 +148,7 @@ impl Reply {
     /// Has the preloaded library repeat a write to the program's memory, if the reply has room for it.
     pub(crate) fn echo(&mut self, address: u64, bytes: &[u8]) {
         let record = [address, bytes.len() as u64];
-        if size_of::<Outcome>() + self.echoes.len() + size_of_val(&record) + bytes.len() <= MAX_MESSAGE {
+        if size_of::<Outcome>() + self.echoes.len() + size_of_val(&record) + bytes.len() <= LARGEST_REPLY {
             self.echoes.extend_from_slice(record.as_bytes());
             self.echoes.extend_from_slice(bytes);
         }

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use efa_sim_kernel::protocol::{self, Call, MAX_MESSAGE, Outcome, Request};
+use efa_sim_kernel::protocol::{self, Call, LARGEST_REPLY, Outcome, Request};
 use efa_sim_kernel::{Errno, Result};
 use rustix::io::retry_on_intr;
 use rustix::net::{
@@ -109,7 +109,7 @@ fn exchange(request: &Request, payload: &[u8]) -> Result<Answer> {
     let (socket, parts) = (connect()?, [IoSlice::new(request.as_bytes()), IoSlice::new(payload)]);
     retry_on_intr(|| net::sendmsg(&socket, &parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL))?;
 
-    let mut bytes = [0; MAX_MESSAGE];
+    let mut bytes = [0; LARGEST_REPLY];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = retry_on_intr(|| {

@@ -28,7 +28,9 @@ unsafe impl Sync for Shared {}
 static KERNEL: Shared =
     Shared { lock: UnsafeCell::new(libc::PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP), state: UnsafeCell::new(None) };
 
-/// Answers a request, with a kernel that has this many devices.
+/// Answers a request, with a kernel that has this many devices. It is kept out of line so that the
+/// requests of other runs do not pay for its stack.
+#[inline(never)]
 pub fn serve(devices: usize, request: Request) -> Result<Reply> {
     // The kernel's own `close` calls come back here, and are turned away.
     // SAFETY: the mutex is initialised and never moves.

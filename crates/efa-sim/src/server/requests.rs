@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::rc::Rc;
 
-use efa_sim_kernel::protocol::{Call, MAX_MESSAGE, Reply, Request};
+use efa_sim_kernel::protocol::{Call, LARGEST_REQUEST, Reply, Request};
 use efa_sim_kernel::{Errno, Process, maps};
 use efa_sim_model::fabric::HostId;
 use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
@@ -41,7 +41,7 @@ impl Server {
     }
 
     fn answer(&mut self, connection: &OwnedFd, host: HostId) -> Result<(), Errno> {
-        let mut bytes = [0; MAX_MESSAGE];
+        let mut bytes = [0; LARGEST_REQUEST];
         let (length, _) = net::recv(connection, &mut bytes, RecvFlags::empty())?;
         let (request, payload) = Request::try_read_from_prefix(&bytes[..length]).map_err(|_| Errno::INVAL)?;
         let pid = peer_of(connection).ok_or(Errno::SRCH)?;

@@ -78,6 +78,25 @@ CASE(a_command_is_no_cancellation_point)
 	CHECK(result == PTHREAD_CANCELED && pd);
 }
 
+static void *set_up_and_write(void *unused)
+{
+	a = END(), b = END();
+	write_and_check();
+	CHECK_EQ(port_counter("rdma_write_bytes"), 4096);
+	return unused;
+}
+
+CASE(a_thread_has_the_smallest_stack)
+{
+	pthread_attr_t attributes;
+	pthread_t thread;
+
+	CHECK_OK(pthread_attr_init(&attributes));
+	CHECK_OK(pthread_attr_setstacksize(&attributes, PTHREAD_STACK_MIN));
+	CHECK_OK(pthread_create(&thread, &attributes, set_up_and_write, NULL));
+	CHECK_OK(pthread_join(thread, NULL));
+}
+
 CASE(no_free_descriptor, "manual")
 {
 	a = END();
