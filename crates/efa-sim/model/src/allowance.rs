@@ -33,9 +33,14 @@ impl Allowance {
 
     /// Does `work`, and charges the time that it takes.
     pub fn spend(&self, work: impl FnOnce()) {
-        let start = self.now();
+        let start = Instant::now();
         work();
-        self.paid_at.fetch_max(start, Relaxed);
-        self.paid_at.fetch_add((self.now() - start) * self.price, Relaxed);
+        self.charge(start.elapsed());
+    }
+
+    /// Takes `time` from it.
+    pub fn charge(&self, time: Duration) {
+        self.paid_at.fetch_max(self.now(), Relaxed);
+        self.paid_at.fetch_add(time.as_nanos() as u64 * self.price, Relaxed);
     }
 }

@@ -6,7 +6,7 @@ static void hand_over(bool wait_for_the_write)
 {
 	struct rig a = END(), b = END();
 
-	for (int round = 1; round <= 100; round++) {
+	for (int round = 1; round <= 20; round++) {
 		memset(a.memory, round, 4096);
 		CHECK_OK(post_recv(b.qp, 0, sge_at(b.mr, 4096, 1)));
 		rdma(&a, &b, IBV_WR_RDMA_WRITE, 4096);

@@ -38,8 +38,8 @@ pub struct Request {
     pub loses_ack: bool,
     /// The peer's answer, while that cannot get back.
     pub outcome: Option<Status>,
-    /// Whether a request that was posted later has gone ahead of it.
-    pub overtaken: bool,
+    /// Whether it is the first of a batch's RDMA requests that later ones have gone ahead of.
+    pub lags: bool,
     /// The part of its payload that has yet to move.
     pub unmoved: Range<u32>,
     /// What its source held after the post, if it is one of the requests that are watched.
@@ -87,6 +87,8 @@ pub struct Flight {
     pub poster: Option<Poster>,
     /// In the order in which they will arrive.
     pub queue: VecDeque<Request>,
+    /// Until when `queue` stands still, because its first request lags.
+    pub resumes_at: Option<Instant>,
     /// By AH and destination QP: those that wait for the peer, so that they hold up nobody else.
     pub stalled: BTreeMap<(u16, u16), VecDeque<Request>>,
     /// Those that the peer has dealt with, and whose acknowledgements have not come.
@@ -116,10 +118,17 @@ impl Flight {
         while is_shuffled && held.is_sorted_by_key(|&(place, _)| place) {
             rng.shuffle(&mut held);
         }
+        // RDMA that has been overtaken goes last, so that one lag shows the program all that is missing.
         let mut latest = 0;
-        for (place, mut request) in held {
-            latest = latest.max(place);
-            (request.overtaken, request.due) = (place < latest, request.due.max(now));
+        let (mut behind, ahead): (Vec<_>, Vec<_>) = held.into_iter().partition(|(place, request)| {
+            latest = latest.max(*place);
+            *place < latest && request.wqe.is_rdma()
+        });
+        if let Some((_, first)) = behind.first_mut() {
+            first.lags = true;
+        }
+        for (_, mut request) in ahead.into_iter().chain(behind) {
+            request.due = request.due.max(now);
             self.queue.insert(self.queue.partition_point(|earlier| earlier.due <= request.due), request);
         }
         self.poster = None;

@@ -89,7 +89,7 @@ impl Pass<'_> {
     }
 
     /// Gives programs time to see what has landed so far, if the allowance has any left.
-    pub(super) fn pause(&self) {
+    fn pause(&self) {
         if self.may_pause() {
             self.engine.pauses.spend(|| std::thread::sleep(PAUSE));
         }

@@ -54,6 +54,8 @@ pub struct Engine {
     pub passes: u64,
     /// The time for pauses in the middle of a payload.
     pub pauses: Allowance,
+    /// The time for which overtaken requests lag.
+    pub lags: Allowance,
     /// Whether the seed has decided the order of any requests.
     pub has_shuffled: bool,
     staging: Vec<u8>,
@@ -66,6 +68,7 @@ impl Default for Engine {
             publisher: Publisher::default(),
             passes: 0,
             pauses: Allowance::new(Duration::from_millis(20), 10),
+            lags: Allowance::new(Duration::from_millis(20), 10),
             has_shuffled: false,
             staging: Vec::new(),
         }

@@ -21,6 +21,9 @@ const UNITS_PER_PASS: u32 = 256;
 const BYTES_PER_UNIT: u32 = 8192;
 /// How many requests of a QP are shuffled together at most.
 const MOST_HELD: u32 = 32;
+/// How long RDMA stays away once it has been overtaken, by what may be its flag. The device must not
+/// sleep meanwhile, since the poll that would mislead the program may wait for its answer.
+const LAG: Duration = Duration::from_millis(1);
 /// How often a request goes to a silent peer, at even intervals, before the response timeout ends it.
 const ATTEMPTS: u32 = 4;
 
@@ -67,7 +70,7 @@ impl Pass<'_> {
         // A QP may be its own peer, so it must not stay borrowed while its requests travel.
         let mut flight = std::mem::take(&mut qp.flight);
         drop(qp);
-        let has_worked = self.advance(shared, &mut flight);
+        let has_worked = self.advance(shared, &mut flight, is_hurried);
         let mut qp = shared.borrow_mut();
         if has_worked {
             self.engine.schedule.keep_busy(shared, &mut qp, self.now);
@@ -131,7 +134,7 @@ impl Pass<'_> {
             lost: fate.lost,
             loses_ack: fate.loses_ack,
             outcome: None,
-            overtaken: false,
+            lags: false,
             unmoved: 0..wqe.length() as u32,
             sample: None,
             peer_incarnation: None,
@@ -157,15 +160,21 @@ impl Pass<'_> {
     }
 
     /// Gives the requests their turns. Returns whether any of them got further.
-    fn advance(&mut self, qp: &Shared<Qp>, flight: &mut Flight) -> bool {
+    fn advance(&mut self, qp: &Shared<Qp>, flight: &mut Flight, is_hurried: bool) -> bool {
         let mut budget = UNITS_PER_PASS;
-        let Flight { queue, stalled, unacknowledged, .. } = flight;
+        let Flight { queue, resumes_at, stalled, unacknowledged, .. } = flight;
         unacknowledged.retain_mut(|request| self.step(qp, request) != Step::Completed);
         stalled.retain(|_, waiting| {
             while self.step_first(qp, waiting, unacknowledged, &mut budget).is_some_and(|step| step != Step::Stalled) {}
             !waiting.is_empty()
         });
-        while let Some(request) = queue.front().filter(|request| request.due <= self.now) {
+        resumes_at.take_if(|time| is_hurried || *time <= self.now);
+        while let Some(request) = queue.front_mut().filter(|request| resumes_at.is_none() && request.due <= self.now) {
+            if std::mem::take(&mut request.lags) && !is_hurried && self.engine.lags.remains() {
+                self.engine.lags.charge(LAG);
+                *resumes_at = Some(Instant::now() + LAG);
+                break;
+            }
             let flow = request.wqe.flow();
             // Messages to one peer wait for receives in turn, but plain RDMA needs none.
             let is_message = request.wqe.operation() == Some(Operation::Send) || request.wqe.immediate().is_some();

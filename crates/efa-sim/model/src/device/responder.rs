@@ -267,10 +267,6 @@ impl Pass<'_> {
 
         let subject = peer.subject(if reading { "a peer's read" } else { "a peer's write" }, wqe.id());
         self.watch_empty_buffers(peer, subject, std::iter::once(wqe.remote()));
-        if request.overtaken && request.unmoved == (0..arrival.length) {
-            // The request that went ahead may be a flag, or a message that says that this one is done.
-            self.pause();
-        }
         let (source, target) =
             if reading { (Source::Buffers(&remote), &sender.local) } else { (sender.source(wqe), &remote) };
         match self.land(&Transfer { source, target, skip: 0, length: arrival.length }, &mut request.unmoved) {
