@@ -77,8 +77,8 @@ pub enum Order {
     /// From `ctl`. The answer is `Done` or `Refused`.
     Act(Action),
     /// Starts a job on a host, which lasts as long as the connection, or for a login as long as
-    /// the cluster. The answer is `Joined` or `Refused`.
-    Join { host: String, provider: Option<Forced>, is_login: bool },
+    /// the cluster. `caller` is the job that a login comes from. The answer is `Joined` or `Refused`.
+    Join { host: String, provider: Option<Forced>, is_login: bool, caller: Option<u64> },
     /// The job's command has ended, and whether it failed. The answer is `Done`, with any hint for the user.
     Leave { failed: bool },
 }

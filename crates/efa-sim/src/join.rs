@@ -30,17 +30,15 @@ pub enum Manner {
     /// By `run --join`, which boots a host that is down. What the command leaves running loses its devices.
     Run { keep_going: bool },
     /// By `ssh`, which needs the host to be up. What the command leaves running keeps its devices.
-    Login,
+    /// The job that called `ssh`, if one did, is told of its violations and hazards.
+    Login { caller: Option<u64> },
 }
 
 /// Runs the command, and tells how it ended.
 pub fn run(folder: &Path, host: &str, mut launch: Launch, manner: Manner) -> Result<Ending> {
     let mut client = Client::connect(folder)?;
-    client.send(&Order::Join {
-        host: host.into(),
-        provider: launch.provider.clone(),
-        is_login: manner == Manner::Login,
-    });
+    let (is_login, caller) = if let Manner::Login { caller } = manner { (true, caller) } else { (false, None) };
+    client.send(&Order::Join { host: host.into(), provider: launch.provider.clone(), is_login, caller });
     let Notice::Joined { number, host } = client.receive()? else { bail!("the cluster's answer makes no sense") };
     let signals = Signals::catch()?;
     let namespaces = Namespaces::from_descriptors(client.take_descriptors());

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::{ExitCode, Stdio};
 
 use anyhow::{Context, Result};
-use efa_sim_kernel::protocol::{FOLDER_VARIABLE, PROVIDER_VARIABLE};
+use efa_sim_kernel::protocol::{FOLDER_VARIABLE, JOB_VARIABLE, PROVIDER_VARIABLE};
 
 use crate::join::{self, Manner};
 use crate::launch::{HOST_VARIABLE, Launch};
@@ -57,6 +57,8 @@ pub fn run(options: Options) -> ExitCode {
 
 fn log_in(options: Options) -> Result<Ending> {
     let inherited = |variable| std::env::var_os(variable).filter(|value| !value.is_empty());
+    // With `--join`, the job's number may be that of another cluster.
+    let caller = inherited(JOB_VARIABLE).filter(|_| options.join.is_none()).and_then(|job| job.to_str()?.parse().ok());
     let folder = options.join.or_else(|| inherited(FOLDER_VARIABLE).map(PathBuf::from));
     let folder = folder.context("outside `efa-sim run`, name the cluster's folder with --join")?;
     let host = options.destination.rsplit('@').next().unwrap_or_default();
@@ -69,5 +71,5 @@ fn log_in(options: Options) -> Result<Ending> {
     let provider = options.provider.or_else(|| inherited(PROVIDER_VARIABLE).map(PathBuf::from));
     let mut launch = Launch::new(words, None, provider.as_deref())?;
     launch.input = options.no_input.then(Stdio::null);
-    join::run(&folder, own_host.as_deref().unwrap_or(host), launch, Manner::Login)
+    join::run(&folder, own_host.as_deref().unwrap_or(host), launch, Manner::Login { caller })
 }

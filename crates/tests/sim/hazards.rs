@@ -43,11 +43,33 @@ fn a_joined_job_hears_of_its_own_hazard() -> Result<()> {
 }
 
 #[test]
+fn what_ssh_starts_is_reported_once_and_to_the_job_that_called_it() -> Result<()> {
+    with_cases(|rdma, program| {
+        // Like a launcher, this ignores the status of `ssh`.
+        let login = r#""$SIM" ssh b "'$SIM' ssh a '$CASES' $CASE"; true"#;
+        let run = |sim: Sim, script: &str, case: &str| {
+            let mut command = sim.option("--hosts=a,b").command("sh")?;
+            command.args(["-c", script, login]).env("SIM", artefacts::efa_sim()?).env("SHELL", "/bin/sh");
+            anyhow::Ok(command.env("CASES", &program).env("CASE", case).output()?)
+        };
+        let said = describe(&run(Sim::new(rdma, Provider::Stock), login, HAZARD)?);
+        assert_eq!(said.matches("efa-sim: hazard: ").count(), 1, "{said}");
+
+        // The output ends only once the waiting program has been killed.
+        let joined = r#"{ "$SIM" run --join "$EFA_SIM_FOLDER" --host a sh -c "$0"; echo "status $?"; } 2>&1 | cat"#;
+        let output = run(Sim::new(rdma, Provider::Stock).option("--keep-going"), joined, "rules::left_waiting")?;
+        let text = String::from_utf8(output.stdout)?;
+        assert!(text.matches("efa-sim: violation: ").count() == 1 && text.contains("status 123\n"), "{text}");
+        Ok(())
+    })
+}
+
+#[test]
 fn a_failed_run_tells_the_seed_that_repeats_its_order() -> Result<()> {
     with_cases(|rdma, program| {
         // A loaded machine must not make the program pause for longer than its requests are held.
         let run = |seed: Option<&str>| -> Result<(Vec<u8>, String)> {
-            let sim = Sim::new(rdma, Provider::Stock).option("--reorder=500ms");
+            let sim = Sim::new(rdma, Provider::Stock).option("--reorder=1min");
             let sim = seed.into_iter().fold(sim, |sim, seed| sim.option("--seed").option(seed));
             let output = sim.command("sh")?.args(["-c", r#""$0" traffic::order; exit 1"#]).arg(&program).output()?;
             let said = String::from_utf8(output.stderr)?;

@@ -11,7 +11,7 @@ use efa_sim_model::{Health, Hurry};
 use super::connection::Connection;
 use super::poller::Source;
 use super::requests::peer_of;
-use super::state::{Killing, Server};
+use super::state::{Job, Killing, Server};
 use crate::control::{Action, Notice, Order};
 use crate::namespaces::Namespaces;
 use crate::provider::Forced;
@@ -55,12 +55,16 @@ impl Server {
             Order::Act(action) => Ok(self.act(client, action)?.map(Notice::Done)),
             Order::Leave { failed } => Ok(Some(Notice::Done(self.end_job(client, failed)))),
             Order::Join { .. } if self.stopping => Err("the cluster is stopping".into()),
-            Order::Join { host, provider, is_login } => self.join(client, &host, provider, is_login).map(|()| None),
+            Order::Join { host, provider, is_login, caller } => {
+                let origin = caller.and_then(|caller| self.origin_of(caller));
+                self.join(client, &host, provider, is_login)?.origin = origin;
+                Ok(None)
+            }
         }
     }
 
     /// Starts a client's job, and answers the client.
-    fn join(&mut self, client: u64, place: &str, provider: Option<Forced>, is_login: bool) -> Result<(), String> {
+    fn join(&mut self, client: u64, place: &str, provider: Option<Forced>, is_login: bool) -> Result<&mut Job, String> {
         let (cluster, by_address) = (self.kernel.cluster(), self.namespaces.as_ref().and_then(|all| all.at(place)));
         let host = by_address.map_or_else(|| cluster.fabric().find_host(place), Ok)?;
         let name = cluster.fabric().host_name(host).to_owned();
@@ -83,8 +87,9 @@ impl Server {
         let sent =
             connection.send_first(&Notice::Joined { number: client, host: name }, &descriptors.unwrap_or_default());
         sent.map_err(|errno| format!("cannot lend the host's namespaces: {errno}"))?;
-        self.start_job(client, host, provider, false).is_login = is_login;
-        Ok(())
+        let job = self.start_job(client, host, provider, false);
+        job.is_login = is_login;
+        Ok(job)
     }
 
     /// Returns what `ctl` is to print, unless the action has yet to take effect.

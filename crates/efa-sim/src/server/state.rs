@@ -34,6 +34,8 @@ pub(super) struct Job {
     pub in_process: bool,
     /// Whether it came by `ssh`, and so lasts after its command has ended.
     pub is_login: bool,
+    /// The job that led to this login, which answers for what the login's processes do wrong.
+    pub origin: Option<u64>,
     /// Whether any of its processes has asked for a device.
     pub reached: bool,
     /// One of its processes that loaded a libibverbs and never asked.
@@ -192,11 +194,17 @@ impl Server {
             provider,
             in_process,
             is_login: false,
+            origin: None,
             reached: false,
             unreached: None,
             findings: Findings::default(),
         };
         self.jobs.entry(number).or_insert(job)
+    }
+
+    /// The job that answers for this one: its origin while that lasts, or else itself.
+    pub(super) fn origin_of(&self, number: u64) -> Option<u64> {
+        Some(self.jobs.get(&number)?.origin.filter(|origin| self.jobs.contains_key(origin)).unwrap_or(number))
     }
 
     /// Ends a job that is no login, and kills the processes of it that have used a device and are still there.
@@ -206,7 +214,10 @@ impl Server {
         self.handle_events();
         let is_login = self.jobs.get(&number).is_some_and(|job| job.is_login);
         let Some(job) = (!is_login).then(|| self.jobs.remove(&number)).flatten() else { return String::new() };
-        self.users.values().filter(|user| user.job == number).for_each(User::kill);
+        // After a violation its logins go too, since they may be waiting for what they lost.
+        let is_its_login = |other| self.jobs.get(&other).is_some_and(|other| other.origin == Some(number));
+        let is_doomed = |user: &&User| user.job == number || (job.findings.has_violations() && is_its_login(user.job));
+        self.users.values().filter(is_doomed).for_each(User::kill);
         let unreached = job.unreached.filter(|_| failed && !job.reached).map(|pid| {
             format!(
                 "note: pid {pid} loaded libibverbs, but nothing looked for efa-sim's devices. \
@@ -261,9 +272,9 @@ impl Server {
         }
     }
 
-    /// Counts a finding for the job of a process, and passes it on unless the job has had too many.
+    /// Counts a finding for the job that answers for a process, and passes it on unless the job has had too many.
     fn tell_job_of(&mut self, pid: i32, count: fn(&mut Findings) -> bool, notice: &Notice) {
-        let Some(number) = self.users.get(&pid).map(|user| user.job) else { return };
+        let Some(number) = self.users.get(&pid).and_then(|user| self.origin_of(user.job)) else { return };
         if self.jobs.get_mut(&number).is_some_and(|job| count(&mut job.findings)) {
             self.tell(number, notice);
         }

@@ -108,6 +108,7 @@ CASE(order, "manual")
 		send_to(&a, b.qp->qp_num, 0, i);
 		usleep(20);
 	}
+	settle(&a);
 	for (int i = 0; i < 16; i++)
 		printf("%u ", EXPECT(&b, OK).byte_len);
 }
