@@ -24,6 +24,8 @@ const AUDITOR: &str = "libefa_sim_audit.so";
 const BUNDLED_PROVIDER: &str = "libefa.so";
 /// Tells the command which host it runs on.
 pub const HOST_VARIABLE: &str = "EFA_SIM_HOST";
+/// The most heaps that glibc's allocator makes.
+const ARENAS_VARIABLE: &str = "MALLOC_ARENA_MAX";
 
 /// Where in a cluster a command runs.
 pub struct Placement<'a> {
@@ -47,6 +49,8 @@ pub struct Launch {
     pub input: Option<Stdio>,
     /// A folder to put at the front of its `PATH`.
     pub programs: Option<PathBuf>,
+    /// Whether its devices move no data.
+    pub is_passive: bool,
     /// Holds other names for libraries whose own the dynamic linker would misread.
     links: Option<TempDir>,
 }
@@ -70,7 +74,7 @@ impl Launch {
         };
         let auditor = library.with_file_name(AUDITOR);
         ensure!(provider.is_none() || auditor.is_file(), "--provider needs {}", auditor.display());
-        Ok(Self { words, library, provider, input: None, programs: None, links: None })
+        Ok(Self { words, library, provider, input: None, programs: None, is_passive: false, links: None })
     }
 
     /// Starts the command. If it cannot be run, says why, and tells how `efa-sim` is to end.
@@ -98,6 +102,10 @@ impl Launch {
                 (self.loadable_name(programs)?, std::env::var_os("PATH").unwrap_or("/usr/bin:/bin".into()));
             let others = std::env::split_paths(&path).filter(|folder| *folder != first);
             command.env("PATH", std::env::join_paths([first.clone()].into_iter().chain(others))?);
+        }
+        if !self.is_passive && std::env::var_os(ARENAS_VARIABLE).is_none() {
+            // The library sees glibc's main heap shrink, but not a thread's own, whose pages may be registered too.
+            command.env(ARENAS_VARIABLE, "1");
         }
         if let Some(devices) = placement.in_process {
             command.env(IN_PROCESS_VARIABLE, devices.to_string());

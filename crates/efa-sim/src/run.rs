@@ -75,6 +75,7 @@ fn on_own_cluster(options: &Options, mut launch: Launch) -> Result<Ending> {
     let signals = Signals::catch()?;
     let root = Folder::temporary()?;
     let folder = host_folder(root.path(), &host);
+    launch.is_passive = options.passive;
     launch.programs = options.cluster.has_namespaces().then(|| programs_folder(root.path()));
     let mut server = Server::new(Cluster::new(config, trace), &options.cluster, root, reports, &signals)?;
     let (id, job) = server.start_own_job(&host, launch.provider.clone(), in_process.is_some())?;

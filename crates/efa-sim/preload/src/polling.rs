@@ -34,9 +34,11 @@ pub fn watch_context(context: &Context, slot: &Slot) {
     slot.wrap(0, &context.operations[POLL_CQ], poll_cq as PollCq as *mut c_void);
 }
 
-/// Gives a CQ that is being made a tally.
+/// Gives a CQ that is being made a tally, unless that would miss polls and so raise false alarms. The
+/// context's first CQ may have been made by a child, or by a thread that has yet to call `watch_context`.
 pub fn start_counting(context: &Context, cq: *mut Cq) {
-    if let Some(slot) = objects::insert(cq) {
+    let is_watched = context.operations[POLL_CQ].load(SeqCst) == poll_cq as PollCq as *mut c_void;
+    if let Some(slot) = is_watched.then(|| objects::insert(cq)).flatten() {
         slot.counted_in.store(GENERATION.load(Relaxed), Relaxed);
         context.tell(Call::Tally, [cq as u64, slot.tally.as_ptr() as u64]);
     }

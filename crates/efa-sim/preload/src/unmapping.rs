@@ -14,7 +14,7 @@ use efa_sim_kernel::protocol::Call;
 use rustix::mm::MsyncFlags;
 
 use crate::client::ask;
-use crate::real::{self, early};
+use crate::real::{self, early, next};
 
 /// A bit for each 64 KiB of addresses, modulo 4 GiB, in which something was ever registered.
 static REGISTERED: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; 1024];
@@ -130,6 +130,21 @@ pub unsafe extern "C" fn mremap(
         before.unmapped(result, new_length);
     }
     result
+}
+
+/// libc's `shmat`. Whatever was registered at the segment's addresses has been replaced, as after `mmap`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn shmat(segment: c_int, address: *const c_void, flags: c_int) -> *mut c_void {
+    let before = Before::now();
+    // SAFETY: as for `munmap`. All zeros are a valid `shmid_ds`.
+    unsafe {
+        let result = next!(shmat: fn(c_int, *const c_void, c_int) -> *mut c_void)(segment, address, flags);
+        let mut status: libc::shmid_ds = std::mem::zeroed();
+        if before.0 != 0 && result != libc::MAP_FAILED && libc::shmctl(segment, libc::IPC_STAT, &mut status) == 0 {
+            before.unmapped(result, status.shm_segsz);
+        }
+        result
+    }
 }
 
 /// Runs a call of the allocator that may give up `block`, and reports what it has unmapped: the block

@@ -3,6 +3,7 @@
 #include <malloc.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/shm.h>
 #include <sys/wait.h>
 
 #include "support.h"
@@ -61,7 +62,7 @@ CASE(only_the_replaced_pages_of_a_region_are_stale, "=> stale-registration: a pe
 	EXPECT(&a, BAD_RKEY);
 }
 
-CASE(a_heap_that_shrank_and_grew_is_stale, "=> stale-registration: read")
+static void *read_into_a_heap_that_shrank_and_grew(void *unused)
 {
 	enum { SIZE = 1 << 20 };
 	struct rig a = END(), b = END();
@@ -73,6 +74,37 @@ CASE(a_heap_that_shrank_and_grew_is_stale, "=> stale-registration: read")
 	a.mr = MUST(ibv_reg_mr(a.pd, a.memory, 64, ACCESS_ALL));
 	free(block);
 	MUST(malloc(SIZE));
+	rdma(&a, &b, IBV_WR_RDMA_READ, 64);
+	EXPECT(&a, BAD_LKEY);
+	return unused;
+}
+
+/* glibc would give this thread a heap of its own. */
+CASE(a_heap_that_shrank_and_grew_is_stale, "=> stale-registration: read")
+{
+	pthread_t thread;
+
+	CHECK_OK(pthread_create(&thread, NULL, read_into_a_heap_that_shrank_and_grew, NULL));
+	CHECK_OK(pthread_join(thread, NULL));
+}
+
+static void *attach_new_segment(void *at)
+{
+	int segment = shmget(IPC_PRIVATE, page(), 0600);
+	void *memory = shmat(segment, at, 0);
+
+	CHECK_OK(shmctl(segment, IPC_RMID, NULL));
+	return memory;
+}
+
+CASE(another_shared_segment_is_stale, "=> stale-registration: read")
+{
+	struct rig a = END(), b = END();
+
+	a.memory = attach_new_segment(NULL);
+	a.mr = MUST(ibv_reg_mr(a.pd, a.memory, 64, ACCESS_ALL));
+	CHECK_OK(shmdt(a.memory));
+	CHECK(attach_new_segment(a.memory) == a.memory);
 	rdma(&a, &b, IBV_WR_RDMA_READ, 64);
 	EXPECT(&a, BAD_LKEY);
 }
@@ -123,6 +155,35 @@ CASE(one_completion_is_taken_for_two, "--strict => QP 0: source-changed: write")
 		EXPECT(&a, OK);
 	}
 	fprintf(stderr, "changed %lu\n", (uintptr_t)a.memory + 7);
+}
+
+/* Only 16 KiB of the buffer are sampled at a time, and must not always be the same ones. */
+CASE(one_byte_of_a_large_source, "--strict --seed=1 => source-changed: write")
+{
+	struct rig a = END(), b = END();
+
+	for (int round = 0; round < 100; round++) {
+		rdma(&a, &b, IBV_WR_RDMA_WRITE, 64 << 10);
+		a.memory[2000]++;
+		EXPECT(&a, OK);
+	}
+}
+
+/* The mistake is made once, at the end of a burst, where the second run of checked calls has begun. */
+CASE(a_mistake_late_in_a_long_run, "--strict => source-changed: send")
+{
+	enum { BURST = 64, BURSTS = 131072 / (2 * BURST) };
+	struct rig a = END(.datagram = true);
+
+	for (int burst = 0; burst <= BURSTS; burst++) {
+		for (int i = 0; i < BURST; i++)
+			CHECK_OK(post_send(a.qp, i, sge_at(a.mr, i, 1), a.ah, 200));
+		settle(&a);
+		for (int i = 0; i < BURST - 1; i++)
+			EXPECT(&a, OK);
+		a.memory[BURST - 1] = burst == BURSTS;
+		EXPECT(&a, OK);
+	}
 }
 
 CASE(a_source_is_watched_on_two_sub_cqs, "--strict sub_cqs=2 => source-changed: write")
@@ -259,6 +320,30 @@ CASE(polls_in_a_child_raise_no_alarm, "--strict")
 		_exit(0);
 	}
 	CHECK(wait(&status) > 0 && status == 0);
+}
+
+/* A child makes the context's first CQ, so the parent's ibv_poll_cq is not counted. */
+CASE(uncounted_polls_raise_no_alarm, "--strict")
+{
+	struct rig a = { .context = open_device() };
+	struct ibv_cq_init_attr_ex cq_attr = { .cqe = 8 };
+	struct ibv_ah_attr ah_attr = { .is_global = 1, .port_num = 1 };
+	static uint8_t memory[64];
+	int status;
+
+	if (!fork())
+		_exit(!ibv_create_cq(a.context, 1, NULL, NULL, 0));
+	CHECK(wait(&status) > 0 && status == 0);
+	a.pd = MUST(ibv_alloc_pd(a.context));
+	a.mr = MUST(ibv_reg_mr(a.pd, memory, sizeof(memory), 0));
+	CHECK_OK(ibv_query_gid(a.context, 1, 0, &ah_attr.grh.dgid));
+	a.ah = MUST(ibv_create_ah(a.pd, &ah_attr));
+	a.cqx = MUST(ibv_create_cq_ex(a.context, &cq_attr));
+	a.cq = ibv_cq_ex_to_cq(a.cqx);
+	rig_add_qp(&a, rig_qp_attr(&a, 8), NULL);
+	send_to(&a, 200, 0, 1);
+	wait_wc(a.cq);
+	four_laps(&a);
 }
 
 CASE(entries_of_a_destroyed_qp_raise_no_alarm, "--strict")

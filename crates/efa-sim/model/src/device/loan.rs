@@ -1,12 +1,14 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! The local buffers of a request, which belong to the device from the post until the completion is polled.
 
+use fastrand::Rng;
+
 use super::wire::{Buffer, Wqe};
 use crate::hazard::Subject;
 use crate::memory::Window;
 
 /// A buffer up to `PIECES * PIECE` bytes long is sampled whole. Of a longer one, this many pieces
-/// are, evenly spread from its start to its end.
+/// are: its two ends, and others at even gaps from a random start, so that no byte is always left out.
 const PIECES: u64 = 16;
 const PIECE: u64 = 1024;
 
@@ -22,11 +24,14 @@ pub struct Sample(Vec<Piece>);
 
 impl Sample {
     /// Adds a buffer, which the program knows by `address`. What cannot be read is left out.
-    pub fn add(&mut self, address: u64, buffer: &Window) {
+    pub fn add(&mut self, address: u64, buffer: &Window, rng: &mut Rng) {
         let length = buffer.length();
         let (count, size) = if length <= PIECES * PIECE { (1, length) } else { (PIECES, PIECE) };
+        let gap = (length - size) / (PIECES - 2);
+        let shift = rng.u64(..=gap);
         self.0.extend((0..count).filter_map(|index| {
-            let offset = (length - size) * index / (PIECES - 1);
+            let offset = (index * gap + shift).saturating_sub(gap);
+            let offset = if index == PIECES - 1 { length - size } else { offset };
             let (window, mut bytes) = (buffer.part(offset, size)?, vec![0; size as usize]);
             window.read(0, &mut bytes).ok()?;
             Some(Piece { address: address + offset, window, bytes })

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! Looking for hazards in requests, and in what programs do to their buffers.
 
+use fastrand::Rng;
+
 use super::cq::Cq;
 use super::domain::access;
 use super::flight::Request;
@@ -29,9 +31,10 @@ impl Pass<'_> {
         let has_source = request.wqe.operation() != Some(Operation::Read) && request.wqe.buffers().next().is_some();
         if qp.sampled < most && has_source && request.sample.is_none() {
             let sample = request.sample.insert(Sample::default());
+            let mut rng = Rng::with_seed(self.config.seed ^ u64::from(qp.sq.taken));
             for buffer in request.wqe.buffers() {
                 let window = self.nic(qp.nic).domains.window(qp.pd, buffer, access::LOCAL_READ);
-                window.into_iter().for_each(|window| sample.add(buffer.address, &window));
+                window.into_iter().for_each(|window| sample.add(buffer.address, &window, &mut rng));
             }
             qp.sampled += 1;
         }
