@@ -7,7 +7,7 @@
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 
 use efa_sim_kernel::Errno;
 use efa_sim_kernel::protocol::Call;
@@ -24,6 +24,12 @@ static NEXT_FREE: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 static NEXT_REALLOC: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 /// The allocator's `malloc_usable_size`, if it is glibc's. Others unmap through the functions here.
 static USABLE_SIZE: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+
+unsafe extern "C" {
+    /// The end of the heap. `sbrk(0)` will not do: UCX replaces it with one that also sets the end,
+    /// and so can undo another thread's `malloc`.
+    safe static __curbrk: AtomicUsize;
+}
 
 fn bits(addresses: &Range<usize>) -> impl Iterator<Item = (&'static AtomicU64, u64)> {
     let granules = (addresses.start >> 16..addresses.end.div_ceil(1 << 16)).take(64 * REGISTERED.len());
@@ -158,8 +164,7 @@ unsafe fn releasing<T>(block: *mut c_void, release: impl FnOnce() -> T) -> T {
         return release();
     }
     let page = real::page_size();
-    // SAFETY: this only reads the end of the heap.
-    let top = || unsafe { libc::sbrk(0) }.addr().next_multiple_of(page);
+    let top = || __curbrk.load(Relaxed).next_multiple_of(page);
     // SAFETY: the function has this type, and the caller vouches for `block`.
     let size =
         unsafe { std::mem::transmute::<*mut c_void, unsafe extern "C" fn(*mut c_void) -> usize>(usable_size)(block) };

@@ -97,6 +97,18 @@ CASE(a_thread_has_the_smallest_stack)
 	CHECK_OK(pthread_join(thread, NULL));
 }
 
+/* UCX has an sbrk too, which is safe only under the allocator's lock. */
+void *sbrk(intptr_t increment)
+{
+	FAIL("sbrk(%ld) was called", (long)increment);
+}
+
+CASE(free_does_not_call_the_programs_sbrk)
+{
+	a = END();
+	free(MUST(realpath(".", NULL)));
+}
+
 CASE(no_free_descriptor, "manual")
 {
 	a = END();
