@@ -68,6 +68,19 @@ impl Objects {
         cq_depth: u32,
         qkey: u32,
     ) -> Result<Self> {
+        Self::with_flags(domain, options, verbs, cap, cq_depth, qkey, 0)
+    }
+
+    /// The same, with more `EFADV_QP_FLAGS_*` than the options ask for.
+    pub fn with_flags(
+        domain: &Domain,
+        options: &Options,
+        verbs: Verbs,
+        cap: ibv_qp_cap,
+        cq_depth: u32,
+        qkey: u32,
+        flags: u16,
+    ) -> Result<Self> {
         let device = domain.device();
         // SAFETY: the locals are dropped newest first, as the fields will be. An endpoint is borrowed exclusively for each
         // post and poll.
@@ -82,7 +95,7 @@ impl Objects {
             let mut attr: ibv_qp_init_attr_ex = zeroed();
             (attr.send_cq, attr.recv_cq, attr.cap) = (cq.raw(), cq.raw(), cap);
             attr.pd = parent.unwrap_or(domain.pd().raw());
-            let qp = create_qp(domain, options, verbs.post, attr)?;
+            let qp = create_qp(domain, options, verbs.post, attr, flags)?;
             let counters = options.counters.iter().map(|(counter, _)| counter.object.clone()).collect();
             let this =
                 Self { qp, cq, channel, _thread_domain: thread_domain, _counters: counters, domain: domain.clone() };
@@ -179,6 +192,7 @@ unsafe fn create_qp(
     options: &Options,
     post: Calls,
     mut attr: ibv_qp_init_attr_ex,
+    mut flags: u16,
 ) -> Result<Owned<ibv_qp>> {
     let (device, is_srd) = (domain.device(), options.transport == Transport::Srd);
     let context = &device.context;
@@ -197,7 +211,7 @@ unsafe fn create_qp(
     // SAFETY: the caller vouches for `attr`, which starts with the plain attributes.
     unsafe {
         let (verb, raw) = if is_srd {
-            let flags = if options.unsolicited_writes == 0 { 0 } else { EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV as u16 };
+            flags |= if options.unsolicited_writes == 0 { 0 } else { EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV as u16 };
             let (mut srd, size) = (efadv_qp_init_attr { flags, ..Default::default() }, size_of::<efadv_qp_init_attr>());
             ("efadv_create_qp_ex", (context.efadv.efadv_create_qp_ex)(context.raw(), &mut attr, &mut srd, size as u32))
         } else if post == Calls::Extended {

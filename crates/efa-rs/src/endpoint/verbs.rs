@@ -62,7 +62,7 @@ pub struct Provider {
 
 // SAFETY: the queues belong to no thread, and the staged requests are empty between calls.
 unsafe impl Send for Provider {}
-// SAFETY: a shared reference gives only `verbs`.
+// SAFETY: a shared reference gives only `verbs`, and unsafe methods whose callers answer for the locks.
 unsafe impl Sync for Provider {}
 
 struct StagedSend {
@@ -264,8 +264,76 @@ impl Provider {
             return Ok(Completion::unsolicited(outcome));
         }
         let slots = if is_receive { &mut in_flight.receives } else { &mut in_flight.sends };
-        let is_issued = wc.wr_id != 0 && self.issued[usize::from(is_receive)].get(usize::from(slot)) == Some(&wc.wr_id);
-        is_issued.then(|| slots.release(slot, outcome)).flatten().ok_or(Error::UnknownCompletion(wc.wr_id))
+        self.is_issued(wc.wr_id)
+            .then(|| slots.release(slot, outcome))
+            .flatten()
+            .ok_or(Error::UnknownCompletion(wc.wr_id))
+    }
+
+    /// Whether a slot was last posted with this id.
+    #[inline]
+    pub fn is_issued(&self, wr_id: u64) -> bool {
+        wr_id != 0 && self.issued[usize::from(is_receive(wr_id))].get(usize::from(wr_id as u16)) == Some(&wr_id)
+    }
+}
+
+/// The calls of [`study`](super::study), which keep no record of a request.
+///
+/// # Safety
+/// The memory of a request stays registered until the QP is destroyed. In a thread domain, no two calls overlap.
+impl Provider {
+    pub unsafe fn post_one(&self, wr_id: u64, head: Head, data: Data) -> Result<()> {
+        let (mut send, qp) = (StagedSend::new(wr_id, head, data), self.qp_ex);
+        // SAFETY: by the invariant the queue is live, and the caller vouches for the memory.
+        unsafe {
+            if qp.is_null() {
+                if send.wr.0.send_flags & IBV_SEND_INLINE != 0 {
+                    send.sges[0].addr = (&raw const send.inline).expose_provenance() as u64;
+                }
+                send.wr.0.sg_list = (&raw mut send.sges).cast();
+                let wr = (&raw mut send.wr).cast();
+                return check("ibv_post_send", ((*self.ops).post_send)(self.qp, wr, &mut null_mut()));
+            }
+            call!(qp.wr_start());
+            add_to_session(qp, &send);
+            check("ibv_wr_complete", call!(qp.wr_complete()))
+        }
+    }
+
+    pub unsafe fn receive_one(&self, wr_id: u64, buffers: [wire::Buffer; 2]) -> Result<()> {
+        let mut sges = buffers.map(sge);
+        let mut wr = ibv_recv_wr { wr_id, next: null_mut(), sg_list: sges.as_mut_ptr(), num_sge: 2 };
+        // SAFETY: as in `post_one`.
+        check("ibv_post_recv", unsafe { ((*self.ops).post_recv)(self.qp, &mut wr, &mut null_mut()) })
+    }
+
+    /// Takes one completion, with each field that its kind has.
+    pub unsafe fn poll_whole(&self) -> Result<Option<ibv_wc>> {
+        // SAFETY: by the invariant the CQ is live, and extended if `verbs` say so. The readers are called in the session.
+        unsafe {
+            let (mut wc, cq) = (zeroed::<ibv_wc>(), self.cq.cast::<ibv_cq_ex>());
+            if self.verbs.poll == Calls::Plain {
+                return match ((*self.ops).poll_cq)(self.cq, 1, &mut wc) {
+                    found @ 0.. => Ok((found != 0).then_some(wc)),
+                    code => Err(Error::Call { verb: "ibv_poll_cq", errno: -code }),
+                };
+            }
+            match call!(cq.start_poll(&mut ibv_poll_cq_attr { comp_mask: 0 })) {
+                libc::ENOENT => return Ok(None),
+                code => check("ibv_start_poll", code)?,
+            }
+            (wc.wr_id, wc.status) = ((*cq).wr_id, (*cq).status);
+            (wc.vendor_err, wc.qp_num) = (call!(cq.read_vendor_err()), call!(cq.read_qp_num()));
+            if wc.status == IBV_WC_SUCCESS {
+                (wc.opcode, wc.wc_flags) = (call!(cq.read_opcode()), call!(cq.read_wc_flags()));
+            }
+            if wc.opcode & IBV_WC_RECV != 0 {
+                (wc.byte_len, wc.imm_data) = (call!(cq.read_byte_len()), call!(cq.read_imm_data()));
+                (wc.src_qp, wc.slid) = (call!(cq.read_src_qp()), call!(cq.read_slid()) as u16);
+            }
+            call!(cq.end_poll());
+            Ok(Some(wc))
+        }
     }
 }
 
@@ -348,6 +416,14 @@ impl Drop for Batch<'_> {
 impl SendSink for Batch<'_> {
     #[inline]
     fn send(&mut self, slot: u16, head: Head, data: Data) {
+        let wr_id = self.0.issue(0, slot);
+        self.0.sends.push(StagedSend::new(wr_id, head, data));
+    }
+}
+
+impl StagedSend {
+    #[inline(always)]
+    fn new(wr_id: u64, head: Head, data: Data) -> Self {
         let Head { operation, peer, remote, immediate } = head;
         let mut inline = [0; WQE128_INLINE_BYTES as usize];
         let (sges, num_sge, flags) = match data {
@@ -361,7 +437,7 @@ impl SendSink for Batch<'_> {
             }
         };
         let wr = ibv_send_wr {
-            wr_id: self.0.issue(0, slot),
+            wr_id,
             next: null_mut(),
             sg_list: null_mut(),
             num_sge,
@@ -372,7 +448,7 @@ impl SendSink for Batch<'_> {
             remote_qpn: peer.id.qp.into(),
             remote_qkey: peer.qkey,
         };
-        self.0.sends.push(StagedSend { wr: Whole(wr, [0; 9]), operation, remote, sges, inline });
+        Self { wr: Whole(wr, [0; 9]), operation, remote, sges, inline }
     }
 }
 
