@@ -20,11 +20,11 @@ const MODEL_S_GUESSES: &str = include_str!("../../../docs/efa-sim.md");
 /// No key that can be read has the value that it has in `full`, but for those that the checks need.
 const ODD: &str = "part_id = 0xefa3\nlink_gbps = 400\nmax_qp = 77\nmax_cq = 91\nmax_pd = 33\nmax_ah = 19\nmax_mr = 4099
     max_counters = 5\nmax_cq_depth = 8192\nmax_sq_depth = 512\nmax_rq_depth = 2048\nmax_rq_sge = 2\nsub_cqs = 3
-    comp_vectors = 7\nmin_sq_wr = 8\nmax_tx_batch = 12\ninline_size = 24\ninline_size_ex = 72\nmax_llq_size = 16384
+    comp_vectors = 7\nmin_sq_wr = 8\nmax_tx_batch = 12\ninline_size = 24\ninline_size_ex = 72\nmax_llq_size = 65536
     max_message_size = 3001\nmax_rdma_size = 70001\nmax_mr_size = 1234567890\nrnr_retry = false\ncq_sgid = false
     cq_external_memory = false\ndata_polling_128 = false\nrequest_id_64 = false\nmax_counter_value = 50\ncounter_ops = 0x37
     port_speed = false\ndmabuf = false\nnetlink = false\ncq_doorbell = false\nsq_doorbell_offset = 0x204
-    rq_doorbell_offset = 0x308\nllq_offset = 0x440";
+    rq_doorbell_offset = 0x308\nllq_offset = 0x440\nqp_number_reuse = false\nmemlock = true";
 
 fn host_on(rdma: &RdmaCore) -> Result<Host> {
     Ok(Host::on(rdma, None)?.after(r#"export XDG_CACHE_HOME="$PWD""#))
@@ -85,6 +85,10 @@ fn an_odd_device_passes_between_two_hosts_and_its_profile_is_recovered() -> Resu
     assert!(stock_reads > 1 << 20 && stock_reads == our_reads, "{stock_reads} and {our_reads}");
     assert!(list(&stats["processes"]).iter().all(|process| process["undestroyed"] == json!({})), "{stats:#}");
 
+    // Whether EFA takes an empty buffer with a bad key is what those experiments ask.
+    let hazards: BTreeSet<_> = list(&stats["hazards"]).iter().map(|hazard| text(&hazard["kind"])).collect();
+    assert_eq!(hazards, ["unproven-request"].into());
+
     let real = settings(&host.folder().join("profile.toml"))?;
     assert_eq!(settings(&host.folder().join("out/profile.toml"))?, real);
     let keys = report.json["profile"].as_object().into_iter().flatten().map(|(key, _)| key);
@@ -141,6 +145,15 @@ fn a_planted_fault_is_caught_and_a_changed_model_is_reported() -> Result<()> {
 }
 
 #[test]
+fn a_wrong_field_of_a_completion_is_caught_even_once_and_ends_the_soak() -> Result<()> {
+    let host = host()?.with_planted("status opcode")?.sim("--profile=efa1").sim("--reorder=0");
+    let output = host.text(&["compare", "--duration=1h", "--no-speed", "--only=rdma-read/"], 1)?;
+    let status = "Ours: an RDMA read with the key of another domain: status 19 and vendor_err 5";
+    assert_reads(&output, &["rdma-read/errors ends differently", status, "Ours: an RDMA read: opcode 5"]);
+    Ok(())
+}
+
+#[test]
 fn a_provider_that_is_not_the_one_asked_for_is_never_tested_in_its_place() -> Result<()> {
     let idle_launcher = r#"cp "$DOCTOR" .; printf '#!/bin/sh\nshift; exec "$@"\n' >libefa-run; chmod +x libefa-run
         exec env LD_LIBRARY_PATH="$LIBRARIES" ./efa-doctor compare --json --report=out"#;
@@ -165,6 +178,8 @@ fn mistakes_are_refused_before_any_work() -> Result<()> {
     ] {
         assert_refused(&host.output(&["compare", arguments])?, message);
     }
+    let first_generation = self::host()?.sim("--profile=efa0");
+    assert_refused(&first_generation.output(&["compare", "--only=rdma-write"])?, "offers no RDMA write");
     let lonely = host.after(r#"cp "$DOCTOR" .; exec env LD_LIBRARY_PATH="$LIBRARIES" ./efa-doctor compare"#);
     assert_refused(&lonely.output(&[])?, "libefa-run, which chooses the provider, is not beside efa-doctor");
     Ok(())
@@ -195,8 +210,62 @@ fn each_built_in_profile_passes_and_is_recovered() -> Result<()> {
         assert_eq!(checks(&report, "ours", "passed"), checks(&report, "stock", "passed"));
         assert_eq!(settings(&host.folder().join("out/profile.toml"))?, settings(profile.as_ref())?);
     }
-    let old = compare(&host_on(&RdmaCore::system()?)?, &["--no-speed"])?;
-    assert!(old.json["healthy"] == true && checks(&old, "stock", "passed").len() > 10, "{:#}", old.json);
+    Ok(())
+}
+
+#[test]
+#[ignore = "takes a minute: cargo xtask test-doctor compare"]
+fn ours_does_all_that_each_release_s_provider_does() -> Result<()> {
+    for rdma in RdmaCore::all()? {
+        let report = compare(&host_on(&rdma)?.sim("--reorder=0"), &["--no-speed"])?;
+        assert!(report.json["healthy"] == true && checks(&report, "stock", "passed").len() > 10, "{:#}", report.json);
+        // The device has every capability, so one that this libibverbs hides must be unread.
+        for key in ["counters", "cq_external_memory", "data_polling_128", "port_speed"] {
+            assert_ne!(report.json["profile"][key], false, "{key} on release {}", rdma.release);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "takes a minute: cargo xtask test-doctor compare"]
+fn faults_of_threads_and_of_inline_writes_are_caught() -> Result<()> {
+    let report = compare(&host()?.with_planted("threads")?, &["--only=rdma-write"])?;
+    assert_eq!(checks(&report, "ours", "failed"), ["rdma-write/shared-qp", "rdma-write/shared-qp-inline"]);
+    let report = compare(&host()?.with_planted("inline-data")?, &["--only=rdma-write"])?;
+    report.assert_finds("provider-worse", "rdma-write/shared-qp-inline fails on ours", "Stay");
+    Ok(())
+}
+
+#[test]
+#[ignore = "takes a minute: cargo xtask test-doctor compare"]
+fn churn_stays_clear_of_the_stock_provider_s_race_for_a_qp_s_number() -> Result<()> {
+    compare(&host()?.with_planted("late-forgetting in-stock")?, &["--no-speed", "--only=/threads"])?.assert_healthy();
+    Ok(())
+}
+
+#[test]
+#[ignore = "takes a minute: cargo xtask test-doctor compare"]
+fn only_a_datagram_that_the_network_may_have_lost_is_forgiven() -> Result<()> {
+    let with = |faults| compare(&host()?.with_planted(faults)?, &["--timeout=3", "--no-speed", "--only=send-ud"]);
+    with("lost-datagram in-stock")?.assert_healthy();
+    with("lost-datagram")?.assert_cannot_tell("lost 1 time on ours, and 0 times on stock", "--only send-ud");
+    with("lost-completion")?.assert_finds("provider-worse", "a send did not complete", "Stay");
+    Ok(())
+}
+
+#[test]
+#[ignore = "takes a minute: cargo xtask test-doctor compare"]
+fn failures_of_the_stock_provider_do_not_excuse_ours() -> Result<()> {
+    let host = host()?.with_planted("swapped-buffers in-stock")?;
+    let report = Report::of(&host.output(&["compare", "--json", "--duration=15s", "--only=gathered"])?)?;
+    report.assert_warns("stock-failed", "send-srd/gathered fails on stock", "Compare again");
+    let transfers = report.json["checks"][1]["ours"]["transfers"].as_u64();
+    assert!(transfers > Some(24 * 4), "the soak ended after its first pass: {:#}", report.json);
+
+    let report =
+        compare(&self::host()?.with_planted("inline-data threads swapped-buffers in-stock")?, &["--no-speed"])?;
+    report.assert_cannot_tell("some checks were not run", "compare again");
     Ok(())
 }
 

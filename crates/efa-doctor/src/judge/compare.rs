@@ -2,15 +2,17 @@
 
 //! Whether libefa-rs did all that the stock provider did.
 
-use serde_json::Value;
+use serde_json::json;
 
 use super::finding::{Finding, Id, Report};
-use crate::gather::compare::facts::{Check, Comparison, Grade, Provider, Rivals};
+use crate::gather::compare::facts::{Check, Comparison, Grade, Provider, Rival, Rivals};
 use crate::gather::compare::noise::Difference;
 use crate::gather::peer::facts::Side;
-use crate::words::name;
+use crate::words::{count, name};
 
 const KEEP_STOCK: &str = "Stay on the stock provider, and send the files of --report to the makers of libefa-rs.";
+/// Ours may lose datagrams this many times as often as the stock provider, and the network still be the likely cause.
+const LOSS_RATIO: u64 = 3;
 
 /// Judges a comparison. Speed and the experiments decide nothing.
 pub fn judge(facts: Comparison) -> Report<Comparison> {
@@ -24,18 +26,27 @@ pub fn judge(facts: Comparison) -> Report<Comparison> {
         let summary = format!("{measure}, with {} to a doorbell, takes {percent:.1}% longer on ours", figure.batch);
         findings.push(Finding::warning(Id::ProviderSlower, summary, "Time your own job on both before you switch."));
     }
-    let is_unfinished = facts.checks.iter().any(|check| check.outcomes.ours.result == Grade::NotRun);
+    let [stock, ours] = Rival::BOTH.map(|rival| facts.checks.iter().map(|it| it.outcomes[rival].losses).sum::<u64>());
+    if ours > LOSS_RATIO * stock {
+        let summary =
+            format!("a datagram was lost {} on ours, and {} on stock", count(ours, "time"), count(stock, "time"));
+        let fix = "Run `efa-doctor compare --only send-ud --duration 10m`. If only ours loses them, do not switch.";
+        findings.push(Finding::warning(Id::CannotTell, summary, fix));
+    }
+    let is_unfinished =
+        facts.checks.iter().any(|check| Rival::BOTH.iter().any(|&rival| check.outcomes[rival].result == Grade::NotRun));
     let fix = "Mend that, and compare again. `efa-doctor` and `efa-doctor peer` may say how.";
     if let Some(trouble) = &facts.interruption {
         let summary = format!("the comparison ended early: {}", trouble.summary);
         findings.push(Finding::warning(Id::CannotTell, summary, fix).with_log(&trouble.log));
     } else if is_unfinished && !findings.iter().any(Finding::is_problem) {
-        findings.push(Finding::warning(Id::CannotTell, "after those failures, some checks were not run on ours", fix));
+        findings.push(Finding::warning(Id::CannotTell, "after those failures, some checks were not run", fix));
     }
     Report::new(facts, findings)
 }
 
-fn of_check(Check { name, outcomes: Rivals { stock, ours } }: &Check) -> Option<Finding> {
+fn of_check(check: &Check) -> Option<Finding> {
+    let Check { name, outcomes: Rivals { stock, ours } } = check;
     let worse =
         |how: String| Finding::problem(Id::ProviderWorse, format!("{name} {how}"), KEEP_STOCK).with_log(&ours.log);
     Some(match (stock.result, ours.result) {
@@ -46,7 +57,7 @@ fn of_check(Check { name, outcomes: Rivals { stock, ours } }: &Check) -> Option<
         }
         (_, Grade::Failed) => worse(format!("fails on ours: {}", ours.detail)),
         (Grade::Passed, Grade::Lacking) => worse(format!("runs only on stock: ours has {}", ours.detail)),
-        (Grade::Passed, Grade::Passed) if stock.detail != ours.detail => {
+        _ if check.ends_differently() => {
             worse(format!("ends differently. Stock: {}. Ours: {}", stock.detail, ours.detail))
         }
         (Grade::Failed, _) => {
@@ -62,7 +73,14 @@ fn of_check(Check { name, outcomes: Rivals { stock, ours } }: &Check) -> Option<
 fn shortfalls(stock: &Provider, ours: &Provider) -> Vec<String> {
     let lost = stock.capabilities.iter().filter(|capability| !ours.capabilities.contains(capability));
     let mut found: Vec<_> = lost.map(|capability| format!("only stock reports {}", name(capability))).collect();
-    let [stock, ours] = [stock, ours].map(|provider| serde_json::to_value(&provider.limits).unwrap_or(Value::Null));
+    if stock.counters.as_ref().zip(ours.counters.as_ref()).is_some_and(|(stock, ours)| stock != ours) {
+        found.push("the two report other limits for counters, or other things to count".to_owned());
+    }
+    let [stock, ours] = [stock, ours].map(|provider| {
+        let mut limits = json!(provider.limits);
+        limits["narrow_inline_bytes"] = provider.narrow_inline_bytes.into();
+        limits
+    });
     let lower = stock.as_object().into_iter().flatten().filter(|(key, limit)| ours[key].as_u64() < limit.as_u64());
     found.extend(lower.map(|(key, limit)| format!("the limit {key} is {limit} on stock, but {} on ours", ours[key])));
     found

@@ -94,10 +94,9 @@ fn summary(f: &mut Formatter<'_>, facts: &Comparison) -> fmt::Result {
     let mut device = match &facts.profile {
         None => "Not studied.".to_owned(),
         Some(profile) => {
-            let (keys, unread) = (profile.0.len(), profile.unread().count());
-            let read = keys - unread;
+            let (keys, unread) = (profile.0.len(), profile.unread().collect::<Vec<_>>().join(", "));
             format!(
-                "{read} of a profile's {keys} keys were read. {differing} of {answered} answers differ from efa-sim's."
+                "{differing} of {answered} answers differ from efa-sim's. Of a profile's {keys} keys, all were read but {unread}."
             )
         }
     };

@@ -2,15 +2,16 @@
 
 //! The work that both providers must get right.
 
-use efa_rs::{Calls, Verbs};
+use efa_rs::{Access, Calls, Verbs};
 use serde::{Deserialize, Serialize};
 
 use super::facts::Provider;
+use super::sharing;
 use crate::gather::device::Capability;
-use crate::gather::transfer::{Form, Operation, Plan, Transport};
+use crate::gather::transfer::{BATCH, Form, Operation, Plan, Transport};
 use crate::words;
 
-/// The threads of a case that has several, each of which needs a link.
+/// The threads of a case that has several.
 pub const THREADS: usize = 4;
 /// Dozens of packets, yet little enough for a small limit on locked memory.
 const LARGE_TRANSFER: u32 = 256 << 10;
@@ -42,6 +43,10 @@ pub enum Twist {
     Churn,
     /// Several threads on one device, of which every other one has churn.
     Threads,
+    /// Several threads on one QP and one CQ.
+    SharedQp,
+    /// The same, with writes that may be inline.
+    SharedQpInline,
 }
 
 impl Case {
@@ -75,6 +80,9 @@ impl Case {
         cases.extend([send, read, write].map(|case| with(Twist::Counters, case)));
         cases.extend([with(Twist::Errors, read), with(Twist::Errors, write), with(Twist::Churn, send)]);
         cases.extend([false, true].map(|thread_domain| with(Twist::Threads, Self { thread_domain, ..send })));
+        let plain = Self { plain_post: true, plain_poll: true, ..send };
+        cases.extend([send, plain, read, write].map(|case| with(Twist::SharedQp, case)));
+        cases.push(with(Twist::SharedQpInline, write));
         cases
     }
 
@@ -100,9 +108,32 @@ impl Case {
         Verbs { post: calls(self.plain_post), poll: calls(self.plain_poll), thread_domain: self.thread_domain }
     }
 
-    /// How many threads do its turns.
-    pub fn threads(&self) -> usize {
+    /// How many links it does its turns on, each in a thread of its own.
+    pub fn links(&self) -> usize {
         if self.twist == Some(Twist::Threads) { THREADS } else { 1 }
+    }
+
+    /// Whether several threads use one QP.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.twist, Some(Twist::SharedQp | Twist::SharedQpInline))
+    }
+
+    /// How many transfers one turn checks, at the two ends together.
+    pub fn transfers(&self) -> usize {
+        match self.twist {
+            Some(Twist::Errors) => 0,
+            _ if self.is_shared() => 2 * sharing::REQUESTS,
+            _ => self.links() * BATCH,
+        }
+    }
+
+    /// What the other end may do to the memory of this one.
+    pub fn access(&self) -> Access {
+        match self.operation {
+            Operation::Send => Access::Local,
+            Operation::Read => Access::RemoteRead,
+            Operation::Write => Access::RemoteWrite,
+        }
     }
 
     /// What it needs that this end lacks.
@@ -117,14 +148,16 @@ impl Case {
             (self.form == Form::Unsolicited, has(Capability::UnsolicitedWriteReceive), "unsolicited writes"),
             (is(Twist::WideInline), end.limits.inline_bytes > end.narrow_inline_bytes, "wide requests"),
             (is(Twist::Events), has(Capability::Events), "events"),
-            (is(Twist::Counters), has(Capability::Counters), "counters"),
+            (is(Twist::Counters), end.counters.is_some(), "counters"),
+            (is(Twist::SharedQpInline), end.inline_writes, "inline writes"),
+            (self.is_shared(), sharing::fits(&end.limits), "queues with room for that"),
         ];
         needs.into_iter().find(|&(is_needed, is_offered, _)| is_needed && !is_offered).map(|(.., what)| what)
     }
 
     /// Plans its transfers within what all of these ends allow.
     pub fn plan(&self, ends: &[&Provider]) -> Plan {
-        let is_wide = self.twist == Some(Twist::WideInline);
+        let is_wide = matches!(self.twist, Some(Twist::WideInline | Twist::SharedQpInline));
         let inline = ends.iter().map(|end| if is_wide { end.limits.inline_bytes } else { end.narrow_inline_bytes });
         let limits: Vec<_> = ends.iter().map(|end| &end.limits).collect();
         let plan = Plan::new(self.transport, self.operation, inline.min().unwrap_or(0), &limits).in_form(self.form);

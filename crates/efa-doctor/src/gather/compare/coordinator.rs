@@ -5,9 +5,9 @@
 use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 
-use super::cases::{Case, THREADS, Twist};
+use super::cases::{Case, THREADS};
 use super::ends::{Ends, LONGEST_ORDER, refusal, unless_halted};
 use super::experiments::GUESSES;
 use super::facts::{Check, Comparison, Experiment, Figure, Grade, Machine, Outcome, Provider, Rival, Rivals};
@@ -18,7 +18,6 @@ use super::trouble::{Kind, Result};
 use crate::gather::peer::coordinator::{PROGRESS_INTERVAL, progress};
 use crate::gather::peer::facts::{Both, Side};
 use crate::gather::peer::interrupt;
-use crate::gather::transfer::{BATCH, Transport};
 use crate::words::name;
 
 /// How long the run may go on beyond its duration. With the default, and a last order that hangs, it is under ten minutes.
@@ -61,6 +60,10 @@ pub fn run(options: &Options) -> anyhow::Result<Comparison> {
         progress("Starting both ends...");
         let mut ends = Ends::start(command, devices.clone(), control, timeout, Instant::now() + duration + OVERTIME)?;
         let (hosts, stock) = describe(&mut ends, Rival::Stock).map_err(refusal)?;
+        let lack = |case: &Case| Side::BOTH.into_iter().find_map(|side| case.lack(&stock[side]));
+        if let Some(lacks) = cases.iter().map(lack).collect::<Option<Vec<_>>>() {
+            bail!("no check with that in its name can run, because the stock provider offers no {} here", lacks[0]);
+        }
         let facts = Comparison {
             control,
             only: options.only.clone(),
@@ -166,7 +169,8 @@ impl Run {
         }
     }
 
-    /// Makes one short pass over the cases with each provider, and then longer ones until the time is up.
+    /// Makes one short pass over the cases with each provider, and then longer ones until the time is up or ours
+    /// has fallen short. A failure of the stock provider does not shorten the soak of ours.
     fn check(&mut self, cases: Vec<Case>, duration: Duration) -> Result<()> {
         let start = Instant::now();
         let task = |case: Case| Task {
@@ -180,7 +184,9 @@ impl Run {
         loop {
             Rival::BOTH.into_iter().try_for_each(|rival| self.pass(&mut tasks, rival, start + duration))?;
             let left = duration.saturating_sub(start.elapsed());
-            if left.is_zero() || !self.is_sound() || tasks.iter().all(|task| task.took.is_zero()) {
+            // The next pass would replace what the two have seen.
+            let is_short = self.failures(Rival::Ours) != 0 || self.facts.checks.iter().any(Check::ends_differently);
+            if left.is_zero() || is_short || tasks.iter().all(|task| task.took.is_zero()) {
                 return Ok(());
             }
             let share = (left / (2 * tasks.len() as u32)).min(LONGEST_ORDER);
@@ -204,6 +210,9 @@ impl Run {
             if self.failures(rival) >= MOST_FAILURES {
                 break;
             }
+            if self.outcome(check, rival).result == Grade::Failed {
+                continue;
+            }
             self.show(|facts| {
                 let transfers: u64 = facts.checks.iter().map(|check| check.outcomes[rival].transfers).sum();
                 let left = match end.saturating_duration_since(Instant::now()).as_secs() {
@@ -214,14 +223,16 @@ impl Run {
             });
             let plan = case.plan(&self.offers(|rival| self.lack(&case, rival).is_none()));
             let order = Order::Exercise { case, plan, first_turn, turns };
-            let mut attempts = if case.transport == Transport::Ud { DATAGRAM_ATTEMPTS } else { 1 };
+            let mut attempts = DATAGRAM_ATTEMPTS;
             let result = loop {
                 let opened = if is_open { Ok(()) } else { self.ends.open(rival, THREADS) };
                 let start = Instant::now();
                 let result = unless_halted(opened.and_then(|()| self.ends.ask::<String>(&order)))?;
                 (is_open, attempts) = (result.is_ok(), attempts - 1);
                 match result {
-                    Err(trouble) if trouble.kind == Kind::Silence && attempts > 0 => {}
+                    Err(trouble) if trouble.kind == Kind::Loss && attempts > 0 => {
+                        self.outcome(check, rival).losses += 1
+                    }
                     result => break result.inspect(|_| task.took = task.took.max(start.elapsed())),
                 }
             };
@@ -230,8 +241,7 @@ impl Run {
                 Ok(Both { local, remote }) => {
                     let seen = [local, remote].into_iter().filter(|seen| !seen.is_empty()).collect::<Vec<_>>();
                     (outcome.result, outcome.detail) = (Grade::Passed, seen.join("; "));
-                    let batches = if case.twist == Some(Twist::Errors) { 0 } else { turns * case.threads() };
-                    outcome.transfers += (batches * BATCH) as u64;
+                    outcome.transfers += (turns * case.transfers()) as u64;
                 }
                 Err(trouble) => outcome.fail(trouble),
             }

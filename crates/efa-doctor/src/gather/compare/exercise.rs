@@ -4,14 +4,18 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::Range;
-use std::sync::mpsc;
+use std::sync::{RwLock, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use efa_rs::{Access, Buffer, Counted, Counter, CounterLimits, Domain, Options, Region, Status, Way, wait_for};
+use efa_abi::verbs::IBV_WC_GENERAL_ERR;
+use efa_rs::study::Entry;
+use efa_rs::{Access, Buffer, Counted, Counter, CounterLimits, Domain, Options, Region, Way, wait_for};
 
 use super::cases::{Case, Twist};
+use super::facts::GENERAL_ERROR;
 use super::link::{self, Link};
+use super::sharing;
 use super::trouble::{Kind, Result, Trouble};
 use crate::failure::Failure;
 use crate::gather::transfer::{BATCH, Destination, Endpoint, Form, Operation, Plan, Transport, describe};
@@ -23,12 +27,16 @@ const SHORT_LIFE: usize = 4;
 /// How long a receive's failure may lag behind that of its send.
 const LAG: Duration = Duration::from_secs(1);
 
-/// Does the turns on as many of the links as the case has threads. It gives what the other provider must see too.
+/// Keeps creations away from a destruction. The stock provider loses a new QP that gets the number of one which it is
+/// still destroying, and that would end its part of the comparison.
+static DESTRUCTION: RwLock<()> = RwLock::new(());
+
+/// Does the turns on as many of the links as the case uses. It gives what the other provider must see too.
 ///
 /// It returns at the first failure, and leaves the other threads running, since they may hang.
 pub fn run(links: &mut Vec<Link>, case: Case, plan: Plan, turns: Range<usize>) -> Result<String> {
     let (sender, results) = mpsc::channel();
-    let (others, mut finished) = (links.split_off(case.threads().min(links.len())), Vec::new());
+    let (others, mut finished) = (links.split_off(case.links().min(links.len())), Vec::new());
     for (index, mut link) in links.drain(..).enumerate() {
         let (sender, turns) = (sender.clone(), turns.clone());
         thread::spawn(move || {
@@ -50,6 +58,9 @@ pub fn run(links: &mut Vec<Link>, case: Case, plan: Plan, turns: Range<usize>) -
 fn run_thread(link: &mut Link, case: Case, plan: Plan, turns: Range<usize>, index: usize) -> Result<String> {
     if case.twist == Some(Twist::Errors) {
         return errors(link, case, plan);
+    }
+    if case.is_shared() {
+        return sharing::run(link, case, plan, turns);
     }
     let has_churn = case.twist == Some(Twist::Churn) || index % 2 == 1;
     let life = if has_churn { SHORT_LIFE } else { turns.len().max(1) };
@@ -79,17 +90,16 @@ fn on_new_qp<T>(
         way: Way::Verbs(case.verbs()),
         ..link::options(DEPTH.min(limits.send_depth).min(limits.receive_depth).min(limits.cq_depth / 4))
     };
-    let access = match case.operation {
-        Operation::Send => Access::Local,
-        Operation::Read => Access::RemoteRead,
-        Operation::Write => Access::RemoteWrite,
+    let queues = {
+        let _guard = DESTRUCTION.read();
+        efa_rs::Endpoint::new(link.domain(), &options)?
     };
-    let queues = efa_rs::Endpoint::new(link.domain(), &options)?;
-    let buffer = Region::new(link.domain(), plan.buffer_bytes(), access)?;
+    let buffer = Region::new(link.domain(), plan.buffer_bytes(), case.access())?;
     let mut endpoint = ManuallyDrop::new(Endpoint { queues, buffer, timeout: link.timeout });
-    let (peer, buffer) = link.introduce(&endpoint.queues, endpoint.buffer.remote())?;
+    let (peer, buffer) = link.introduce(endpoint.queues.address(), endpoint.buffer.remote())?;
     let value = work(link, &mut endpoint, &Destination { peer, buffer })?;
     link.meet()?;
+    let _guard = DESTRUCTION.write();
     drop(ManuallyDrop::into_inner(endpoint));
     Ok(value)
 }
@@ -156,7 +166,12 @@ fn take_turn(
         if has_events && !endpoint.queues.take_event(link.timeout)? {
             return Err(Failure::NoEvent { waited: link.timeout }.into());
         }
-        endpoint.verify(&plan, round, target.peer.address().qp.into())?;
+        endpoint.verify(&plan, round, target.peer.address().qp.into()).map_err(|failure| match failure {
+            Failure::NoCompletion { .. } if case.transport == Transport::Ud => {
+                Trouble::new(Kind::Loss, failure.to_string())
+            }
+            _ => failure.into(),
+        })?;
     }
     Ok(())
 }
@@ -173,7 +188,7 @@ fn errors(link: &mut Link, case: Case, plan: Plan) -> Result<String> {
             (true, false) => "beyond its region",
         };
         let what = format!("{} {fault}", describe(case.operation));
-        let status = on_new_qp(link, case, plan, &[], |link, endpoint, target| {
+        let done = on_new_qp(link, case, plan, &[], |link, endpoint, target| {
             let Endpoint { queues, buffer, timeout } = endpoint;
             // A send that wrongly goes through must find a receive, or it would wait for ever.
             queues.receive(0, Buffer::new(link.domain(), if is_too_long { 1 } else { 64 })?)?;
@@ -183,17 +198,25 @@ fn errors(link: &mut Link, case: Case, plan: Plan) -> Result<String> {
                 let (local, offset) =
                     if is_remote { (buffer.part(..8), buffer.len()) } else { (stranger.part(..8), 0) };
                 queues.post(target.request(case.operation, local, offset))?;
-                done = Some(queues.wait(*timeout)?);
+                done = Some(wait_for(*timeout, || queues.poll_entry())?.ok_or(efa_rs::Error::TimedOut(*timeout))?);
             }
             link.meet()?;
             if !link.leads && is_too_long {
-                done = wait_for(LAG, || queues.poll_one())?;
+                done = wait_for(LAG, || queues.poll_entry())?;
             }
-            let succeeded = || Trouble::new(Kind::Fault, format!("{what} succeeded"));
-            done.map(|done| done.failure().ok_or_else(succeeded)).transpose()
+            match done {
+                Some(done) if done.status == 0 => Err(Trouble::new(Kind::Fault, format!("{what} succeeded"))),
+                Some(done) if done.qp != u32::from(queues.address().qp) => {
+                    Err(Trouble::new(Kind::Fault, format!("the completion of {what} names another QP")))
+                }
+                done => Ok(done),
+            }
         })?;
         let whose = if link.leads { &what } else { "that receive" };
-        seen.extend(status.map(|Status(status)| format!("{whose}: status {status}")));
+        if let Some(Entry { status, vendor_err, .. }) = done {
+            let status = if status == IBV_WC_GENERAL_ERR { GENERAL_ERROR.to_owned() } else { status.to_string() };
+            seen.push(format!("{whose}: status {status} and vendor_err {vendor_err}"));
+        }
     }
     Ok(seen.join("; "))
 }

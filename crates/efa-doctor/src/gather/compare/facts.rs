@@ -9,9 +9,12 @@ use serde::{Deserialize, Serialize};
 use super::noise::Ratio;
 use super::profile::Profile;
 use super::trouble::Trouble;
-use crate::gather::device::{Capability, Limits};
+use crate::gather::device::{Capability, Counters, Limits};
 use crate::gather::library_file::Implementation;
 use crate::gather::peer::facts::Both;
+
+/// The word for `IBV_WC_GENERAL_ERR` in a detail. Old stock providers give that where later ones name the error.
+pub const GENERAL_ERROR: &str = "general";
 
 /// One of the two providers.
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -97,7 +100,9 @@ pub struct Provider {
     /// The longest inline message in a request of the ordinary size.
     pub narrow_inline_bytes: u32,
     pub capabilities: Vec<Capability>,
+    pub counters: Option<Counters>,
     pub thread_domains: bool,
+    pub inline_writes: bool,
 }
 
 /// One piece of work, and how it went on each provider.
@@ -108,12 +113,25 @@ pub struct Check {
     pub outcomes: Rivals<Outcome>,
 }
 
+impl Check {
+    /// Whether both providers passed, but did not see the same.
+    pub fn ends_differently(&self) -> bool {
+        let Rivals { stock, ours } = &self.outcomes;
+        let [expected, seen] = [stock, ours].map(|outcome| outcome.detail.split(' ').collect::<Vec<_>>());
+        let agree = |(expected, seen): (&&str, &&str)| expected == seen || *expected == GENERAL_ERROR;
+        let is_same = expected.len() == seen.len() && expected.iter().zip(&seen).all(agree);
+        [stock.result, ours.result] == [Grade::Passed; 2] && !is_same
+    }
+}
+
 /// How a piece of work went on one provider.
 #[derive(Clone, Default, Serialize)]
 pub struct Outcome {
     pub result: Grade,
     /// The transfers that were checked.
     pub transfers: u64,
+    /// The attempts that were made again because a datagram was lost.
+    pub losses: u64,
     /// What went wrong or is lacking. After a pass, it is what the other provider must have seen too.
     pub detail: String,
     #[serde(skip)]

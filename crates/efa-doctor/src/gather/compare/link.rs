@@ -65,9 +65,9 @@ impl Link {
         self.swap(&[]).map(drop)
     }
 
-    /// Tells the other end of an endpoint and a region, and gives those that it tells of.
-    pub fn introduce(&mut self, endpoint: &Endpoint, region: Remote) -> Result<(Peer, Remote)> {
-        let note = self.swap(&[&endpoint.address().to_bytes()[..], &region.to_bytes()].concat())?;
+    /// Tells the other end of a QP and a region, and gives those that it tells of.
+    pub fn introduce(&mut self, qp: Address, region: Remote) -> Result<(Peer, Remote)> {
+        let note = self.swap(&[&qp.to_bytes()[..], &region.to_bytes()].concat())?;
         let parts = note.split_first_chunk().and_then(|(address, region)| Some((*address, region.try_into().ok()?)));
         let (address, region) = parts.ok_or_else(garbled)?;
         Ok((Peer::new(self.domain(), Address::from_bytes(address))?, Remote::from_bytes(region)))

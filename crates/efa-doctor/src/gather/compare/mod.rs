@@ -22,6 +22,7 @@ mod link;
 pub mod noise;
 pub mod profile;
 mod protocol;
+mod sharing;
 mod timing;
 pub mod trouble;
 pub mod worker;

@@ -5,7 +5,9 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
-use efa_rs::{Capability, CounterLimits, Domain, Endpoint, Options};
+use efa_rs::{Access, Capability, CounterLimits, Domain, Endpoint, Options, Region};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -17,25 +19,16 @@ use crate::gather::sysfs::Sysfs;
 const REQUEST_BYTES: u32 = 64;
 /// A profile places rings and doorbells within this many bytes.
 const PAGE: usize = 4096;
-/// The keys that no verb shows, or only by filling the device or silencing a peer.
-const UNREADABLE: [&str; 9] = [
-    "max_contexts",
-    "page_budget",
-    "counter_commands",
-    "memlock",
-    "ah_udata",
-    "query_device_udata",
-    "qp_number_reuse",
-    "rnr_timer_us",
-    "response_timeout_us",
-];
+/// The keys that no verb shows, or only by filling the device or timing its failures.
+const UNREADABLE: [&str; 5] =
+    ["max_contexts", "page_budget", "counter_commands", "rnr_timer_us", "response_timeout_us"];
 
 /// The value of each key, which is null if it could not be read.
 #[derive(Serialize, Deserialize)]
 pub struct Profile(pub BTreeMap<String, Value>);
 
-/// Queries the domain's device, and two idle QPs on it.
-pub fn read(domain: &Domain) -> Result<Profile> {
+/// Queries the domain's device, and a few idle QPs on it. `libibverbs` is the release, such as `56.1`.
+pub fn read(domain: &Domain, libibverbs: Option<&str>) -> Result<Profile> {
     let (device, limits) = (domain.device(), domain.device().limits());
     let shallow = Endpoint::new(domain, &link::options(1))?;
     let traits = shallow.traits();
@@ -48,7 +41,12 @@ pub fn read(domain: &Domain) -> Result<Profile> {
     let counters = CounterLimits::of(device)?;
     let counters = counters.as_ref();
     let rate = Sysfs::locate().attribute(device.name(), "ports/1/rate");
+    // The send queue's own limit on its depth can hide room that only wide requests use.
+    let ring_units = traits.send_ring_requests.max(traits.wide_send_ring_requests.map(|requests| 2 * requests));
     let has = |capability| json!(device.has(capability));
+    // An older libibverbs hides a capability, so its absence there says nothing of the device.
+    let release = libibverbs.and_then(|release| release.split('.').next()?.parse::<u32>().ok());
+    let since = |first: u32, is_shown: bool| json!((is_shown || release >= Some(first)).then_some(is_shown));
     let keys = [
         ("part_id", json!(device.part())),
         ("link_gbps", json!(rate.and_then(|rate| rate.split([' ', '.']).next()?.parse::<u16>().ok()))),
@@ -76,19 +74,24 @@ pub fn read(domain: &Domain) -> Result<Profile> {
         ("rdma_write", has(Capability::RdmaWrite)),
         ("rnr_retry", has(Capability::RnrRetry)),
         ("cq_sgid", has(Capability::SourceGid)),
-        ("cq_external_memory", has(Capability::CqInDmabuf)),
+        ("cq_external_memory", since(59, device.has(Capability::CqInDmabuf))),
         ("unsolicited_write_recv", has(Capability::UnsolicitedWriteReceive)),
         ("cq_notifications", json!(device.has_events()?)),
-        ("counters", json!(counters.is_some())),
+        ("counters", since(65, counters.is_some())),
         ("max_counters", json!(counters.map(|it| it.counters))),
         ("max_counter_value", json!(counters.map(|it| it.max_value.min(i64::MAX as u64)))),
         ("counter_ops", json!(counters.map(|it| it.operations.iter().map(|&kind| 1 << kind as u32).sum::<u32>()))),
         ("comp_vectors", json!(traits.completion_vectors)),
-        ("max_llq_size", json!(traits.send_ring_requests.map(|requests| requests * REQUEST_BYTES))),
-        ("data_polling_128", json!(traits.has_whole_128_byte_blocks)),
+        ("max_llq_size", json!(ring_units.map(|units| units * REQUEST_BYTES))),
+        ("data_polling_128", since(46, traits.has_whole_128_byte_blocks == Some(true))),
         ("port_speed", json!(traits.reports_port_speed)),
         ("dmabuf", json!(traits.has_dmabuf)),
         ("netlink", json!(traits.has_netlink)),
+        // Without either reply from the kernel, the two ends could not have been connected.
+        ("ah_udata", json!(true)),
+        ("query_device_udata", json!(true)),
+        ("memlock", json!(counts_locked_memory(domain))),
+        ("qp_number_reuse", json!(reuses_qp_numbers(domain)?)),
         ("min_sq_wr", json!(shallow.map(|it| if it.send_requests > 1 { it.send_requests } else { 0 }))),
         // The provider also keeps a batch below the ring's size, which is no limit of the device's.
         ("max_tx_batch", json!(deep.map(|it| if it.batch + 1 < it.send_requests { it.batch } else { 0 }))),
@@ -104,6 +107,27 @@ pub fn read(domain: &Domain) -> Result<Profile> {
     Ok(Profile(keys.map(|(key, value)| (key.to_owned(), value)).collect()))
 }
 
+/// Whether a freed number comes back exactly, or with other high bits. Any other number decides nothing.
+fn reuses_qp_numbers(domain: &Domain) -> Result<Option<bool>> {
+    let number = || Endpoint::new(domain, &link::options(1)).map(|endpoint| u32::from(endpoint.address().qp));
+    let changed = number()? ^ number()?;
+    Ok((changed % domain.device().limits().qps.next_power_of_two() == 0).then_some(changed == 0))
+}
+
+/// Registers a byte while this process may lock no page. Root's exemption is set aside meanwhile.
+fn counts_locked_memory(domain: &Domain) -> Option<bool> {
+    let (limit, rights) = (getrlimit(Resource::Memlock), capabilities(None).ok()?);
+    let registered =
+        set_capabilities(None, CapabilitySets { effective: rights.effective - CapabilitySet::IPC_LOCK, ..rights })
+            .and_then(|()| setrlimit(Resource::Memlock, Rlimit { current: Some(1), ..limit }))
+            .map(|()| Region::new(domain, 1, Access::Local));
+    setrlimit(Resource::Memlock, limit).and(set_capabilities(None, rights)).ok()?;
+    match registered.ok()? {
+        Ok(_) => Some(false),
+        Err(error) => matches!(error, efa_rs::Error::Call { errno: libc::ENOMEM, .. }).then_some(true),
+    }
+}
+
 impl Profile {
     /// The keys that could not be read.
     pub fn unread(&self) -> impl Iterator<Item = &str> {
@@ -114,14 +138,14 @@ impl Profile {
 /// Writes the file that `efa-sim run --profile` takes.
 impl Display for Profile {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        writeln!(f, "version = 1\ndescription = \"Read from a device by efa-doctor compare\"\n")?;
+        writeln!(f, "version = 1\nbase = \"efa1\"\ndescription = \"Read from a device by efa-doctor compare\"\n")?;
         for (key, value) in self.0.iter().filter(|(_, value)| !value.is_null()) {
             match value.as_u64() {
                 Some(part) if key == "part_id" => writeln!(f, "{key} = {part:#x}")?,
                 _ => writeln!(f, "{key} = {value}")?,
             }
         }
-        writeln!(f, "\n# These could not be read, and keep the values of the profile \"full\":")?;
+        writeln!(f, "\n# These could not be read, and keep the values of the base:")?;
         self.unread().try_for_each(|key| writeln!(f, "# {key}"))
     }
 }

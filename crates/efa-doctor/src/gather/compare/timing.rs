@@ -32,7 +32,7 @@ const MESSAGE: [u8; 8] = *b"efa-ping";
 pub fn run(link: &mut Link, laps: usize) -> Result<Vec<f64>> {
     let queues = Endpoint::new(link.domain(), &link::options(DEPTH))?;
     let region = Region::new(link.domain(), MESSAGE.len(), Access::Local)?;
-    let (peer, _) = link.introduce(&queues, region.remote())?;
+    let (peer, _) = link.introduce(queues.address(), region.remote())?;
     let is_inline = link.domain().device().limits().inline_bytes as usize >= MESSAGE.len();
     let source = (!is_inline).then(|| Region::new(link.domain(), MESSAGE.len(), Access::Local)).transpose()?;
     let mut bench = Bench { queues, peer, region, source, batch: 1, sending: 0, arrived: 0, timeout: link.timeout };

@@ -24,7 +24,9 @@ pub struct Trouble {
 pub enum Kind {
     /// The other end has given up, or does not answer.
     Deserted,
-    /// A completion did not come.
+    /// A datagram did not arrive, which need not be anybody's fault.
+    Loss,
+    /// Any other completion did not come.
     Silence,
     /// A verb or a request failed, or its result was wrong.
     Fault,

@@ -7,7 +7,8 @@ use std::time::Duration;
 use std::{env, fs, slice};
 
 use anyhow::bail;
-use efa_rs::{Address, Device, Domain, Endpoint, Options, Verbs, Way};
+use efa_rs::study::SharedQueues;
+use efa_rs::{Access, Address, Device, Domain, Endpoint, Options, Region, Verbs, Way};
 use rustix::system::uname;
 
 use super::facts::{Machine, Provider};
@@ -48,7 +49,7 @@ pub fn serve() -> anyhow::Result<()> {
                 let link = &mut worker.links[0];
                 reply(timing::run(link, laps).inspect_err(|_| link.give_up()))
             }
-            Order::Profile => reply(profile::read(&worker.domain)),
+            Order::Profile => reply(profile::read(&worker.domain, worker.libibverbs.as_deref())),
             Order::Experiment(index) => reply(experiments::run(index, &worker.domain, timeout)),
             Order::Close => return reply(ManuallyDrop::into_inner(worker).close()),
         }?;
@@ -91,10 +92,11 @@ impl Worker {
         let mut description = device::describe(device)?;
         description.capabilities.retain(|&it| it != Capability::Counters || description.counters.is_some());
         let way = Way::Verbs(Verbs { thread_domain: true, ..Verbs::default() });
-        let thread_domains = match Endpoint::new(&self.domain, &Options { way, ..link::options(1) }) {
-            Err(efa_rs::Error::Call { errno: libc::EOPNOTSUPP, .. }) => false,
-            created => created.map(|_| true)?,
-        };
+        let thread_domains = is_offered(Endpoint::new(&self.domain, &Options { way, ..link::options(1) }))?;
+        let region = Region::new(&self.domain, 1, Access::Local)?;
+        let inline_writes = description.has(Capability::RdmaWrite)
+            && description.limits.inline_bytes > device.limits().inline_bytes
+            && is_offered(SharedQueues::new(&self.domain, &link::options(1), region, true))?;
         let (sysfs, system) = (Sysfs::locate(), uname());
         let machine = Machine {
             instance_type: sysfs.instance_type(),
@@ -114,7 +116,9 @@ impl Worker {
             limits: description.limits,
             narrow_inline_bytes: device.limits().inline_bytes,
             capabilities: description.capabilities,
+            counters: description.counters,
             thread_domains,
+            inline_writes,
         };
         Ok((machine, provider))
     }
@@ -123,6 +127,13 @@ impl Worker {
         let device = self.domain.device().clone();
         drop(self);
         Ok(device.close()?)
+    }
+}
+
+fn is_offered<T>(created: efa_rs::Result<T>) -> efa_rs::Result<bool> {
+    match created {
+        Err(efa_rs::Error::Call { errno: libc::EOPNOTSUPP, .. }) => Ok(false),
+        created => created.map(|_| true),
     }
 }
 
