@@ -2,6 +2,7 @@
 //! What users install: the header, the manual pages, the CMake build and the packages.
 
 mod cmake;
+mod compare;
 mod debian;
 mod header;
 mod later_host;

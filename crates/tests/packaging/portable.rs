@@ -60,7 +60,7 @@ pub fn released(architecture: Architecture) -> Result<Packages> {
 }
 
 /// Unpacks a package of any of the four kinds into a folder whose name has a space.
-fn unpack(package: &Path) -> Result<TempDir> {
+pub fn unpack(package: &Path) -> Result<TempDir> {
     let script = match package.extension().and_then(|extension| extension.to_str()) {
         Some("gz") => r#"tar xf "$0" --strip-components=1"#,
         Some("deb") => r#"ar p "$0" data.tar.gz | tar xz"#,

@@ -134,6 +134,8 @@ impl System {
             let provider = self.run(&format!("efa-sim run {way} /probes/linked"))?;
             assert!(provider.ends_with("/efa-sim/libefa.so\n"), "{provider}");
         }
-        self.run("efa-sim run -- efa-doctor").map(drop)
+        // The comparison must find the stock provider even where ours has taken its place.
+        self.run("efa-sim run -- efa-doctor; efa-sim run -- efa-doctor compare --duration=0 --no-speed --only=bare")
+            .map(drop)
     }
 }
