@@ -1,7 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! A message through libfabric: on each provider, and on its own direct data path.
-//!
-//! That path is inlined into libfabric and has no entry points, so a packaged build cannot run the client cases on it.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -9,12 +7,13 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use testbed::{RdmaCore, conda, debian};
+use testbed::{CProgram, RdmaCore, Sim, conda, debian};
 
 use crate::bench::callgrind::{Count, Counter};
 use crate::bench::report::number;
 use crate::bench::section::Section;
 use crate::bench::timing::{Effort, Job};
+use crate::bench::worker::Device;
 use crate::bench::{Bench, Contender, Finding, Report, Table, measuring_program};
 
 pub const TIME: Section =
@@ -29,31 +28,51 @@ const WINDOWS: [u32; 2] = [1, 16];
 /// Enough messages to take in the work that libfabric does only now and then.
 const COUNTED_MESSAGES: u32 = 512;
 
-/// The program of `c/fabric`, and the packages that it runs on.
-pub struct Exchange<'a> {
+/// A program of `c/fabric`, and the packages that it runs on.
+pub struct FabricProgram<'a> {
     bench: &'a Bench,
     rdma: RdmaCore,
     program: PathBuf,
 }
 
-impl<'a> Exchange<'a> {
-    /// Fetches libfabric and builds the program.
-    pub fn new(bench: &'a Bench) -> Result<Self> {
+impl<'a> FabricProgram<'a> {
+    /// Builds the program that exchanges whole messages.
+    pub fn messages(bench: &'a Bench) -> Result<Self> {
+        Self::build(bench, measuring_program("bench-messages"), &["fabric/messages.c", "fabric/delivery.c"])
+    }
+
+    /// Builds the program that runs the client cases.
+    pub fn cases(bench: &'a Bench) -> Result<Self> {
+        let program = measuring_program("bench-fabric-cases").include("crates/xtask/bench/c/verbs");
+        Self::build(bench, program, &["fabric/cases.c", "verbs/loops.c", "verbs/nic.c"])
+    }
+
+    fn build(bench: &'a Bench, program: CProgram, sources: &[&str]) -> Result<Self> {
         let rdma_core = format!("rdma-core={}", RdmaCore::LATEST);
         let rdma = RdmaCore::at(&conda::environment(&[&rdma_core, "libfabric1=2.6"])?)?;
         // conda-forge ships no headers. Older ones serve, as libfabric keeps its ABI.
         debian::ensure(&["libfabric-dev"])?;
-        let program = measuring_program("bench-fabric")
-            .sources_in("crates/xtask/bench/c/fabric")?
+        let program = (sources.iter().chain(&["fabric/open.c"]))
+            .fold(program, |program, source| program.source(format!("crates/xtask/bench/c/{source}")))
             .library(rdma.lib_dir.join("libfabric.so.1"))
             .library("-ldl")
             .build(&rdma)?;
         Ok(Self { bench, rdma, program })
     }
 
+    /// The command that runs the client cases on the direct path.
+    pub fn direct_on(&self, device: Device) -> Result<Command> {
+        let sim = Contender::Direct.passive_sim(&self.rdma).device(&device.profile())?;
+        self.command_in(&sim, Contender::Direct, &[self.program.as_os_str()])
+    }
+
     fn command(&self, contender: Contender, fabric: &str, wrapper: &[&OsStr]) -> Result<Command> {
         let words = [wrapper, &[self.program.as_os_str(), fabric.as_ref()]].concat();
-        let mut command = self.bench.command(contender, &contender.passive_sim(&self.rdma), &words)?;
+        self.command_in(&contender.passive_sim(&self.rdma), contender, &words)
+    }
+
+    fn command_in(&self, sim: &Sim, contender: Contender, words: &[&OsStr]) -> Result<Command> {
+        let mut command = self.bench.command(contender, sim, words)?;
         command
             .env("FI_PROVIDER", "efa")
             .env("FI_EFA_ENABLE_SHM_TRANSFER", "0")
@@ -97,7 +116,7 @@ fn time(bench: &Bench) -> Result<Report> {
     if jobs.is_empty() {
         return Ok(Report::default());
     }
-    let exchange = Exchange::new(bench)?;
+    let exchange = FabricProgram::messages(bench)?;
     let effort = Effort { launches: 3, passes: 8, rounds: 128 };
     let timings =
         bench.time(&jobs, &contenders(bench), effort, |contender, fabric| exchange.command(contender, fabric, &[]))?;
@@ -111,7 +130,7 @@ fn instructions(bench: &Bench) -> Result<Report> {
     if jobs.is_empty() {
         return Ok(Report::default());
     }
-    let (exchange, contenders) = (Exchange::new(bench)?, contenders(bench));
+    let (exchange, contenders) = (FabricProgram::messages(bench)?, contenders(bench));
     let columns = contenders.iter().map(|&contender| exchange.count(&jobs, contender)).collect::<Result<Vec<_>>>()?;
 
     let mut table = Table::new(["Case"].into_iter().chain(contenders.iter().map(|contender| contender.heading())));

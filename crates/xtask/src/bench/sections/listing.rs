@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 use testbed::{CommandExt, Provider, debian};
 
-use super::libfabric::{self, Exchange};
+use super::libfabric::{self, FabricProgram};
 use crate::bench::callgrind::Count;
 use crate::bench::cases::Case;
 use crate::bench::section::Section;
@@ -29,7 +29,7 @@ fn listing(bench: &Bench) -> Result<Report> {
     // Without a filter that names a fabric, a listing does not need libfabric.
     let messages = libfabric::jobs(bench);
     if jobs.is_empty() && !messages.is_empty() {
-        for (job, count) in messages.iter().zip(Exchange::new(bench)?.count(&messages, Contender::Ours)?) {
+        for (job, count) in messages.iter().zip(FabricProgram::messages(bench)?.count(&messages, Contender::Ours)?) {
             report.text += &annotate(&job.name, &code, &count)?;
         }
     }

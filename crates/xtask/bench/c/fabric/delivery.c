@@ -1,32 +1,20 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-#include "nic.h"
-
-#include <dlfcn.h>
+#include "delivery.h"
 
 #include "harness.h"
 #include "puppet.h"
 
 enum { ENDPOINTS = 2, WQE_HEADER_BYTES = 32, MAX_MESSAGE_BYTES = 1024 };
 
-static struct ibv_qp *newest_qp;
 static struct puppet_qp qps[ENDPOINTS];
 static unsigned qp_count;
 static struct puppet_cq cq;
 
-/* libfabric does not show its QPs, so this function stands in front of libefa's to learn of them. */
-struct ibv_qp *efadv_create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,
-				  struct efadv_qp_init_attr *efa_attr, uint32_t inlen)
+void attach_qp(struct ibv_qp *qp)
 {
-	__typeof__(efadv_create_qp_ex) *create = MUST(dlsym(RTLD_NEXT, "efadv_create_qp_ex"));
-
-	return newest_qp = create(context, attr, efa_attr, inlen);
-}
-
-void attach_endpoint(void)
-{
-	CHECK(newest_qp && qp_count < ENDPOINTS);
-	CHECK_OK(puppet_qp_attach(&qps[qp_count++], newest_qp));
-	CHECK_OK(puppet_cq_attach(&cq, newest_qp->send_cq, 1));
+	CHECK(qp_count < ENDPOINTS);
+	CHECK_OK(puppet_qp_attach(&qps[qp_count++], qp));
+	CHECK_OK(puppet_cq_attach(&cq, qp->send_cq, 1));
 }
 
 /* Copies a send's data into `message`, and returns its length. */

@@ -4,14 +4,9 @@
  * for each round: post WINDOW receives and sends, deliver them, and read the CQ once. The answer is
  * the nanoseconds per message, without the delivery.
  */
-#include <rdma/fabric.h>
-#include <rdma/fi_cm.h>
-#include <rdma/fi_domain.h>
-#include <rdma/fi_endpoint.h>
-#include <rdma/fi_errno.h>
-
+#include "delivery.h"
 #include "measure.h"
-#include "nic.h"
+#include "open.h"
 
 enum { MESSAGE_BYTES = 64, MAX_WINDOW = 16, WARM_UP_WINDOWS = 8 };
 
@@ -30,61 +25,29 @@ static struct {
 	struct fi_cq_msg_entry entries[2 * MAX_WINDOW];
 } exchange;
 
-static struct fi_info *find_fabric(const char *name)
-{
-	struct fi_info *hints = MUST(fi_allocinfo()), *info;
-
-	hints->caps = FI_MSG;
-	hints->mode = FI_CONTEXT | FI_CONTEXT2;
-	hints->ep_attr->type = FI_EP_RDM;
-	hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-	hints->domain_attr->threading = FI_THREAD_DOMAIN;
-	hints->fabric_attr->prov_name = strdup("efa");
-	hints->fabric_attr->name = strdup(name);
-	CHECK_OK(fi_getinfo(FI_VERSION(2, 6), NULL, NULL, 0, hints, &info));
-	fi_freeinfo(hints);
-	CHECK(!strcmp(info->fabric_attr->name, name));
-	return info;
-}
-
-static struct fid_ep *open_endpoint(struct fid_domain *domain, struct fi_info *info,
-				    struct fid_av *av, fi_addr_t *address)
+static struct fid_ep *open_endpoint(const struct fabric *fabric, fi_addr_t *address)
 {
 	char name[64];
 	size_t length = sizeof(name);
-	struct fid_ep *endpoint;
+	struct ibv_qp *qp;
+	struct fid_ep *endpoint = fabric_endpoint(fabric, exchange.cq, &qp);
 
-	CHECK_OK(fi_endpoint(domain, info, &endpoint, NULL));
-	CHECK_OK(fi_ep_bind(endpoint, &av->fid, 0));
-	CHECK_OK(fi_ep_bind(endpoint, &exchange.cq->fid, FI_TRANSMIT | FI_RECV));
-	CHECK_OK(fi_enable(endpoint));
-	attach_endpoint();
+	attach_qp(qp);
 	CHECK_OK(fi_getname(&endpoint->fid, name, &length));
-	CHECK_EQ(fi_av_insert(av, name, 1, address, 0, NULL), 1);
+	CHECK_EQ(fi_av_insert(fabric->av, name, 1, address, 0, NULL), 1);
 	return endpoint;
 }
 
-static void open_exchange(const char *fabric_name)
+static void open_exchange(const char *name)
 {
+	struct fabric fabric = fabric_open(name, FI_MSG, FI_THREAD_DOMAIN, exchange.messages, sizeof(exchange.messages));
 	struct fi_cq_attr cq_attr = { .format = FI_CQ_FORMAT_MSG };
-	struct fi_av_attr av_attr = { .type = FI_AV_TABLE };
-	struct fi_info *info = find_fabric(fabric_name);
 	fi_addr_t sender_address;
-	struct fid_fabric *fabric;
-	struct fid_domain *domain;
-	struct fid_av *av;
-	struct fid_mr *mr;
 
-	CHECK_OK(fi_fabric(info->fabric_attr, &fabric, NULL));
-	CHECK_OK(fi_domain(fabric, info, &domain, NULL));
-	CHECK_OK(fi_av_open(domain, &av_attr, &av, NULL));
-	CHECK_OK(fi_cq_open(domain, &cq_attr, &exchange.cq, NULL));
-	CHECK_OK(fi_mr_reg(domain, exchange.messages, sizeof(exchange.messages), FI_SEND | FI_RECV, 0,
-			   0, 0, &mr, NULL));
-	exchange.descriptor = fi_mr_desc(mr);
-	exchange.sender = open_endpoint(domain, info, av, &sender_address);
-	exchange.receiver = open_endpoint(domain, info, av, &exchange.receiver_address);
-	fi_freeinfo(info);
+	CHECK_OK(fi_cq_open(fabric.domain, &cq_attr, &exchange.cq, NULL));
+	exchange.descriptor = fi_mr_desc(fabric.mr);
+	exchange.sender = open_endpoint(&fabric, &sender_address);
+	exchange.receiver = open_endpoint(&fabric, &exchange.receiver_address);
 }
 
 static void post_window(void *unused)

@@ -3,11 +3,13 @@
  * Plays the NIC for libfabric, under `efa-sim run --passive`. With efa-sim's own NIC, the order of
  * the completions and the number of empty polls would depend on the scheduler, and so would the counts.
  */
-#ifndef NIC_H
-#define NIC_H
+#ifndef DELIVERY_H
+#define DELIVERY_H
 
-/* Takes on the endpoint that was just enabled. There must be two, with one CQ and no traffic yet. */
-void attach_endpoint(void);
+#include <infiniband/verbs.h>
+
+/* Takes on the QP of an endpoint. There must be two, with one CQ and no traffic yet. */
+void attach_qp(struct ibv_qp *qp);
 
 /* Carries every posted send to its receive, and writes the receive's completion and then the send's. */
 void deliver_messages(void);
