@@ -37,12 +37,26 @@ pub enum Data<'a> {
 
 /// One request, or [`Many`]. Each has its own way to be visited, because only then does the optimiser keep a request in
 /// registers: a `for` loop over many, or `try_for_each` over one, builds it in memory and takes up to three times as long.
-pub trait Requests<'a> {
+pub trait Requests<'a>: Sized {
     /// Calls `visit` with the index of each request, and the request, until it fails.
     fn try_each(self, visit: impl FnMut(usize, Request<'a>) -> Result<(), Refused>) -> Result<(), Refused>;
+
+    /// Gives the same requests, for a function that is not inlined.
+    #[inline(always)]
+    fn for_call(self) -> Self {
+        self
+    }
 }
 
 impl<'a> Requests<'a> for Request<'a> {
+    /// Such a function takes the request's address. Unless it gets a copy, the direct way too builds the request in memory,
+    /// which is 11 more stores.
+    #[inline(always)]
+    fn for_call(self) -> Self {
+        let Self { id, head, data } = self;
+        Self { id, head, data }
+    }
+
     #[inline(always)]
     fn try_each(self, mut visit: impl FnMut(usize, Self) -> Result<(), Refused>) -> Result<(), Refused> {
         visit(0, self)

@@ -126,7 +126,7 @@ impl Endpoint {
         let (rules, slots) = (&self.rules, &mut self.in_flight.sends);
         match &mut self.path {
             Path::Direct(rings) => rings.post(rules, slots, requests),
-            Path::Verbs(provider) => provider.post(rules, slots, requests),
+            Path::Verbs(provider) => provider.post(rules, slots, requests.for_call()),
         }
     }
 
