@@ -21,6 +21,10 @@ use crate::sys::PORT;
 #[derive(Clone)]
 pub struct Domain(Arc<Shared>);
 
+/// Tells domains apart. It is the address of the `ibv_pd`, so it is unique for as long as its holder keeps that alive.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct DomainId(usize);
+
 struct Shared {
     handles: Mutex<HashMap<Ipv6Addr, Arc<Handle>>>,
     pd: Arc<Owned<ibv_pd>>,
@@ -42,6 +46,10 @@ impl Domain {
         // SAFETY: the context is open, and whatever uses the PD holds a reference to it.
         let pd = unsafe { Owned::new(context, "ibv_alloc_pd", (verbs.ibv_alloc_pd)(context.raw()), destroy) }?;
         Ok(Self(Arc::new(Shared { handles: Mutex::default(), pd: Arc::new(pd), device: device.clone() })))
+    }
+
+    pub(crate) fn id(&self) -> DomainId {
+        DomainId(self.pd().raw().addr())
     }
 
     /// Gives the domain's device.
@@ -157,8 +165,7 @@ impl FromStr for Address {
 /// knowing the device after the `Peer` is dropped, until [`Domain::forget`].
 #[derive(Clone)]
 pub struct Peer {
-    /// The address of the domain's `ibv_pd`, which no other has while `handle` keeps it.
-    pub(crate) pd: usize,
+    pub(crate) domain: DomainId,
     pub(crate) id: PeerId,
     pub(crate) qkey: u32,
     gid: Ipv6Addr,
@@ -184,7 +191,7 @@ impl Peer {
     pub fn new(domain: &Domain, address: Address) -> Result<Self> {
         let Address { gid, qp, qkey } = address;
         let handle = domain.handle(gid)?;
-        Ok(Self { pd: domain.pd().raw().addr(), id: PeerId { device: handle.number, qp }, qkey, gid, handle })
+        Ok(Self { domain: domain.id(), id: PeerId { device: handle.number, qp }, qkey, gid, handle })
     }
 
     /// Gives the peer's address.

@@ -12,7 +12,7 @@ use efa_core::wire;
 
 use crate::context::Owned;
 use crate::device::Capability;
-use crate::domain::Domain;
+use crate::domain::{Domain, DomainId};
 use crate::error::{Error, Result, at_most, check, from_errno};
 use crate::sys::mr;
 
@@ -149,6 +149,7 @@ pub struct Buffer(Box<Extent>);
 struct Extent {
     used: wire::Buffer,
     capacity: u32,
+    domain: DomainId,
     _registration: Arc<Registration>,
 }
 
@@ -166,7 +167,7 @@ impl Buffer {
         let buffer = |index| {
             let addr = registration.address + (index * stride) as u64;
             let used = wire::Buffer { addr, length: capacity, lkey: registration.lkey };
-            Self(Box::new(Extent { used, capacity, _registration: registration.clone() }))
+            Self(Box::new(Extent { used, capacity, domain: domain.id(), _registration: registration.clone() }))
         };
         Ok((0..count).map(buffer).collect())
     }
@@ -191,6 +192,11 @@ impl Buffer {
     #[inline(always)]
     pub(crate) fn used(&self) -> wire::Buffer {
         self.0.used
+    }
+
+    #[inline(always)]
+    pub(crate) fn domain(&self) -> DomainId {
+        self.0.domain
     }
 
     #[inline(always)]

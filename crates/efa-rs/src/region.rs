@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::{fmt, ptr};
 
-use crate::domain::Domain;
+use crate::domain::{Domain, DomainId};
 use crate::error::Result;
 use crate::memory::{Access, Registration};
 
@@ -29,6 +29,7 @@ pub(crate) type Hold = Arc<Arc<Registration>>;
 pub struct Region<Kind = Host> {
     hold: Hold,
     length: usize,
+    pub(crate) domain: DomainId,
     kind: PhantomData<Kind>,
 }
 
@@ -44,7 +45,7 @@ pub struct Dmabuf<'a> {
 impl Region<Host> {
     /// Registers `length` zeroed bytes.
     pub fn new(domain: &Domain, length: usize, access: Access) -> Result<Self> {
-        Ok(Self::of(Registration::allocate(domain, length, access)?, length))
+        Ok(Self::of(domain, Registration::allocate(domain, length, access)?, length))
     }
 
     /// Fills `bytes` from the region, starting at `offset`.
@@ -104,13 +105,14 @@ impl Region<Foreign> {
     ) -> Result<Self> {
         let dmabuf = dmabuf.map(|Dmabuf { fd, offset }| (fd.as_raw_fd(), offset));
         // SAFETY: the caller makes the same promise.
-        Ok(Self::of(unsafe { Registration::new(domain, address, length, dmabuf, access, Box::new(owner)) }?, length))
+        let registration = unsafe { Registration::new(domain, address, length, dmabuf, access, Box::new(owner)) }?;
+        Ok(Self::of(domain, registration, length))
     }
 }
 
 impl<Kind> Region<Kind> {
-    fn of(registration: Registration, length: usize) -> Self {
-        Self { hold: Arc::new(Arc::new(registration)), length, kind: PhantomData }
+    fn of(domain: &Domain, registration: Registration, length: usize) -> Self {
+        Self { hold: Arc::new(Arc::new(registration)), length, domain: domain.id(), kind: PhantomData }
     }
 
     /// Gives the number of bytes.
@@ -141,7 +143,7 @@ impl<Kind> Region<Kind> {
             Bound::Unbounded => self.length,
         };
         assert!(start <= end && end <= self.length, "bytes {start}..{end} of a region of {}", self.length);
-        Part { hold: &self.hold, address: self.hold.address + start as u64, length: end - start }
+        Part { hold: &self.hold, address: self.hold.address + start as u64, length: end - start, domain: self.domain }
     }
 
     /// Gives the key by which its own domain's requests name it.
@@ -173,6 +175,7 @@ pub struct Part<'a> {
     pub(crate) hold: &'a Hold,
     pub(crate) address: u64,
     pub(crate) length: usize,
+    pub(crate) domain: DomainId,
 }
 
 /// A place in a peer's [`Region`].

@@ -5,7 +5,7 @@ use std::fmt;
 
 use efa_core::wire::wqe::Operation;
 
-use crate::domain::Peer;
+use crate::domain::{DomainId, Peer};
 use crate::error::Error;
 use crate::memory::Buffer;
 use crate::region::{Part, Remote};
@@ -42,6 +42,19 @@ pub enum Message<'a> {
     ///
     /// [`Options::inline_bytes`]: crate::Options::inline_bytes
     Inline(&'a [u8], &'a [u8]),
+}
+
+impl Message<'_> {
+    /// Tells whether all its registered memory belongs to `domain`.
+    #[inline(always)]
+    pub(crate) fn is_of(&self, domain: DomainId) -> bool {
+        match self {
+            Self::Registered(Memory::Buffer(buffer)) => buffer.domain() == domain,
+            Self::Registered(Memory::Part(part)) => part.domain == domain,
+            Self::WithHeader(header, body) => header.domain() == domain && body.domain() == domain,
+            Self::Inline(..) => true,
+        }
+    }
 }
 
 impl<'a, T: Into<Memory<'a>>> From<T> for Message<'a> {

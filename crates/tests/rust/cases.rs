@@ -11,7 +11,7 @@ use std::time::Duration;
 use std::{env, iter, mem, ptr, thread};
 
 use anyhow::{Context, Result};
-use efa_abi::verbs::{ibv_cq, ibv_qp, ibv_wc};
+use efa_abi::verbs::{IBV_WC_WR_FLUSH_ERR, ibv_cq, ibv_qp, ibv_wc};
 use efa_rs::Capability::{RdmaRead, RdmaWrite, UnsolicitedWriteReceive};
 use efa_rs::*;
 
@@ -39,6 +39,7 @@ pub const ALL: &[Case] = cases![
     a_wait_sleeps_until_an_event if |rig| rig.device().has_events().unwrap(),
     a_counter_goes_on_past_its_wrap if |rig| rig.can(RdmaWrite) && CounterLimits::of(rig.device()).unwrap().is_some(),
     a_repeated_completion_ends_no_other_request,
+    a_failed_unsolicited_write_is_a_completion,
 ];
 
 const _: fn() = || {
@@ -211,6 +212,16 @@ fn a_refusal_says_why_and_returns_the_buffer(rig: &Rig) -> Result<()> {
     let stranger = Peer::new(&Domain::new(rig.device())?, peer.address())?;
     let refused = sender.post(Request::send(&stranger, b"")).unwrap_err();
     assert_eq!(refused.to_string(), "the peer is of another domain than the endpoint");
+    let elsewhere = Domain::new(rig.device())?;
+    let (buffer, region) = (|| Buffer::new(&elsewhere, 8), Region::new(&elsewhere, 8, Access::Local)?);
+    for refused in [
+        sender.receive(0, buffer()?),
+        sender.receive(0, region.part(..)),
+        sender.post(Request::send(&peer, buffer()?)),
+        sender.post(Request::send(&peer, Message::WithHeader(rig.filled(8, 1)?, buffer()?))),
+    ] {
+        assert_eq!(refused.unwrap_err().to_string(), "the memory is of another domain than the endpoint");
+    }
     assert!(sender.poll_one()?.is_none() && sender.arm().is_err());
     assert_eq!(sender.wait(Duration::ZERO).unwrap_err(), Error::TimedOut(Duration::ZERO));
 
@@ -386,9 +397,34 @@ fn a_counter_goes_on_past_its_wrap(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
+type Poll = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;
+
+/// Makes an endpoint whose `ibv_poll_cq` is `poll`, and gives the provider's too.
+fn endpoint_polled_by(rig: &Rig, poll: Poll) -> Result<(Endpoint, Poll)> {
+    let way = Way::Verbs(Verbs { poll: Calls::Plain, ..Verbs::default() });
+    let endpoint = Endpoint::new(&rig.domain, &Options { way, ..depth(1) })?;
+    // SAFETY: the QP and its context are live, no other thread uses them, and the member is such a function.
+    let providers = unsafe {
+        let place = &raw mut (*(*endpoint.as_raw().cast::<ibv_qp>()).context).poll_cq;
+        mem::transmute::<*const c_void, Poll>(place.replace(poll as *const c_void))
+    };
+    Ok((endpoint, providers))
+}
+
+fn a_failed_unsolicited_write_is_a_completion(rig: &Rig) -> Result<()> {
+    unsafe extern "C" fn flush(_: *mut ibv_cq, _: c_int, wc: *mut ibv_wc) -> c_int {
+        // SAFETY: `ibv_poll_cq` has room for a completion.
+        unsafe { ((*wc).wr_id, (*wc).status, (*wc).vendor_err) = (0, IBV_WC_WR_FLUSH_ERR, 1) };
+        1
+    }
+
+    let done = endpoint_polled_by(rig, flush)?.0.poll_one()?.context("no completion")?;
+    assert_eq!((done.id, done.failure()), (0, Some(Status(1))));
+    Ok(())
+}
+
 /// The provider's `ibv_poll_cq` is replaced by one that always reports its first completion again.
 fn a_repeated_completion_ends_no_other_request(rig: &Rig) -> Result<()> {
-    type Poll = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;
     static STATE: Mutex<(Option<Poll>, Option<u64>)> = Mutex::new((None, None));
 
     unsafe extern "C" fn stutter(cq: *mut ibv_cq, _: c_int, wc: *mut ibv_wc) -> c_int {
@@ -403,15 +439,10 @@ fn a_repeated_completion_ends_no_other_request(rig: &Rig) -> Result<()> {
         }
     }
 
-    let way = Way::Verbs(Verbs { poll: Calls::Plain, ..Verbs::default() });
-    let mut sender = Endpoint::new(&rig.domain, &Options { way, ..depth(1) })?;
+    let (mut sender, providers) = endpoint_polled_by(rig, stutter)?;
+    STATE.lock().unwrap().0 = Some(providers);
     let mut receiver = rig.endpoint(depth(1))?;
     let peer = Peer::new(&rig.domain, receiver.address())?;
-    // SAFETY: the QP and its context are live, no other thread uses them, and the member is such a function.
-    unsafe {
-        let place = &raw mut (*(*sender.as_raw().cast::<ibv_qp>()).context).poll_cq;
-        STATE.lock().unwrap().0 = Some(mem::transmute::<*const c_void, Poll>(place.replace(stutter as *const c_void)));
-    }
     receiver.receive(0, Buffer::new(&rig.domain, 8)?)?;
     sender.post(Request::send(&peer, rig.filled(8, 0)?))?;
     let buffer = success(&mut sender)?.buffer.context("no buffer")?;

@@ -7,6 +7,7 @@ use efa_core::wire;
 use efa_core::wire::wqe::Operation;
 
 use super::slots::Slots;
+use crate::domain::DomainId;
 use crate::error::Error;
 use crate::region::Part;
 use crate::request::{Head, Memory, Message, Refused, Request};
@@ -16,10 +17,12 @@ pub type Limit = i64;
 /// The limit of something that the endpoint cannot do, which even a length of 0 is above.
 pub const NEVER: Limit = -1;
 
+/// The device would take such a receive, and then fail the message that it was used for.
+const FOREIGN_MEMORY: Error = Error::Invalid("the memory is of another domain than the endpoint");
+
 /// What an endpoint's requests may ask for.
 pub struct Rules {
-    /// The address of the domain's `ibv_pd`.
-    pub pd: usize,
+    pub domain: DomainId,
     pub inline: Limit,
     pub message: Limit,
     pub with_header: Limit,
@@ -128,8 +131,11 @@ impl Rules {
             let above = |limit| Error::AboveLimit { what, value: length as u64, limit };
             return Err(u64::try_from(limit).map_or(Error::Unsupported(lacking), above));
         }
-        if head.peer.pd != self.pd {
+        if head.peer.domain != self.domain {
             return Err(Error::Invalid("the peer is of another domain than the endpoint"));
+        }
+        if !message.is_of(self.domain) {
+            return Err(FOREIGN_MEMORY);
         }
         if head.operation == Operation::RdmaRead && head.immediate.is_some() {
             return Err(Error::Invalid("an RDMA read cannot have immediate data"));
@@ -158,25 +164,29 @@ impl Rules {
             },
         )
     }
-}
 
-/// As [`Rules::admit`], for receives.
-#[inline(always)]
-pub fn admit_receives<'a>(
-    slots: &mut Slots,
-    receives: impl Iterator<Item = (u64, Memory<'a>)>,
-    sink: &mut impl ReceiveSink,
-) -> Result<(), Refused> {
-    // A descriptor has 16 bits for the length, and no message is longer.
-    let clamped = |length: usize| length.min(u16::MAX.into()) as u32;
-    for (posted, (id, memory)) in receives.enumerate() {
-        let buffer = match &memory {
-            Memory::Buffer(buffer) => wire::Buffer { length: clamped(buffer.capacity()), ..buffer.used() },
-            Memory::Part(part) => describe(part, clamped(part.length)),
-        };
-        let memory = Message::Registered(memory);
-        let Some(vacancy) = slots.vacancy() else { return Err(Refused::new(Error::Full, posted, memory)) };
-        sink.receive(vacancy.fill(id, memory), buffer);
+    /// As [`Self::admit`], for receives.
+    #[inline(always)]
+    pub fn admit_receives<'a>(
+        &self,
+        slots: &mut Slots,
+        receives: impl Iterator<Item = (u64, Memory<'a>)>,
+        sink: &mut impl ReceiveSink,
+    ) -> Result<(), Refused> {
+        // A descriptor has 16 bits for the length, and no message is longer.
+        let clamped = |length: usize| length.min(u16::MAX.into()) as u32;
+        for (posted, (id, memory)) in receives.enumerate() {
+            let buffer = match &memory {
+                Memory::Buffer(buffer) => wire::Buffer { length: clamped(buffer.capacity()), ..buffer.used() },
+                Memory::Part(part) => describe(part, clamped(part.length)),
+            };
+            let memory = Message::Registered(memory);
+            if !memory.is_of(self.domain) {
+                return Err(Refused::new(FOREIGN_MEMORY, posted, memory));
+            }
+            let Some(vacancy) = slots.vacancy() else { return Err(Refused::new(Error::Full, posted, memory)) };
+            sink.receive(vacancy.fill(id, memory), buffer);
+        }
+        Ok(())
     }
-    Ok(())
 }

@@ -16,7 +16,7 @@ use efa_core::wire::cqe::{CQE_BYTES, Cqe};
 use efa_core::wire::wqe::{BLOCK_BYTES, Operation, Wqe};
 use efa_core::wire::{self, DESCRIPTOR_BYTES};
 
-use super::admit::{Data, ReceiveSink, Requests, Rules, SendSink, admit_receives};
+use super::admit::{Data, ReceiveSink, Requests, Rules, SendSink};
 use super::objects::Objects;
 use super::records::{Queues, Records};
 use super::slots::{InFlight, Slots};
@@ -159,13 +159,14 @@ impl Rings {
     #[inline(always)]
     pub fn receive<'a>(
         &mut self,
+        rules: &Rules,
         slots: &mut Slots,
         receives: impl Iterator<Item = (u64, Memory<'a>)>,
     ) -> Result<(), Refused> {
         let queue = self.queues.pair.receive();
         // SAFETY: as in `post`.
         let mut ring = ManuallyDrop::new(unsafe { queue.state().resume() });
-        admit_receives(slots, receives, &mut Receives(Some(queue.batch(&mut ring))))
+        rules.admit_receives(slots, receives, &mut Receives(Some(queue.batch(&mut ring))))
     }
 
     #[inline(always)]

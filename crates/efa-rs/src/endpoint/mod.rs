@@ -145,8 +145,8 @@ impl Endpoint {
         let (slots, receives) =
             (&mut self.in_flight.receives, receives.into_iter().map(|(id, memory)| (id, memory.into())));
         match &mut self.path {
-            Path::Direct(rings) => rings.receive(slots, receives),
-            Path::Verbs(provider) => provider.receive(slots, receives),
+            Path::Direct(rings) => rings.receive(&self.rules, slots, receives),
+            Path::Verbs(provider) => provider.receive(&self.rules, slots, receives),
         }
     }
 
@@ -266,7 +266,7 @@ fn rules(domain: &Domain, transport: Transport, post: Calls, cap: &ibv_qp_cap) -
     let message =
         if transport == Transport::Ud { limits.mtu_bytes.min(limits.message_bytes) } else { limits.message_bytes };
     Rules {
-        pd: domain.pd().raw().addr(),
+        domain: domain.id(),
         inline: cap.max_inline_data.into(),
         message: message.into(),
         with_header: only_if(cap.max_send_sge >= 2, message),

@@ -23,6 +23,7 @@ use super::{Endpoint, Path};
 use crate::domain::{Address, Domain, PeerId};
 use crate::error::{Error, Result, check, from_errno, offered};
 use crate::library::{DepthQuery, IndexQuery, OrderQuery, SpeedQuery};
+use crate::memory::Access;
 use crate::options::{Calls, Options, Verbs, Way};
 use crate::region::{Part, Region};
 use crate::request::{Memory, Message, Request};
@@ -161,7 +162,7 @@ impl SharedQueues {
     pub fn post(&self, Request { id, head, data }: Request, is_inline: bool) -> Result<()> {
         let Message::Registered(Memory::Part(part)) = data else { return Err(FOREIGN_MEMORY) };
         let (buffer, mut bytes) = (self.describe(part)?, [0; WQE128_INLINE_BYTES as usize]);
-        if head.peer.pd != self.objects.domain.pd().raw().addr() {
+        if head.peer.domain != self.objects.domain.id() {
             return Err(Error::Invalid("the peer is of another domain than the queues"));
         }
         if head.operation != Operation::Send && self.provider.verbs.post == Calls::Plain {
@@ -199,6 +200,13 @@ impl SharedQueues {
 }
 
 const FOREIGN_MEMORY: Error = Error::Invalid("shared queues take only parts of their own region, below 4 GiB");
+
+/// Makes a region whose keys the device rejects, since they are another domain's, but which `domain`'s endpoints will post.
+pub fn region_with_bad_keys(domain: &Domain, length: usize, access: Access) -> Result<Region> {
+    let mut region = Region::new(&Domain::new(domain.device())?, length, access)?;
+    region.domain = domain.id();
+    Ok(region)
+}
 
 impl Endpoint {
     /// Takes one completion as the provider reports it. Its request keeps its memory and its place in the queue for good.

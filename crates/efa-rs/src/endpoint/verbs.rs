@@ -11,7 +11,7 @@ use efa_abi::verbs::*;
 use efa_core::wire;
 use efa_core::wire::wqe::{Operation, WQE128_INLINE_BYTES};
 
-use super::admit::{Data, ReceiveSink, Requests, Rules, SendSink, admit_receives};
+use super::admit::{Data, ReceiveSink, Requests, Rules, SendSink};
 use super::objects::Objects;
 use super::slots::{InFlight, Slots};
 use crate::completion::{Completion, Kind, Outcome};
@@ -122,11 +122,12 @@ impl Provider {
     #[inline(never)]
     pub fn receive<'a>(
         &mut self,
+        rules: &Rules,
         slots: &mut Slots,
         receives: impl Iterator<Item = (u64, Memory<'a>)>,
     ) -> Result<(), Refused> {
         let mut batch = Batch(self);
-        let admitted = admit_receives(slots, receives, &mut batch);
+        let admitted = rules.admit_receives(slots, receives, &mut batch);
         batch.submit().and(admitted)
     }
 
@@ -260,7 +261,7 @@ impl Provider {
                 source: PeerId { device: wc.slid, qp: wc.src_qp as u16 },
             },
         };
-        if wc.wr_id == 0 && outcome.kind == Kind::RemoteWrite {
+        if wc.wr_id == 0 && (outcome.kind == Kind::RemoteWrite || status.is_some()) {
             return Ok(Completion::unsolicited(outcome));
         }
         let slots = if is_receive { &mut in_flight.receives } else { &mut in_flight.sends };

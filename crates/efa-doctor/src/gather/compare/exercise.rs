@@ -9,8 +9,8 @@ use std::thread;
 use std::time::Duration;
 
 use efa_abi::verbs::IBV_WC_GENERAL_ERR;
-use efa_rs::study::Entry;
-use efa_rs::{Access, Buffer, Counted, Counter, CounterLimits, Domain, Options, Region, Way, wait_for};
+use efa_rs::study::{Entry, region_with_bad_keys};
+use efa_rs::{Access, Buffer, Counted, Counter, CounterLimits, Options, Region, Way, wait_for};
 
 use super::cases::{Case, Twist};
 use super::facts::GENERAL_ERROR;
@@ -179,7 +179,7 @@ fn take_turn(
 /// Has the leading end make requests that must fail, each on a new QP, and lists the statuses that this end saw.
 fn errors(link: &mut Link, case: Case, plan: Plan) -> Result<String> {
     let mut seen = Vec::new();
-    let stranger = Region::new(&Domain::new(link.domain().device())?, 64, Access::Local)?;
+    let stranger = region_with_bad_keys(link.domain(), 64, Access::Local)?;
     for is_remote in [false, true] {
         let is_too_long = is_remote && case.operation == Operation::Send;
         let fault = match (is_remote, is_too_long) {

@@ -5,7 +5,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use efa_rs::study::{Leftovers, Stop};
+use efa_rs::study::{Leftovers, Stop, region_with_bad_keys};
 use efa_rs::{Access, Address, Buffer, Capability, Completion, Counted, Counter, CounterLimits, Domain, Endpoint};
 use efa_rs::{Options, Part, Peer, Region, Request, Status, Transport, UD_PREFIX, wait_for};
 
@@ -81,7 +81,7 @@ pub fn run(index: usize, domain: &Domain, timeout: Duration) -> Result<String> {
     let device = domain.device();
     let access = if device.has(Capability::RdmaRead) { Access::RemoteRead } else { Access::Local };
     let own = Region::new(domain, UD_PREFIX + 2 * LENGTH, access)?;
-    let stranger = Region::new(&Domain::new(device)?, LENGTH, access)?;
+    let stranger = region_with_bad_keys(domain, LENGTH, access)?;
     experiment(&Lab { domain: domain.clone(), own, stranger, timeout })
 }
 
