@@ -81,7 +81,7 @@ impl ReceiveBatch<'_> {
 
     /// Hands the requests to the device.
     #[inline(always)]
-    pub fn publish(self) {
+    pub fn publish(&mut self) {
         self.tally.announce(false);
         self.tally.poster.descriptors.store(self.descriptors, Relaxed);
         self.ring.ring_doorbell(self.descriptors);

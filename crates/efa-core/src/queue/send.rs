@@ -194,6 +194,14 @@ impl<'a> SendBatch<'a> {
         (self.tally.count, self.id64) = (self.tally.count + 1, ID64);
     }
 
+    /// Stores a request with the caller's own 16-bit id. The caller also keeps the credit, and polls with
+    /// [`Poller::take_entry`](super::Poller::take_entry).
+    #[inline(always)]
+    pub fn post_with_id<const BLOCKS: usize>(&mut self, id: u16, draft: impl Fn(usize) -> u64) {
+        self.ring.store::<true, BLOCKS>(self.tally.count, id.into(), draft);
+        self.tally.count += 1;
+    }
+
     /// Rings the doorbell if the device takes no more WQEs without one. This comes between any two requests.
     #[inline(always)]
     pub fn publish_if_full(&mut self) {

@@ -3,8 +3,8 @@
 
 #![forbid(unsafe_code)]
 
-use efa_core::wire;
 use efa_core::wire::wqe::Operation;
+use efa_core::{rarely, wire};
 
 use super::slots::Slots;
 use crate::domain::DomainId;
@@ -94,6 +94,12 @@ fn describe(part: &Part, length: u32) -> wire::Buffer {
     wire::Buffer { addr: part.address, length, lkey: part.hold.lkey }
 }
 
+#[inline(always)]
+fn broken<T>(rule: Error) -> Result<T, Error> {
+    rarely();
+    Err(rule)
+}
+
 impl Rules {
     /// Gives the data of a request that keeps the rules.
     #[inline(always)]
@@ -129,16 +135,16 @@ impl Rules {
         };
         if length as Limit > limit {
             let above = |limit| Error::AboveLimit { what, value: length as u64, limit };
-            return Err(u64::try_from(limit).map_or(Error::Unsupported(lacking), above));
+            return broken(u64::try_from(limit).map_or(Error::Unsupported(lacking), above));
         }
         if head.peer.domain != self.domain {
-            return Err(Error::Invalid("the peer is of another domain than the endpoint"));
+            return broken(Error::Invalid("the peer is of another domain than the endpoint"));
         }
         if !message.is_of(self.domain) {
-            return Err(FOREIGN_MEMORY);
+            return broken(FOREIGN_MEMORY);
         }
         if head.operation == Operation::RdmaRead && head.immediate.is_some() {
-            return Err(Error::Invalid("an RDMA read cannot have immediate data"));
+            return broken(Error::Invalid("an RDMA read cannot have immediate data"));
         }
         Ok(data)
     }

@@ -149,11 +149,12 @@ impl Rings {
         // SAFETY: the lock is elided, and by the invariant there is no other guard.
         let mut state = ManuallyDrop::new(unsafe { queue.state().resume() });
         SendBatch::first_barrier(false);
+        let batch = queue.batch(&mut state);
         if self.is_wide {
-            rules.admit(slots, requests, &mut Sends::<2>(queue.batch(&mut state)))
-        } else {
-            rules.admit(slots, requests, &mut Sends::<1>(queue.batch(&mut state)))
+            rarely();
+            return rules.admit(slots, requests, &mut Sends::<2> { batch, has_posted: false });
         }
+        rules.admit(slots, requests, &mut Sends::<1> { batch, has_posted: false })
     }
 
     #[inline(always)]
@@ -166,21 +167,17 @@ impl Rings {
         let queue = self.queues.pair.receive();
         // SAFETY: as in `post`.
         let mut ring = ManuallyDrop::new(unsafe { queue.state().resume() });
-        rules.admit_receives(slots, receives, &mut Receives(Some(queue.batch(&mut ring))))
+        rules.admit_receives(slots, receives, &mut Receives { batch: queue.batch(&mut ring), has_posted: false })
     }
 
     #[inline(always)]
     pub fn poll(&mut self, in_flight: &mut InFlight, most: usize, mut each: impl FnMut(Completion)) -> Result<usize> {
         // SAFETY: this is a poll, and by the invariant there is no other poller.
-        let mut poller = unsafe {
-            if self.cq.is_empty::<true>() {
-                return Ok(0);
-            }
-            Acknowledging(Poller::exclusive(&self.cq))
-        };
+        let mut poll = Poll { poller: ManuallyDrop::new(unsafe { Poller::exclusive(&self.cq) }), has_taken: false };
         for count in 0..most {
             // `each` runs only once the entry has been consumed, so its panic leaves nothing half done.
-            let Some(cqe) = poller.0.take_entry() else { return Ok(count) };
+            let Some(cqe) = poll.poller.take_entry() else { return Ok(count) };
+            poll.has_taken = true;
             let Some(completion) = complete(in_flight, &mut self.queues.granted, &cqe) else {
                 return Err(Error::UnknownCompletion(cqe.id64() & 0xffff));
             };
@@ -221,9 +218,21 @@ fn complete(in_flight: &mut InFlight, [sends, receives]: &mut [u64; 2], cqe: &Cq
 }
 
 /// Each of these three rings its doorbell when it is dropped, and so also if the program's iterator or closure panics.
-struct Sends<'a, const BLOCKS: usize>(SendBatch<'a>);
-struct Receives<'a>(Option<ReceiveBatch<'a>>);
-struct Acknowledging<'a>(Poller<'a>);
+struct Sends<'a, const BLOCKS: usize> {
+    batch: SendBatch<'a>,
+    has_posted: bool,
+}
+
+struct Receives<'a> {
+    batch: ReceiveBatch<'a>,
+    has_posted: bool,
+}
+
+struct Poll<'a> {
+    /// It has taken no lock, and so has none to release.
+    poller: ManuallyDrop<Poller<'a>>,
+    has_taken: bool,
+}
 
 impl<const BLOCKS: usize> SendSink for Sends<'_, BLOCKS> {
     #[inline(always)]
@@ -246,20 +255,21 @@ impl<const BLOCKS: usize> SendSink for Sends<'_, BLOCKS> {
                 draft.set_inline_length(false, (first.len() + second.len()) as u8);
             }
         }
-        self.0.publish_if_full();
-        self.0.post::<true, BLOCKS>(
-            slot.into(),
+        self.batch.publish_if_full();
+        self.batch.post_with_id::<BLOCKS>(
+            slot,
             #[inline(always)]
             |index| wqe.word(index),
         );
+        self.has_posted = true;
     }
 }
 
 impl<const BLOCKS: usize> Drop for Sends<'_, BLOCKS> {
     #[inline(always)]
     fn drop(&mut self) {
-        if !self.0.is_empty() {
-            self.0.publish();
+        if self.has_posted {
+            self.batch.publish();
         }
     }
 }
@@ -267,24 +277,25 @@ impl<const BLOCKS: usize> Drop for Sends<'_, BLOCKS> {
 impl ReceiveSink for Receives<'_> {
     #[inline(always)]
     fn receive(&mut self, slot: u16, buffer: wire::Buffer) {
-        if let Some(batch) = &mut self.0 {
-            batch.post_with_id(slot, &buffer);
-        }
+        self.batch.post_with_id(slot, &buffer);
+        self.has_posted = true;
     }
 }
 
 impl Drop for Receives<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(batch) = self.0.take().filter(|batch| !batch.is_empty()) {
-            batch.publish();
+        if self.has_posted {
+            self.batch.publish();
         }
     }
 }
 
-impl Drop for Acknowledging<'_> {
+impl Drop for Poll<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.acknowledge::<true>();
+        if self.has_taken {
+            self.poller.acknowledge::<true>();
+        }
     }
 }

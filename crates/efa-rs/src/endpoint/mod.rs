@@ -17,6 +17,7 @@ use std::{fmt, iter, mem};
 
 use efa_abi::efadv::efadv_sq_depth_attr;
 use efa_abi::verbs::ibv_qp_cap;
+use efa_core::rarely;
 use efa_core::wire::wqe::{SEND_BUFFERS, WQE128_INLINE_BYTES};
 
 use self::admit::{Many, NEVER, Requests, Rules};
@@ -126,7 +127,7 @@ impl Endpoint {
         let (rules, slots) = (&self.rules, &mut self.in_flight.sends);
         match &mut self.path {
             Path::Direct(rings) => rings.post(rules, slots, requests),
-            Path::Verbs(provider) => provider.post(rules, slots, requests.for_call()),
+            Path::Verbs(provider) => aside(provider.post(rules, slots, requests.for_call())),
         }
     }
 
@@ -146,7 +147,7 @@ impl Endpoint {
             (&mut self.in_flight.receives, receives.into_iter().map(|(id, memory)| (id, memory.into())));
         match &mut self.path {
             Path::Direct(rings) => rings.receive(&self.rules, slots, receives),
-            Path::Verbs(provider) => provider.receive(&self.rules, slots, receives),
+            Path::Verbs(provider) => aside(provider.receive(&self.rules, slots, receives)),
         }
     }
 
@@ -157,7 +158,7 @@ impl Endpoint {
     pub fn poll(&mut self, most: usize, each: impl FnMut(Completion)) -> Result<usize> {
         match &mut self.path {
             Path::Direct(rings) => rings.poll(&mut self.in_flight, most, each),
-            Path::Verbs(provider) => provider.poll(&mut self.in_flight, most, each),
+            Path::Verbs(provider) => aside(provider.poll(&mut self.in_flight, most, each)),
         }
     }
 
@@ -218,6 +219,15 @@ impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Endpoint").field("address", &self.address).field("way", &self.way()).finish_non_exhaustive()
     }
+}
+
+/// Passes on a result of the way through the verbs. That way is a call in any case, so this moves it out of the direct
+/// way's straight line, and gives it a result of its own in memory.
+#[inline(always)]
+fn aside<T, E>(result: Result<T, E>) -> Result<T, E> {
+    rarely();
+    let value = result?;
+    Ok(value)
 }
 
 /// Checks the options against the device, and gives the capacities of the QP and the depth of the CQ.

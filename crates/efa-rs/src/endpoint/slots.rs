@@ -71,6 +71,8 @@ impl Slots {
         };
         slot.next_free = mem::replace(&mut self.first_free, number.into());
         if slot.region.is_some() {
+            // The atomic instruction costs far more than the jump.
+            rarely();
             slot.region = None;
         }
         Some(Completion { id: slot.id, buffer: slot.buffer.take(), header: slot.header.take(), outcome })

@@ -62,7 +62,8 @@ fn evicted(bench: &Bench) -> Result<Report> {
         "poll_ex_efa_lone",
     ]);
     let jobs = bench.select(cases.map(|case| case.job_in("evicted", "evicted/", 0)));
-    Ok(Report::timed(bench.time_verbs(&jobs, Effort { rounds: 32, ..EFFORT })?)
+    // A call takes two, three or four misses in a row, by the layout of the heap, so these need many launches.
+    Ok(Report::timed(bench.time_verbs(&jobs, Effort { launches: 18, rounds: 32, ..EFFORT })?)
         .with_mean("State out of cache, a post", |name| !name.contains("_lone"))
         .with_mean("State out of cache, a lone poll", |name| name.contains("_lone")))
 }
