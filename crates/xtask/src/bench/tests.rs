@@ -12,6 +12,7 @@ const SAMPLES: &[(&str, &str)] = &[
     ("time", "message_cq/locked/id16"),
     ("time", "message_ex/td/id64"),
     ("efa-rs", "poll_ex_mixed/16/td/id64"),
+    ("efa-rs", "wr_write_imm_list/16/locked/id16"),
     ("cold", "poll_cq_lone/td/id16"),
     ("first", "64/poll_ex_recv/1/td/id16"),
     ("evicted", "post_recv/1/locked/id16"),
