@@ -11,12 +11,13 @@ use crate::gather::peer::facts::Side;
 use crate::words::{count, name};
 
 const KEEP_STOCK: &str = "Stay on the stock provider, and send the files of --report to the makers of libefa-rs.";
+const CHECK_HOST: &str = "The host or the network is the likely cause: run `efa-doctor` and `efa-doctor peer`.";
 /// Ours may lose datagrams this many times as often as the stock provider, and the network still be the likely cause.
 const LOSS_RATIO: u64 = 3;
 
 /// Judges a comparison. Speed and the experiments decide nothing.
 pub fn judge(facts: Comparison) -> Report<Comparison> {
-    let mut findings: Vec<_> = facts.checks.iter().filter_map(of_check).collect();
+    let mut findings = of_checks(&facts.checks);
     if let Rivals { stock: Some(stock), ours: Some(ours) } = &facts.providers {
         let shortfalls = Side::BOTH.into_iter().flat_map(|side| shortfalls(&stock[side], &ours[side]));
         findings.extend(shortfalls.map(|summary| Finding::problem(Id::ProviderWorse, summary, KEEP_STOCK)));
@@ -45,15 +46,24 @@ pub fn judge(facts: Comparison) -> Report<Comparison> {
     Report::new(facts, findings)
 }
 
-fn of_check(check: &Check) -> Option<Finding> {
+fn of_checks(checks: &[Check]) -> Vec<Finding> {
+    let stock_has_failed = checks.iter().any(|check| check.outcomes.stock.result == Grade::Failed);
+    checks.iter().filter_map(|check| of_check(check, stock_has_failed)).collect()
+}
+
+fn of_check(check: &Check, stock_has_failed: bool) -> Option<Finding> {
     let Check { name, outcomes: Rivals { stock, ours } } = check;
     let worse =
         |how: String| Finding::problem(Id::ProviderWorse, format!("{name} {how}"), KEEP_STOCK).with_log(&ours.log);
     Some(match (stock.result, ours.result) {
         (Grade::Failed, Grade::Failed) => {
             let summary = format!("{name} fails on both. Stock: {}. Ours: {}", stock.detail, ours.detail);
-            let fix = "The device or the network is the likely cause: run `efa-doctor` and `efa-doctor peer`.";
-            Finding::warning(Id::CannotTell, summary, fix).with_log(&[&stock.log[..], &ours.log].concat())
+            Finding::warning(Id::CannotTell, summary, CHECK_HOST).with_log(&[&stock.log[..], &ours.log].concat())
+        }
+        // Whatever made the stock provider fail elsewhere might have done so here.
+        (Grade::Lacking | Grade::NotRun, Grade::Failed) if stock_has_failed => {
+            let summary = format!("{name} fails on ours, and was not run on stock: {}", ours.detail);
+            Finding::warning(Id::CannotTell, summary, CHECK_HOST).with_log(&ours.log)
         }
         (_, Grade::Failed) => worse(format!("fails on ours: {}", ours.detail)),
         (Grade::Passed, Grade::Lacking) => worse(format!("runs only on stock: ours has {}", ours.detail)),
@@ -84,4 +94,26 @@ fn shortfalls(stock: &Provider, ours: &Provider) -> Vec<String> {
     let lower = stock.as_object().into_iter().flatten().filter(|(key, limit)| ours[key].as_u64() < limit.as_u64());
     found.extend(lower.map(|(key, limit)| format!("the limit {key} is {limit} on stock, but {} on ours", ours[key])));
     found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Grade::{Failed, Lacking, NotRun, Passed};
+    use super::*;
+    use crate::gather::compare::facts::Outcome;
+    use crate::judge::finding::health;
+
+    #[test]
+    fn ours_is_not_blamed_for_what_a_bad_host_kept_stock_from_trying() {
+        let verdict = |results: &[[Grade; 2]]| {
+            let check = |results: &[Grade; 2]| {
+                let [stock, ours] = results.map(|result| Outcome { result, ..Outcome::default() });
+                Check { name: String::new(), outcomes: Rivals { stock, ours } }
+            };
+            health(&of_checks(&results.iter().map(check).collect::<Vec<_>>()))
+        };
+        assert_eq!(verdict(&[[Failed, Failed], [Lacking, Failed], [NotRun, Failed]]), None);
+        assert_eq!(verdict(&[[Failed, Failed], [Passed, Failed]]), Some(false));
+        assert_eq!(verdict(&[[Passed, Passed], [Lacking, Failed]]), Some(false));
+    }
 }
