@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
 //! `efa-doctor compare` from the tarball and from the wheel, as someone with an instance would run it.
 
-use std::fs;
 use std::path::Path;
 use std::process::{Command, Output};
 use std::time::Duration;
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 use dist::portable::Architecture;
@@ -52,8 +52,10 @@ fn compare_from(prefix: &Path) -> Result<()> {
     let ours: Vec<_> = mapped.filter_map(Value::as_str).map(Path::new).filter(|file| *file != stock).collect();
     assert!(!ours.is_empty() && ours.iter().all(|file| file.starts_with(&prefix)), "{ours:?}");
 
-    // `PciSim` starts the checkout's efa-sim.
-    artefacts::build()?;
+    // `PciSim` starts the checkout's efa-sim, unless the user has named another.
+    if env::var_os("LIBEFA_SIM").is_none() {
+        artefacts::build()?;
+    }
     let device = PciSim::start([""; 0])?;
     let mut command = Command::new(doctor);
     command.args(SHORTEST).env("LD_LIBRARY_PATH", &libraries).env("XDG_CACHE_HOME", "/run/tmp");
