@@ -75,6 +75,8 @@ fn minimal_image(suite: &str) -> Result<PathBuf> {
             .args(["debootstrap", "--variant=minbase", suite])
             .arg(image)
             .args(hosts_mirror())
+            // Outside CI the package is only unpacked, and its script would look in /usr/share.
+            .env("DEBOOTSTRAP_DIR", debian::path("/usr/share/debootstrap"))
             .stdout_text()
             .map(drop)
             .context("debootstrap failed")
