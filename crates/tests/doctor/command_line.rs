@@ -43,6 +43,8 @@ fn mistakes_are_refused() -> Result<()> {
         (["explain", "256"], "from 0 to 255"),
         (["explain", "%s"], "from 0 to 255"),
         (["peer", "node2"], "give a command that leads there: `-- ssh node2`"),
+        (["job", "node2"], "give a command that leads there: `-- ssh node2`"),
+        (["job", "--time-limit=1"], "at least three times --interval"),
         (["peer", "--hosts=a,a"], "at least two hosts"),
         (["peer", "--hosts=a,-b"], "would be taken for an option"),
         (["peer", "--hostfile=/nonexistent"], "the host file /nonexistent: No such file"),

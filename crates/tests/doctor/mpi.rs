@@ -92,6 +92,10 @@ impl Mpi {
 
     /// Causes a fault, and checks that the doctor gives it as the cause.
     fn is_diagnosed(&mut self, fault: Fault) -> Result<()> {
+        if matches!(fault, Fault::Killed) {
+            // Open MPI ends each rank whose send to a dead one fails, so no send may be still to come.
+            self.is_diagnosed(Fault::StoppedPolling)?;
+        }
         // The last rank of the host `b`.
         let rank = 2 * self.per_host - 1;
         let pid: i64 = self.cluster.run(&format!("cat pid-{rank}"))?.trim().parse()?;

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::agents::{self, Agent, at_once};
 use super::hosts::Target;
@@ -43,6 +43,8 @@ pub struct JobHost {
 
 /// Examines the hosts. One whose target has no name goes by its own.
 pub fn run(targets: &[Target], options: &Options, clock: Clock) -> Result<Job> {
+    // The watch takes up to half of the time, and one interval more. A host that overran would pass for a silent one.
+    ensure!(clock.time_limit >= 3 * options.interval, "--time-limit must be at least three times --interval");
     interrupt::guarded(|| {
         agents::allow_many();
         progress(format_args!("Looking at the processes on {}...", count(targets.len() as u64, "host")));
@@ -52,6 +54,10 @@ pub fn run(targets: &[Target], options: &Options, clock: Clock) -> Result<Job> {
             (agent, seen)
         };
         let (mut agents, mut hosts): (Vec<_>, Vec<_>) = at_once(targets, start).into_iter().unzip();
+        if let [Agent { name, connection: Err(error), .. }] = &agents[..] {
+            // With no host named there is none to blame, and the check could not be made.
+            ensure!(!name.is_empty(), "{error}");
+        }
 
         let mut links = Links::default();
         if hosts.iter().flat_map(processes).any(is_suspect) {
@@ -77,8 +83,7 @@ pub fn run(targets: &[Target], options: &Options, clock: Clock) -> Result<Job> {
 
         let out_of_time = clock.remaining().is_zero().then_some(clock.time_limit);
         let host = |(((given, error), seen), nics): (((String, _), Option<HostWatch>), _)| {
-            let HostWatch { name, instance_type, processes } =
-                seen.unwrap_or(HostWatch { name: "-".to_owned(), instance_type: None, processes: Vec::new() });
+            let HostWatch { name, instance_type, processes } = seen.unwrap_or_default();
             JobHost { name: if given.is_empty() { name } else { given }, error, instance_type, processes, nics }
         };
         let hosts = at_once(agents, Agent::end).into_iter().zip(hosts).zip(nics).map(host).collect();

@@ -45,7 +45,7 @@ pub enum Request {
 }
 
 /// A host, and what its agent has observed of its processes.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct HostWatch {
     pub name: String,
     pub instance_type: Option<String>,
