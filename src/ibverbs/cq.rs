@@ -2,12 +2,10 @@
 
 //! The commands for completion queues.
 
-use alloc::boxed::Box;
 use core::ffi::{c_int, c_void};
 use core::marker::PhantomData;
 use core::mem::transmute;
 use core::ops::Deref;
-use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
 
 use efa_abi::records;
@@ -80,15 +78,8 @@ unsafe impl CStruct for CqStruct {
                 checked("the destroy-CQ command", cancel::with_clean_up(cancelled, this.cast(), destroy))?;
             }
         }
-        // SAFETY: the record is on no list but its context's, and once it is off that nothing refers to the array.
-        unsafe {
-            uverbs.registry().remove(&uverbs.registry().record.cqs, &(*this).record.link);
-            let records::Cq { sub_cqs, sub_cq_count, .. } = (*this).record;
-            if sub_cq_count > 1 {
-                let first = ptr::with_exposed_provenance_mut::<records::SubCq>(sub_cqs as usize);
-                drop(Box::from_raw(ptr::slice_from_raw_parts_mut(first, sub_cq_count as usize)));
-            }
-        }
+        // SAFETY: the record is on no list but its context's.
+        unsafe { uverbs.registry().remove(&uverbs.registry().record.cqs, &(*this).record.link) };
         Ok(())
     }
 }
@@ -140,29 +131,14 @@ impl Uverbs {
 }
 
 impl<T> Created<'_, Object<CqStruct, T>> {
-    /// Shows the CQ to `efa-doctor inspect`, with its `sub_cqs` of `depth` entries.
-    pub fn publish(&mut self, depth: u32, sub_cqs: Box<[records::SubCq]>) {
+    /// Shows the CQ to `efa-doctor inspect`. `record` describes its rings, and this adds what libibverbs knows.
+    pub fn publish(&mut self, record: records::Cq) {
         let (this, registry) = (self.c_struct(), self.uverbs().registry());
         // SAFETY: nothing else refers to a `Created` object, and the record is off the list while it is written. The
         // CQ is freed only after the destroy command, which removes the record.
         unsafe {
             registry.remove(&registry.record.cqs, &(*this).record.link);
-            let sub_cq_count = sub_cqs.len() as u32;
-            let sub_cqs = match Box::<[_; 1]>::try_from(sub_cqs).map(|only| *only) {
-                Ok([only]) => {
-                    (*this).only_sub_cq = only;
-                    &raw mut (*this).only_sub_cq
-                }
-                Err(several) => Box::into_raw(several).cast(),
-            };
-            (*this).record = records::Cq {
-                serial: next_serial(),
-                handle: self.handle(),
-                depth,
-                sub_cqs: sub_cqs.expose_provenance() as u64,
-                sub_cq_count,
-                ..Default::default()
-            };
+            (*this).record = records::Cq { serial: next_serial(), handle: self.handle(), ..record };
             registry.insert(&registry.record.cqs, &(*this).record.link);
         }
     }

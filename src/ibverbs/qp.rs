@@ -113,7 +113,7 @@ impl<T> Created<'_, Object<QpStruct, T>> {
             (*this).record = records::Qp {
                 serial: next_serial(),
                 number: self.number(),
-                qp_type: self.qp_type(),
+                qp_type: self.qp_type() as u16,
                 state: (&raw const (*this).qp.qp_base.state).addr() as u64,
                 ..record
             };

@@ -22,9 +22,8 @@ pub struct CqStruct {
     pub efadv: efadv_cq,
     /// A copy of a poll session's entry, for the readers. Applications also call them after the session.
     pub current: Cqe,
-    /// What `efa-doctor inspect` reads. Its array of sub-CQs is `only_sub_cq`, or if there are several a leaked box.
+    /// What `efa-doctor inspect` reads.
     pub(super) record: records::Cq,
-    pub(super) only_sub_cq: records::SubCq,
 }
 
 /// The C struct of a queue pair.

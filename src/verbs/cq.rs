@@ -4,7 +4,7 @@
 
 use core::ptr;
 
-use efa_abi::records::SubCq;
+use efa_abi::records;
 
 use super::context::Context;
 use super::domain::{ParentHold, Pd};
@@ -17,7 +17,6 @@ use crate::sys::efadv::{efadv_cq_attr, efadv_cq_init_attr};
 use crate::sys::kernel::*;
 use crate::sys::verbs::*;
 use efa_core::hw::{CompletionRings, DeviceMemory, Doorbell, InDmabuf};
-use efa_core::mem::try_slice;
 use efa_core::queue::CompletionQueue;
 use efa_core::wire::cqe::CQE_BYTES;
 
@@ -75,7 +74,6 @@ pub fn create<'a>(context: &'a Context, request: CqRequest) -> Result<(Created<'
     let doorbell = (reply.comp_mask & EFA_CREATE_CQ_RESP_DB_OFF != 0)
         .then(|| kernel.file().map_doorbell(reply.db_mmap_key, reply.db_off))
         .transpose()?;
-    let mut records = try_slice(sub_cqs.into(), |_| SubCq::default())?;
     // The stock providers before release 59 do not look at a sub-CQ that no QP uses, and libfabric 2.1 takes a stale
     // entry's EINVAL for a failure.
     let drops_orphans = kernel.library().release.number < 59;
@@ -83,10 +81,8 @@ pub fn create<'a>(context: &'a Context, request: CqRequest) -> Result<(Created<'
 
     // The rings have their final addresses only once the CQ is whole.
     let mut cq = pending.finish(CqBody { queue, domain });
-    for (record, (ring, consumed)) in records.iter_mut().zip(cq.queue.rings().addresses()) {
-        *record = SubCq { ring: ring.addr() as u64, consumed: consumed.addr() as u64 };
-    }
-    cq.publish(depth, records);
+    let states = cq.queue.rings().states_address() as u64;
+    cq.publish(records::Cq { depth, sub_cqs: states, sub_cq_count: sub_cqs, ..Default::default() });
     Ok((cq, rounded))
 }
 

@@ -90,15 +90,14 @@ pub fn create<'a>(context: &'a Context, request: QpRequest) -> Result<(Created<'
     let mut qp = pending.finish(QpBody { shape, limits, queues, _domain: ParentHold::on(pd), addresses });
 
     // The session's drafts have their final addresses only once the QP is whole.
-    let ([drafts_start, drafts_end], [send, receive]) = (qp.body_mut().queues.draft_addresses(), qp.queue_records());
+    let (drafts, [send, receive]) = (qp.body_mut().queues.drafts_address(), qp.queue_records());
     qp.publish(records::Qp {
         send,
         receive,
         receive_ring: receive_ring as u64,
-        receive_descriptors: shape.receive_descriptors.get().into(),
-        drafts_start: drafts_start as u64,
-        drafts_end: drafts_end as u64,
-        draft_bytes: shape.wqe_bytes(),
+        receive_descriptors: shape.receive_descriptors.get(),
+        drafts: drafts as u64,
+        draft_bytes: shape.wqe_bytes() as u16,
         ..Default::default()
     });
     Ok((qp, granted))

@@ -75,7 +75,8 @@ impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
     /// Says where the newest request goes.
     #[inline(always)]
     pub fn set_destination(&mut self, ah: Option<u16>, qp_number: u32, qkey: u32) -> Result<(), Violation> {
-        let (ah, mut draft) = (ah.ok_or_else(|| violation(Rule::NoAddress, 0))?, self.queue.draft::<BLOCKS>());
+        let ah = ah.ok_or_else(|| violation(Rule::NoAddress, 0))?;
+        let Some(mut draft) = self.queue.draft::<BLOCKS>() else { return Ok(()) };
         draft.set_destination(ah, qp_number, qkey);
         trace::post_send(self.qp, self.qp.next_wr_id(), &draft, qp_number, ah);
         Ok(())
@@ -84,13 +85,15 @@ impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
     /// Says whether the newest request is part of a burst of small ones.
     #[inline(always)]
     pub fn set_burst_hint(&mut self, burst: bool) {
-        self.queue.draft::<BLOCKS>().set_burst_hint(burst);
+        if let Some(mut draft) = self.queue.draft::<BLOCKS>() {
+            draft.set_burst_hint(burst);
+        }
     }
 
     /// Gives the newest request one buffer. That is allowed whatever the QP's `max_send_sge`, as with C.
     #[inline(always)]
     pub fn set_buffer(&mut self, buffer: &Buffer) {
-        let mut draft = self.queue.draft::<BLOCKS>();
+        let Some(mut draft) = self.queue.draft::<BLOCKS>() else { return };
         if draft.is_send() {
             draft.set_send_buffers(slice::from_ref(buffer));
         } else {
@@ -102,7 +105,7 @@ impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
     /// Gives the newest request a list of buffers. A failed session does not read the list, as with C.
     #[inline(always)]
     pub fn set_buffers(&mut self, buffers: &Buffers) -> Result<(), Violation> {
-        let mut draft = self.queue.draft::<BLOCKS>();
+        let Some(mut draft) = self.queue.draft::<BLOCKS>() else { return Ok(()) };
         if draft.is_send() {
             match check_send_buffers(self.qp, buffers)? {
                 [buffer] => draft.set_send_buffers(slice::from_ref(buffer)),
@@ -111,11 +114,9 @@ impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
             return Ok(());
         }
         rarely();
-        if draft.is_request() {
-            match check_rdma_buffers(self.qp, buffers)? {
-                [buffer] => draft.set_rdma_buffer(Some(buffer)),
-                _ => draft.set_rdma_buffer(None),
-            }
+        match check_rdma_buffers(self.qp, buffers)? {
+            [buffer] => draft.set_rdma_buffer(Some(buffer)),
+            _ => draft.set_rdma_buffer(None),
         }
         Ok(())
     }
@@ -123,15 +124,13 @@ impl<'a, const BLOCKS: usize> SendSession<'a, BLOCKS> {
     /// Copies `data` into the newest request. A failed session does not read it, as with C.
     #[inline(always)]
     pub fn set_inline<const FEW: bool>(&mut self, data: &InlineData<impl Piece>) -> Result<(), Violation> {
-        let mut draft = self.queue.draft::<BLOCKS>();
+        let Some(mut draft) = self.queue.draft::<BLOCKS>() else { return Ok(()) };
         let rdma = !draft.is_send();
         if rdma {
             rarely();
-            match draft.operation() {
-                // Only a WQE of two blocks has the room.
-                Some(Operation::RdmaWrite) if BLOCKS == 2 && self.qp.limits.inline_write => {}
-                Some(_) => return Err(violation(Rule::InlineOperation, 0)),
-                None => return Ok(()),
+            // Only a WQE of two blocks has the room.
+            if !(draft.operation() == Operation::RdmaWrite && BLOCKS == 2 && self.qp.limits.inline_write) {
+                return Err(violation(Rule::InlineOperation, 0));
             }
         }
         let length = copy_inline::<FEW>(self.qp, &mut draft, rdma, data)?;

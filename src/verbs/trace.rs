@@ -23,11 +23,11 @@ pub fn post_recv(qp: &Qp, wr_id: u64, num_sge: usize) {
 /// Traces a send request that has its destination, unless its session has failed.
 #[inline(always)]
 pub fn post_send(qp: &Qp, wr_id: u64, draft: &Draft, destination: u32, ah: u16) {
-    if let (true, Some(operation)) = (ENABLED, draft.operation()) {
+    if ENABLED {
         tracepoint::post_send(
             qp.uverbs().name_ptr(),
             wr_id,
-            operation as u8,
+            draft.operation() as u8,
             (qp.number(), destination),
             ah,
             draft.data_length(),

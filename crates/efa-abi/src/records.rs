@@ -10,7 +10,7 @@
 //! ```
 //!
 //! A record holds facts that are fixed when its object is created, and the addresses of counts that the data path
-//! keeps for its own use. So the data path does no work for a reader, and its layout stays private.
+//! keeps for its own use. So the data path does no work for a reader.
 //!
 //! The provider puts a record on its list once the object is complete, and takes it off before it frees anything that
 //! the record points to. A reader takes no lock, so it must be ready for any bytes at all.
@@ -19,7 +19,7 @@
 //! valid value of it.
 
 use core::mem::offset_of;
-use core::sync::atomic::{AtomicU32, AtomicU64};
+use core::sync::atomic::{AtomicU16, AtomicU64};
 
 use static_assertions::const_assert_eq;
 
@@ -105,28 +105,25 @@ pub struct Qp {
     pub link: Link,
     /// The QP number.
     pub number: u32,
-    /// `IBV_QPT_UD`, or `IBV_QPT_DRIVER` for SRD.
-    pub qp_type: u32,
+    /// It tells this record from an earlier one at the same address. A reset gives the QP a new one.
+    pub serial: u32,
     /// The address of `ibv_qp.state`, from which a reader can find the rest of the `ibv_qp`.
     pub state: u64,
     pub send: WorkQueue,
     pub receive: WorkQueue,
     /// The address of the receive ring. The send ring and the doorbells are device memory, and no record names them.
     pub receive_ring: u64,
-    /// How many 16-byte descriptors the receive ring holds.
-    pub receive_descriptors: u32,
-    /// Becomes 1 when `efadv_query_qp_wqs` hands out the rings. The program may then post without the provider.
-    pub handed_out: AtomicU32,
-    /// No other record of the process has had this number. A reset gives the QP a new one.
-    pub serial: u64,
-    /// The address of a `u64` that says where the drafts of the open `ibv_wr_*` session start.
-    pub drafts_start: u64,
-    /// The address of a `u64` that says where they end.
-    pub drafts_end: u64,
+    /// The address of two `u64`s that say where the drafts of the open `ibv_wr_*` session start and end, or 0 if the QP
+    /// never has any.
+    pub drafts: u64,
     /// The size of one draft.
-    pub draft_bytes: u32,
-    /// Always 0.
-    pub reserved: u32,
+    pub draft_bytes: u16,
+    /// How many 16-byte descriptors the receive ring holds.
+    pub receive_descriptors: u16,
+    /// `IBV_QPT_UD`, or `IBV_QPT_DRIVER` for SRD.
+    pub qp_type: u16,
+    /// Becomes 1 when `efadv_query_qp_wqs` hands out the rings. The program may then post without the provider.
+    pub handed_out: AtomicU16,
 }
 
 /// The send or receive side of a [`Qp`]. Both counts start again when the QP is reset.
@@ -152,23 +149,25 @@ pub struct Cq {
     pub handle: u32,
     /// How many 32-byte entries each sub-CQ holds.
     pub depth: u32,
-    /// The address of an array of `sub_cq_count` [`SubCq`] records.
+    /// The address of an array of `sub_cq_count` [`SubCq`] records, or 0 if the CPU cannot see the rings.
     pub sub_cqs: u64,
-    pub sub_cq_count: u32,
+    pub sub_cq_count: u16,
     /// Becomes 1 when `efadv_query_cq` hands out the ring. The program may then poll without the provider.
-    pub handed_out: AtomicU32,
-    /// No other record of the process has had this number.
-    pub serial: u64,
+    pub handed_out: AtomicU16,
+    /// It tells this record from an earlier one at the same address.
+    pub serial: u32,
 }
 
-/// One ring of a [`Cq`].
+/// One ring of a [`Cq`]. This is no copy, but the state that the data path keeps.
 #[repr(C)]
 #[derive(Default)]
 pub struct SubCq {
-    /// The address of the ring, or 0 if the CPU cannot see it.
+    /// The address of the ring.
     pub ring: u64,
-    /// The address of a `u64` that, divided by 32, counts the entries polled through the verbs.
+    _before: u64,
+    /// Divided by 32, this counts the entries polled through the verbs.
     pub consumed: u64,
+    _after: u64,
 }
 
 /// A completion counter.
@@ -192,7 +191,7 @@ const_assert_eq!(offset_of!(Root, release), 20);
 const_assert_eq!(size_of::<Root>(), 4096);
 const_assert_eq!(size_of::<Context>(), 56);
 const_assert_eq!(size_of::<WorkQueue>(), 24);
-const_assert_eq!(size_of::<Qp>(), 128);
-const_assert_eq!(size_of::<Cq>(), 48);
-const_assert_eq!(size_of::<SubCq>(), 16);
+const_assert_eq!(size_of::<Qp>(), 104);
+const_assert_eq!(size_of::<Cq>(), 40);
+const_assert_eq!(size_of::<SubCq>(), 32);
 const_assert_eq!(size_of::<Counter>(), 40);

@@ -7,15 +7,15 @@
 
 use core::cell::UnsafeCell;
 use core::ptr;
-use core::sync::atomic::AtomicU64;
+use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use crate::records::{self, Link, List, Root};
 
-/// Gives a number for a record that no other from this library or program has had.
-pub fn next_serial() -> u64 {
-    static LAST: AtomicU64 = AtomicU64::new(0);
-    LAST.fetch_add(1, Relaxed) + 1
+/// Gives a number below 2^31 for a record. It comes again only after all the others, which takes far longer than a look.
+pub fn next_serial() -> u32 {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    NEXT.fetch_add(1, Relaxed) & (u32::MAX >> 1)
 }
 
 /// The record of a context, and the lock of its lists. All zeroes are an empty one.

@@ -27,27 +27,28 @@ const ENTRY: u64 = CQE_BYTES as u64;
 /// ```
 ///
 /// # Invariants
-/// `memory` holds every ring that is not a stand-in. If it is `in_dmabuf`, it is readable only once the application polls.
+/// The memory in `backing` holds every ring that is not a stand-in. If it is `in_dmabuf`, it is readable only once the
+/// application polls.
 #[repr(C)]
 pub struct CompletionRings {
     /// Most CQs have one ring, in the kernel's memory. That is kept here, where it takes no indirection to reach. For any
-    /// other CQ this is a stand-in, and `several` has the rings.
+    /// other CQ this is a stand-in, and `backing` has the rings.
     only: CompletionRing,
-    several: Option<Shared<Several>>,
-    memory: Option<DeviceMemory<Readable>>,
+    backing: Backing,
+}
+
+enum Backing {
+    One(DeviceMemory<Readable>),
+    Several(Shared<Several>),
 }
 
 struct Several {
     rings: Box<[CompletionRing]>,
+    /// This is `None` if the CPU cannot see the rings.
+    memory: Option<DeviceMemory<Readable>>,
     in_dmabuf: bool,
-    /// What the application has said is the address of rings that the CPU cannot see.
-    unmapped_at: usize,
-}
-
-impl Several {
-    fn try_new(count: u16, in_dmabuf: bool, ring: impl Fn(usize) -> CompletionRing) -> Result<Self> {
-        Ok(Self { rings: try_slice(count.max(1).into(), ring)?, in_dmabuf, unmapped_at: 0 })
-    }
+    /// The address of the first ring. If there is no `memory`, it is only the application's word.
+    address: usize,
 }
 
 impl CompletionRings {
@@ -63,9 +64,12 @@ impl CompletionRings {
 
     /// Stands in for `count` rings that the CPU cannot see. `address` is only given back by [`Self::address`].
     pub fn unmapped(count: u16, address: *mut u8) -> Result<Self> {
-        let several = Several::try_new(count, true, |_| CompletionRing::stand_in())?;
-        let several = Some(Shared::try_new(Several { unmapped_at: address.expose_provenance(), ..several })?);
-        Ok(Self { only: CompletionRing::stand_in(), several, memory: None })
+        let rings = try_slice(count.max(1).into(), |_| CompletionRing::stand_in())?;
+        Self::of_several(Several { rings, memory: None, in_dmabuf: true, address: address.expose_provenance() })
+    }
+
+    fn of_several(several: Several) -> Result<Self> {
+        Ok(Self { only: CompletionRing::stand_in(), backing: Backing::Several(Shared::try_new(several)?) })
     }
 
     fn cut(memory: DeviceMemory<Readable>, in_dmabuf: bool, count: u16, depth: u32) -> Result<Self> {
@@ -75,44 +79,52 @@ impl CompletionRings {
         let bytes = u64::from(depth) * ENTRY;
         memory.require::<Cqe>(bytes * u64::from(count), "the CQ's memory is misaligned, or too small for its depth")?;
         let ring = |index| CompletionRing::new(memory.address().wrapping_add(index * bytes as usize), bytes);
-        let (only, several) = if count == 1 && !in_dmabuf {
-            (ring(0), None)
-        } else {
-            (CompletionRing::stand_in(), Some(Shared::try_new(Several::try_new(count, in_dmabuf, ring)?)?))
-        };
-        Ok(Self { only, several, memory: Some(memory) })
+        if count == 1 && !in_dmabuf {
+            return Ok(Self { only: ring(0), backing: Backing::One(memory) });
+        }
+        let (rings, address) = (try_slice(count.into(), ring)?, memory.address().expose_provenance());
+        Self::of_several(Several { rings, memory: Some(memory), in_dmabuf, address })
+    }
+
+    #[inline(always)]
+    fn several(&self) -> Option<&Several> {
+        match &self.backing {
+            Backing::One(_) => None,
+            Backing::Several(several) => Some(several),
+        }
     }
 
     /// Tells whether the `ONE_RING` instances of the polling functions suit this CQ. The others suit any.
     #[inline(always)]
     pub fn is_one_ring(&self) -> bool {
-        self.several.is_none()
+        self.several().is_none()
     }
 
     /// Gives the address of the first ring.
     pub fn address(&self) -> *mut u8 {
-        let unmapped_at = self.several.as_ref().map_or(0, |several| several.unmapped_at);
-        self.memory.as_ref().map_or(ptr::with_exposed_provenance_mut(unmapped_at), DeviceMemory::address)
+        match &self.backing {
+            Backing::One(memory) => memory.address(),
+            Backing::Several(several) => ptr::with_exposed_provenance_mut(several.address),
+        }
     }
 
-    /// For each ring, gives its address, or null if it is unmapped, and the address of a `u64` that is 32 times the entries
-    /// consumed, or one more. They are for a reader in another process.
-    pub fn addresses(&self) -> impl ExactSizeIterator<Item = (*const u8, *const ())> {
-        let start = |ring: &CompletionRing| if self.is_mapped() { ring.start } else { ptr::null() };
-        self.all::<false>().iter().map(move |ring| (start(ring), ptr::from_ref(&ring.consumed).cast()))
+    /// For a reader in another process, gives the address of an array with four `u64`s for each ring, or 0 if the rings are
+    /// unmapped. The first is the ring's address, and the third is 32 times the entries consumed, or one more.
+    pub fn states_address(&self) -> usize {
+        if self.is_mapped() { self.all::<false>().as_ptr().addr() } else { 0 }
     }
 
     fn is_in_dmabuf(&self) -> bool {
-        self.several.as_ref().is_some_and(|several| several.in_dmabuf)
+        self.several().is_some_and(|several| several.in_dmabuf)
     }
 
     pub(crate) fn is_mapped(&self) -> bool {
-        self.memory.is_some()
+        self.several().is_none_or(|several| several.memory.is_some())
     }
 
     #[inline(always)]
     pub(crate) fn all<const ONE_RING: bool>(&self) -> &[CompletionRing] {
-        self.several.as_deref().filter(|_| !ONE_RING).map_or(slice::from_ref(&self.only), |several| &several.rings)
+        self.several().filter(|_| !ONE_RING).map_or(slice::from_ref(&self.only), |several| &several.rings)
     }
 
     /// Tells whether no ring has an entry. It needs no lock.
@@ -159,7 +171,7 @@ impl CompletionRings {
     /// The application is polling.
     #[inline(always)]
     pub(crate) unsafe fn front<const ONE_RING: bool>(&self, turn: u16) -> Option<Front<'_>> {
-        let Some(several) = self.several.as_deref().filter(|_| !ONE_RING) else { return self.only.front(0, false) };
+        let Some(several) = self.several().filter(|_| !ONE_RING) else { return self.only.front(0, false) };
         let mut sub_cq = usize::from(turn);
         loop {
             if let Some(front) = several.rings.get(sub_cq)?.front(sub_cq, several.in_dmabuf) {
@@ -184,7 +196,7 @@ impl CompletionRings {
 ///
 /// # Invariants
 /// `start` is 8-aligned, and has `offset_mask + ENTRY` bytes that its [`CompletionRings`] keeps alive, or that are static.
-/// That is a power of two.
+/// That is a power of two. [`CompletionRings::states_address`] promises the order of the fields.
 #[repr(C)]
 pub(crate) struct CompletionRing {
     start: *const u8,

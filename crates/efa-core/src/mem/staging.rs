@@ -11,35 +11,29 @@ type Block = [u8; 64];
 
 /// A stack of records, each of `BLOCKS` blocks of 64 bytes. Memory that no record has reached is never touched.
 ///
-/// A placeholder lies below the first record, so there is always a newest record to write to.
-///
 /// # Invariants
-/// The allocation has `placeholder` blocks, at least one, before `start`, and `capacity` blocks from there. `start`, `next` and `room`
-/// lie in that order within it, or at its end. Every block before `next` is initialised.
+/// Unless `capacity` is 0, `start` is an allocation of so many blocks. `start`, `next` and `room` lie in that order within
+/// it, or at its end. Every block before `next` is initialised.
+#[repr(C)]
 pub struct Staging {
     start: NonNull<Block>,
     next: NonNull<Block>,
     /// How far `next` may go.
     room: NonNull<Block>,
     capacity: u32,
-    placeholder: u8,
 }
 
 // SAFETY: the allocation is owned, and holds only bytes.
 unsafe impl Send for Staging {}
 
 impl Staging {
-    /// Allocates `capacity` blocks for records of one block or, if `wide`, two. Every byte of the placeholder is `filler`.
-    /// No record is allowed yet.
-    pub fn try_new(capacity: u32, wide: bool, filler: u8) -> Result<Self> {
-        let placeholder = 1 + u8::from(wide);
-        let first = allocate::<Block>(usize::from(placeholder) + capacity as usize, Contents::Uninitialised)?;
-        // SAFETY: the allocation starts with the placeholder.
-        let start = unsafe {
-            first.write_bytes(filler, placeholder.into());
-            first.add(placeholder.into())
+    /// Allocates `capacity` blocks. No record is allowed yet.
+    pub fn try_new(capacity: u32) -> Result<Self> {
+        let start = match capacity {
+            0 => NonNull::dangling(),
+            _ => allocate(capacity as usize, Contents::Uninitialised)?,
         };
-        Ok(Self { start, next: start, room: start, capacity, placeholder })
+        Ok(Self { start, next: start, room: start, capacity })
     }
 
     /// Allows `blocks` in all, counting those in use, as far as the capacity goes.
@@ -63,11 +57,13 @@ impl Staging {
         }
     }
 
-    /// Gives the newest record, or the placeholder if there is none. Only a wrong `BLOCKS` gives `None`.
+    /// Gives the newest record, if there is any.
     #[inline(always)]
     pub fn newest<const BLOCKS: usize>(&mut self) -> Option<&mut [Block; BLOCKS]> {
-        // SAFETY: by the invariant, at least `placeholder` initialised blocks lie before `next`.
-        (BLOCKS == 1 || BLOCKS <= self.placeholder.into()).then(|| unsafe { self.next.sub(BLOCKS).cast().as_mut() })
+        let record = self.next.as_ptr().wrapping_sub(BLOCKS);
+        let has_record = if BLOCKS == 1 { self.next != self.start } else { self.blocks() >= BLOCKS };
+        // SAFETY: the record lies between `start` and `next`, where by the invariant every block is initialised.
+        has_record.then(|| unsafe { &mut *record.cast() })
     }
 
     /// Counts the blocks that the records take up.
@@ -77,9 +73,10 @@ impl Staging {
         unsafe { self.next.offset_from(self.start) as usize }
     }
 
-    /// Gives the addresses of `start` and `next`, from which a reader in another process can work out [`Self::blocks`].
-    pub fn bounds_addresses(&self) -> [usize; 2] {
-        [&raw const self.start, &raw const self.next].map(<*const _>::addr)
+    /// Gives the address of `start`, which `next` follows. From the two a reader in another process works out
+    /// [`Self::blocks`].
+    pub fn bounds_address(&self) -> usize {
+        (&raw const self.start).addr()
     }
 
     /// Removes the records and gives them, oldest first. They use up their share of the allowance.
@@ -109,9 +106,9 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        // SAFETY: by the invariant, this is the allocation's address and length.
-        unsafe {
-            release(self.start.sub(self.placeholder.into()), usize::from(self.placeholder) + self.capacity as usize)
+        if self.capacity != 0 {
+            // SAFETY: by the invariant, this is the allocation's address and length.
+            unsafe { release(self.start, self.capacity as usize) }
         }
     }
 }
@@ -122,13 +119,14 @@ mod tests {
 
     #[test]
     fn records_fit_the_allowance_and_the_capacity() {
-        let mut staging = Staging::try_new(4, true, 0xee).unwrap();
-        assert_eq!(*staging.newest::<2>().unwrap(), [[0xee; 64]; 2]);
+        let mut staging = Staging::try_new(4).unwrap();
+        assert!(staging.newest::<1>().is_none());
         for mark in 1..=4 {
             assert!(staging.push::<1>().is_none());
             staging.allow(mark);
             staging.push::<1>().unwrap()[0][0] = mark as u8;
             assert_eq!(u32::from(staging.newest::<1>().unwrap()[0][0]), mark);
+            assert_eq!(staging.newest::<2>().is_some(), mark >= 2);
         }
         staging.allow(5);
         assert!(staging.push::<1>().is_none());

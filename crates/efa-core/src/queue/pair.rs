@@ -96,9 +96,9 @@ impl<Cq: CqRef> QueuePair<Cq> {
         self.cqs.each_ref()
     }
 
-    /// Gives the addresses of two pointers, for a reader in another process. An open session's drafts lie between them.
-    pub fn draft_addresses(&mut self) -> [usize; 2] {
-        self.send.state.get_mut().draft_addresses()
+    /// Gives the address of two pointers in a row, for a reader in another process. An open session's drafts lie between them.
+    pub fn drafts_address(&mut self) -> usize {
+        self.send.state.get_mut().drafts_address()
     }
 
     /// Says whether the lock of the send queue, and that of the receive queue, is elided.

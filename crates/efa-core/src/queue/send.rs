@@ -7,7 +7,7 @@ use super::poster::Tally;
 use super::work_queue::WorkQueue;
 use crate::hw::SendRing;
 use crate::mem::{Elidable, Guard, Staging};
-use crate::wire::wqe::{Draft, NO_REQUEST, Wqe, word_just_built};
+use crate::wire::wqe::{Draft, Wqe, word_just_built};
 use crate::{Result, rarely};
 
 /// The send queue of a QP.
@@ -31,8 +31,7 @@ pub struct SendState {
 impl SendState {
     /// Makes the state of a new queue. One that `has_sessions` gets room to stage a whole ring of drafts.
     pub fn try_new(ring: SendRing, max_batch: NonZeroU16, has_sessions: bool) -> Result<Self> {
-        let wqe128 = ring.blocks() > ring.depth().into();
-        let staging = Staging::try_new(if has_sessions { ring.blocks() } else { 0 }, wqe128, NO_REQUEST)?;
+        let staging = Staging::try_new(if has_sessions { ring.blocks() } else { 0 })?;
         Ok(Self { staging, session_error: 0, max_batch, ring })
     }
 
@@ -46,10 +45,14 @@ impl SendState {
         self.staging.push::<BLOCKS>().map(Draft::over)
     }
 
-    /// Gives the newest draft. If there is none, as in a failed session, it gives one with no operation.
+    /// Gives the newest draft. A failed session has none.
     #[inline(always)]
-    pub fn draft<const BLOCKS: usize>(&mut self) -> Draft<'_> {
-        self.staging.newest::<BLOCKS>().map_or(Draft::over(&mut []), Draft::over)
+    pub fn draft<const BLOCKS: usize>(&mut self) -> Option<Draft<'_>> {
+        let draft = self.staging.newest::<BLOCKS>().map(Draft::over);
+        if draft.is_none() {
+            rarely();
+        }
+        draft
     }
 
     /// Tells whether the session has any draft. A failed one has none.
@@ -80,8 +83,8 @@ impl SendState {
         core::mem::take(&mut self.session_error)
     }
 
-    pub(super) fn draft_addresses(&self) -> [usize; 2] {
-        self.staging.bounds_addresses()
+    pub(super) fn drafts_address(&self) -> usize {
+        self.staging.bounds_address()
     }
 }
 

@@ -67,7 +67,7 @@ proptest! {
                 (payload.len(), payload.len() as u32, payload)
             }
         };
-        prop_assert_eq!((draft.operation(), draft.data_length()), (Some(operation), length));
+        prop_assert_eq!((draft.operation(), draft.data_length()), (operation, length));
         prop_assert_eq!(wqe.wr_id(), wr_id);
 
         let inline = matches!(data, Data::Inline(_));

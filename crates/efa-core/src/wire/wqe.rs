@@ -28,8 +28,6 @@ pub const RDMA_BUFFERS: u32 = 1;
 pub const WQE64_INLINE_BYTES: u32 = 32;
 /// The most inline bytes in a WQE of two blocks.
 pub const WQE128_INLINE_BYTES: u32 = 80;
-/// Bytes that all have this value are a draft with no [`Operation`].
-pub(crate) const NO_REQUEST: u8 = u8::MAX;
 
 // The fields of `efa_io_tx_meta_desc`.
 fields! {
@@ -188,21 +186,14 @@ impl<'a> Draft<'a> {
         ID_HIGH.set(self.0, wr_id);
     }
 
-    /// Gives the operation with which the draft was begun. The placeholder of a session without drafts has none.
+    /// Gives the operation with which the draft was begun.
     #[inline(always)]
-    pub fn operation(&self) -> Option<Operation> {
+    pub fn operation(&self) -> Operation {
         match (CONTROL.get(self.0) & OPERATION) >> OPERATION_SHIFT {
-            0 => Some(Operation::Send),
-            1 => Some(Operation::RdmaRead),
-            2 => Some(Operation::RdmaWrite),
-            _ => None,
+            0 => Operation::Send,
+            1 => Operation::RdmaRead,
+            _ => Operation::RdmaWrite,
         }
-    }
-
-    /// Tells whether the draft has an operation, by one bit that none of them has.
-    #[inline(always)]
-    pub fn is_request(&self) -> bool {
-        CONTROL.get(self.0) & (0b1000 << OPERATION_SHIFT) == 0
     }
 
     /// Tells whether the operation is a send, which keeps its data where RDMA keeps the remote buffer.

@@ -4,7 +4,7 @@
 use std::ptr;
 use std::sync::Arc;
 
-use efa_abi::records::{Cq, Qp, SubCq, WorkQueue};
+use efa_abi::records::{Cq, Qp, WorkQueue};
 use efa_abi::registry::{Registry, next_serial};
 use efa_core::mem::Shared;
 use efa_core::queue::{CompletionQueue, QueuePair};
@@ -14,7 +14,7 @@ use crate::context::Context;
 use crate::listing::Listing;
 
 /// Sets these serial numbers apart from those of the provider, which has a count of its own.
-const OURS: u64 = 1 << 62;
+const OURS: u32 = 1 << 31;
 
 /// The queues of the direct way, which hold all that the records point to.
 pub struct Queues {
@@ -26,7 +26,6 @@ pub struct Queues {
 /// The records of a QP and its CQ, which are listed while this lives.
 pub struct Records {
     listed: Arc<(Qp, Cq)>,
-    _ring: Arc<SubCq>,
     context: Arc<Context>,
 }
 
@@ -43,11 +42,7 @@ impl Records {
         let (qp, cq) = (objects.qp.raw(), objects.cq.raw());
         // SAFETY: both are live, and these members never change.
         let (qp_type, state, handle, depth) =
-            unsafe { ((*qp).qp_type, (&raw const (*qp).state).addr() as u64, (*cq).handle, (*cq).cqe as u32) };
-        let mut rings = queues.pair.cqs()[0].rings().addresses();
-        let ring =
-            rings.next().map(|(ring, consumed)| SubCq { ring: ring.addr() as u64, consumed: consumed.addr() as u64 });
-        let ring = Arc::new(ring.unwrap_or_default());
+            unsafe { ((*qp).qp_type as u16, (&raw const (*qp).state).addr() as u64, (*cq).handle, (*cq).cqe as u32) };
         let queue = |side: usize, [posted, _]: [usize; 2]| WorkQueue {
             posted: posted as u64,
             granted: ptr::from_ref(&queues.granted[side]).expose_provenance() as u64,
@@ -56,8 +51,6 @@ impl Records {
         };
         let (send, receive) =
             (queue(0, queues.pair.send().count_addresses()), queue(1, queues.pair.receive().count_addresses()));
-        // No request is ever staged, which a reader sees if the drafts start and end at the same constant.
-        let no_drafts = ptr::from_ref(&ring.ring).addr() as u64;
         let listed = Arc::new((
             Qp {
                 number: objects.qp_number().into(),
@@ -66,15 +59,12 @@ impl Records {
                 send,
                 receive,
                 serial: OURS | next_serial(),
-                drafts_start: no_drafts,
-                drafts_end: no_drafts,
-                draft_bytes: 64,
                 ..Qp::default()
             },
             Cq {
                 handle,
                 depth,
-                sub_cqs: Arc::as_ptr(&ring).addr() as u64,
+                sub_cqs: queues.pair.cqs()[0].rings().states_address() as u64,
                 sub_cq_count: 1,
                 serial: OURS | next_serial(),
                 ..Cq::default()
@@ -86,7 +76,7 @@ impl Records {
             registry.insert(&registry.record.cqs, &listed.1.link);
             registry.insert(&registry.record.qps, &listed.0.link);
         }
-        Self { listed, _ring: ring, context: objects.qp.context.clone() }
+        Self { listed, context: objects.qp.context.clone() }
     }
 }
 

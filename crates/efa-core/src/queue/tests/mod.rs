@@ -355,7 +355,7 @@ fn only_the_first_error_of_a_session_counts() {
     let rig = Rig::new(SMALL);
     let mut queue = rig.sender();
     assert_eq!([queue.fail_session(12), queue.fail_session(22)], [true, false]);
-    assert!(rig.qp().send().stage_slow::<1>(&mut queue).is_none() && queue.draft::<1>().operation().is_none());
+    assert!(rig.qp().send().stage_slow::<1>(&mut queue).is_none() && queue.draft::<1>().is_none());
     assert_eq!([queue.discard_session(), queue.discard_session()], [12, 0]);
 }
 

@@ -196,7 +196,7 @@ impl Rig {
         let mut queue = self.sender();
         for &wr_id in wr_ids {
             if queue.stage_fast::<BLOCKS>().is_some() || self.qp().send().stage_slow::<BLOCKS>(&mut queue).is_some() {
-                mark(&mut queue.draft::<BLOCKS>(), wr_id);
+                mark(&mut queue.draft::<BLOCKS>().unwrap(), wr_id);
             } else {
                 queue.fail_session(1);
             }

@@ -73,7 +73,7 @@ impl Endpoint {
             let receive_queue = SEND_QUEUE + send_bytes;
             (efa_qp.u64(receive_queue + queue_bytes)? == qp.receive_ring).then_some(())?;
             let all = efa_qp.counts(SEND_QUEUE, qp.send.depth, &[64, 128])?;
-            let receive = efa_qp.counts(receive_queue, qp.receive_descriptors, &[DESCRIPTOR_BYTES as u32])?;
+            let receive = efa_qp.counts(receive_queue, qp.receive_descriptors.into(), &[DESCRIPTOR_BYTES as u32])?;
             let unposted = efa_qp.u32(SEND_QUEUE + queue_bytes + 8)?;
             let posted = (all.posted as u32).wrapping_sub(unposted).into();
             let send = Counts { posted, outstanding: all.outstanding.checked_sub(unposted.into())? };

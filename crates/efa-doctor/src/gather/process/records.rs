@@ -23,7 +23,7 @@ pub const LARGEST_DATA: u64 = 256 << 10;
 const LONGEST_LIST: usize = 1 << 16;
 /// Larger counts than these can only be damage.
 const MOST_DEVICES: usize = 256;
-const MOST_SUB_CQS: u32 = 64;
+const MOST_SUB_CQS: u16 = 64;
 /// Larger than any ring that a NIC allows.
 pub const LARGEST_RING: u64 = 32 << 20;
 /// How often to walk a list that changes meanwhile.
@@ -260,8 +260,8 @@ impl Reader<'_> {
         let (mut addresses, mut by_verbs) = (Vec::new(), Vec::new());
         for index in 0..u64::from(record.sub_cq_count) {
             let at = record.sub_cqs.wrapping_add(index * size_of::<records::SubCq>() as u64);
-            let sub_cq: records::SubCq = self.memory.value(at)?;
-            by_verbs.push(self.memory.value::<u64>(sub_cq.consumed)? / ENTRY_BYTES);
+            let sub_cq = if record.sub_cqs == 0 { records::SubCq::default() } else { self.memory.value(at)? };
+            by_verbs.push(sub_cq.consumed / ENTRY_BYTES);
             addresses.push(sub_cq.ring);
         }
         // A sum that overflows is no count of real completions.
@@ -273,8 +273,11 @@ impl Reader<'_> {
             Ring::read(depth, polled.as_ref().map(|polled| polled[index]), fetch)
         };
         let rings = addresses.iter().enumerate().map(read).collect::<Option<Vec<_>>>().unwrap_or_default();
-        let mut cq =
-            Cq { depth: Some(record.depth), direct, ..cq_from_rings(device, record.serial, &rings, polled.as_deref()) };
+        let mut cq = Cq {
+            depth: Some(record.depth),
+            direct,
+            ..cq_from_rings(device, record.serial.into(), &rings, polled.as_deref())
+        };
         if direct {
             cq.polled = None;
         } else if rings.iter().zip(polled.iter().flatten()).any(|(ring, &polled)| ring.has_hidden_laps(polled)) {
@@ -290,19 +293,22 @@ impl Reader<'_> {
         Qp {
             device: device.to_owned(),
             number: record.number,
-            transport: if record.qp_type == IBV_QPT_UD { Transport::Ud } else { Transport::Srd },
+            transport: if u32::from(record.qp_type) == IBV_QPT_UD { Transport::Ud } else { Transport::Srd },
             state: state.and_then(|state| [Reset, Init, Rtr, Rts, Sqd, Sqe, Err].get(state as usize).copied()),
             unposted: if send.direct { direct.map(|queues| queues.unposted) } else { self.drafts(record) },
             send,
             receive: self.work_queue(record, Queue::Receive, cq_indexes, direct.map(|queues| queues.receive)),
-            serial: record.serial,
+            serial: record.serial.into(),
         }
     }
 
     /// Counts the requests in a QP's open `ibv_wr_*` session.
     fn drafts(&self, qp: &records::Qp) -> Option<u64> {
-        let bytes = self.memory.value::<u64>(qp.drafts_end)?.checked_sub(self.memory.value(qp.drafts_start)?)?;
-        bytes.checked_div(qp.draft_bytes.into())
+        if qp.drafts == 0 {
+            return Some(0);
+        }
+        let bound = |offset| self.memory.value::<u64>(qp.drafts.checked_add(offset)?);
+        bound(8)?.checked_sub(bound(0)?)?.checked_div(qp.draft_bytes.into())
     }
 
     fn work_queue(
