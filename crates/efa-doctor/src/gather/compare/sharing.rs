@@ -99,7 +99,7 @@ struct Turn<'a> {
 impl Turn<'_> {
     /// The ids of the requests, and then those of the receives. A provider must keep all 64 bits.
     fn ids(&self) -> Range<u64> {
-        let first = 0xefad << 48 | (self.number * 2 * REQUESTS) as u64;
+        let first = (0xefad << 48) | (self.number * 2 * REQUESTS) as u64;
         first..first + if self.operation == Operation::Read { REQUESTS } else { 2 * REQUESTS } as u64
     }
 
