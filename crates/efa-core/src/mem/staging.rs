@@ -60,10 +60,9 @@ impl Staging {
     /// Gives the newest record, if there is any.
     #[inline(always)]
     pub fn newest<const BLOCKS: usize>(&mut self) -> Option<&mut [Block; BLOCKS]> {
-        let record = self.next.as_ptr().wrapping_sub(BLOCKS);
         let has_record = if BLOCKS == 1 { self.next != self.start } else { self.blocks() >= BLOCKS };
         // SAFETY: the record lies between `start` and `next`, where by the invariant every block is initialised.
-        has_record.then(|| unsafe { &mut *record.cast() })
+        has_record.then(|| unsafe { self.next.sub(BLOCKS).cast().as_mut() })
     }
 
     /// Counts the blocks that the records take up.
