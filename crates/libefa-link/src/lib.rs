@@ -18,10 +18,12 @@ pub fn as_libefa(map: &str, needed: &[&str]) -> Result<()> {
 
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let map = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join(map);
-    let driver = env::var("RUSTC_LINKER").unwrap_or_else(|_| "cc".into());
+    let rustflags = env::var("CARGO_ENCODED_RUSTFLAGS")?;
+    let configured = env::var("RUSTC_LINKER").unwrap_or_else(|_| "cc".into());
+    let driver = linker_in(&rustflags).unwrap_or(&configured);
 
-    let needed = needed.iter().map(|soname| write_empty_library(&driver, &out, soname)).collect::<Result<Vec<_>>>()?;
-    write_linker_wrapper(&driver, &out, &map, &needed)?;
+    let needed = needed.iter().map(|soname| write_empty_library(driver, &out, soname)).collect::<Result<Vec<_>>>()?;
+    write_linker_wrapper(driver, &out, &map, &needed)?;
 
     for argument in [
         &format!("-B{}", out.display()),
@@ -33,10 +35,16 @@ pub fn as_libefa(map: &str, needed: &[&str]) -> Result<()> {
         println!("cargo::rustc-link-arg-cdylib={argument}");
     }
     // A sanitizer's runtime lives in the program, so its symbols are undefined here.
-    if !env::var("CARGO_ENCODED_RUSTFLAGS")?.contains("sanitizer") {
+    if !rustflags.contains("sanitizer") {
         println!("cargo::rustc-link-arg-cdylib=-Wl,-z,defs");
     }
     Ok(())
+}
+
+/// The last `-C linker=` in `rustflags`. rustc prefers it to Cargo's setting, which is all that `RUSTC_LINKER` shows.
+fn linker_in(rustflags: &str) -> Option<&str> {
+    let spellings = ["-Clinker=", "--codegen=linker=", "linker="];
+    rustflags.rsplit('\x1f').find_map(|word| spellings.iter().find_map(|spelling| word.strip_prefix(spelling)))
 }
 
 /// rustc passes a version script of its own. With a second one GNU ld refuses to link, and lld silently leaves
@@ -96,4 +104,17 @@ fn run(command: &mut Command) -> Result<String> {
 
 fn shell_quoted(path: &Path) -> String {
     format!("'{}'", path.display().to_string().replace('\'', r"'\''"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::linker_in;
+
+    #[test]
+    fn a_linker_in_the_flags_is_found_however_it_is_spelt() {
+        for flags in ["-Clinker=gcc", "-C\x1flinker=gcc", "--codegen=linker=gcc", "-Clinker=cc\x1f-Clinker=gcc\x1f-g"] {
+            assert_eq!(linker_in(flags), Some("gcc"), "{flags:?}");
+        }
+        assert_eq!(linker_in("-Clinker-flavor=gcc\x1f-Clink-arg=-Wl,--dynamic-linker=ld.so"), None);
+    }
 }
