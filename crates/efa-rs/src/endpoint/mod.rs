@@ -66,7 +66,7 @@ impl Endpoint {
             Way::Direct => (Verbs::default(), direct::is_offered(device)?),
             Way::Verbs(verbs) => (verbs, false),
         };
-        let objects = Objects::new(domain, options, verbs, cap, cq_depth, qkey)?;
+        let objects = Objects::new(domain, options, verbs, cap, cq_depth, qkey, 0)?;
         let depths @ [send_depth, receive_depth] = [options.send_depth as u16, options.receive_depth as u16];
         // SAFETY: the objects are new, only the path will post and poll, and it is dropped first.
         let path = unsafe {

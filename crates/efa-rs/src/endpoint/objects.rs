@@ -59,20 +59,9 @@ impl ThreadDomain {
 }
 
 impl Objects {
-    /// Creates the queues for these `verbs`, and takes the QP to RTS.
+    /// Creates the queues for these `verbs`, and takes the QP to RTS. `flags` are `EFADV_QP_FLAGS_*` beyond those that
+    /// `options` ask for.
     pub fn new(
-        domain: &Domain,
-        options: &Options,
-        verbs: Verbs,
-        cap: ibv_qp_cap,
-        cq_depth: u32,
-        qkey: u32,
-    ) -> Result<Self> {
-        Self::with_flags(domain, options, verbs, cap, cq_depth, qkey, 0)
-    }
-
-    /// The same, with more `EFADV_QP_FLAGS_*` than the options ask for.
-    pub fn with_flags(
         domain: &Domain,
         options: &Options,
         verbs: Verbs,

@@ -9,7 +9,7 @@ use std::{ptr, thread};
 use efa_abi::attr::qp_attr;
 use efa_abi::efadv::QpFlags::EFADV_QP_FLAGS_INLINE_WRITE;
 use efa_abi::efadv::WqCaps::EFADV_WQ_CAPS_64_BIT_REQ_ID;
-use efa_abi::efadv::{efadv_sq_depth_attr, efadv_wq_attr};
+use efa_abi::efadv::efadv_wq_attr;
 use efa_abi::verbs::{IBV_QP_STATE, IBV_QPS_RESET, IBV_WC_WITH_IMM, IBV_WR_SEND, ibv_wc};
 use efa_core::wire;
 use efa_core::wire::cqe::{CQE_BYTES, Cqe};
@@ -22,7 +22,7 @@ use super::verbs::Provider;
 use super::{Endpoint, Path};
 use crate::domain::{Address, Domain, PeerId};
 use crate::error::{Error, Result, check, from_errno, offered};
-use crate::library::{DepthQuery, IndexQuery, OrderQuery, SpeedQuery};
+use crate::library::{IndexQuery, OrderQuery, SpeedQuery};
 use crate::memory::Access;
 use crate::options::{Calls, Options, Verbs, Way};
 use crate::region::{Part, Region};
@@ -141,7 +141,7 @@ impl SharedQueues {
         let (mut cap, cq_depth) = super::size(domain.device(), options)?;
         cap.max_recv_sge = domain.device().limits().receive_sges.min(2);
         let flags = if has_inline_writes { EFADV_QP_FLAGS_INLINE_WRITE as u16 } else { 0 };
-        let objects = Objects::with_flags(domain, options, verbs, cap, cq_depth, qkey, flags)?;
+        let objects = Objects::new(domain, options, verbs, cap, cq_depth, qkey, flags)?;
         // SAFETY: the objects are new, and the provider is dropped first.
         let provider = unsafe { Provider::new(&objects, verbs, [0; 2]) };
         let address = Address { gid: domain.device().gid(), qp: objects.qp_number(), qkey };
@@ -225,14 +225,10 @@ impl Endpoint {
         const ALIGNED_128_BYTES: i32 = 1 << 1;
         let (context, qp) = (self.objects.context(), self.objects.qp.raw());
         let wide = Some(self.domain().device().limits().wide_inline_bytes).filter(|&bytes| bytes > WQE64_INLINE_BYTES);
+        let depth = |inline_bytes| super::send_ring_requests(self.domain().device(), inline_bytes);
         // SAFETY: the context, the PD and the QP are live. Each query fills no more than it is given, and a descriptor of
         // -1 registers nothing.
         unsafe {
-            let depth = |max_inline_data| {
-                let mut attr = efadv_sq_depth_attr { max_inline_data, ..zeroed() };
-                let (query, size) = (DepthQuery::find().ok()?.efadv_get_max_sq_depth, size_of_val(&attr) as u32);
-                u32::try_from(query(context.raw(), &mut attr, size)).ok()
-            };
             let order = |it: OrderQuery| (it.ibv_query_qp_data_in_order)(qp, IBV_WR_SEND, RETURN_CAPS);
             let speed = |it: SpeedQuery| (it.ibv_query_port_speed)(context.raw(), PORT.into(), &mut 0) == 0;
             let index = |it: IndexQuery| (it.ibv_get_device_index)((*context.raw()).device);

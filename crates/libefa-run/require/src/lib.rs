@@ -71,13 +71,12 @@ static NEXT_IOCTL: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
 
 #[used]
 #[unsafe(link_section = ".init_array")]
-static CONSTRUCTOR: extern "C" fn() = {
-    extern "C" fn find_next_ioctl() {
-        // SAFETY: the name is a C string.
-        NEXT_IOCTL.store(unsafe { libc::dlsym(libc::RTLD_NEXT, c"ioctl".as_ptr()) }, Relaxed);
-    }
-    find_next_ioctl
-};
+static CONSTRUCTOR: extern "C" fn() = find_next_ioctl;
+
+extern "C" fn find_next_ioctl() {
+    // SAFETY: the name is a C string.
+    NEXT_IOCTL.store(unsafe { libc::dlsym(libc::RTLD_NEXT, c"ioctl".as_ptr()) }, Relaxed);
+}
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
@@ -96,10 +95,11 @@ unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -
             }
             HAS_LIBIBVERBS.store(true, Relaxed);
         }
-        let next = NEXT_IOCTL.load(Relaxed);
         // Another library's constructor may call before ours has run.
-        let next = if next.is_null() { libc::dlsym(libc::RTLD_NEXT, c"ioctl".as_ptr()) } else { next };
-        mem::transmute::<*mut c_void, Ioctl>(next)(fd, request, argument)
+        if NEXT_IOCTL.load(Relaxed).is_null() {
+            find_next_ioctl();
+        }
+        mem::transmute::<*mut c_void, Ioctl>(NEXT_IOCTL.load(Relaxed))(fd, request, argument)
     }
 }
 
